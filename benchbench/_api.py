@@ -1,0 +1,65 @@
+"""The public functions. Heavy imports wait until one of them needs them."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchbench._errors import log, without_repeated_warnings
+from benchbench._options import ModelOptions, Options, fill, reject_unknown
+from benchbench._report.markdown import write_report
+from benchbench._results.schema import Result, read_result
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from benchbench._models.classifier import Classifier
+
+
+def evaluate(model: "str | os.PathLike[str] | nn.Module", data: Any = None, **options: Any) -> Result:
+    """Run the benchmarks on a model, write its run folder and return the result.
+
+    Args:
+        model: A state dict file, a timm name, "file.py:function", or a module, which is left as it was found.
+        data: A mapping from data set names to folders, such as {"imagenet-c": path}.
+        **options: The flags of `benchbench eval`, with underscores: data_root, arch, mean, out and so on.
+
+    Raises:
+        BenchbenchError: On bad input. Rows finished by then are kept, and the same call resumes.
+    """
+    return evaluate_all([model], Options.from_keywords({"data": data, **options}))[0]
+
+
+def load_model(model: "str | os.PathLike[str] | nn.Module", **options: Any) -> "Classifier":
+    """Load a model as `evaluate` would. The module returned takes pixels in 0..1 and normalises them.
+
+    Args:
+        model: As for `evaluate`.
+        **options: arch, mean, std, interpolation, input_size, name and strict.
+    """
+    from benchbench._models.load import load_classifier
+
+    reject_unknown(options, ModelOptions)
+    return load_classifier(model, fill(ModelOptions, options))
+
+
+def load_result(path: str | os.PathLike[str]) -> Result:
+    """Read a run folder, or its result.json. This needs neither torch nor the model."""
+    return read_result(Path(path).expanduser())
+
+
+def evaluate_all(models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options) -> list[Result]:
+    def report(result: Result) -> None:
+        write_report(result)
+        for name, benchmark in result.benchmarks.items():
+            for warning in benchmark.warnings:
+                log.warning("%s: %s", name if len(models) == 1 else f"{result.name}, {name}", warning)
+
+    from benchbench._engine.plan import list_data
+
+    with without_repeated_warnings():
+        data = list_data(options.data)
+        # A wrong path is reported before the seconds that importing torch takes.
+        from benchbench._engine.evaluation import evaluate_models
+
+        return evaluate_models(models, data, options, report)

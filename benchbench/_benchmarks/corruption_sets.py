@@ -1,0 +1,107 @@
+"""Scores particular to sets of corruptions at several severities."""
+
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+
+from benchbench._benchmarks.outcomes import Outcomes
+from benchbench._benchmarks.scores import Scores, in_percent
+from benchbench._benchmarks.table import Benchmark
+from benchbench._metrics.corruption import corruption_error, mean_rate, relative_corruption_error, retention
+from benchbench._metrics.means import ConditionMeans, Flags, Floats, Mean
+from benchbench._results.schema import Breakdown, CleanReference
+
+_NOISE_GROUP = "noise"
+
+
+def _normaliser_errors(benchmark: Benchmark) -> Floats:
+    facts = benchmark.manifest.corruptions
+    return np.array([facts[str(item.corruption)].normaliser_error for item in benchmark.conditions])
+
+
+def _conditions_of(benchmark: Benchmark, corruptions: Collection[str]) -> Flags:
+    return np.array([condition.corruption in corruptions for condition in benchmark.conditions])
+
+
+def _groups(benchmark: Benchmark) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for name, corruption in benchmark.manifest.corruptions.items():
+        if corruption.group:
+            groups.setdefault(corruption.group, []).append(name)
+    return groups
+
+
+def _breakdown(outcomes: Outcomes, corruptions: list[str], group: str | None = None) -> Breakdown | None:
+    """None when a severity is missing: an average over the others would look right and be wrong."""
+    chosen = _conditions_of(outcomes.benchmark, corruptions)
+    if not outcomes.errors.images[chosen].all():
+        return None
+    return Breakdown(
+        error=in_percent(mean_rate(outcomes.errors, chosen).estimate),
+        ce=in_percent(corruption_error(outcomes.errors, chosen, _normaliser_errors(outcomes.benchmark))),
+        group=group,
+    )
+
+
+def by_corruption(outcomes: Outcomes) -> dict[str, Breakdown]:
+    facts = outcomes.benchmark.manifest.corruptions
+    return {name: found for name in facts if (found := _breakdown(outcomes, [name], facts[name].group))}
+
+
+def by_group(outcomes: Outcomes) -> dict[str, Breakdown]:
+    groups = _groups(outcomes.benchmark)
+    return {name: found for name, members in groups.items() if (found := _breakdown(outcomes, members))}
+
+
+def add_corruption_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | None) -> None:
+    benchmark, errors, required = outcomes.benchmark, outcomes.errors, outcomes.required
+    normaliser = _normaliser_errors(benchmark)
+    scores.metrics["mean_error"] = mean_rate(errors, required).estimate
+    scores.metrics["mce"] = corruption_error(errors, required, normaliser)
+    if noise := _groups(benchmark).get(_NOISE_GROUP):
+        others = required & ~_conditions_of(benchmark, noise)
+        scores.metrics["mce_without_noise"] = corruption_error(errors, others, normaliser)
+    if clean is None or benchmark.manifest.normaliser is None:
+        return
+
+    errors, clean_error = _pair_with_clean(scores, outcomes, clean)
+    scores.metrics["relative_mce"] = relative_corruption_error(
+        errors, required, normaliser, clean_error, benchmark.manifest.normaliser.clean_error
+    )
+    if kept := retention(mean_rate(errors, required), clean_error):
+        scores.metrics["retention"] = kept
+    else:
+        scores.warnings.append(
+            "Retention is undefined, because none of the clean images is classified right."
+        )
+
+
+def _pair_with_clean(scores: Scores, outcomes: Outcomes, clean: Outcomes) -> tuple[ConditionMeans, Mean]:
+    """Corrupted and clean errors over the source images that both sides have."""
+    sources = len(outcomes.source_names)
+    in_use = np.bincount(outcomes.source[outcomes.required[outcomes.condition]], minlength=sources) > 0
+    position = pd.Index(outcomes.source_names).get_indexer(pd.Index(clean.source_names))[clean.source]
+    matched = (position >= 0) & in_use[position]
+    shared = np.zeros(sources, dtype=bool)
+    shared[position[matched]] = True
+    errors = outcomes.errors if shared.all() else outcomes.means(~outcomes.correct, shared[outcomes.source])
+
+    if not errors.images[outcomes.required].all():
+        scores.clean = CleanReference(images=len(clean.source_names), paired=False)
+        scores.warnings.append(
+            "Its image names do not match the clean set's, so retention and relative mCE use all "
+            "clean images, which may be other photographs."
+        )
+        return outcomes.errors, Mean(clean.errors.weighted_sum(np.ones(1)).estimate, np.zeros(sources))
+
+    scores.clean = CleanReference(images=int(shared.sum()), paired=True)
+    if shared.sum() < in_use.sum():
+        scores.warnings.append(
+            f"Only {shared.sum():,} of its {in_use.sum():,} source images are in the clean set. "
+            "Retention and relative mCE use just those, on both sides."
+        )
+    clean_errors = ConditionMeans(
+        ~clean.correct[matched], clean.condition[matched], position[matched], (1, sources)
+    )
+    return errors, clean_errors.weighted_sum(np.ones(1))

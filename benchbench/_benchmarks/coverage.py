@@ -1,0 +1,53 @@
+"""How much of the official set the rows cover."""
+
+import numpy as np
+
+from benchbench._benchmarks.outcomes import Outcomes
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._results.schema import Coverage
+from benchbench._text import counted, some_of
+
+
+def missing_conditions(benchmark: Benchmark, present: set[Condition]) -> list[Condition]:
+    return [condition for condition in benchmark.required_conditions if condition not in present]
+
+
+def incomplete_warning(benchmark: Benchmark, missing: list[Condition]) -> str:
+    return (
+        f"Incomplete: {len(missing)} of {len(benchmark.required_conditions)} conditions have no images "
+        f"({some_of(missing)}), so there is no mCE or other overall figure. Add them and run again."
+    )
+
+
+def assess_coverage(outcomes: Outcomes, skipped: int) -> tuple[Coverage, list[str]]:
+    """Coverage of rows in which no required condition is missing, and warnings about it."""
+    benchmark = outcomes.benchmark
+    manifest = benchmark.manifest
+    images = outcomes.errors.images
+    warnings = []
+
+    most = int(images[outcomes.required].max())
+    if short := [
+        f"{benchmark.conditions[index]} has {images[index]:,}"
+        for index in np.flatnonzero((images > 0) & (images < most))
+    ]:
+        warnings.append(
+            f"Conditions differ in size: most is {counted(most, 'image')}, but {some_of(short)}. "
+            + ("" if skipped else "Was the set unpacked whole? ")
+            + "Each condition still counts equally."
+        )
+
+    kept = outcomes.required[outcomes.condition]
+    label_of_source = np.full(len(outcomes.source_names), -1)
+    label_of_source[outcomes.source[kept]] = outcomes.label[kept]
+    class_sizes = np.unique(label_of_source[label_of_source >= 0], return_counts=True)[1]
+    as_official = len(class_sizes) == len(manifest.classes) and (
+        manifest.images_per_class is None or bool((class_sizes == manifest.images_per_class).all())
+    )
+    all_there = bool((images[outcomes.required] == manifest.images).all())
+    if all_there and not as_official:
+        warnings.append(
+            f"The image count is that of {manifest.title}, but the classes are not filled as they are there. "
+            "This is not the official set."
+        )
+    return ("full" if all_there and as_official else "subset"), warnings

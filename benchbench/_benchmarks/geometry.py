@@ -1,0 +1,63 @@
+"""Geometry rules as values. The data package applies them."""
+
+import math
+from dataclasses import dataclass
+
+from benchbench._errors import BenchbenchError
+from benchbench._options import Interpolation, Preprocess
+from benchbench._results.schema import ModelInfo
+
+STANDARD_SIZE = 224
+_STANDARD_RESIZE = 256
+
+
+@dataclass(frozen=True)
+class ResizeAndCrop:
+    """Scale the short side (both sides, when squashing) to `resize`, then take the central square."""
+
+    size: int
+    interpolation: Interpolation
+    resize: int
+    squash: bool = False
+
+    def __str__(self) -> str:
+        what = f"squash to {self.resize} x {self.resize}" if self.squash else f"short side to {self.resize}"
+        crop = "" if self.squash and self.resize == self.size else f", centre crop {self.size}"
+        return f"{what} ({self.interpolation}){crop}"
+
+
+@dataclass(frozen=True)
+class PreCropped:
+    """The file is the whole frame. It is rescaled only for a model of another input size."""
+
+    size: int
+    interpolation: Interpolation
+    stored: int = STANDARD_SIZE
+
+    def __str__(self) -> str:
+        rescaled = "" if self.size == self.stored else f", rescaled to {self.size} ({self.interpolation})"
+        return f"as stored at {self.stored} x {self.stored}{rescaled}"
+
+
+Geometry = ResizeAndCrop | PreCropped
+
+
+def photograph_geometry(model: ModelInfo, preprocess: Preprocess) -> ResizeAndCrop:
+    size = model.input_size
+    if preprocess == "standard":
+        return ResizeAndCrop(size, model.interpolation, round(size * _STANDARD_RESIZE / STANDARD_SIZE))
+    if model.crop_pct is None:
+        raise BenchbenchError(
+            f"--preprocess native needs the model's own crop, and nothing records one for {model.arch}. "
+            "Leave it out, or give --arch a timm name with its tag."
+        )
+    if model.crop_mode not in ("center", "squash") or model.crop_pct > 1:
+        raise BenchbenchError(
+            f"The own crop of {model.arch} pads the image, which --preprocess native cannot do. Leave it out."
+        )
+    resize = math.floor(size / model.crop_pct)
+    return ResizeAndCrop(size, model.interpolation, resize, squash=model.crop_mode == "squash")
+
+
+def video_geometry(model: ModelInfo) -> ResizeAndCrop:
+    return ResizeAndCrop(model.input_size, "bilinear", model.input_size, squash=True)

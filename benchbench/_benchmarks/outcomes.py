@@ -1,0 +1,76 @@
+"""Stored rows as the plain arrays that the metrics take."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from benchbench._benchmarks.table import Benchmark
+from benchbench._metrics.means import Codes, ConditionMeans, Flags, Floats
+
+
+def text_codes(column: pa.ChunkedArray) -> tuple[Codes, list[str]]:
+    """A dictionary-coded column as numbers (-1 for null) and the text that they stand for."""
+    coded = column.unify_dictionaries().combine_chunks()
+    return coded.indices.fill_null(-1).to_numpy(), coded.dictionary.to_pylist()
+
+
+def condition_codes(benchmark: Benchmark, rows: pa.Table) -> Codes:
+    """Each row's position in benchmark.conditions."""
+    manifest = benchmark.manifest
+    if not manifest.corruptions:
+        return np.zeros(len(rows), dtype=np.int32)
+    codes, names = text_codes(rows["corruption"])
+    corruption = pd.Index(list(manifest.corruptions)).get_indexer(pd.Index(names)).astype(np.int32)[codes]
+    severity = np.searchsorted(manifest.severities, rows["severity"].to_numpy()).astype(np.int32)
+    return np.asarray(corruption * len(manifest.severities) + severity)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    benchmark: Benchmark
+    rows: pa.Table
+    condition: Codes
+    source: Codes
+    source_names: list[str]
+
+    @classmethod
+    def of(cls, benchmark: Benchmark, rows: pa.Table) -> "Outcomes":
+        image, names = text_codes(rows["image"])
+        present = np.flatnonzero(np.bincount(image))
+        codes, sources = pd.factorize(pd.Index([benchmark.source_of(names[i]) for i in present]), sort=True)
+        source_of_image = np.zeros(len(names), dtype=np.int32)
+        source_of_image[present] = codes
+        return cls(benchmark, rows, condition_codes(benchmark, rows), source_of_image[image], list(sources))
+
+    @cached_property
+    def rank(self) -> Codes:
+        return np.asarray(self.rows["rank"])
+
+    @cached_property
+    def correct(self) -> Flags:
+        return np.asarray(self.rank == 1)
+
+    @cached_property
+    def label(self) -> Codes:
+        return np.asarray(self.rows["label"])
+
+    @property
+    def confidence(self) -> Floats:
+        return np.asarray(self.rows["confidence"], dtype=np.float64)
+
+    @cached_property
+    def required(self) -> Flags:
+        """Which of the benchmark's conditions the headline metrics average over."""
+        needed = set(self.benchmark.required_conditions)
+        return np.array([condition in needed for condition in self.benchmark.conditions])
+
+    @cached_property
+    def errors(self) -> ConditionMeans:
+        return self.means(~self.correct)
+
+    def means(self, outcome: Flags, keep: Flags | slice = slice(None)) -> ConditionMeans:
+        shape = len(self.benchmark.conditions), len(self.source_names)
+        return ConditionMeans(outcome[keep], self.condition[keep], self.source[keep], shape)

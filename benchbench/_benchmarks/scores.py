@@ -1,0 +1,23 @@
+"""What a scoring step adds to a benchmark's result."""
+
+from dataclasses import dataclass, field
+
+from benchbench._metrics.intervals import Estimate
+from benchbench._results.schema import CleanReference, Metric
+
+# Far below any interval, and above the last-digit noise between machines.
+_DECIMALS = 6
+
+
+@dataclass
+class Scores:
+    metrics: dict[str, Estimate] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    clean: CleanReference | None = None
+
+
+def in_percent(estimate: Estimate) -> Metric:
+    value, low, high = (
+        round(100 * share, _DECIMALS) for share in (estimate.value, estimate.low, estimate.high)
+    )
+    return Metric(value=value, low=low, high=high)

@@ -1,0 +1,85 @@
+"""From a benchmark's rows to its entry in result.json."""
+
+from dataclasses import asdict
+
+from benchbench._benchmarks.corruption_sets import add_corruption_scores, by_corruption, by_group
+from benchbench._benchmarks.coverage import assess_coverage, incomplete_warning, missing_conditions
+from benchbench._benchmarks.natural_sets import add_confidence_scores, add_imagenet_200_gap
+from benchbench._benchmarks.outcomes import Outcomes
+from benchbench._benchmarks.scores import Scores, in_percent
+from benchbench._benchmarks.table import ADVERSARIAL, CLEAN, RENDITIONS
+from benchbench._metrics.calibration import expected_calibration_error
+from benchbench._metrics.corruption import mean_rate
+from benchbench._results.schema import (
+    BenchmarkResult,
+    BenchmarkSetup,
+    ConditionRecord,
+    ConditionResult,
+    Coverage,
+)
+from benchbench._text import counted
+
+# AlexNet has 56% on the clean set and 11% or more on the others. On ImageNet-A, ResNet-50 really has 0%.
+_NEAR_CHANCE_CLEAN = 0.05
+_NEAR_CHANCE_SHIFTED = 0.02
+
+
+def score(outcomes: Outcomes, setup: BenchmarkSetup, clean: Outcomes | None) -> BenchmarkResult:
+    benchmark, errors = outcomes.benchmark, outcomes.errors
+    present = {
+        condition: ConditionResult(**asdict(condition), images=int(images), correct=int(images - wrong))
+        for condition, images, wrong in zip(benchmark.conditions, errors.images, errors.hits, strict=True)
+        if images
+    }
+    coverage: Coverage
+    if missing := missing_conditions(benchmark, set(present)):
+        coverage, scores = "incomplete", Scores(warnings=[incomplete_warning(benchmark, missing)])
+    else:
+        coverage, warnings = assess_coverage(outcomes, len(setup.skipped))
+        scores = Scores(warnings=warnings)
+        _add_scores(scores, outcomes, clean)
+    if setup.skipped:
+        scores.warnings.append(
+            f"Skipped {counted(len(setup.skipped), 'unreadable image')}; result.json names each one."
+        )
+
+    normaliser = benchmark.manifest.normaliser
+    return BenchmarkResult(
+        **dict(setup),
+        coverage=coverage,
+        images=len(outcomes.source_names),
+        metrics={name: in_percent(estimate) for name, estimate in scores.metrics.items()},
+        normaliser=normaliser.name if normaliser else None,
+        clean=scores.clean,
+        groups=by_group(outcomes),
+        corruptions=by_corruption(outcomes),
+        conditions=list(present.values()),
+        missing=[ConditionRecord(**asdict(condition)) for condition in missing],
+        warnings=scores.warnings,
+    )
+
+
+def _add_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | None) -> None:
+    benchmark, required = outcomes.benchmark, outcomes.required
+    scores.metrics["top1"] = mean_rate(outcomes.errors, required).estimate.complement()
+    scores.metrics["top5"] = mean_rate(outcomes.means(outcomes.rank <= 5), required).estimate
+    pooled = required[outcomes.condition]
+    scores.metrics["ece"] = expected_calibration_error(
+        outcomes.confidence[pooled], outcomes.correct[pooled], outcomes.source[pooled]
+    )
+    if benchmark.manifest.corruptions:
+        add_corruption_scores(scores, outcomes, clean)
+    if benchmark.name == RENDITIONS and clean:
+        add_imagenet_200_gap(scores, clean)
+    if benchmark.name == ADVERSARIAL:
+        add_confidence_scores(scores, outcomes)
+        return
+
+    top1 = scores.metrics["top1"].value
+    if top1 < (_NEAR_CHANCE_CLEAN if benchmark.name == CLEAN else _NEAR_CHANCE_SHIFTED):
+        scores.warnings.append(
+            f"Top-1 is {top1:.1%}, near chance. Likely causes: untrained weights; the wrong --arch; "
+            "the wrong "
+            "--mean and --std, or a model that also normalises inside; outputs in another class order than "
+            "sorted wnids; images in the wrong class folders."
+        )

@@ -1,0 +1,74 @@
+"""The command line: one file per command, and here the exit codes and messages that they share."""
+
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+import pydantic
+from cyclopts import App, CycloptsError, Parameter
+
+from benchbench._cli.eval import eval_command
+from benchbench._errors import BenchbenchError, log
+from benchbench._options import invalid_option
+from benchbench._text import printable
+from benchbench._version import __version__
+
+_BAD_INPUT = 2
+_INTERRUPTED = 130
+_BROKEN_PIPE = 141
+
+app = App(
+    name="benchbench",
+    help="Measure how robust an image classifier is.",
+    help_format="plaintext",
+    version=__version__,
+    default_parameter=Parameter(negative=()),
+)
+app.command(eval_command, name="eval")
+
+
+def _say(message: str) -> None:
+    # Plain and unwrapped, so that a path in it can be copied or searched for.
+    print(printable(message), file=sys.stderr)
+
+
+class _Warnings(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _say(f"warning: {record.getMessage()}")
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    try:
+        command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
+    except CycloptsError as error:
+        if isinstance(error.__cause__, pydantic.ValidationError):
+            raise invalid_option(error.__cause__) from None
+        raise BenchbenchError(f"{' '.join(str(error).split())} See --help.") from None
+    command(*bound.args, **bound.kwargs)
+    sys.stdout.flush()
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    handler, propagated = _Warnings(), log.propagate
+    log.addHandler(handler)
+    log.propagate = False
+    try:
+        _run(arguments)
+    except BenchbenchError as error:
+        _say(f"error: {error}")
+        return _BAD_INPUT
+    except KeyboardInterrupt:
+        _say("Interrupted. Finished work is saved: run the same command to resume.")
+        return _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes once more on exit, and would complain of the closed pipe again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _BROKEN_PIPE
+    finally:
+        log.removeHandler(handler)
+        log.propagate = propagated
+    return 0

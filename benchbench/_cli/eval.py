@@ -1,0 +1,40 @@
+"""benchbench eval"""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from benchbench._api import evaluate_all
+from benchbench._errors import BenchbenchError
+from benchbench._options import DataOptions, ModelOptions, Options, RunOptions
+from benchbench._report.terminal import print_result
+
+
+def eval_command(
+    *models: Annotated[str, Parameter(name="MODEL")],
+    data: Annotated[DataOptions | None, Parameter(name="*", group="Data")] = None,
+    model: Annotated[ModelOptions | None, Parameter(name="*", group="Model")] = None,
+    run: Annotated[RunOptions | None, Parameter(name="*", group="Running")] = None,
+    json: Annotated[bool, Parameter(group="Running")] = False,
+) -> None:
+    """Run the benchmarks on each model and write its run folder. The same command again resumes.
+
+    Args:
+        models: A state dict (.pt, .pth, .safetensors), a timm name, or file.py:function.
+        json: Print result.json and nothing else; a list of them for several models.
+    """
+    if not models:
+        raise BenchbenchError("Name a model: a checkpoint file, a timm name or file.py:function. See --help.")
+    options = Options(model or ModelOptions(), data or DataOptions(), run or RunOptions())
+    # Model code may print, and standard output is for results alone.
+    with redirect_stdout(sys.stderr):
+        results = evaluate_all(models, options)
+    if not json:
+        for result in results:
+            print_result(result)
+    elif len(results) == 1:
+        print(results[0].to_json(), end="")
+    else:
+        print("[" + ",\n".join(result.to_json().rstrip() for result in results) + "]")

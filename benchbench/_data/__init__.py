@@ -1,0 +1,1 @@
+"""Finding data sets, listing their images and turning files into pixels."""

@@ -1,0 +1,61 @@
+"""Trying a model on two synthetic images before it meets any data."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchbench._data.pixels import Pixels
+from benchbench._engine.runner import ForwardFailed, Runner, invalid_logits
+from benchbench._errors import log
+
+
+@dataclass(frozen=True)
+class Probe:
+    runner: Runner
+    outputs: list[float]
+    assumptions: list[str]
+
+
+def _images(size: int) -> Pixels:
+    """Integer arithmetic, so the same everywhere. Stored runs hold outputs for these exact pixels."""
+    y, x, channel = np.ogrid[:size, :size, :3]
+    ramps = (x * (channel + 1) + y * (3 - channel)) * 64 // size
+    texture = (x * x * 7 + y * y * 3 + x * y * (channel + 1)) // 5
+    return np.asarray(np.stack([ramps, texture]) % 256, dtype=np.uint8)
+
+
+def _outputs(runner: Runner, pixels: Pixels) -> Tensor:
+    with runner.active():
+        logits = runner.logits(pixels).cpu()
+    if logits.softmax(1).isnan().any():
+        raise invalid_logits(runner.classifier.name, "a synthetic test image", runner.precision)
+    return logits.nan_to_num(neginf=0.0)
+
+
+def probe(runner: Runner) -> Probe:
+    pixels = _images(runner.classifier.info.input_size)
+    exact = replace(runner, precision="fp32")
+    try:
+        outputs = _outputs(exact, pixels)
+    except ForwardFailed:
+        # Code that calls view() on activations needs the plain layout.
+        exact = replace(exact, layout=torch.contiguous_format)
+        outputs = _outputs(exact, pixels)
+    if (_outputs(exact, pixels[:1]) - outputs[:1]).abs().max() > 1e-3 * outputs.abs().max():
+        log.warning(
+            "%s gives other outputs for the same image in another batch. It is random or mixes images, "
+            "so its figures depend on --batch-size and may not repeat.",
+            runner.classifier.name,
+        )
+    probabilities = bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
+    runner = replace(exact, precision=runner.precision, gives_probabilities=probabilities)
+    if runner.precision != "fp32":
+        _outputs(runner, pixels)
+    assumption = "Assumed that the outputs, which sum to 1, are probabilities. Return logits to avoid this."
+    return Probe(
+        runner,
+        [float(f"{value:.6g}") for value in outputs.flatten().tolist()],
+        [assumption] if probabilities else [],
+    )

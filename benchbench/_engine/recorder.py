@@ -1,0 +1,52 @@
+"""Gathering rows and saving them often enough that a kill loses little."""
+
+import time
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from benchbench._engine.loader import Batch
+from benchbench._results.rows import ROW_SCHEMA, join_rows
+from benchbench._results.store import RowStore
+
+_LEAST_SECONDS_APART = 1.0
+_MOST_SECONDS_APART = 30.0
+
+
+class Recorder:
+    """Saves whole batches in order, so a resumed run forms the same batches as an unbroken one."""
+
+    def __init__(self, benchmark: str, store: RowStore) -> None:
+        self._benchmark = benchmark
+        self._store = store
+        self._unsaved: list[pa.Table] = []
+        self._started = self._saved_at = time.monotonic()
+
+    def record(self, batch: Batch, outcome: dict[str, NDArray[Any]]) -> None:
+        count, condition, ids = len(batch.positions), batch.task.condition, batch.task.source.images.ids
+        masked = outcome.get("prediction_r", np.full(count, -1))
+        columns = {
+            **outcome,
+            "benchmark": [self._benchmark] * count,
+            "image": [ids[position] for position in batch.positions],
+            "corruption": [condition.corruption] * count,
+            "severity": [condition.severity] * count,
+            "prediction_r": pa.array(masked, pa.int32(), mask=masked < 0),
+            "checksum": batch.checksums,
+            "stamp": batch.stamps,
+        }
+        self._unsaved.append(pa.table(columns, schema=ROW_SCHEMA))
+        now = time.monotonic()
+        # Often at first, so that a short run is covered; seldom later, so that a long one makes few files.
+        if now - self._saved_at >= min(
+            _MOST_SECONDS_APART, max(_LEAST_SECONDS_APART, (now - self._started) / 10)
+        ):
+            self.save()
+
+    def save(self) -> None:
+        if self._unsaved:
+            self._store.add(join_rows(self._unsaved).unify_dictionaries().combine_chunks())
+            self._unsaved = []
+        self._saved_at = time.monotonic()

@@ -1,0 +1,90 @@
+"""A classifier on a device: uint8 batches in, checked logits out."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchbench._data.pixels import Pixels
+from benchbench._engine.borrow import borrowed
+from benchbench._engine.device import arithmetic
+from benchbench._errors import BenchbenchError, describe
+from benchbench._manifests import imagenet_indices
+from benchbench._models.classifier import Classifier
+from benchbench._options import Precision
+
+
+class ForwardFailed(BenchbenchError):
+    """The model's own code raised."""
+
+
+@dataclass(frozen=True)
+class Runner:
+    classifier: Classifier
+    device: torch.device
+    precision: Precision
+    layout: torch.memory_format = torch.channels_last
+    gives_probabilities: bool = False
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with borrowed(self.classifier, self.device, self.layout), arithmetic(self.device, self.precision):
+            yield
+
+    def logits(self, pixels: Pixels) -> Tensor:
+        """N x H x W x RGB bytes to N x 1000 float32. Call it inside active()."""
+        try:
+            batch = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)
+            output = self.classifier(batch.to(torch.float32, memory_format=self.layout).div_(255))
+        except torch.OutOfMemoryError as error:
+            raise BenchbenchError(
+                f"{self.device} ran out of memory on {len(pixels)} images. "
+                "Run again with a smaller --batch-size."
+            ) from error
+        except Exception as error:
+            raise ForwardFailed(
+                f"{self.classifier.name} fails on a {len(pixels)} x 3 x {pixels.shape[1]} x "
+                f"{pixels.shape[2]} "
+                f"batch on {self.device} ({describe(error)}). Check --input-size and the model's code."
+            ) from error
+        logits = self._as_class_scores(output, len(pixels)).float()
+        if self.gives_probabilities:
+            return logits.masked_fill(logits == 0, torch.finfo(torch.float32).tiny).log()
+        return logits
+
+    def _as_class_scores(self, output: object, images: int) -> Tensor:
+        name, classes = self.classifier.name, len(imagenet_indices())
+        output = (
+            output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
+        )
+        if not isinstance(output, Tensor):
+            raise BenchbenchError(
+                f"{name} returns a {type(output).__name__}, not a tensor of logits. "
+                "Wrap it in a module that returns only the logits."
+            )
+        # A model that ends in squeeze() loses the batch axis of a single image.
+        scores = output[None] if images == 1 and output.dim() == 1 else output
+        if scores.dim() < 2 or len(scores) != images or scores.numel() != images * scores.shape[1]:
+            raise BenchbenchError(
+                f"{name} returns shape {list(output.shape)} for {images} images, not [{images}, {classes}]. "
+                "Check that it has its classifier head."
+            )
+        if scores.shape[1] != classes:
+            raise BenchbenchError(
+                f"The head of {name} has {scores.shape[1]:,} outputs, and these benchmarks need ImageNet's "
+                f"{classes:,} classes (R and A are masked from them). "
+                "Use a model with that head, or wrap this "
+                "one to return those classes in sorted wnid order."
+            )
+        return scores.reshape(images, classes)
+
+
+def invalid_logits(name: str, where: str, precision: Precision) -> BenchbenchError:
+    overflow = "Try --precision bf16 or fp32; if that fails too, check" if precision == "fp16" else "Check"
+    return BenchbenchError(
+        f"{name} gives NaN or infinite logits for {where}. "
+        f"{overflow} the weights for a diverged training run, "
+        "and --mean and --std."
+    )

@@ -1,0 +1,35 @@
+"""The one exception that users see, and the logger that carries warnings."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("benchbench")
+
+
+class BenchbenchError(Exception):
+    """Bad input or a failing environment. The message names the cause and the way out."""
+
+
+def describe(error: BaseException, limit: int = 300) -> str:
+    """Another library's exception as one short line, to quote inside our message."""
+    text = " ".join(str(error).split())
+    if len(text) > limit:
+        text = text[:limit] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def without_repeated_warnings() -> Iterator[None]:
+    said: set[str] = set()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        before = len(said)
+        said.add(record.getMessage())
+        return len(said) > before
+
+    log.addFilter(is_new)
+    try:
+        yield
+    finally:
+        log.removeFilter(is_new)

@@ -1,0 +1,72 @@
+"""Typed access to the facts in data_manifests/."""
+
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+_PACKAGE = Path(__file__).parent
+# A wheel holds the manifests inside the package; a checkout holds them beside it.
+_FOLDER = next(
+    folder for folder in (_PACKAGE / "data_manifests", _PACKAGE.parent / "data_manifests") if folder.is_dir()
+)
+
+EXTRA_GROUP = "extra"
+
+
+class _Fact(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Archive(_Fact):
+    file: str
+    url: str
+    bytes: int | None = None
+    md5: str | None = None
+    sha256: str | None = None
+
+
+class Corruption(_Fact):
+    normaliser_error: float
+    group: str | None = None
+    video: bool = False
+
+
+class Normaliser(_Fact):
+    name: str
+    clean_error: float
+
+
+class Manifest(_Fact):
+    format: Literal[1]
+    title: str
+    credit: str
+    terms: str
+    folders: tuple[str, ...]
+    classes: tuple[str, ...]
+    images: int
+    images_per_class: int | None = None
+    archives: tuple[Archive, ...]
+    severities: tuple[int, ...] = ()
+    corruptions: dict[str, Corruption] = {}
+    normaliser: Normaliser | None = None
+
+    @property
+    def scored_corruptions(self) -> list[str]:
+        """Those that the headline metrics average over."""
+        return [name for name, corruption in self.corruptions.items() if corruption.group != EXTRA_GROUP]
+
+
+@cache
+def read_manifest(name: str) -> Manifest:
+    facts = tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    facts["classes"] = (_FOLDER / facts["classes"]).read_text(encoding="utf-8").split()
+    return Manifest.model_validate(facts)
+
+
+@cache
+def imagenet_indices() -> dict[str, int]:
+    """A class's index is the rank of its wnid among all 1000, never among those present."""
+    return {wnid: index for index, wnid in enumerate(read_manifest("imagenet").classes)}

@@ -1,0 +1,37 @@
+"""The corruption metrics of Hendrycks and Dietterich, and retention.
+
+`chosen` marks the conditions to average: every severity of some corruptions. `normaliser` gives,
+for each condition, the reference model's mean error on that corruption.
+"""
+
+from benchbench._metrics.intervals import Estimate, difference, ratio
+from benchbench._metrics.means import ConditionMeans, Flags, Floats, Mean
+
+
+def mean_rate(means: ConditionMeans, chosen: Flags) -> Mean:
+    """Every condition counts the same, however many images it has."""
+    return means.weighted_sum(chosen / chosen.sum())
+
+
+def corruption_error(errors: ConditionMeans, chosen: Flags, normaliser: Floats) -> Estimate:
+    """CE of one corruption, or the mean CE of several."""
+    return errors.weighted_sum(chosen / chosen.sum() / normaliser).estimate
+
+
+def relative_corruption_error(
+    errors: ConditionMeans, chosen: Flags, normaliser: Floats, clean_error: Mean, normaliser_clean: float
+) -> Estimate:
+    """The clean error comes off every severity, not once off their sum."""
+    weights = chosen / chosen.sum() / (normaliser - normaliser_clean)
+    corrupted = errors.weighted_sum(weights)
+    clean = clean_error.estimate.scaled(float(weights.sum()))
+    return difference(corrupted.estimate, clean, corrupted.correlation(clean_error))
+
+
+def retention(error: Mean, clean_error: Mean) -> Estimate | None:
+    """Corrupted over clean accuracy; undefined when no clean image is right."""
+    if clean_error.estimate.value == 1:
+        return None
+    return ratio(
+        error.estimate.complement(), clean_error.estimate.complement(), error.correlation(clean_error)
+    )

@@ -1,0 +1,80 @@
+"""95% intervals that keep their coverage on few images and at the ends of the scale."""
+
+import math
+from dataclasses import dataclass
+
+from scipy.special import ndtri, stdtrit
+
+UPPER_QUANTILE = 0.975
+Z = float(ndtri(UPPER_QUANTILE))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+    @property
+    def below(self) -> float:
+        return self.value - self.low
+
+    @property
+    def above(self) -> float:
+        return self.high - self.value
+
+    def scaled(self, factor: float) -> "Estimate":
+        return Estimate(self.value * factor, self.low * factor, self.high * factor)
+
+    def complement(self) -> "Estimate":
+        return Estimate(1 - self.value, 1 - self.high, 1 - self.low)
+
+
+def wilson(share: float, trials: float) -> Estimate:
+    """Wilson's score interval for a proportion."""
+    pull = Z**2 / trials
+    centre = (share + pull / 2) / (1 + pull)
+    half_width = math.sqrt(pull * share * (1 - share) + pull**2 / 4) / (1 + pull)
+    # The bounds hold in exact arithmetic; rounding can break them at 0 and 1.
+    return Estimate(
+        share, min(share, max(0.0, centre - half_width)), max(share, min(1.0, centre + half_width))
+    )
+
+
+def bounded(share: float, variance: float, sources: int, most_trials: float = math.inf) -> Estimate:
+    """Wilson's interval at the number of independent trials that has this variance (Korn and Graubard)."""
+    share = min(1.0, max(0.0, share))
+    spread = share * (1 - share)
+    if sources < 2 or variance < 1e-18 or spread == 0:
+        # No variation was seen, which does not show that there is none.
+        return wilson(share, sources)
+    few_sources_penalty = (Z / float(stdtrit(sources - 1, UPPER_QUANTILE))) ** 2
+    return wilson(share, min(most_trials, spread / variance * few_sources_penalty))
+
+
+def difference(first: Estimate, second: Estimate, correlation: float = 0.0) -> Estimate:
+    """first - second, by Newcombe's method: variances are recovered from the two intervals."""
+
+    def reach(one: float, other: float) -> float:
+        return math.sqrt(max(0.0, one**2 + other**2 - 2 * correlation * one * other))
+
+    value = first.value - second.value
+    return Estimate(value, value - reach(first.below, second.above), value + reach(first.above, second.below))
+
+
+def ratio(top: Estimate, bottom: Estimate, correlation: float = 0.0) -> Estimate:
+    """top / bottom: all r at which the interval of top - r * bottom holds zero. Needs bottom.low > 0."""
+
+    def limit(top_reach: float, bottom_reach: float, side: int) -> float:
+        square = bottom.value**2 - bottom_reach**2
+        cross = top.value * bottom.value - correlation * top_reach * bottom_reach
+        constant = top.value**2 - top_reach**2
+        root = math.sqrt(max(0.0, cross**2 - square * constant))
+        if side > 0:
+            return (cross + root) / square
+        # The same root, in the form that stays finite when `square` is zero or negative.
+        return constant / (cross + root) if constant > 0 else 0.0
+
+    value = top.value / bottom.value
+    low, high = limit(top.below, bottom.above, -1), limit(top.above, bottom.below, 1)
+    return Estimate(value, min(low, value), max(high, value))

@@ -1,0 +1,63 @@
+"""Settling a model's mean, std, interpolation and size: the user's flags, then records, then assumptions."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from benchbench._errors import BenchbenchError
+from benchbench._options import Interpolation, ModelOptions
+
+_DEFAULTS = {
+    "mean": (0.485, 0.456, 0.406),
+    "std": (0.229, 0.224, 0.225),
+    "interpolation": "bilinear",
+    "input_size": 224,
+}
+
+
+@dataclass(frozen=True)
+class Hints:
+    """Values under ModelInfo's field names."""
+
+    recorded: Mapping[str, Any] = field(default_factory=dict)
+    """They belong to these very weights."""
+    usual: Mapping[str, Any] = field(default_factory=dict)
+    """They are customary for the architecture, so using one is an assumption."""
+
+
+def from_timm_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    values = {key: config.get(key) for key in ("mean", "std", "crop_pct", "crop_mode")}
+    if config.get("interpolation") in get_args(Interpolation):
+        values["interpolation"] = config["interpolation"]
+    if shape := config.get("input_size"):
+        if shape[0] != 3 or shape[1] != shape[2]:
+            raise BenchbenchError(
+                f"The model takes {' x '.join(map(str, shape))} input. "
+                "These benchmarks need square RGB input."
+            )
+        values["input_size"] = shape[1]
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def with_flags(hints: Hints, options: ModelOptions) -> Hints:
+    given = {key: value for key in _DEFAULTS if (value := getattr(options, key)) is not None}
+    return Hints({**hints.recorded, **given}, hints.usual)
+
+
+def settle(hints: Hints) -> tuple[dict[str, Any], list[str]]:
+    """The values to use, and a sentence for each that was assumed."""
+    stated = hints.recorded
+    values = {**_DEFAULTS, **hints.usual, **stated}
+
+    assumptions = []
+    if unstated := [key for key in ("mean", "std") if key not in stated]:
+        taken = " and ".join(f"{key} {','.join(f'{value:g}' for value in values[key])}" for key in unstated)
+        assumptions.append(
+            f"Assumed {taken}. Set --mean and --std if training used others "
+            "(0,0,0 and 1,1,1 if the model normalises inside)."
+        )
+    if "interpolation" not in stated:
+        assumptions.append(f"Assumed {values['interpolation']} resizing. Set --interpolation to change it.")
+    if "input_size" not in stated:
+        assumptions.append(f"Assumed {values['input_size']} px input. Set --input-size to change it.")
+    return values, assumptions

@@ -1,0 +1,193 @@
+"""Every option, declared once. The command line and the Python API both fill these dataclasses."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from cyclopts import Parameter
+from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
+from pydantic.dataclasses import dataclass
+
+from benchbench._errors import BenchbenchError
+from benchbench._text import suggestion
+
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
+Preprocess = Literal["standard", "native"]
+
+
+def _split_commas(value: Any) -> Any:
+    if isinstance(value, str):
+        value = [value]
+    if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        return [part.strip() for item in value for part in item.strip("[]() ").split(",") if part.strip()]
+    return value
+
+
+def _three_channels(value: Any) -> Any:
+    value = _split_commas(value.tolist() if hasattr(value, "tolist") else value)
+    if not isinstance(value, list | tuple) or len(value) != 3:
+        raise ValueError("give three numbers, as r,g,b")
+    return value
+
+
+def _unit_scale(value: tuple[float, float, float]) -> tuple[float, float, float]:
+    if not all(0 <= channel <= 1 for channel in value):
+        raise ValueError("pixels are on a 0..1 scale here, so divide 0..255 values by 255")
+    return value
+
+
+def _no_zero(value: tuple[float, float, float]) -> tuple[float, float, float]:
+    if 0 in value:
+        raise ValueError("pixels are divided by it, so it cannot be 0; 1,1,1 leaves them unscaled")
+    return value
+
+
+def _user_path(value: Any) -> Any:
+    if value == "":
+        raise ValueError("the path is empty")
+    # A shell leaves the ~ in NAME=~/data alone.
+    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+
+
+def _named_paths(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return list(value.items())
+    paths: dict[str, str] = {}
+    for item in value if isinstance(value, list | tuple) else [value]:
+        name, separator, path = (part.strip() for part in str(item).partition("="))
+        if not (name and separator):
+            raise ValueError("name the set, as in imagenet-c=PATH, or use --data-root")
+        if paths.setdefault(name, path) != path:
+            raise ValueError(f"{name} is given twice")
+    return list(paths.items())
+
+
+_Channels = Annotated[
+    tuple[FiniteFloat, FiniteFloat, FiniteFloat],
+    BeforeValidator(_three_channels),
+    AfterValidator(_unit_scale),
+]
+_UserPath = Annotated[Path, BeforeValidator(_user_path)]
+_NamedPaths = Annotated[tuple[tuple[str, _UserPath], ...], BeforeValidator(_named_paths)]
+
+
+def _as_typed(metavar: str) -> Parameter:
+    """Hand the command line's words to the validators above, so that both interfaces parse alike."""
+    return Parameter(
+        converter=lambda _, tokens: [token.value for token in tokens],
+        n_tokens=1,
+        accepts_keys=False,
+        metavar=metavar,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    arch: str | None = None
+    """Architecture of a state dict: a timm name or file.py:function."""
+
+    mean: Annotated[_Channels | None, _as_typed("R,G,B")] = None
+    """Mean to subtract from 0..1 pixels. Default: the model's, else ImageNet's."""
+
+    std: Annotated[Annotated[_Channels, AfterValidator(_no_zero)] | None, _as_typed("R,G,B")] = None
+    """Standard deviation to divide by. Default: the model's, else ImageNet's."""
+
+    interpolation: Interpolation | None = None
+    """Filter for resizing. Default: the model's, else bilinear."""
+
+    input_size: Annotated[int | None, Field(gt=0, le=4096)] = None
+    """Side of the model's square input, in pixels. Default: the model's, else 224."""
+
+    name: Annotated[str | None, Field(min_length=1)] = None
+    """What to call the model in results. Default: its timm or file name."""
+
+    strict: bool = False
+    """Refuse to run on any assumption about the model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    data: Annotated[_NamedPaths | None, _as_typed("NAME=PATH")] = None
+    """Where one data set is. Repeat for more."""
+
+    data_root: _UserPath | None = None
+    """Folder that holds data sets under their usual names. Default: $BENCHBENCH_DATA."""
+
+    benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas), _as_typed("A,B")] = None
+    """Benchmarks to run. Default: every set found."""
+
+    preprocess: Preprocess = "standard"
+    """The benchmark's crop (standard), or the model's own (native) where images are not pre-cropped."""
+
+    skip_unreadable: bool = False
+    """Record each image that cannot be read and go on."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunOptions:
+    out: _UserPath | None = None
+    """Run folder; for several models, the folder of their run folders. Default: reports/NAME-HASH."""
+
+    overwrite: bool = False
+    """Replace another model's run in the run folder."""
+
+    device: Annotated[str, BeforeValidator(str)] = "auto"
+    """auto (CUDA, else MPS, else CPU), or a torch device such as cpu or cuda:1."""
+
+    precision: Precision = "fp32"
+    """Arithmetic of the forward pass."""
+
+    batch_size: Annotated[int | None, Field(gt=0)] = None
+    """Images per forward pass. Default: 8 on a CPU, else 64."""
+
+    workers: Annotated[int | None, Field(ge=0)] = None
+    """Threads that read and decode images; 0 uses none. Default: one per core, up to 16."""
+
+    quiet: bool = False
+    """Show no progress. Warnings still appear."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    model: ModelOptions
+    data: DataOptions
+    run: RunOptions
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
+        reject_unknown(keywords, ModelOptions, DataOptions, RunOptions)
+        return cls(fill(ModelOptions, keywords), fill(DataOptions, keywords), fill(RunOptions, keywords))
+
+
+_Group = TypeVar("_Group", ModelOptions, DataOptions, RunOptions)
+
+
+def _names(group: type) -> list[str]:
+    return [field.name for field in dataclasses.fields(group)]
+
+
+def reject_unknown(keywords: Mapping[str, Any], *groups: type) -> None:
+    known = [name for group in groups for name in _names(group)]
+    for name in keywords:
+        if name not in known:
+            hint = suggestion(name, known) or f" The options are {', '.join(known)}."
+            raise BenchbenchError(f"There is no option '{name}'.{hint}")
+
+
+def fill(group: type[_Group], keywords: Mapping[str, Any]) -> _Group:
+    """One group's options out of many keywords. None stands for the default."""
+    try:
+        return group(**{name: keywords[name] for name in _names(group) if keywords.get(name) is not None})
+    except ValidationError as error:
+        raise invalid_option(error) from None
+
+
+def invalid_option(error: ValidationError) -> BenchbenchError:
+    first = error.errors()[0]
+    flag = "--" + str(first["loc"][0]).replace("_", "-")
+    given = first["input"]
+    shown = " ".join(map(str, given)) if isinstance(given, list) else given
+    return BenchbenchError(f"Bad value for {flag} ({shown}): {first['msg'].removeprefix('Value error, ')}.")

@@ -1,0 +1,1 @@
+"""Views of a result. They compute no figure of their own."""

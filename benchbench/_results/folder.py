@@ -1,0 +1,103 @@
+"""A run folder: whose it is, and who may write to it."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import filelock
+from pydantic import ValidationError
+
+from benchbench._errors import BenchbenchError
+from benchbench._results.files import (
+    CACHE_FOLDER,
+    PREDICTIONS_FOLDER,
+    REPORT_FILE,
+    RESULT_FILE,
+    explaining_write_errors,
+    predictions_path,
+    read_versioned_json,
+    write_text,
+)
+from benchbench._results.identity import RUN_FORMAT, RunRecord
+from benchbench._results.rows import RowFile, is_row_file, read_rows_if_sound
+
+_RUN_FILE = "run.json"
+_REPLACE_IT = "Choose another folder with --out, or replace its run with --overwrite."
+
+
+class RunFolder:
+    def __init__(self, path: Path, record: RunRecord) -> None:
+        self.path = path
+        self.record = record
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The operating system drops the lock when its holder dies, so it is never stale."""
+        lock = filelock.FileLock(self.path / ".lock", timeout=0)
+        with explaining_write_errors(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise BenchbenchError(
+                    f"Another process is writing to {self.path}. "
+                    "Wait for it to finish, or choose another folder with --out."
+                ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def check_owner(self, *, overwrite: bool) -> RunRecord | None:
+        """The record of this model's earlier run here, if any. Refuses what may not be replaced."""
+        try:
+            return self._earlier_run()
+        except BenchbenchError:
+            if not overwrite:
+                raise
+            return None
+
+    def _earlier_run(self) -> RunRecord | None:
+        file = self.path / _RUN_FILE
+        if not file.exists():
+            if found := self._outputs():
+                raise BenchbenchError(
+                    f"{found[0]} exists, and no {_RUN_FILE} says whose run it is. {_REPLACE_IT}"
+                )
+            return None
+        try:
+            earlier = RunRecord.model_validate(read_versioned_json(file, RUN_FORMAT, _REPLACE_IT))
+        except ValidationError:
+            raise BenchbenchError(f"{file} does not describe a benchbench run. {_REPLACE_IT}") from None
+        if differences := self.record.differences(earlier):
+            raise BenchbenchError(
+                f"{self.path} holds another model's run ({earlier.name}); it differs in "
+                f"{' and '.join(differences)}. {_REPLACE_IT}"
+            )
+        return earlier
+
+    def _outputs(self) -> list[Path]:
+        """What a run writes here. The folder may hold the user's own files too."""
+        files = [self.path / RESULT_FILE, self.path / REPORT_FILE]
+        files += filter(is_row_file, sorted((self.path / PREDICTIONS_FOLDER).glob("*.parquet")))
+        return [file for file in files if file.exists()]
+
+    def claim(self, *, overwrite: bool) -> None:
+        if earlier := self.check_owner(overwrite=overwrite):
+            added = [item for item in self.record.environments if item not in earlier.environments]
+            # Keeping the first probe stops small changes from adding up unnoticed.
+            kept = {"environments": earlier.environments + added, "probe": earlier.probe}
+            self.record = self.record.model_copy(update=kept)
+        else:
+            # The old record goes last, so that a kill in between never leaves old rows under a new name.
+            with explaining_write_errors(self.path):
+                for file in self._outputs():
+                    file.unlink()
+                if (cache := self.path / CACHE_FOLDER).exists():
+                    shutil.rmtree(cache)
+        write_text(self.path / _RUN_FILE, self.record.model_dump_json(exclude_none=True) + "\n")
+
+    def finished(self, benchmark: str) -> RowFile | None:
+        file = read_rows_if_sound(predictions_path(self.path, benchmark))
+        return file if file and file.header.model == self.record.digest else None

@@ -1,0 +1,58 @@
+"""What makes two runs the same model's: everything that can change an answer, and nothing else."""
+
+import hashlib
+import json
+import re
+from typing import Final, Literal
+
+from benchbench._options import Precision
+from benchbench._results.schema import Environment, ModelInfo, Record
+
+RUN_FORMAT: Final = 1
+
+# Devices differ by about 1e-5 of the largest output in fp32.
+_PROBE_TOLERANCE = 1e-3
+
+
+class RunRecord(Record):
+    """run.json: whose run a folder holds. It is written before any row."""
+
+    format: Literal[1]
+    name: str
+    model: ModelInfo
+    precision: Precision
+    probe: list[float]
+    """Outputs on fixed synthetic images. They expose changes of code that leave the weights alone."""
+    environments: list[Environment]
+
+    def _identity(self) -> dict[str, object]:
+        # These keys and values are hashed into stored rows: changing them needs a migration.
+        model = self.model
+        return {
+            "weights": model.sha256,
+            "architecture": [model.arch, model.code_sha256],
+            "normalisation": [model.mean, model.std],
+            "interpolation": model.interpolation,
+            "input size": model.input_size,
+            "precision": self.precision,
+        }
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(json.dumps(self._identity(), sort_keys=True).encode()).hexdigest()
+
+    @property
+    def folder_name(self) -> str:
+        safe_name = re.sub(r"[^\w.]+", "-", self.name).strip("-.")[:50]
+        return f"{safe_name or 'model'}-{self.digest[:10]}"
+
+    def differences(self, other: "RunRecord") -> list[str]:
+        theirs = other._identity()
+        named = [name for name, value in self._identity().items() if value != theirs[name]]
+        return named or ([] if self._behaves_like(other) else ["outputs for the same weights and input"])
+
+    def _behaves_like(self, other: "RunRecord") -> bool:
+        allowed = _PROBE_TOLERANCE * max(map(abs, self.probe))
+        return len(self.probe) == len(other.probe) and all(
+            abs(ours - theirs) <= allowed for ours, theirs in zip(self.probe, other.probe, strict=True)
+        )

@@ -1,0 +1,111 @@
+"""Per-image rows in Parquet."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final, Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchbench._errors import BenchbenchError, describe, log
+from benchbench._results.files import NewerFormatError, atomic_file, check_format
+from benchbench._results.schema import BenchmarkSetup, Record
+
+ROWS_FORMAT: Final = 1
+_HEADER_KEY = b"benchbench"
+_ROW_GROUP = 250_000
+
+_ON_DISK = pa.schema(
+    [
+        ("benchmark", pa.string()),
+        ("image", pa.string()),
+        ("corruption", pa.string()),
+        ("severity", pa.int8()),
+        ("label", pa.int32()),
+        ("prediction", pa.int32()),
+        ("rank", pa.int32()),
+        ("confidence", pa.float32()),
+        ("loss", pa.float32()),
+        ("prediction_r", pa.int32()),
+        ("checksum", pa.int64()),
+        ("stamp", pa.int64()),
+    ]
+)
+_TEXT_COLUMNS = [field.name for field in _ON_DISK if field.type == pa.string()]
+# Millions of rows repeat the same ids, so text is dictionary-coded in memory.
+ROW_SCHEMA = pa.schema(
+    [
+        field.with_type(pa.dictionary(pa.int32(), pa.string())) if field.name in _TEXT_COLUMNS else field
+        for field in _ON_DISK
+    ]
+)
+
+
+class RowsHeader(Record):
+    """Stored in each file's metadata, so that rows never part from what made them."""
+
+    format: Literal[1]
+    model: str
+    """Digest of the model's identity."""
+    setup: BenchmarkSetup
+
+    def same_protocol(self, other: "RowsHeader") -> bool:
+        def key(header: RowsHeader) -> tuple[object, ...]:
+            return header.model, header.setup.protocol, header.setup.geometry
+
+        return key(self) == key(other)
+
+
+@dataclass(frozen=True)
+class RowFile:
+    header: RowsHeader
+    table: pa.Table
+
+
+def join_rows(tables: list[pa.Table]) -> pa.Table:
+    return pa.concat_tables(tables or [ROW_SCHEMA.empty_table()])
+
+
+def write_rows(path: Path, header: RowsHeader, table: pa.Table) -> None:
+    schema = _ON_DISK.with_metadata({_HEADER_KEY: header.model_dump_json(exclude_none=True)})
+    with (
+        atomic_file(path) as stream,
+        pq.ParquetWriter(stream, schema, compression="zstd", write_page_checksum=True) as writer,
+    ):
+        for start in range(0, len(table), _ROW_GROUP):
+            writer.write_table(table.slice(start, _ROW_GROUP).cast(schema))
+
+
+def is_row_file(path: Path) -> bool:
+    try:
+        with path.open("rb") as stream:
+            return _HEADER_KEY in (pq.read_metadata(stream).metadata or {})
+    except (OSError, pa.ArrowException):
+        return False
+
+
+def read_rows(path: Path) -> RowFile:
+    try:
+        with path.open("rb") as stream:
+            file = pq.ParquetFile(stream, read_dictionary=_TEXT_COLUMNS, page_checksum_verification=True)
+            header = json.loads((file.metadata.metadata or {})[_HEADER_KEY])
+            check_format(path, header["format"], ROWS_FORMAT)
+            table = file.read(ROW_SCHEMA.names, use_threads=False).cast(ROW_SCHEMA)
+        return RowFile(RowsHeader.model_validate(header), table)
+    except (OSError, ValueError, KeyError, pa.ArrowException) as error:
+        raise BenchbenchError(
+            f"Cannot read the rows in {path} ({describe(error)}). Running that benchmark computes them again."
+        ) from None
+
+
+def read_rows_if_sound(path: Path) -> RowFile | None:
+    if not path.exists():
+        return None
+    try:
+        return read_rows(path)
+    except NewerFormatError:
+        raise
+    except BenchbenchError as error:
+        log.warning("%s", error)
+        return None

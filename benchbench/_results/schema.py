@@ -1,0 +1,181 @@
+"""result.json. docs/result.schema.json is generated from these classes."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Final, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+
+from benchbench._errors import BenchbenchError
+from benchbench._options import Interpolation, Precision, Preprocess
+from benchbench._results.files import RESULT_FILE, predictions_path, read_versioned_json, write_text
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+RESULT_FORMAT: Final = 1
+
+Coverage = Literal["full", "sample", "subset", "incomplete"]
+
+
+class Record(BaseModel):
+    # Fields added by a later release of the same format are kept, not dropped.
+    model_config = ConfigDict(frozen=True, extra="allow", use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class Metric(Record):
+    """A figure in percent, with its 95% interval over source images."""
+
+    value: float
+    low: float
+    high: float
+
+
+class ModelInfo(Record):
+    """The model, and the part of preprocessing that it owns."""
+
+    arch: str
+    sha256: str
+    """Of the tensors' names, shapes, types and values, whatever file they came from."""
+    file_sha256: str | None = None
+    """Of the checkpoint file, when there is one."""
+    code_sha256: str | None = None
+    """Of the module tree and the user's Python file, when the architecture is not built from a timm name."""
+    parameters: int
+    weights: Literal["raw", "ema"] = "raw"
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    interpolation: Interpolation
+    input_size: int
+    crop_pct: float | None = None
+    """The model's own crop, which only native preprocessing uses."""
+    crop_mode: str | None = None
+    assumptions: list[str] = []
+    """What nothing stated, and what was taken in its place."""
+
+
+class Environment(Record):
+    """Software and hardware that computed rows."""
+
+    versions: dict[str, str]
+    hardware: dict[str, str | int]
+
+
+class ConditionRecord(Record):
+    """A condition's fields are left out where they do not apply."""
+
+    corruption: str | None = None
+    severity: int | None = None
+
+
+class ConditionResult(ConditionRecord):
+    images: int
+    correct: int
+
+
+class SkippedImage(ConditionRecord):
+    image: str
+    reason: str
+
+
+class Breakdown(Record):
+    """One corruption, or one group of them, over all severities."""
+
+    error: Metric
+    ce: Metric
+    group: str | None = None
+
+
+class CleanReference(Record):
+    """The clean images behind retention and relative mCE."""
+
+    images: int
+    paired: bool
+    """Whether they are the sources of the corrupted images. If not, no ids matched and all were used."""
+
+
+class BenchmarkSetup(Record):
+    """What a benchmark's rows cannot say for themselves."""
+
+    protocol: int
+    """Raised whenever a change to benchbench moves this benchmark's figures."""
+    preprocess: Preprocess
+    geometry: list[str]
+    """Each rule that turned files into model input."""
+    standard: bool
+    """False for another input size or the model's own crop, which do not compare with published figures."""
+    skipped: list[SkippedImage] = []
+
+
+class BenchmarkResult(BenchmarkSetup):
+    coverage: Coverage
+    images: int
+    """Distinct source images."""
+    metrics: dict[str, Metric]
+    """Empty when coverage is incomplete."""
+    normaliser: str | None = None
+    """The model whose errors divide CE and mCE."""
+    clean: CleanReference | None = None
+    groups: dict[str, Breakdown] = {}
+    corruptions: dict[str, Breakdown] = {}
+    conditions: list[ConditionResult]
+    missing: list[ConditionRecord] = []
+    """Conditions that the metrics need and the data lacks."""
+    warnings: list[str] = []
+
+
+class Result(Record):
+    """One model's figures on the benchmarks in its run folder."""
+
+    format: Literal[1]
+    name: str
+    model: ModelInfo
+    precision: Precision
+    benchmarks: dict[str, BenchmarkResult]
+    environments: list[Environment] = Field(min_length=1)
+    """More than one when the run was resumed or extended elsewhere."""
+
+    _folder: Path = PrivateAttr(default_factory=Path)
+
+    @property
+    def path(self) -> Path:
+        """The run folder."""
+        return self._folder
+
+    def to_json(self) -> str:
+        """The text of result.json."""
+        return self.model_dump_json(indent=1, exclude_none=True, ensure_ascii=True) + "\n"
+
+    def predictions(self, benchmark: str) -> "pd.DataFrame":
+        """The benchmark's rows, one per image and condition."""
+        from benchbench._results.rows import read_rows
+
+        if benchmark not in self.benchmarks:
+            raise BenchbenchError(f"This run has no {benchmark}. It has {', '.join(self.benchmarks)}.")
+        frame: pd.DataFrame = read_rows(predictions_path(self._folder, benchmark)).table.to_pandas()
+        return frame
+
+    def _kept_in(self, folder: Path) -> Self:
+        self._folder = folder.absolute()
+        return self
+
+
+def json_schema() -> dict[str, Any]:
+    return {"$schema": "https://json-schema.org/draft/2020-12/schema", **Result.model_json_schema()}
+
+
+def write_result(result: Result, folder: Path) -> Result:
+    write_text(folder / RESULT_FILE, result.to_json())
+    return result._kept_in(folder)
+
+
+def read_result(path: Path) -> Result:
+    file = path / RESULT_FILE if path.is_dir() else path
+    if not file.exists():
+        raise BenchbenchError(f"{file} does not exist. Name a run folder in which a benchmark has finished.")
+    way_out = "Run its eval command again to rewrite it from the stored rows."
+    try:
+        return Result.model_validate(read_versioned_json(file, RESULT_FORMAT, way_out))._kept_in(file.parent)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise BenchbenchError(f"{file} is not a valid result ({where}: {first['msg']}). {way_out}") from None

@@ -1,0 +1,68 @@
+"""Where a benchmark's rows are kept while it runs and after.
+
+predictions/ holds exactly the rows behind result.json. The cache holds the others: those of an
+unfinished benchmark, and those set aside because the data or the geometry changed.
+"""
+
+import uuid
+from pathlib import Path
+
+import pyarrow as pa
+
+from benchbench._results.files import CACHE_FOLDER, explaining_write_errors, predictions_path
+from benchbench._results.rows import RowFile, RowsHeader, join_rows, read_rows_if_sound, write_rows
+
+
+class RowStore:
+    """One benchmark's rows under one protocol. Each step leaves every saved row in some file."""
+
+    def __init__(self, folder: Path, benchmark: str, header: RowsHeader) -> None:
+        self._header = header
+        self._predictions = predictions_path(folder, benchmark)
+        self._cache = folder / CACHE_FOLDER / benchmark
+        self._absorbed: list[Path] = []
+        self._displaced: RowFile | None = None
+        self._added: list[pa.Table] = []
+
+    def load(self) -> pa.Table:
+        """Every stored row that this model made under this protocol."""
+        tables = []
+        if finished := read_rows_if_sound(self._predictions):
+            if finished.header.same_protocol(self._header):
+                tables.append(finished.table)
+            else:
+                self._displaced = finished
+        for path in sorted(self._cache.glob("*.parquet")):
+            file = read_rows_if_sound(path)
+            if file and not file.header.same_protocol(self._header):
+                continue
+            self._absorbed.append(path)
+            if file:
+                tables.append(file.table)
+        return join_rows(tables)
+
+    def add(self, table: pa.Table) -> None:
+        self._absorbed.append(self._write_to_cache(self._header, table))
+        self._added.append(table)
+
+    def take_added(self) -> pa.Table:
+        added, self._added = self._added, []
+        return join_rows(added)
+
+    def commit(self, header: RowsHeader, rows: pa.Table, set_aside: pa.Table) -> None:
+        if self._displaced:
+            self._write_to_cache(self._displaced.header, self._displaced.table)
+        if len(set_aside):
+            self._write_to_cache(self._header, set_aside)
+        write_rows(self._predictions, header, rows)
+        with explaining_write_errors(self._cache):
+            for path in self._absorbed:
+                path.unlink(missing_ok=True)
+            for folder in (self._cache, self._cache.parent):
+                if folder.exists() and not any(folder.iterdir()):
+                    folder.rmdir()
+
+    def _write_to_cache(self, header: RowsHeader, table: pa.Table) -> Path:
+        path = self._cache / f"{uuid.uuid4().hex}.parquet"
+        write_rows(path, header, table)
+        return path

@@ -1,0 +1,29 @@
+"""Small pieces of wording shared by messages and tables."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+# Control characters, and the surrogates that stand for undecodable bytes in file names.
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out characters that would steer a terminal or cannot be written as UTF-8."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def some_of(items: Iterable[object], limit: int = 5) -> str:
+    names = [str(item) for item in items]
+    rest = len(names) - limit
+    return ", ".join(names[:limit]) + (f" and {rest:,} more" if rest > 0 else "")
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A 'Did you mean' sentence with a leading space, or nothing."""
+    close = difflib.get_close_matches(name.lower(), list(known), n=3, cutoff=0.7)
+    return f" Did you mean {' or '.join(close)}?" if close else ""
