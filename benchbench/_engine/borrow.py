@@ -44,6 +44,11 @@ def borrowed(model: nn.Module, device: torch.device, layout: torch.memory_format
         restore.enter_context(torch.no_grad())
         gpus = [device] if device.type == "cuda" else []
         restore.enter_context(torch.random.fork_rng(devices=gpus))
+        # A model that draws random numbers should not depend on what the caller drew before.
+        torch.default_generator.manual_seed(0)
+        if gpus:
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(0)
         yield
 
 

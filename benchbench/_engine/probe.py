@@ -9,6 +9,7 @@ from torch import Tensor
 from benchbench._data.pixels import Pixels
 from benchbench._engine.runner import ForwardFailed, Runner, invalid_logits
 from benchbench._errors import log
+from benchbench._results.identity import PROBE_TOLERANCE
 
 
 @dataclass(frozen=True)
@@ -26,24 +27,26 @@ def _images(size: int) -> Pixels:
     return np.asarray(np.stack([ramps, texture]) % 256, dtype=np.uint8)
 
 
-def _outputs(runner: Runner, pixels: Pixels) -> Tensor:
+def _outputs(runner: Runner) -> tuple[Tensor, Tensor]:
+    """For both images, and for the first one alone."""
+    pixels = _images(runner.classifier.info.input_size)
     with runner.active():
-        logits = runner.logits(pixels).cpu()
+        logits = torch.cat([runner.logits(pixels), runner.logits(pixels[:1])]).cpu()
     if logits.softmax(1).isnan().any():
         raise invalid_logits(runner.classifier.name, "a synthetic test image", runner.precision)
-    return logits.nan_to_num(neginf=0.0)
+    logits = logits.nan_to_num(neginf=0.0)
+    return logits[:2], logits[2]
 
 
 def probe(runner: Runner) -> Probe:
-    pixels = _images(runner.classifier.info.input_size)
     exact = replace(runner, precision="fp32")
     try:
-        outputs = _outputs(exact, pixels)
+        outputs, alone = _outputs(exact)
     except ForwardFailed:
         # Code that calls view() on activations needs the plain layout.
         exact = replace(exact, layout=torch.contiguous_format)
-        outputs = _outputs(exact, pixels)
-    if (_outputs(exact, pixels[:1]) - outputs[:1]).abs().max() > 1e-3 * outputs.abs().max():
+        outputs, alone = _outputs(exact)
+    if (alone - outputs[0]).abs().max() > PROBE_TOLERANCE * outputs.abs().max():
         log.warning(
             "%s gives other outputs for the same image in another batch. It is random or mixes images, "
             "so its figures depend on --batch-size and may not repeat.",
@@ -52,7 +55,7 @@ def probe(runner: Runner) -> Probe:
     probabilities = bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
     runner = replace(exact, precision=runner.precision, gives_probabilities=probabilities)
     if runner.precision != "fp32":
-        _outputs(runner, pixels)
+        _outputs(runner)
     assumption = "Assumed that the outputs, which sum to 1, are probabilities. Return logits to avoid this."
     return Probe(
         runner,

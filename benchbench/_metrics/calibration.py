@@ -4,11 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
-from benchbench._metrics.intervals import UPPER_QUANTILE, Estimate, Z, bounded, wilson
+from benchbench._metrics.intervals import UPPER_QUANTILE, Estimate, bounded, wilson
 from benchbench._metrics.means import Codes, Flags, Floats
 
 ECE_BINS = 15
 RMS_BIN_SIZE = 100
+# Standard errors that noise alone passes in none of the bins, 95 times in 100.
+_CLEAR_GAP = 3.0
 _ECE_DRAWS = 4000
 _BOOTSTRAP_DRAWS = 400
 _SEED = 0
@@ -38,7 +40,7 @@ def expected_calibration_error(confidence: Floats, correct: Flags, source: Codes
     variances, axes = np.linalg.eigh(covariance)
     root = (axes * np.sqrt(np.maximum(variances, 0))) @ axes.T
     noise = np.random.default_rng(_SEED).standard_normal((_ECE_DRAWS, ECE_BINS)) @ root
-    clear_gaps = np.where(np.abs(gaps) > Z * np.sqrt(np.diag(covariance)), gaps, 0.0)
+    clear_gaps = np.where(np.abs(gaps) > _CLEAR_GAP * np.sqrt(np.diag(covariance)), gaps, 0.0)
     overshoot = np.abs(clear_gaps + noise).sum(axis=1) - np.abs(clear_gaps).sum()
     undershoot = noise @ np.sign(gaps)
     # Confident mistakes too rare to show up in this many images would still add this much.

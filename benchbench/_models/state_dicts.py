@@ -1,7 +1,6 @@
 """Reading a state dict without running code from the file, and loading it strictly."""
 
 import hashlib
-import pickle
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -55,9 +54,9 @@ def _read_by_content(path: Path, file: BinaryIO) -> object:
         with warnings.catch_warnings(action="ignore"):
             return torch.load(file, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged pickle can raise nearly anything.
-        if isinstance(error, pickle.UnpicklingError | RuntimeError) and (
-            "GLOBAL" in str(error) or "TorchScript" in str(error)
-        ):
+        # A legacy file that ends inside a class name also reads as an unknown class.
+        ran_out = not start.startswith(b"PK") and not file.read(1)
+        if not ran_out and ("GLOBAL" in str(error) or "TorchScript" in str(error)):
             raise BenchbenchError(
                 f"{path} holds Python objects, and opening it would run their code. {_SAVE_PLAINLY}"
             ) from None

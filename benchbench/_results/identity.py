@@ -10,8 +10,8 @@ from benchbench._results.schema import Environment, ModelInfo, Record
 
 RUN_FORMAT: Final = 1
 
-# Devices differ by about 1e-5 of the largest output in fp32.
-_PROBE_TOLERANCE = 1e-3
+# As a share of the largest output: well above fp32 rounding, which differs between devices.
+PROBE_TOLERANCE = 1e-3
 
 
 class RunRecord(Record):
@@ -52,7 +52,7 @@ class RunRecord(Record):
         return named or ([] if self._behaves_like(other) else ["outputs for the same weights and input"])
 
     def _behaves_like(self, other: "RunRecord") -> bool:
-        allowed = _PROBE_TOLERANCE * max(map(abs, self.probe))
+        allowed = PROBE_TOLERANCE * max(map(abs, self.probe))
         return len(self.probe) == len(other.probe) and all(
             abs(ours - theirs) <= allowed for ours, theirs in zip(self.probe, other.probe, strict=True)
         )
