@@ -1,0 +1,39 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+from benchbench._cli import main
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("BENCHBENCH_TEST_DATA")
+    if not folder:
+        pytest.skip("BENCHBENCH_TEST_DATA does not name a folder of real images")
+    return (Path(__file__).parents[1] / folder).resolve()
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("BENCHBENCH_DATA", raising=False)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command in this process; gives the exit code, standard output and standard error."""
+
+    def run(*arguments):
+        code = main([str(argument) for argument in arguments])
+        return code, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,184 @@
+"""Loading models, and refusing those that would give a wrong figure."""
+
+import argparse
+import hashlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from benchbench import BenchbenchError, load_model
+from tests.networks import seeded, small
+from tests.samples import NETWORKS
+
+SMALL = f"{NETWORKS}:small"
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    torch.manual_seed(1)
+    return timm.create_model("resnet10t").eval()
+
+
+SAVERS = {
+    "model.pt": torch.save,
+    "model.pth": lambda state, path: torch.save(state, path, _use_new_zipfile_serialization=False),
+    "model.safetensors": save_file,
+    "misnamed.pt": save_file,
+    "misnamed.safetensors": torch.save,
+}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_a_state_dict_gives_the_saved_networks_logits(resnet, name):
+    SAVERS[name](resnet.state_dict(), name)
+    model = load_model(name, arch="resnet10t", mean="0.5,0.5,0.5", std=[0.25] * 3)
+    pixels = torch.rand(2, 3, 64, 64)
+    assert torch.equal(model(pixels), resnet((pixels - 0.5) / 0.25))
+    assert model.info.sha256 == load_model(resnet).info.sha256
+    assert model.info.file_sha256 == hashlib.sha256(Path(name).read_bytes()).hexdigest()
+
+
+def without(state, key):
+    return {name: tensor for name, tensor in state.items() if key not in name}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: without(state, "6.bias"), r"1 key missing \(6.bias\)"),
+        (lambda state: state | {"more": torch.zeros(1)}, r"1 key unexpected \(more\)"),
+        (lambda state: {f"module.{key}": value for key, value in state.items()}, "prefix"),
+        (lambda state: state | {"0.weight": torch.zeros(8, 3, 4, 4)}, r"0.weight is \[8, 3, 4, 4\]"),
+        (lambda _: small(classes=10).state_dict(), "has 10 classes"),
+        (lambda state: {"state_dict": state, "epoch": 3}, "more than a state dict: state_dict, epoch"),
+        (lambda state: list(state.values()), "holds a list"),
+        (lambda _: small(), "would run their code"),
+        (lambda state: state | {"args": argparse.Namespace()}, "would run their code"),
+    ],
+)
+def test_loading_is_strict(change, message):
+    torch.save(change(small().state_dict()), "model.pt")
+    with pytest.raises(BenchbenchError, match=message):
+        load_model("model.pt", arch=SMALL)
+
+
+def test_weights_older_than_batchnorms_counter_load():
+    network = seeded(5)
+    torch.save(without(network.state_dict(), "num_batches_tracked"), "model.pt")
+    assert torch.equal(load_model("model.pt", arch=SMALL).network[0].weight, network[0].weight)
+
+
+def test_no_code_from_a_checkpoint_runs():
+    class Touches:
+        def __reduce__(self):
+            return Path("touched").touch, ()
+
+    torch.save({"weight": Touches()}, "model.pt")
+    with pytest.raises(BenchbenchError, match="would run their code"):
+        load_model("model.pt", arch=SMALL)
+    assert not Path("touched").exists()
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"\n<!DOCTYPE html>", "web page"),
+        (b"version https://git-lfs.github.com/spec/v1", "LFS"),
+        (b"", "cut off"),
+    ],
+)
+def test_files_that_are_no_checkpoint(content, message):
+    Path("model.pt").write_bytes(content)
+    with pytest.raises(BenchbenchError, match=message):
+        load_model("model.pt", arch=SMALL)
+
+
+@pytest.mark.parametrize("name", list(SAVERS)[:3])
+def test_a_file_cut_anywhere_is_called_damaged(name):
+    SAVERS[name](small().state_dict(), name)
+    whole = Path(name).read_bytes()
+    for length in np.random.default_rng(0).integers(1, [[400], [len(whole)]], (2, 10)).ravel():
+        Path(name).write_bytes(whole[:length])
+        with pytest.raises(BenchbenchError, match="cut off"):
+            load_model(name, arch=SMALL)
+
+
+@pytest.mark.parametrize(
+    ("model", "arch", "message"),
+    [
+        ("model.pt", None, "Name it with --arch"),
+        ("model.pt", "resnet5O", "Did you mean resnet50"),
+        ("model.pt", "resnet18.a1_in1", "Did you mean a1_in1k"),
+        ("resnet18.pt", "resnet18", "does not exist"),
+        ("resnett18", None, "Did you mean resnet18"),
+        ("resnet18", "resnet18", "--arch is for state dict files"),
+        (".", None, "is a folder"),
+        (str(NETWORKS), None, "Name the function"),
+        (f"{NETWORKS}:smal", None, "Did you mean small"),
+        ("gone.py:build", None, "Cannot read"),
+        ({"weight": 1}, None, "not a dict"),
+    ],
+)
+def test_a_wrong_name_gets_the_way_out(model, arch, message):
+    torch.save(small().state_dict(), "model.pt")
+    with pytest.raises(BenchbenchError, match=message):
+        load_model(model, arch=arch)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("def build():\n    return 1 / 0", "line 2.*ZeroDivisionError"),
+        ("def build(): pass", "returned NoneType"),
+    ],
+)
+def test_a_failing_function_is_explained(source, message):
+    Path("net.py").write_text(source)
+    with pytest.raises(BenchbenchError, match=message):
+        load_model("net.py:build")
+
+
+def test_each_file_imports_its_own_neighbours():
+    for width in (3, 40):
+        Path(f"v{width}").mkdir()
+        Path(f"v{width}/parts.py").write_text(f"WIDTH = {width}")
+        Path(f"v{width}/net.py").write_text(
+            "import parts, torch\nbuild = lambda: torch.nn.Linear(parts.WIDTH, 1)"
+        )
+        assert load_model(f"v{width}/net.py:build").info.parameters == width + 1
+
+
+@pytest.mark.parametrize(
+    ("arch", "interpolation", "mean", "assumptions"),
+    [
+        ("resnet18.a1_in1k", "bicubic", 0.485, 0),
+        ("resnet18.tv_in1k", "bilinear", 0.485, 0),
+        ("resnet18", "bilinear", 0.485, 3),
+        ("deit_tiny_patch16_224", "bicubic", 0.485, 3),
+        ("vit_tiny_patch16_224", "bicubic", 0.5, 3),
+    ],
+)
+def test_only_a_tag_vouches_for_preprocessing(arch, interpolation, mean, assumptions, caplog):
+    torch.save(timm.create_model(arch).state_dict(), "model.pt")
+    info = load_model("model.pt", arch=arch).info
+    assert (info.interpolation, info.mean[0], len(info.assumptions)) == (interpolation, mean, assumptions)
+    assert caplog.text.count("Assumed") == assumptions
+
+
+def test_input_size_reaches_an_architecture_that_fixes_it():
+    torch.save(timm.create_model("deit_tiny_patch16_224", img_size=96).state_dict(), "model.pt")
+    model = load_model("model.pt", arch="deit_tiny_patch16_224", input_size=96)
+    assert model(torch.rand(1, 3, 96, 96)).shape == (1, 1000)
+
+
+def test_strict_refuses_until_everything_is_stated():
+    stated = {"mean": "0,0,0", "std": "1,1,1", "interpolation": "bicubic", "input_size": 224}
+    assert load_model(SMALL, strict=True, **stated).info.assumptions == []
+    assert load_model(load_model(SMALL), strict=True, **stated).info.assumptions == []
+    for left_out in stated:
+        with pytest.raises(BenchbenchError, match=f"--strict.*--{left_out.replace('_', '-')}"):
+            load_model(SMALL, strict=True, **without(stated, left_out))
