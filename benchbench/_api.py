@@ -2,11 +2,10 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchbench._errors import log, without_repeated_warnings
-from benchbench._options import ModelOptions, Options, fill, reject_unknown
+from benchbench._errors import explaining_os_errors, log, without_repeated_warnings
+from benchbench._options import ModelOptions, Options, fill, reject_unknown, user_path
 from benchbench._report.markdown import write_report
 from benchbench._results.schema import Result, read_result
 
@@ -40,12 +39,14 @@ def load_model(model: "str | os.PathLike[str] | nn.Module", **options: Any) -> "
     from benchbench._models.load import load_classifier
 
     reject_unknown(options, ModelOptions)
-    return load_classifier(model, fill(ModelOptions, options))
+    with explaining_os_errors():
+        return load_classifier(model, fill(ModelOptions, options))
 
 
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Read a run folder, or its result.json. This needs neither torch nor the model."""
-    return read_result(Path(path).expanduser())
+    with explaining_os_errors():
+        return read_result(user_path(path))
 
 
 def evaluate_all(models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options) -> list[Result]:
@@ -57,7 +58,7 @@ def evaluate_all(models: "Sequence[str | os.PathLike[str] | nn.Module]", options
 
     from benchbench._engine.plan import list_data
 
-    with without_repeated_warnings():
+    with explaining_os_errors(), without_repeated_warnings():
         data = list_data(options.data)
         # A wrong path is reported before the seconds that importing torch takes.
         from benchbench._engine.evaluation import evaluate_models

@@ -20,6 +20,20 @@ def describe(error: BaseException, limit: int = 300) -> str:
 
 
 @contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """For refusals that no narrower handler expects: even asking whether a path exists can be one."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        where = error.filename or "the output"
+        raise BenchbenchError(
+            f"Cannot use {where}: {error.strerror or error}. Check its path, permissions and free space."
+        ) from error
+
+
+@contextmanager
 def without_repeated_warnings() -> Iterator[None]:
     said: set[str] = set()
 

@@ -45,11 +45,15 @@ def _no_zero(value: tuple[float, float, float]) -> tuple[float, float, float]:
     return value
 
 
-def _user_path(value: Any) -> Any:
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """A shell leaves the ~ in NAME=~/data alone. Path.expanduser would raise on a file named ~old."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def _path_option(value: Any) -> Any:
     if value == "":
         raise ValueError("the path is empty")
-    # A shell leaves the ~ in NAME=~/data alone.
-    return os.path.expanduser(value) if isinstance(value, str | os.PathLike) else value  # noqa: PTH111
+    return user_path(value) if isinstance(value, str | os.PathLike) else value
 
 
 def _named_paths(value: Any) -> Any:
@@ -70,7 +74,7 @@ _Channels = Annotated[
     BeforeValidator(_three_channels),
     AfterValidator(_unit_scale),
 ]
-_UserPath = Annotated[Path, BeforeValidator(_user_path)]
+_UserPath = Annotated[Path, BeforeValidator(_path_option)]
 _NamedPaths = Annotated[tuple[tuple[str, _UserPath], ...], BeforeValidator(_named_paths)]
 
 

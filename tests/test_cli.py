@@ -80,6 +80,8 @@ def test_a_fault_in_the_last_model_stops_the_first_from_running(cli):
         ("eval m.pt --batch-size 0", "--batch-size"),
         ("eval m.pt --precision int8", "bf16"),
         ("eval m.pt --benchmarks ,", "is empty"),
+        ("eval ~nobody-here.pt --data imagenet=val", "does not exist"),
+        pytest.param(f"eval m.pt --data imagenet={'x' * 300}", "x" * 300, id="name too long"),
         ("eval a.pt b.pt --name x --data imagenet=val", "one model"),
     ],
 )
@@ -88,6 +90,15 @@ def test_bad_input_exits_2_with_one_line(cli, arguments, message):
     assert (code, out, err.count("\n")) == (2, "", 1)
     assert err.startswith("error: ")
     assert message in err
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
+def test_a_full_disk_behind_standard_output_is_named(cli, monkeypatch):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        code, _, err = cli("eval", *READER, *VAL, "--json")
+    assert code == 2
+    assert "No space left" in err
 
 
 def test_a_tilde_in_a_data_path_is_expanded(cli, monkeypatch, tmp_path):

@@ -166,6 +166,11 @@ def test_a_set_that_is_still_packed_is_not_passed_over_in_silence(caplog):
     assert "imagenet-r is still packed" in caplog.text
 
 
+def test_a_folder_named_for_another_set_gets_a_warning(caplog):
+    read_colours({"imagenet": class_folders("ImageNet-R", [6])})
+    assert "its name says imagenet-r" in caplog.text
+
+
 def cut_short(path):
     save(path, noise(0), format="JPEG").write_bytes(path.read_bytes()[:5000])
 

@@ -66,6 +66,16 @@ def test_predictions_hold_just_the_current_data_and_no_row_is_lost(data):
     assert pd.read_parquet("run/predictions")["label"].tolist() == [1, 2, 4, 6]
 
 
+def test_a_result_never_hands_out_a_later_runs_rows(data):
+    first = read_colours(data)
+    second = read_colours({"imagenet": class_folders("other", [1, 2, 4, 9])})
+    with pytest.raises(BenchbenchError, match="later run"):
+        first.predictions("imagenet")
+    evaluate(seeded(), {"imagenet": "other"}, out="run", overwrite=True)
+    with pytest.raises(BenchbenchError, match="later run"):
+        second.predictions("imagenet")
+
+
 def test_rows_are_not_shared_between_geometries(data):
     def run(preprocess):
         model = ColourReader()

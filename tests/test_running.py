@@ -125,6 +125,24 @@ def test_a_buffer_that_counts_calls_is_put_back(data):
     assert model.calls == 0
 
 
+def test_a_module_that_rewrites_its_weights_in_eval_mode_is_put_back(data):
+    class Merging(nn.Linear):
+        merged = False
+
+        def train(self, mode=True):
+            if self.merged == mode:
+                self.weight.data += -0.1 if mode else 0.1
+                self.merged = not mode
+            return super().train(mode)
+
+    model = small()
+    model[-1] = Merging(32, 1000)
+    before = model[-1].weight.clone()
+    evaluate(model, data)
+    assert torch.equal(model[-1].weight, before)
+    assert not model[-1].merged
+
+
 def test_a_module_in_training_mode_is_scored_in_eval_mode_under_any_wrapper(data):
     expected = evaluate(seeded().eval(), data, out="plain").predictions("imagenet")["loss"].tolist()
     wrapped = [
@@ -135,6 +153,15 @@ def test_a_module_in_training_mode_is_scored_in_eval_mode_under_any_wrapper(data
     ]
     for number, model in enumerate(wrapped):
         assert evaluate(model, data, out=f"run{number}").predictions("imagenet")["loss"].tolist() == expected
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+def test_a_frozen_module_runs_and_an_exported_one_is_explained(data):
+    frozen = torch.jit.freeze(torch.jit.script(seeded().eval()))
+    assert evaluate(frozen, data).benchmarks["imagenet"].images == 3
+    exported = torch.export.export(seeded().eval(), (torch.rand(2, 3, 224, 224),)).module()
+    with pytest.raises(BenchbenchError, match="exported from"):
+        evaluate(exported, data)
 
 
 def tf32_is_on():

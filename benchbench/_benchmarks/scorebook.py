@@ -31,6 +31,7 @@ class Scorebook:
         return Result(
             format=RESULT_FORMAT,
             name=record.name,
+            identity=record.digest,
             model=record.model,
             precision=record.precision,
             benchmarks={name: scored for name in BENCHMARKS if (scored := self._scored[name])},

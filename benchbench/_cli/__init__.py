@@ -10,7 +10,7 @@ import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
 from benchbench._cli.eval import eval_command
-from benchbench._errors import BenchbenchError, log
+from benchbench._errors import BenchbenchError, explaining_os_errors, log
 from benchbench._options import invalid_option
 from benchbench._text import printable
 from benchbench._version import __version__
@@ -46,8 +46,17 @@ def _run(arguments: Sequence[str] | None) -> None:
         if isinstance(error.__cause__, pydantic.ValidationError):
             raise invalid_option(error.__cause__) from None
         raise BenchbenchError(f"{' '.join(str(error).split())} See --help.") from None
-    command(*bound.args, **bound.kwargs)
-    sys.stdout.flush()
+    with explaining_os_errors():
+        command(*bound.args, **bound.kwargs)
+        sys.stdout.flush()
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes once more on exit, and would report the same failure with another exit code."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -65,10 +74,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _say("Interrupted. Finished work is saved: run the same command to resume.")
         return _INTERRUPTED
     except BrokenPipeError:
-        # Python flushes once more on exit, and would complain of the closed pipe again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
     finally:
+        _drop_unwritable_output()
         log.removeHandler(handler)
         log.propagate = propagated
     return 0

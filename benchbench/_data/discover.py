@@ -6,7 +6,7 @@ from pathlib import Path
 from benchbench._benchmarks.table import BENCHMARKS, CLEAN, Benchmark, find_benchmark
 from benchbench._data.entries import loosely, read_entries
 from benchbench._errors import BenchbenchError, log
-from benchbench._options import DataOptions
+from benchbench._options import DataOptions, user_path
 from benchbench._text import some_of
 
 ROOT_VARIABLE = "BENCHBENCH_DATA"
@@ -43,7 +43,7 @@ def locate_data(options: DataOptions) -> dict[Benchmark, Path]:
 
 def _root_from_environment() -> Path | None:
     value = os.environ.get(ROOT_VARIABLE)
-    return Path(value).expanduser() if value else None
+    return user_path(value) if value else None
 
 
 def _find_under(root: Path, benchmark: Benchmark) -> Path | None:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchbench._errors import BenchbenchError, describe
+
 
 @contextmanager
 def borrowed(model: nn.Module, device: torch.device, layout: torch.memory_format) -> Iterator[None]:
@@ -19,20 +21,17 @@ def borrowed(model: nn.Module, device: torch.device, layout: torch.memory_format
 
     def stand_in(tensor: Tensor) -> Tensor:
         if id(tensor) not in stand_ins:
-            is_parameter = isinstance(tensor, nn.Parameter)
             moved = tensor.detach().to(
                 device,
                 torch.float32 if tensor.is_floating_point() else tensor.dtype,
-                copy=not is_parameter,  # Some modules update their buffers even in eval mode.
+                copy=True,  # Some modules write to their tensors in eval(), or in every forward pass.
                 memory_format=layout if tensor.dim() == 4 else torch.preserve_format,
             )
+            is_parameter = isinstance(tensor, nn.Parameter)
             stand_ins[id(tensor)] = nn.Parameter(moved, requires_grad=False) if is_parameter else moved
         return stand_ins[id(tensor)]
 
     with ExitStack() as restore:
-        restore.callback(
-            _restore_modes, [(module, getattr(module, "training", None)) for module in model.modules()]
-        )
         for module in model.modules():
             slots: list[dict[str, Any]] = [module._parameters, module._buffers]
             for tensors in slots:
@@ -40,7 +39,15 @@ def borrowed(model: nn.Module, device: torch.device, layout: torch.memory_format
                     if tensor is not None:
                         restore.callback(tensors.__setitem__, name, tensor)
                         tensors[name] = stand_in(tensor)
-        model.eval()
+        modes = [(module, module.training) for module in model.modules() if hasattr(module, "training")]
+        restore.callback(_restore_modes, modes)
+        try:
+            model.eval()
+        except NotImplementedError as error:
+            raise BenchbenchError(
+                f"The model cannot be put in eval mode ({describe(error)}). "
+                "Pass the module it was exported from."
+            ) from error
         restore.enter_context(torch.no_grad())
         gpus = [device] if device.type == "cuda" else []
         restore.enter_context(torch.random.fork_rng(devices=gpus))
@@ -52,7 +59,11 @@ def borrowed(model: nn.Module, device: torch.device, layout: torch.memory_format
         yield
 
 
-def _restore_modes(modes: list[tuple[nn.Module, bool | None]]) -> None:
+def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
+    """Through train(), parents first, because a module may do more there than set the flag."""
     for module, training in modes:
-        if training is not None:
-            module.training = training
+        if module.training != training:
+            try:
+                module.train(training)
+            except NotImplementedError:
+                module.training = training

@@ -20,7 +20,7 @@ from benchbench._models.load import announce
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
 from benchbench._results.identity import RUN_FORMAT, RunRecord
-from benchbench._results.rows import ROWS_FORMAT, RowsHeader, join_rows
+from benchbench._results.rows import ROWS_FORMAT, RowsHeader, data_checksum, join_rows
 from benchbench._results.schema import Result, write_result
 from benchbench._results.store import RowStore
 
@@ -86,5 +86,6 @@ class Run:
             raise BenchbenchError(
                 f"No {benchmark.name} image can be read ({example}: {skipped[0].reason}). Get the set again."
             )
-        header = header.model_copy(update={"setup": setup.model_copy(update={"skipped": skipped})})
-        store.commit(header, in_listing_order(benchmark, rows), reuse.set_aside)
+        rows = in_listing_order(benchmark, rows)
+        setup = setup.model_copy(update={"skipped": skipped, "data_checksum": data_checksum(rows)})
+        store.commit(header.model_copy(update={"setup": setup}), rows, reuse.set_aside)

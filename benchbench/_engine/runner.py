@@ -37,7 +37,9 @@ class Runner:
         """N x H x W x RGB bytes to N x 1000 float32. Call it inside active()."""
         try:
             batch = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)
-            output = self.classifier(batch.to(torch.float32, memory_format=self.layout).div_(255))
+            # A tensor, because CUDA divides by a plain number through its reciprocal, which rounds otherwise.
+            white = torch.full((), 255.0, dtype=torch.float32, device=self.device)
+            output = self.classifier(batch.to(torch.float32, memory_format=self.layout).div_(white))
         except torch.OutOfMemoryError as error:
             raise BenchbenchError(
                 f"{self.device} ran out of memory on {len(pixels)} images. "

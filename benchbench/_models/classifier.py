@@ -1,6 +1,7 @@
 """A network together with what is known about it."""
 
 import hashlib
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ class Classifier(nn.Module):
         self.name = built.name
         self._built = built
         self.info = info
-        self.training = network.training
+        self.training = getattr(network, "training", False)  # Frozen TorchScript has no mode.
         self._mean: Tensor
         self._std: Tensor
         device = next((parameter.device for parameter in network.parameters()), None)
@@ -32,11 +33,17 @@ class Classifier(nn.Module):
         return output
 
 
+def _tensors(network: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for key, entry in sorted(network.state_dict().items()):
+        # A quantised layer packs its weight and bias into one tuple.
+        for value in entry if isinstance(entry, tuple) else [entry]:
+            if isinstance(value, Tensor):
+                yield key, value
+
+
 def weights_digest(network: nn.Module) -> str:
     digest = hashlib.sha256()
-    for key, tensor in sorted(network.state_dict().items()):
-        if not isinstance(tensor, Tensor):
-            continue
+    for key, tensor in _tensors(network):
         if nn.parameter.is_lazy(tensor) or tensor.is_meta:
             raise BenchbenchError(f"The model's {key} has no values yet. Load its weights first.")
         digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())

@@ -13,7 +13,7 @@ from benchbench._models.built import Built
 from benchbench._models.classifier import Classifier, weights_digest
 from benchbench._models.preprocessing import settle, with_flags
 from benchbench._models.state_dicts import load_strictly, read_state_dict
-from benchbench._options import ModelOptions
+from benchbench._options import ModelOptions, user_path
 from benchbench._results.schema import ModelInfo
 from benchbench._text import printable
 
@@ -64,7 +64,7 @@ def _build(model: object, options: ModelOptions) -> Built:
     if user_code.names_a_function(spec):
         _refuse_arch(options, spec)
         return user_code.from_function(spec)
-    path = Path(spec).expanduser()
+    path = user_path(spec)
     if path.is_file():
         return _from_file(path, options)
     if timm_models.is_timm_name(spec) and path.suffix not in _FILE_SUFFIXES:

@@ -16,6 +16,7 @@ from benchbench._errors import BenchbenchError, describe
 from benchbench._models.built import Built
 from benchbench._models.classifier import Classifier
 from benchbench._models.preprocessing import Hints, from_timm_config
+from benchbench._options import user_path
 from benchbench._text import suggestion
 
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w*))?", re.DOTALL)
@@ -56,7 +57,7 @@ def from_function(spec: str) -> Built:
     match = _FUNCTION.fullmatch(spec)
     if not (match and match["function"]):
         raise BenchbenchError(f"Name the function that returns the model, as in {spec.rstrip(':')}:build.")
-    path, function = Path(match["file"]).expanduser().absolute(), match["function"]
+    path, function = user_path(match["file"]).absolute(), match["function"]
     try:
         source = path.read_bytes()
     except OSError as error:

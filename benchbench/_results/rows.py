@@ -7,6 +7,7 @@ from typing import Final, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from benchbench._errors import BenchbenchError, describe, log
 from benchbench._results.files import NewerFormatError, atomic_file, check_format
@@ -65,6 +66,13 @@ class RowFile:
 
 def join_rows(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables or [ROW_SCHEMA.empty_table()])
+
+
+def data_checksum(rows: pa.Table) -> str:
+    digest = xxhash.xxh3_128()
+    for column in ("checksum", "label"):
+        digest.update(rows[column].to_numpy().astype("<i8").tobytes())
+    return digest.hexdigest()
 
 
 def write_rows(path: Path, header: RowsHeader, table: pa.Table) -> None:

@@ -104,6 +104,8 @@ class BenchmarkSetup(Record):
     standard: bool
     """False for another input size or the model's own crop, which do not compare with published figures."""
     skipped: list[SkippedImage] = []
+    data_checksum: str = ""
+    """Of the scored files' bytes and labels, in row order. Copies of one data set share it."""
 
 
 class BenchmarkResult(BenchmarkSetup):
@@ -128,6 +130,8 @@ class Result(Record):
 
     format: Literal[1]
     name: str
+    identity: str
+    """Digest of the weights, architecture, preprocessing and precision."""
     model: ModelInfo
     precision: Precision
     benchmarks: dict[str, BenchmarkResult]
@@ -151,7 +155,14 @@ class Result(Record):
 
         if benchmark not in self.benchmarks:
             raise BenchbenchError(f"This run has no {benchmark}. It has {', '.join(self.benchmarks)}.")
-        frame: pd.DataFrame = read_rows(predictions_path(self._folder, benchmark)).table.to_pandas()
+        file = read_rows(predictions_path(self._folder, benchmark))
+        scored = self.benchmarks[benchmark].model_dump(include=set(BenchmarkSetup.model_fields))
+        if file.header.model != self.identity or not scored.items() <= file.header.setup.model_dump().items():
+            raise BenchbenchError(
+                f"A later run replaced the {benchmark} rows in {self._folder}. "
+                "Let that run finish, and read its result with load_result."
+            )
+        frame: pd.DataFrame = file.table.to_pandas()
         return frame
 
     def _kept_in(self, folder: Path) -> Self:
