@@ -142,6 +142,13 @@ def test_a_failing_function_is_explained(source, message):
         load_model("net.py:build")
 
 
+def test_a_file_as_windows_saves_it_is_the_same_model():
+    source = "import torch\n\ndef build():\n    return torch.nn.Linear(3, 1)\n"
+    Path("unix.py").write_bytes(source.encode())
+    Path("WINDOWS.PY").write_bytes(source.replace("\n", "\r\n").encode("utf-8-sig"))
+    assert load_model("WINDOWS.PY:build").info == load_model("unix.py:build").info
+
+
 def test_each_file_imports_its_own_neighbours():
     for width in (3, 40):
         Path(f"v{width}").mkdir()

@@ -1,5 +1,6 @@
 """Networks that the user's own code builds: file.py:function, or a live module."""
 
+import codecs
 import hashlib
 import re
 import sys
@@ -19,7 +20,7 @@ from benchbench._models.preprocessing import Hints, from_timm_config
 from benchbench._options import user_path
 from benchbench._text import suggestion
 
-_FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w*))?", re.DOTALL)
+_FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w*))?", re.DOTALL | re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MODULE_NAME = "_benchbench_user_model"
 
@@ -67,7 +68,8 @@ def from_function(spec: str) -> Built:
     if not isinstance(network, nn.Module):
         raise BenchbenchError(f"{spec} returned {type(network).__name__}. It must return a torch.nn.Module.")
     built = from_module(network)
-    code = hashlib.sha256(source.replace(b"\r\n", b"\n") + str(built.code_sha256).encode()).hexdigest()
+    text = source.removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")
+    code = hashlib.sha256(text + str(built.code_sha256).encode()).hexdigest()
     return replace(built, arch=function, name=f"{path.name}:{function}", code_sha256=code)
 
 
