@@ -1,6 +1,7 @@
 """The forward pass: what is checked before it, its arithmetic, and what it leaves of a live module."""
 
 import copy
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -102,10 +103,8 @@ def test_a_live_module_is_left_as_it_was_found(data, dtype, fails):
     tensors = model.state_dict(keep_vars=True)
     before = copy.deepcopy(model)
     random_state = torch.get_rng_state()
-    try:
+    with pytest.raises(BenchbenchError, match="has 7 outputs") if fails else nullcontext():
         evaluate(model, data)
-    except BenchbenchError:
-        assert fails
 
     assert torch.equal(torch.get_rng_state(), random_state)
     assert [module.training for module in model.modules()] == [module.training for module in before.modules()]

@@ -25,6 +25,10 @@ class UnreadableImage(Exception):
 class WrongFrameSize(UnreadableImage):
     """A file of a pre-cropped set that does not have the set's size."""
 
+    def __init__(self, image: Image.Image, side: int) -> None:
+        super().__init__(f"it is {image.width} x {image.height}, and this set's images are {side} x {side}")
+        self.side = side
+
 
 @contextmanager
 def refusing_truncated_images() -> Iterator[None]:
@@ -61,10 +65,7 @@ def _decode(content: bytes) -> Image.Image:
 
 def _whole_frame(image: Image.Image, geometry: PreCropped) -> Image.Image:
     if image.size != (geometry.stored, geometry.stored):
-        raise WrongFrameSize(
-            f"it is {image.width} x {image.height}, and this set's images are "
-            f"{geometry.stored} x {geometry.stored}"
-        )
+        raise WrongFrameSize(image, geometry.stored)
     if geometry.size == geometry.stored:
         return image
     return image.resize((geometry.size, geometry.size), Image.Resampling[geometry.interpolation.upper()])

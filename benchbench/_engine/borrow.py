@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from benchbench._errors import BenchbenchError, describe
+from benchbench._models.seeding import seeded_randomness
 
 
 @contextmanager
@@ -49,13 +50,7 @@ def borrowed(model: nn.Module, device: torch.device, layout: torch.memory_format
                 "Pass the module it was exported from."
             ) from error
         restore.enter_context(torch.no_grad())
-        gpus = [device] if device.type == "cuda" else []
-        restore.enter_context(torch.random.fork_rng(devices=gpus))
-        # A model that draws random numbers should not depend on what the caller drew before.
-        torch.default_generator.manual_seed(0)
-        if gpus:
-            with torch.cuda.device(device):
-                torch.cuda.manual_seed(0)
+        restore.enter_context(seeded_randomness(device))
         yield
 
 

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.coverage import incomplete_warning, missing_conditions
-from benchbench._benchmarks.geometry import Geometry, PreCropped
+from benchbench._benchmarks.geometry import Geometry
 from benchbench._benchmarks.table import Benchmark, Condition
 from benchbench._data.discover import locate_data
 from benchbench._data.layout import list_sources
@@ -44,10 +44,9 @@ def check_first_image(source: FolderSource, geometry: Geometry, *, skip_unreadab
         try:
             to_pixels(source.read(position)[0], geometry)
         except WrongFrameSize as error:
-            side = geometry.stored if isinstance(geometry, PreCropped) else geometry.size
             raise BenchbenchError(
                 f"Cannot score {source.path(position)}: {error}. Resizing would change the corruption, "
-                f"so use the {side} px release."
+                f"so use the {error.side} px release."
             ) from None
         except (OSError, UnreadableImage) as error:
             if not skip_unreadable:

@@ -12,6 +12,7 @@ from benchbench._models import timm_models, user_code
 from benchbench._models.built import Built
 from benchbench._models.classifier import Classifier, weights_digest
 from benchbench._models.preprocessing import settle, with_flags
+from benchbench._models.seeding import seeded_randomness
 from benchbench._models.state_dicts import load_strictly, read_state_dict
 from benchbench._options import ModelOptions, user_path
 from benchbench._results.schema import ModelInfo
@@ -21,10 +22,8 @@ _FILE_SUFFIXES = (".pt", ".pth", ".safetensors", ".bin", ".ckpt", ".tar", ".th")
 
 
 def load_classifier(model: str | os.PathLike[str] | nn.Module, options: ModelOptions) -> Classifier:
-    # Building draws random weights. Seeding makes any that stay the same from run to run, and
-    # forking leaves the caller's stream alone.
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    # Building draws random weights, and any that stay are part of the model's identity.
+    with seeded_randomness(torch.device("cpu")):
         built = _build(model, options)
     built = replace(built, name=printable(options.name or built.name), hints=with_flags(built.hints, options))
     values, assumed = settle(built.hints)
