@@ -15,6 +15,7 @@ from benchbench._text import suggestion
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
+Weights = Literal["raw", "ema"]
 Preprocess = Literal["standard", "native"]
 
 
@@ -91,7 +92,13 @@ def _as_typed(metavar: str) -> Parameter:
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
     arch: str | None = None
-    """Architecture of a state dict: a timm name or file.py:function."""
+    """Architecture of a checkpoint: a timm name, torchvision:NAME or file.py:function. Default: found out."""
+
+    weights: Weights | None = None
+    """Which weights to run, where a checkpoint has both. Default: raw."""
+
+    head_classes: _UserPath | None = None
+    """File that names the class of each output, for a head that is not in the benchmark's order."""
 
     mean: Annotated[_Channels | None, _as_typed("R,G,B")] = None
     """Mean to subtract from 0..1 pixels. Default: the model's, else ImageNet's."""
@@ -103,13 +110,16 @@ class ModelOptions:
     """Filter for resizing. Default: the model's, else bilinear."""
 
     input_size: Annotated[int | None, Field(gt=0, le=4096)] = None
-    """Side of the model's square input, in pixels. Default: the model's, else 224."""
+    """Side of the model's square input, in pixels. Default: the model's, else the benchmark's."""
 
     name: Annotated[str | None, Field(min_length=1)] = None
     """What to call the model in results. Default: its timm or file name."""
 
     strict: bool = False
-    """Refuse to run on any assumption about the model."""
+    """Refuse to run on any assumption about the model or the data."""
+
+    trust: bool = False
+    """Let the checkpoint run code: TorchScript, .pt2 and whole pickled modules."""
 
 
 @dataclass(frozen=True, kw_only=True)

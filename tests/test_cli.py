@@ -147,5 +147,6 @@ def test_help_and_reading_results_import_no_torch(cli):
 
 def test_the_command_reference_lists_every_flag(cli):
     flags = set(re.findall(r"--[a-z-]+", cli("eval", "--help")[1]))
+    manual = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("commands.md", "data.md"))
     assert len(flags) > 15
-    assert flags <= set(re.findall(r"--[a-z-]+", (DOCS / "commands.md").read_text(encoding="utf-8")))
+    assert flags <= set(re.findall(r"--[a-z-]+", manual))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchbench._errors import BenchbenchError
 from benchbench._options import Interpolation, Preprocess
-from benchbench._results.schema import ModelInfo
+from benchbench._results.model_info import ModelInfo
 
 STANDARD_SIZE = 224
 _STANDARD_RESIZE = 256

@@ -14,7 +14,8 @@ from benchbench._benchmarks.geometry import (
 from benchbench._errors import BenchbenchError
 from benchbench._manifests import Manifest, imagenet_indices, read_manifest
 from benchbench._options import Preprocess
-from benchbench._results.schema import BenchmarkSetup, ModelInfo
+from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import BenchmarkSetup
 from benchbench._text import suggestion
 
 CLEAN = "imagenet"
@@ -43,6 +44,16 @@ class Benchmark:
     @property
     def manifest(self) -> Manifest:
         return read_manifest(self.name)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """What a model's outputs must stand for, in order. Labels are positions in it."""
+        return tuple(imagenet_indices())
+
+    @property
+    def standard_size(self) -> int:
+        """The side that the set's protocol was made for."""
+        return STANDARD_SIZE
 
     @property
     def conditions(self) -> list[Condition]:

@@ -1,5 +1,6 @@
 """The work of a run, checked as far as it can be before the first forward pass."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,7 @@ from benchbench._data.pixels import UnreadableImage, WrongFrameSize, to_pixels
 from benchbench._data.source import FolderSource
 from benchbench._errors import BenchbenchError, log
 from benchbench._options import DataOptions
+from benchbench._results.model_info import ModelInfo
 
 Data = dict[Benchmark, dict[Condition, FolderSource]]
 
@@ -38,7 +40,24 @@ def list_data(options: DataOptions) -> Data:
     return data
 
 
-def check_first_image(source: FolderSource, geometry: Geometry, *, skip_unreadable: bool) -> None:
+def check_data(data: Data, model: ModelInfo, options: DataOptions) -> None:
+    for benchmark, sources in data.items():
+        for condition, source in sources.items():
+            geometry = benchmark.geometry(condition, model, options.preprocess)
+            _check_first_image(source, geometry, skip_unreadable=options.skip_unreadable)
+
+
+def labelled_sample(data: Data, benchmark: Benchmark, count: int) -> list[tuple[Condition, bytes, int]]:
+    """Up to `count` of a set's mildest images, spread over its classes, as file bytes with their labels."""
+    condition = min(data[benchmark], key=lambda condition: condition.severity or 0)
+    source, sample = data[benchmark][condition], []
+    for position in np.unique(np.linspace(0, len(source) - 1, count).round().astype(int)).tolist():
+        with suppress(OSError):
+            sample.append((condition, source.read(position)[0], int(source.images.labels[position])))
+    return sample
+
+
+def _check_first_image(source: FolderSource, geometry: Geometry, *, skip_unreadable: bool) -> None:
     """A wrong edition or an unfetched copy shows in any one file. Skipping would hide a wrong edition."""
     for position in range(min(len(source), _MOST_TRIES)):
         try:

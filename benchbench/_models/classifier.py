@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from benchbench._errors import BenchbenchError
 from benchbench._models.built import Built
-from benchbench._results.schema import ModelInfo
+from benchbench._results.model_info import ModelInfo
 
 
 class Classifier(nn.Module):

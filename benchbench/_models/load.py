@@ -15,7 +15,7 @@ from benchbench._models.preprocessing import settle, with_flags
 from benchbench._models.seeding import seeded_randomness
 from benchbench._models.state_dicts import load_strictly, read_state_dict
 from benchbench._options import ModelOptions, user_path
-from benchbench._results.schema import ModelInfo
+from benchbench._results.model_info import ModelInfo
 from benchbench._text import printable
 
 _FILE_SUFFIXES = (".pt", ".pth", ".safetensors", ".bin", ".ckpt", ".tar", ".th")

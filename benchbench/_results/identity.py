@@ -6,7 +6,9 @@ import re
 from typing import Final, Literal
 
 from benchbench._options import Precision
-from benchbench._results.schema import Environment, ModelInfo, Record
+from benchbench._results.model_info import ModelInfo
+from benchbench._results.record import Record
+from benchbench._results.schema import Environment
 
 RUN_FORMAT: Final = 1
 

@@ -11,7 +11,8 @@ import xxhash
 
 from benchbench._errors import BenchbenchError, describe, log
 from benchbench._results.files import NewerFormatError, atomic_file, check_format
-from benchbench._results.schema import BenchmarkSetup, Record
+from benchbench._results.record import Record
+from benchbench._results.schema import BenchmarkSetup
 
 ROWS_FORMAT: Final = 1
 _HEADER_KEY = b"benchbench"

@@ -3,11 +3,13 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationError
+from pydantic import Field, PrivateAttr, ValidationError
 
 from benchbench._errors import BenchbenchError
-from benchbench._options import Interpolation, Precision, Preprocess
+from benchbench._options import Precision, Preprocess
 from benchbench._results.files import RESULT_FILE, predictions_path, read_versioned_json, write_text
+from benchbench._results.model_info import ModelInfo
+from benchbench._results.record import Record
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -17,40 +19,12 @@ RESULT_FORMAT: Final = 1
 Coverage = Literal["full", "sample", "subset", "incomplete"]
 
 
-class Record(BaseModel):
-    # Fields added by a later release of the same format are kept, not dropped.
-    model_config = ConfigDict(frozen=True, extra="allow", use_attribute_docstrings=True, allow_inf_nan=False)
-
-
 class Metric(Record):
     """A figure in percent, with its 95% interval over source images."""
 
     value: float
     low: float
     high: float
-
-
-class ModelInfo(Record):
-    """The model, and the part of preprocessing that it owns."""
-
-    arch: str
-    sha256: str
-    """Of the tensors' names, shapes, types and values, whatever file they came from."""
-    file_sha256: str | None = None
-    """Of the checkpoint file, when there is one."""
-    code_sha256: str | None = None
-    """Of the module tree and the user's Python file, when the architecture is not built from a timm name."""
-    parameters: int
-    weights: Literal["raw", "ema"] = "raw"
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
-    interpolation: Interpolation
-    input_size: int
-    crop_pct: float | None = None
-    """The model's own crop, which only native preprocessing uses."""
-    crop_mode: str | None = None
-    assumptions: list[str] = []
-    """What nothing stated, and what was taken in its place."""
 
 
 class Environment(Record):
