@@ -7,12 +7,13 @@ from typing import Any, get_args
 from benchbench._errors import BenchbenchError
 from benchbench._options import Interpolation, ModelOptions
 
-_DEFAULTS = {
-    "mean": (0.485, 0.456, 0.406),
-    "std": (0.229, 0.224, 0.225),
-    "interpolation": "bilinear",
-    "input_size": 224,
-}
+Normalisation = dict[str, tuple[float, ...]]
+
+IMAGENET: Normalisation = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+HALVES: Normalisation = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
+UNCHANGED: Normalisation = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+
+_DEFAULTS = {**IMAGENET, "interpolation": "bilinear", "input_size": 224}
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ def from_timm_config(config: Mapping[str, Any]) -> dict[str, Any]:
             )
         values["input_size"] = shape[1]
     return {key: value for key, value in values.items() if value is not None}
+
+
+def crop_share(crop: int, resize: int) -> float:
+    """Rounded down, so that floor(crop / share) gives `resize` back."""
+    return int(crop / resize * 1e6) / 1e6
 
 
 def with_flags(hints: Hints, options: ModelOptions) -> Hints:

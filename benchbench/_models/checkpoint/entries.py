@@ -1,0 +1,170 @@
+"""Choosing one network's weights among everything that a checkpoint holds."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from benchbench._errors import BenchbenchError
+from benchbench._models.checkpoint.keys import BOOKKEEPING, State, normalisations
+from benchbench._models.checkpoint.plain import ModuleWeights
+from benchbench._options import Weights
+from benchbench._text import some_of
+
+_AVERAGED = re.compile(r"(?<![a-zA-Z])(ema|swa|avg)(?![a-z])|EMA|SWA|Ema(?![a-z])|[Aa]veraged?|shadow")
+_TRAINING_STATE = re.compile(r"optim|scheduler|scaler|rng|^(loops|message_hub|amp|opt)$", re.IGNORECASE)
+# In order of preference.
+_USUAL_NAMES = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "network", "best")
+_DEEPEST_ENTRY = 5
+_DEEPEST_PREFIX = 4
+# Beside a network, anything with a smaller share of its weights is an accessory, such as a loss.
+_ACCESSORY_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: tuple[str, ...]
+    """The keys that lead to it, then any prefix that sets it apart from its copies."""
+    state: State
+    weights: Weights
+    module_class: str | None = None
+    """Set when it was read out of a whole pickled module."""
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+    @property
+    def size(self) -> int:
+        return sum(tensor.numel() for tensor in self.state.values())
+
+
+@dataclass(frozen=True)
+class Choice:
+    entry: Entry
+    other_weights: Weights | None
+    assumptions: list[str] = field(default_factory=list)
+
+
+def find_entries(content: Any) -> list[Entry]:
+    entries = list(_walk(content, (), set()))
+    if isinstance(content, dict):
+        # Lightning's averaging and mmengine both put the average where the raw weights usually are.
+        mmengine = "meta" in content and any("steps" in item.state for item in entries if item.name == "ema_state_dict")
+        raw = "ema_state_dict" if mmengine else "current_model_state"
+        if any(entry.name == raw for entry in entries):
+            swapped: dict[str, Weights] = {raw: "raw", "state_dict": "ema"}
+            entries = [replace(entry, weights=swapped.get(entry.name, entry.weights)) for entry in entries]
+    return entries
+
+
+def _walk(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[Entry]:
+    if not isinstance(content, dict | list) or len(path) > _DEEPEST_ENTRY or id(content) in seen:
+        return
+    seen.add(id(content))
+    items = content if isinstance(content, dict) else dict(enumerate(content))
+    state = {key: value for key, value in items.items() if isinstance(key, str) and isinstance(value, Tensor)}
+    if any(tensor.dim() >= 2 for tensor in state.values()):
+        module_class = content.class_name if isinstance(content, ModuleWeights) else None
+        yield Entry(path, state, _kind(path, state), module_class)
+    for key, value in items.items():
+        if isinstance(value, dict | list) and not _TRAINING_STATE.search(str(key)):
+            yield from _walk(value, (*path, str(key)), seen)
+
+
+def _kind(path: tuple[str, ...], state: State) -> Weights:
+    return "ema" if any(map(_AVERAGED.search, path)) or "n_averaged" in state else "raw"
+
+
+def split_copies(entry: Entry) -> list[Entry]:
+    """One state dict may hold a network twice, as model. and model_ema., or model. and attacker.model."""
+    shared = {key: entry.state[key] for pair in normalisations(entry.state) for key in pair}
+    keys = [key for key in entry.state if key not in shared and not BOOKKEEPING.fullmatch(key)]
+    under: dict[str, set[tuple[str, torch.Size]]] = defaultdict(set)
+    for key in keys:
+        parts = key.split(".")
+        for depth in range(1, min(_DEEPEST_PREFIX + 1, len(parts))):
+            under[".".join(parts[:depth])].add((".".join(parts[depth:]), entry.state[key].shape))
+    alike: dict[frozenset[tuple[str, torch.Size]], list[str]] = defaultdict(list)
+    for prefix, layout in under.items():
+        alike[frozenset(layout)].append(prefix)
+    for common, prefixes in alike.items():
+        if len(prefixes) > 1 and len(common) * len(prefixes) == len(keys):
+            return [_under(entry, prefix, shared) for prefix in prefixes]
+    return [entry]
+
+
+def _under(entry: Entry, prefix: str, shared: State) -> Entry:
+    state = {key: tensor for key, tensor in entry.state.items() if key.startswith(f"{prefix}.")}
+    weights = "ema" if _AVERAGED.search(prefix) else entry.weights
+    return replace(entry, path=(*entry.path, *prefix.split(".")), state=state | shared, weights=weights)
+
+
+def choose_entry(entries: list[Entry], file: Path, weights: Weights | None, name: str | None) -> Choice:
+    largest = max(entry.size for entry in entries)
+    networks = [entry for entry in entries if entry.size >= _ACCESSORY_SHARE * largest]
+    kinds = {entry.weights for entry in networks}
+    if name is not None:
+        pool = [_named(entries, name, file)]
+        kinds.add(pool[0].weights)
+    else:
+        wanted = weights or ("raw" if "raw" in kinds else "ema")
+        pool = _without_repeats([entry for entry in networks if entry.weights == wanted])
+    if not pool or pool[0].weights != (weights or pool[0].weights):
+        raise BenchbenchError(
+            f"{file} has no {weights} weights{f' under {name}' if name else ''}. Leave --weights out."
+        )
+    other = next(iter(kinds - {pool[0].weights}), None)
+    if len(pool) == 1:
+        return Choice(pool[0], other)
+    first, second, *_ = pool = sorted(pool, key=_preference)
+    if _preference(first) == _preference(second) or _preference(first) == len(_USUAL_NAMES):
+        raise BenchbenchError(
+            f"{file} holds several networks: {some_of(entry.name for entry in pool)}. Choose one with --entry."
+        )
+    others = some_of(entry.name for entry in pool[1:])
+    return Choice(
+        first, other, [f"Assumed the weights under '{first.name}', not {others}. Set --entry to change it."]
+    )
+
+
+def _preference(entry: Entry) -> int:
+    """By the least usual word in its path."""
+    words = [word for word in entry.path if word != "module"] or [""]
+    return max(_USUAL_NAMES.index(word) if word in _USUAL_NAMES else len(_USUAL_NAMES) for word in words)
+
+
+def _without_repeats(entries: list[Entry]) -> list[Entry]:
+    """Of equal copies a state dict is kept, since a whole module would need --trust."""
+    kept: list[Entry] = []
+    for entry in sorted(entries, key=lambda entry: (entry.module_class is not None, _preference(entry))):
+        if not any(_equal(entry.state, other.state) for other in kept):
+            kept.append(entry)
+    return kept
+
+
+def _equal(ours: State, theirs: State) -> bool:
+    return len(ours) == len(theirs) and all(
+        one.dtype == other.dtype and torch.equal(one, other)
+        for one, other in zip(ours.values(), theirs.values(), strict=True)
+    )
+
+
+def _named(entries: list[Entry], name: str, file: Path) -> Entry:
+    for entry in sorted(entries, key=lambda entry: -len(entry.path)):
+        if entry.name == name:
+            return entry
+        if not entry.path or name.startswith(f"{entry.name}."):
+            shared = {key: entry.state[key] for pair in normalisations(entry.state) for key in pair}
+            inner = _under(entry, name.removeprefix(f"{entry.name}."), shared)
+            if len(inner.state) > len(shared):
+                return inner
+    names = some_of(entry.name for entry in entries if entry.name)
+    raise BenchbenchError(
+        f"{file} has no weights under '{name}'. Give --entry a prefix of its keys{names and f', or one of {names}'}."
+    )

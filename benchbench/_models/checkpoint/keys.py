@@ -1,0 +1,67 @@
+"""What wrappers and training code add to a network's keys."""
+
+import math
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from benchbench._errors import BenchbenchError
+from benchbench._models.preprocessing import Normalisation
+
+State = dict[str, Tensor]
+
+_WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+# Step counters of weight averaging, and the losses and metrics that Lightning modules hold.
+BOOKKEEPING = re.compile(
+    r"(.*\.)?(n_averaged|initted|steps?)|(\w*_)?(criterion|loss(_fn|_func)?|acc(uracy)?|metrics?)\..*"
+)
+_MEAN = re.compile(r"(?P<stem>(.*[._])?)(?<!running_)(?P<word>mean|mu)", re.DOTALL)
+
+
+def unwrapped(keys: Iterable[str]) -> dict[str, str]:
+    """Each key without wrapper segments, and without the prefix that all of them share."""
+    paths = {key: [part for part in key.split(".") if part not in _WRAPPERS] for key in keys}
+    shared = len(os.path.commonprefix([path[:-1] for path in paths.values()]))
+    originals: dict[str, str] = {}
+    for key, path in paths.items():
+        if (first := originals.setdefault(".".join(path[shared:]), key)) != key:
+            raise BenchbenchError(
+                f"The keys {first} and {key} are the same once their wrappers are removed, so either could "
+                "be meant. Save one network's state dict alone."
+            )
+    return {key: short for short, key in originals.items()}
+
+
+def normalisations(values: Mapping[str, Any]) -> dict[tuple[str, str], Normalisation]:
+    """Pairs such as normalize.mean and normalize.std, by their keys, on the 0..1 scale."""
+    found = {}
+    for key, value in values.items():
+        if not (match := _MEAN.fullmatch(key)):
+            continue
+        partner = match["stem"] + ("std" if match["word"] == "mean" else "sigma")
+        mean, std = _channels(value), _channels(values.get(partner))
+        if mean and std and min(std) > 0 and min(mean) >= 0:
+            scale = 255 if max(mean) > 1 else 1
+            # Seven digits undo float32's rounding, so that 0.485 is 0.485 however it was saved.
+            found[key, partner] = {
+                name: tuple(float(f"{channel / scale:.7g}") for channel in channels)
+                for name, channels in (("mean", mean), ("std", std))
+            }
+    return found
+
+
+def _channels(value: Any) -> list[float] | None:
+    if isinstance(value, Tensor):
+        return _channels(value.flatten().tolist()) if value.numel() == 3 and not value.is_meta else None
+    if not (isinstance(value, list | tuple) and len(value) in (1, 3)):
+        return None
+    if not all(isinstance(item, int | float) and abs(item) <= 255 and math.isfinite(item) for item in value):
+        return None
+    return [float(item) for item in value] * (3 // len(value))
+
+
+def distinct(found: Iterable[Normalisation]) -> list[Normalisation]:
+    return list({(pair["mean"], pair["std"]): pair for pair in found}.values())

@@ -1,0 +1,100 @@
+"""What a checkpoint, or a file beside it, records about its architecture and preprocessing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from benchbench._models.checkpoint.keys import distinct, normalisations
+from benchbench._options import Interpolation
+
+_NAME_KEYS = {"arch", "architecture", "model", "model_name", "backbone", "net", "network"}
+_SIZE_KEYS = {"img_size", "input_size", "image_size", "val_crop_size"}
+_CLASS_KEYS = {"classes", "class_names", "label_names", "class_to_idx", "label2id", "id2label"}
+_DEEPEST_SETTING = 4
+_LARGEST_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Recorded:
+    names: list[str] = field(default_factory=list)
+    """What may be the architecture's name. None counts until the shapes confirm it."""
+    library: str | None = None
+    """Whose name it is, where the producer shows."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Of the named architecture."""
+    family: str = ""
+    """`arguments` also hold for any architecture whose name starts so."""
+    stated: Mapping[str, Any] = field(default_factory=dict)
+    """Preprocessing, under ModelInfo's field names."""
+    usual: Mapping[str, Any] = field(default_factory=dict)
+    """Preprocessing that the producer's code has, and does not save."""
+    class_names: tuple[str, ...] | None = None
+    assumptions: list[str] = field(default_factory=list)
+
+
+def settings(content: Any) -> dict[tuple[str, ...], Any]:
+    """Nested mappings as one, by paths in lower case."""
+    return dict(_walk(content, (), set()))
+
+
+def _walk(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(content, dict) and len(path) < _DEEPEST_SETTING and id(content) not in seen:
+        seen.add(id(content))
+        for key, value in content.items():
+            if isinstance(key, str) and not hasattr(value, "shape"):
+                yield (*path, key.lower()), value
+                yield from _walk(value, (*path, key.lower()), seen)
+
+
+def read_conventional(content: Any) -> Recorded:
+    """Settings under the names that most scripts give them. One that has two values is left unstated."""
+    found = settings(content)
+    names = [
+        value
+        for path, value in found.items()
+        if isinstance(value, str) and (path[-1] in _NAME_KEYS or path[-2:] == ("model", "name"))
+    ]
+    stated: dict[str, Any] = {}
+    pairs = distinct(normalisations({".".join(path): value for path, value in found.items()}).values())
+    if len(pairs) == 1:
+        stated |= pairs[0]
+    options = {
+        "input_size": {square_side(value) for path, value in found.items() if path[-1] in _SIZE_KEYS},
+        "interpolation": {
+            value for path, value in found.items() if path[-1] == "interpolation" and value in get_args(Interpolation)
+        },
+        "crop_pct": {
+            float(value)
+            for path, value in found.items()
+            if path[-1] in ("crop_pct", "eval_crop_ratio") and isinstance(value, int | float) and 0 < value < 2
+        },
+    }
+    for key, values in options.items():
+        if len(values := values - {None}) == 1:
+            stated[key] = values.pop()
+    lists = {names_in_order(value) for path, value in found.items() if path[-1] in _CLASS_KEYS} - {None}
+    return Recorded(
+        names=[name.strip()[:200] for name in dict.fromkeys(names) if name.strip()],
+        stated=stated,
+        usual={"crop_mode": "center"} if "crop_pct" in stated else {},
+        class_names=lists.pop() if len(lists) == 1 else None,
+    )
+
+
+def square_side(value: Any) -> int | None:
+    sides = value[-2:] if isinstance(value, list | tuple) and 0 < len(value) <= 3 else [value]
+    side = sides[0]
+    return side if type(side) is int and 0 < side <= _LARGEST_SIZE and sides[-1] == side else None
+
+
+def names_in_order(value: Any) -> tuple[str, ...] | None:
+    """From a list of class names, or a mapping between names and indices in either direction."""
+    if isinstance(value, dict):
+        if all(type(index) is int for index in value.values()):
+            by_index = {str(index): name for name, index in value.items()}
+        else:
+            by_index = {str(index): name for index, name in value.items()}
+        value = [by_index.get(str(index)) for index in range(len(value))]
+    if isinstance(value, list) and value and all(isinstance(name, str) for name in value):
+        return tuple(value)
+    return None

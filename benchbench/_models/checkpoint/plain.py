@@ -1,0 +1,110 @@
+"""Turning what a pickle describes into dicts, lists, numbers, text and tensors."""
+
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from benchbench._models.checkpoint import limits
+from benchbench._models.checkpoint.unpickle import Foreign
+
+# Configs hold settings within a few objects. Further in lie loggers and trainers, which link to everything.
+_DEEPEST_OBJECT = 4
+_LARGEST_ARRAY = 64
+_PARAMETER = "torch.nn.parameter.Parameter"
+# Where OmegaConf, mmengine and ml_collections keep a node's value.
+_VALUE_ATTRIBUTES = ("_content", "_val", "_cfg_dict", "_fields")
+
+
+class ModuleWeights(dict[str, Any]):
+    """The state dict of a whole pickled module, read without its class."""
+
+    class_name = ""
+
+
+def to_plain(content: Any) -> Any:
+    return _Converter().convert(content, 0, 0)
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self._done: dict[int, Any] = {}
+
+    def convert(self, value: Any, depth: int, objects: int) -> Any:
+        if not isinstance(value, dict | list | tuple | Foreign):
+            return value
+        if depth > limits.DEPTH:
+            raise limits.PastLimit(f"nests more than {limits.DEPTH} levels deep")
+        if id(value) not in self._done:
+            self._done[id(value)] = None  # What a cycle finds.
+            self._done[id(value)] = self._new(value, depth + 1, objects)
+        return self._done[id(value)]
+
+    def _new(self, value: Any, depth: int, objects: int) -> Any:
+        if isinstance(value, dict):
+            return {key: self.convert(item, depth, objects) for key, item in value.items()}
+        if isinstance(value, Foreign):
+            return self._object(value, depth, objects)
+        return [self.convert(item, depth, objects) for item in value]
+
+    def _object(self, value: Foreign, depth: int, objects: int) -> Any:
+        state = value.state if isinstance(value.state, dict) else {}
+        if value.name.startswith("numpy."):
+            return _numpy_values(value)
+        if value.name == _PARAMETER:
+            return value.arguments[0] if value.arguments else None
+        if "_modules" in state and "_parameters" in state:
+            return self._module(value, depth, objects)
+        if value.items or value.elements:
+            return self._new(value.items or value.elements, depth, objects)
+        if value.name == "collections.OrderedDict":
+            # Python 2 passed the items as an argument.
+            pairs = self.convert(value.arguments[0], depth, objects) if value.arguments else []
+            return {key: item for key, item in pairs if isinstance(key, str)}
+        if attribute := next((name for name in _VALUE_ATTRIBUTES if name in state), None):
+            return self.convert(state[attribute], depth, objects)
+        return self._new(state, depth, objects + 1) if state and objects < _DEEPEST_OBJECT else None
+
+    def _module(self, module: Foreign, depth: int, objects: int) -> ModuleWeights:
+        def part(name: str) -> dict[Any, Any]:
+            return self.convert(module.state.get(name), depth, objects) or {}
+
+        weights = ModuleWeights()
+        weights.class_name = module.name
+        weights.update(part("_parameters"))
+        weights.update(part("_buffers"))
+        for name, child in part("_modules").items():
+            weights.update({f"{name}.{key}": tensor for key, tensor in (child or {}).items()})
+        if len(weights) > limits.TENSORS:
+            raise limits.PastLimit(f"has a module of over {limits.TENSORS:,} tensors")
+        for key in [key for key, tensor in weights.items() if not isinstance(tensor, Tensor)]:
+            del weights[key]
+        return weights
+
+
+def _numpy_values(value: Foreign) -> Any:
+    """A scalar or a short array, as numpy 1 or 2 pickles it. Settings are never longer."""
+    try:
+        match value.name.rpartition(".")[2], value.arguments:
+            case "scalar", (dtype, content):
+                return _decode(dtype, content)[0]
+            case "_frombuffer", (content, dtype, *_):
+                return _decode(dtype, content)
+            case "_reconstruct", _:
+                return _decode(value.state[2], value.state[4])
+    except (AttributeError, IndexError, KeyError, TypeError, ValueError):
+        pass
+    return None
+
+
+def _decode(dtype: Foreign, content: Any) -> list[Any]:
+    code = dtype.arguments[0] if dtype.arguments else None
+    if isinstance(content, Foreign) and content.arguments:
+        content = content.arguments[0]
+    content = content.encode("latin1") if isinstance(content, str) else content
+    if not (isinstance(code, str) and code[:1] in "biufU" and code[1:].isdigit()):
+        raise TypeError
+    values = np.frombuffer(content, np.dtype(code).newbyteorder(dtype.state[1]))
+    if len(values) > _LARGEST_ARRAY:
+        raise ValueError
+    return list(values.tolist())

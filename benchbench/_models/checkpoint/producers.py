@@ -1,0 +1,135 @@
+"""What well-known training scripts leave in a checkpoint, and what their code adds to it."""
+
+import ast
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchbench._errors import BenchbenchError
+from benchbench._models.checkpoint.metadata import Recorded, read_conventional, settings, square_side
+from benchbench._models.preprocessing import HALVES, IMAGENET, crop_share
+
+_LONGEST_CONFIG = 1_000_000
+
+
+def read_recorded(content: Any, file: Path) -> Recorded:
+    if not isinstance(content, dict):
+        return Recorded()
+    meta = _mapping(content, "meta")
+    if isinstance(source := meta.get("cfg", meta.get("config")), str):
+        return _mmpretrain(source, file)
+    found, arguments = read_conventional(content), _mapping(content, "args")
+    if "gp" in arguments or {"arch", "version", "state_dict"} <= set(content):
+        return _timm(found, arguments)
+    if "val_resize_size" in arguments:
+        return _torchvision(found, arguments)
+    if "train_interpolation" in arguments or "blr" in arguments:
+        return _deit_and_its_heirs(found, arguments)
+    if "SWIN" in _mapping(_mapping(content, "config"), "MODEL"):
+        return _swin(found, content["config"])
+    if isinstance(content.get("model"), str) and {"dataset", "best_acc"} <= set(content):
+        # AugMix and PixMix on CIFAR.
+        return replace(found, usual={**found.usual, **HALVES})
+    return found
+
+
+def from_timm_config(config: dict[str, Any]) -> Recorded:
+    """config.json of a timm folder."""
+    own = _mapping(config, "pretrained_cfg") or config
+    found = read_conventional({**own, "label_names": config.get("label_names", own.get("label_names"))})
+    arguments = _mapping(config, "model_args") | {"global_pool": config.get("global_pool")}
+    mode = {"crop_mode": own["crop_mode"]} if isinstance(own.get("crop_mode"), str) else {}
+    names = [name] if isinstance(name := config.get("architecture"), str) else []
+    return replace(found, names=names, library="timm", arguments=arguments, stated={**found.stated, **mode})
+
+
+def _mapping(content: dict[str, Any], key: str) -> dict[str, Any]:
+    value = content.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def _timm(found: Recorded, arguments: dict[str, Any]) -> Recorded:
+    """What its arguments leave unset is the architecture's default."""
+    extra = {"global_pool": arguments.get("gp"), "bn_eps": arguments.get("bn_eps")}
+    return replace(found, library="timm", arguments=extra | _mapping(arguments, "model_kwargs"))
+
+
+def _centre_crop(share: float) -> dict[str, Any]:
+    return {"crop_pct": share, "crop_mode": "center"}
+
+
+def _torchvision(found: Recorded, arguments: dict[str, Any]) -> Recorded:
+    crop, resize = (square_side(arguments.get(key)) for key in ("val_crop_size", "val_resize_size"))
+    stated = {**found.stated, **(_centre_crop(crop_share(crop, resize)) if crop and resize else {})}
+    return replace(found, library="torchvision", stated=stated, usual=IMAGENET)
+
+
+def _deit_and_its_heirs(found: Recorded, arguments: dict[str, Any]) -> Recorded:
+    """DeiT, PVT, MAE and ConvNeXt share one data pipeline."""
+    stated, size = dict(found.stated), found.stated.get("input_size", 224)
+    usual = {**IMAGENET, "interpolation": "bicubic", **_centre_crop(0.875)}
+    if "blr" in arguments and size > 224:
+        usual |= _centre_crop(1.0)
+    if isinstance(imagenet := arguments.get("imagenet_default_mean_and_std"), bool):
+        stated |= IMAGENET if imagenet else HALVES
+        if size >= 384:
+            stated |= {"crop_pct": 1.0, "crop_mode": "squash"}
+    return replace(found, stated=stated, usual=usual)
+
+
+def _swin(found: Recorded, config: dict[str, Any]) -> Recorded:
+    values = settings(config)
+    crop = _centre_crop(0.875) if values.get(("test", "crop"), True) else {"crop_pct": 1.0, "crop_mode": "squash"}
+    found = replace(found, stated={**found.stated, **crop}, usual=IMAGENET)
+    if values.get(("model", "type")) != "swinv2":
+        return found
+    # V2's windows leave no trace in its weights.
+    arguments = {key: values.get(("model", "swinv2", key)) for key in ("window_size", "pretrained_window_sizes")}
+    return replace(found, arguments=arguments, family="swinv2_")
+
+
+def _mmpretrain(source: str, file: Path) -> Recorded:
+    config = _assignments(source)
+    found, values = read_conventional(config), settings(config)
+    if any(path[-1] == "to_rgb" and value is False for path, value in values.items()) and (
+        "LoadImageFromFile" in source
+    ):
+        return replace(
+            found,
+            stated={},
+            assumptions=[
+                f"Assumed RGB input, though {file.name} records to_rgb=False. If the model takes BGR, "
+                "wrap it and give it as file.py:function."
+            ],
+        )
+    assumptions = ["Assumed that Pillow's resizing may stand in for mmpretrain's OpenCV."]
+    found = replace(found, assumptions=assumptions)
+    depth = values.get(("model", "backbone", "depth"))
+    if values.get(("model", "backbone", "type")) != "ResNet" or type(depth) is not int:
+        return found
+    caffe = values.get(("model", "backbone", "style")) == "caffe" and depth >= 50
+    return replace(found, names=[f"resnet{depth}"], arguments={"caffe_style": caffe or None})
+
+
+def _assignments(source: str) -> dict[str, Any]:
+    """The config is Python. It is parsed and never run."""
+    try:
+        statements = ast.parse(source[:_LONGEST_CONFIG]).body
+        return {
+            statement.targets[0].id: _value(statement.value)
+            for statement in statements
+            if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name)
+        }
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return {}
+
+
+def _value(node: ast.expr) -> Any:
+    match node:
+        case ast.Call(func=ast.Name(id="dict"), keywords=keywords):
+            return {keyword.arg: _value(keyword.value) for keyword in keywords}
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [_value(item) for item in items]
+        case ast.Constant(value=value):
+            return value
+    return None

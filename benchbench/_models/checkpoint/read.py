@@ -1,0 +1,160 @@
+"""Telling a file's kind by its content, and opening the kinds that are data."""
+
+import hashlib
+import json
+import re
+import tarfile
+import zipfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import safetensors
+
+from benchbench._errors import BenchbenchError, describe
+from benchbench._models.checkpoint import limits, torch_files
+from benchbench._models.checkpoint.plain import to_plain
+
+
+class Kind(StrEnum):
+    ZIP = "torch.save"
+    PICKLES = "legacy pickle"
+    TAR = "legacy tar"
+    SAFETENSORS = "safetensors"
+    TORCHSCRIPT = "TorchScript"
+    EXPORT = "torch.export"
+    ONNX = "ONNX"
+    JSON = "JSON"
+
+
+_UNPACK = "Unpack it, and name the checkpoint inside"
+_CONVERT = "Convert the model to PyTorch or ONNX"
+_NOT_WEIGHTS = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the weights. Fetch them with git lfs pull",
+    rb"/annex/objects/|\.git/annex/": "is a git-annex pointer, not the weights. Fetch them with git annex get",
+    rb"(?i)<(!doctype|html|head|\?xml|!--|script|meta)": (
+        "is a web page, not the weights. Download the file itself, which may need a login or a direct link"
+    ),
+    rb"\x1f\x8b\x08|\xfd7zXZ\0|BZh\d1AY|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": f"is compressed. {_UNPACK}",
+    rb"\x89HDF\r\n": f"is an HDF5 file, as Keras writes. {_CONVERT}",
+    rb"GGUF": f"is a GGUF file. {_CONVERT}",
+    rb"\xff\xd8\xff|\x89PNG\r\n": "is an image. Name the model first, and the images with --data",
+}
+# ONNX has no signature: this is protobuf for a small IR version, followed by another of its fields.
+_ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
+
+
+@contextmanager
+def explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BenchbenchError:
+        raise
+    except limits.PastLimit as error:
+        raise BenchbenchError(
+            f"{path} {error}, which is past the limit for a checkpoint. If it is not damaged, "
+            "save the weights alone, with torch.save(model.state_dict(), path)."
+        ) from None
+    except (PermissionError, FileNotFoundError) as error:
+        raise BenchbenchError(
+            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from None
+    except Exception as error:  # A damaged file can make its reader raise nearly anything.
+        raise BenchbenchError(
+            f"{path} is cut off, damaged or not a checkpoint ({describe(error, 100)}). "
+            "Download or save it again."
+        ) from error
+
+
+def kind_of(path: Path) -> Kind:
+    with explaining_damage(path):
+        with path.open("rb") as file:
+            start = file.read(512)
+        if start.startswith(b"PK\x03\x04"):
+            return _kind_of_zip(path)
+        if start[8:10] in (b'{"', b"{}") and not any(start[5:8]):
+            return Kind.SAFETENSORS
+        text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+        for marker, problem in _NOT_WEIGHTS.items():
+            if re.match(marker, text):
+                raise BenchbenchError(f"{path} {problem}.")
+        if start[257:262] == b"ustar":
+            return Kind.TAR
+        if text.startswith(b"{"):
+            return Kind.JSON
+        return Kind.ONNX if _ONNX.match(start) else Kind.PICKLES
+
+
+def _kind_of_zip(path: Path) -> Kind:
+    with zipfile.ZipFile(path) as archive:
+        records = archive.infolist()
+    if len(records) > limits.TENSORS:
+        raise limits.PastLimit(f"has over {limits.TENSORS:,} records")
+    if sum(item.file_size for item in records) > max(limits.FREE_BYTES, limits.INFLATION * path.stat().st_size):
+        raise limits.PastLimit(f"unpacks to over {limits.INFLATION} times its size")
+    names = {item.filename.rpartition("/")[2] for item in records}
+    if "constants.pkl" in names:
+        return Kind.TORCHSCRIPT
+    if names & {"archive_format", "serialized_exported_program.json"}:
+        return Kind.EXPORT
+    if "data.pkl" in names:
+        return Kind.ZIP
+    if records and all(name.endswith(".npy") for name in names):
+        raise BenchbenchError(f"{path} holds numpy arrays, as JAX writes. {_CONVERT}.")
+    raise BenchbenchError(f"{path} is a zip archive, not a checkpoint. {_UNPACK}.")
+
+
+def check_records(path: Path) -> None:
+    """For zips that torch opens itself, which it does without looking at their CRCs."""
+    with explaining_damage(path), zipfile.ZipFile(path) as archive:
+        for record in archive.infolist():
+            with torch_files.open_record(archive, record) as stream:
+                while stream.read(2**24):
+                    pass
+
+
+def read_content(path: Path, kind: Kind) -> Any:
+    """Plain dicts, lists and values, with tensors on the CPU."""
+    with explaining_damage(path):
+        if kind == Kind.SAFETENSORS:
+            with safetensors.safe_open(path, "pt") as tensors:
+                # Cloned, because a mapped file that training overwrites would change or crash the run.
+                return {key: tensors.get_tensor(key).clone() for key in tensors.keys()}  # noqa: SIM118
+        if kind == Kind.ZIP:
+            with zipfile.ZipFile(path) as archive:
+                return to_plain(torch_files.read_zip(archive))
+        if kind == Kind.TAR:
+            return to_plain(_read_tar(path))
+        if kind == Kind.PICKLES:
+            with path.open("rb") as file:
+                return to_plain(torch_files.read_pickles(file, path.stat().st_size))
+    raise BenchbenchError(f"{path} is a {kind} file, where weights were expected. Check the file.")
+
+
+def _read_tar(path: Path) -> Any:
+    with tarfile.open(path, "r:") as archive:
+        if not {member.name for member in islice(archive, 4)} <= {"sys_info", *torch_files.TAR_MEMBERS}:
+            raise BenchbenchError(f"{path} is a tar archive, not a checkpoint. {_UNPACK}.")
+        return torch_files.read_tar(archive, path.stat().st_size)
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with explaining_damage(path):
+        if path.stat().st_size > limits.JSON_BYTES:
+            raise limits.PastLimit(f"has over {limits.JSON_BYTES:,} bytes of JSON")
+        if not isinstance(content := json.loads(path.read_bytes()), dict):
+            raise ValueError("it holds no JSON object")
+        return content
+
+
+def file_digest(paths: Iterable[Path]) -> str:
+    """One file's SHA-256, or that of several files' bytes in a row."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with explaining_damage(path), path.open("rb") as file:
+            while chunk := file.read(2**22):
+                digest.update(chunk)
+    return digest.hexdigest()

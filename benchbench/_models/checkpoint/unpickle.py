@@ -1,0 +1,169 @@
+"""Reading a pickle as data. Nothing that it names is imported or called.
+
+torch's weights_only refuses a file for one Namespace, numpy scalar or config beside the weights, and an
+allow-list does not mend that. Here every foreign object becomes an inert record of what the file says.
+"""
+
+import io
+import pickle
+from collections.abc import Callable, Mapping
+from typing import IO, Any, NoReturn
+
+from benchbench._models.checkpoint import limits
+
+
+class Foreign:
+    """A class, a function or an object of some other program."""
+
+    def __init__(self, name: str, arguments: tuple[Any, ...] | None = None) -> None:
+        self.name = name
+        self.arguments = arguments
+        """None for the class or function itself."""
+        self.state: Any = None
+        self.items: dict[Any, Any] = {}
+        self.elements: list[Any] = []
+
+    def extend(self, elements: list[Any]) -> None:
+        self.elements += elements
+
+    def append(self, element: Any) -> None:
+        self.elements.append(element)
+
+
+Builders = Mapping[str, Callable[..., Any]]
+
+
+def _key(key: Any) -> Any:
+    """Hashing a deeply nested tuple would overflow the C stack, and no key of use to us is one."""
+    return key if key is None or isinstance(key, str | int | float | bytes) else Foreign("key")
+
+
+class _Metered:
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+        self._left = limits.PICKLE_BYTES
+
+    def read(self, size: int) -> bytes:
+        self._left -= size
+        if self._left < 0:
+            refuse_pickle_size()
+        return self._stream.read(size)
+
+    def readline(self) -> bytes:
+        line = self._stream.readline(self._left)
+        self._left -= len(line)
+        return line
+
+
+def refuse_pickle_size() -> NoReturn:
+    raise limits.PastLimit(f"has a pickle of over {limits.PICKLE_BYTES:,} bytes")
+
+
+class _Counted(dict[int, Callable[[Any], None]]):
+    done = 0
+
+    def __getitem__(self, opcode: int) -> Callable[[Any], None]:
+        self.done += 1
+        if self.done > limits.PICKLE_INSTRUCTIONS:
+            raise limits.PastLimit(f"has a pickle of over {limits.PICKLE_INSTRUCTIONS:,} instructions")
+        return super().__getitem__(opcode)
+
+
+class _InertUnpickler(pickle._Unpickler):
+    """Replaces each instruction that would call, hash or change an object."""
+
+    stack: list[Any]
+    pop_mark: Callable[[], list[Any]]
+    read: Callable[[int], bytes]
+
+    def __init__(self, stream: IO[bytes], builders: Builders, persistent: Callable[[Any], Any]) -> None:
+        super().__init__(_Metered(stream), encoding="latin1")
+        self._builders = builders
+        self._persistent = persistent
+        own = type(self)
+        replaced: dict[bytes, Callable[[Any], None]] = {
+            pickle.REDUCE: own._reduce,
+            pickle.NEWOBJ: own._reduce,
+            pickle.NEWOBJ_EX: own._reduce_with_keywords,
+            pickle.BUILD: own._build,
+            pickle.SETITEM: own._set_item,
+            pickle.SETITEMS: own._set_items,
+            pickle.DICT: own._dict,
+            pickle.EMPTY_SET: lambda self: self.stack.append(Foreign("set", ())),
+            pickle.ADDITEMS: lambda self: self.pop_mark(),
+            pickle.FROZENSET: own._frozenset,
+            pickle.BYTEARRAY8: own._bytearray,
+        }
+        self.dispatch = _Counted(pickle._Unpickler.dispatch | {code[0]: run for code, run in replaced.items()})  # type: ignore[misc]
+
+    def find_class(self, module: str, name: str) -> Foreign:
+        return Foreign(f"{module}.{name}")
+
+    def get_extension(self, code: int) -> None:
+        self.stack.append(Foreign("extension"))
+
+    def persistent_load(self, pid: Any) -> Any:
+        return self._persistent(pid)
+
+    def _call(self, callee: Any, arguments: Any) -> Any:
+        if not (isinstance(callee, Foreign) and isinstance(arguments, tuple)):
+            raise pickle.UnpicklingError("it calls what cannot be called")
+        if callee.name == "torch._tensor._rebuild_from_type_v2":
+            callee, _, arguments, _ = arguments
+        if callee.arguments is None and (build := self._builders.get(callee.name)):
+            return build(*arguments)
+        return Foreign(callee.name, arguments)
+
+    def _instantiate(self, callee: Any, arguments: list[Any]) -> None:
+        self.stack.append(self._call(callee, tuple(arguments)))
+
+    def _reduce(self) -> None:
+        arguments = self.stack.pop()
+        self.stack[-1] = self._call(self.stack[-1], arguments)
+
+    def _reduce_with_keywords(self) -> None:
+        self.stack.pop()
+        self._reduce()
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        if isinstance(target := self.stack[-1], Foreign):
+            target.state = state
+
+    def _store(self, pairs: list[Any]) -> None:
+        target = self.stack[-1]
+        items = target.items if isinstance(target, Foreign) else target
+        if not isinstance(items, dict):
+            raise pickle.UnpicklingError("it stores an item in what is no mapping")
+        items.update(zip(map(_key, pairs[::2]), pairs[1::2], strict=True))
+
+    def _set_item(self) -> None:
+        value, key = self.stack.pop(), self.stack.pop()
+        self._store([key, value])
+
+    def _set_items(self) -> None:
+        self._store(self.pop_mark())
+
+    def _dict(self) -> None:
+        pairs = self.pop_mark()
+        self.stack.append({})
+        self._store(pairs)
+
+    def _frozenset(self) -> None:
+        self.pop_mark()
+        self.stack.append(Foreign("frozenset", ()))
+
+    def _bytearray(self) -> None:
+        self.stack.append(self.read(int.from_bytes(self.read(8), "little")))
+
+
+def _no_persistent_ids(_: Any) -> NoReturn:
+    raise pickle.UnpicklingError("it refers to data outside itself")
+
+
+def unpickle(
+    source: IO[bytes] | bytes, builders: Builders, persistent: Callable[[Any], Any] = _no_persistent_ids
+) -> Any:
+    """Of all the calls in the pickle, only those to `builders` are made. They are our own functions."""
+    stream = io.BytesIO(source) if isinstance(source, bytes) else source
+    return _InertUnpickler(stream, builders, persistent).load()

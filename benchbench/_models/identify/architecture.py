@@ -1,0 +1,152 @@
+"""An architecture of timm or torchvision as a value: what --arch names and what a result records."""
+
+import ast
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import timm
+import torch
+import torchvision
+from torch import nn
+
+from benchbench._errors import BenchbenchError
+from benchbench._models.identify.blank import without_random_weights
+from benchbench._models.identify.library_weights import timm_config, torchvision_config
+from benchbench._text import suggestion
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+TORCHVISION = "torchvision:"
+CAFFE_STYLE = "caffe_style"
+
+_WITH_ARGUMENTS = re.compile(r"(?P<name>[^()]+)(\((?P<arguments>.*)\))?", re.DOTALL)
+# These make timm open or fetch other files, and a checkpoint may be the one who asks.
+_LOADING_ARGUMENTS = re.compile(r"pretrained.*|checkpoint_path|cache_dir|device|dtype")
+_HAS_AUXILIARY_HEADS = ("googlenet", "inception_v3")
+
+
+def torchvision_names() -> list[str]:
+    return list(torchvision.models.list_models(torchvision.models))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    library: Literal["timm", "torchvision"]
+    name: str
+    tag: str = ""
+    """Names released weights, and so vouches for preprocessing. It is no part of the function."""
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in sorted(self.arguments.items()))
+        prefix = TORCHVISION if self.library == "torchvision" else ""
+        return f"{prefix}{self.name}{f'({arguments})' if arguments else ''}"
+
+    @classmethod
+    def named(cls, text: str) -> "Architecture":
+        """From NAME[.TAG] or torchvision:NAME[@WEIGHTS], which may not be installed."""
+        if text.startswith(TORCHVISION):
+            name, _, tag = text.removeprefix(TORCHVISION).partition("@")
+            return cls("torchvision", name, tag)
+        name, _, tag = text.partition(".")
+        return cls("timm", name, tag)
+
+    @classmethod
+    def parse(cls, text: str) -> "Architecture":
+        """What the user typed: an installed name, then perhaps (key=value, ...)."""
+        match = _WITH_ARGUMENTS.fullmatch(text.strip())
+        found = cls.named(match["name"].strip() if match else text)
+        if not (match and found.is_installed):
+            known = timm.list_models() if found.library == "timm" else torchvision_names()
+            raise BenchbenchError(
+                f"{found.library} has no architecture '{found.name}'.{suggestion(found.name, known)} "
+                "For one of your own, use file.py:function."
+            )
+        found.preprocessing()  # Refuses an unknown tag.
+        return found.with_arguments(_keywords(match["arguments"] or "", text))
+
+    @property
+    def is_installed(self) -> bool:
+        if self.library == "torchvision":
+            return self.name in torchvision_names()
+        return bool(re.fullmatch(r"\w+", self.name) and timm.is_model(self.name))
+
+    def with_arguments(self, arguments: Mapping[str, Any]) -> "Architecture":
+        allowed = {
+            key: value
+            for key, value in arguments.items()
+            if isinstance(key, str) and value is not None and not _LOADING_ARGUMENTS.fullmatch(key)
+        }
+        return replace(self, arguments={**self.arguments, **allowed})
+
+    def preprocessing(self) -> dict[str, Any]:
+        """Of the tag's weights, else of the library's default ones, under timm's key names."""
+        read = timm_config if self.library == "timm" else torchvision_config
+        return read(self.name, self.tag)
+
+    @property
+    def default_size(self) -> int:
+        return int(self.preprocessing().get("input_size", (224,))[-1])
+
+    @property
+    def is_built_for_one_size(self) -> bool:
+        return bool(self.preprocessing().get("fixed_input_size"))
+
+    def build(self, classes: int, size: int | None = None) -> nn.Module:
+        """Its weights are blank. `size` is for an architecture that is built for one input size."""
+        arguments = {**self.arguments, "num_classes": classes}
+        caffe_style = arguments.pop(CAFFE_STYLE, False)
+        network: nn.Module
+        with without_random_weights(), warnings.catch_warnings(action="ignore"):
+            if self.library == "timm":
+                name = f"{self.name}.{self.tag}" if self.tag else self.name
+                network = timm.create_model(name, **arguments | ({"img_size": size} if size else {}))
+            else:
+                network = torchvision.models.get_model(self.name, **self._torchvision_arguments(size) | arguments)
+        if caffe_style:
+            _stride_first(network)
+        return network
+
+    def _torchvision_arguments(self, size: int | None) -> dict[str, Any]:
+        if self.name in _HAS_AUXILIARY_HEADS:
+            return {"aux_logits": False, "init_weights": False}
+        if size is None:
+            return {}
+        return {"input_size": (size, size)} if self.name.startswith("maxvit") else {"image_size": size}
+
+    def shapes(self, classes: int, size: int | None = None) -> Shapes:
+        try:
+            with torch.device("meta"):
+                network = self.build(classes, size)
+        except (RuntimeError, NotImplementedError):
+            # Some constructors read the values of tensors that they make.
+            network = self.build(classes, size)
+        return shapes_of(network.state_dict())
+
+
+def shapes_of(state: Mapping[str, Any]) -> Shapes:
+    return {key: tuple(value.shape) for key, value in state.items() if torch.is_tensor(value)}
+
+
+def _keywords(arguments: str, text: str) -> dict[str, Any]:
+    try:
+        call = ast.parse(f"build({arguments})", mode="eval").body
+        if isinstance(call, ast.Call) and not call.args and all(item.arg for item in call.keywords):
+            return {str(item.arg): ast.literal_eval(item.value) for item in call.keywords}
+    except (SyntaxError, ValueError):
+        pass
+    raise BenchbenchError(
+        f"Cannot read the arguments in --arch {text}. Write them as in "
+        "vit_small_patch16_224(num_heads=12, global_pool='avg')."
+    )
+
+
+def _stride_first(network: nn.Module) -> None:
+    """He et al.'s bottleneck strides in its first 1 x 1 convolution, and today's in the 3 x 3 one."""
+    for block in network.modules():
+        first, second = getattr(block, "conv1", None), getattr(block, "conv2", None)
+        if isinstance(first, nn.Conv2d) and isinstance(second, nn.Conv2d) and hasattr(block, "conv3"):
+            first.stride, second.stride = second.stride, first.stride

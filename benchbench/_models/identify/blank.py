@@ -1,0 +1,33 @@
+"""Building a network without paying for random weights that a checkpoint will replace."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}
+_RESCALINGS = {"erfinv_", "mul_", "add_", "div_", "clamp_"}
+
+
+class _BlankParameters(TorchFunctionMode):
+    """Buffers are still computed: those that a state dict leaves out must be right."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        name = getattr(func, "__name__", "")
+        if name in _RANDOM_FILLS and isinstance(target, nn.Parameter):
+            with torch.no_grad():
+                return target.zero_()
+        if name in _RESCALINGS and isinstance(target, nn.Parameter):
+            return target
+        return func(*args, **kwargs)
+
+
+def without_random_weights() -> AbstractContextManager[Any]:
+    return _BlankParameters()

@@ -1,0 +1,96 @@
+"""The signatures of timm's and torchvision's architectures. Building them all would take minutes.
+
+The index only proposes: a match counts once the installed library's own network confirms it.
+`python -m benchbench._models.identify.index` writes it anew.
+"""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+
+import timm
+
+from benchbench._models.identify.architecture import TORCHVISION, Architecture, Shapes, torchvision_names
+from benchbench._models.identify.signature import SPARE_KEY, Hashed, Signature, pattern_of
+
+_FILE = Path(__file__).with_name("index.json")
+# No layer of a known architecture is this wide.
+_CLASSES, _OTHER_CLASSES = 1000, 1009
+
+
+def installed_names() -> list[str]:
+    return [*timm.list_models(), *(TORCHVISION + name for name in torchvision_names())]
+
+
+def signature_of(architecture: Architecture) -> Signature:
+    if not architecture.arguments and (stored := _stored().get(str(architecture))):
+        return stored
+    return _measured(architecture)
+
+
+def _measured(architecture: Architecture) -> Signature:
+    shapes, other = architecture.shapes(_CLASSES), architecture.shapes(_OTHER_CLASSES)
+    head = tuple(_changed(shapes, other))
+    larger, smaller = (_changed_by_size(architecture, shapes, factor) for factor in (2, 0.5))
+    sized = tuple(sorted({pattern_of(key) for key in larger + smaller}))
+    hashed = Hashed(shapes)
+    return Signature(hashed.total(head, sized), head, sized, bool(larger), hashed.sketch)
+
+
+def _changed(shapes: Shapes, other: Shapes) -> list[str]:
+    return [key for key in shapes if other.get(key) != shapes[key] and not SPARE_KEY.fullmatch(key)]
+
+
+def _changed_by_size(architecture: Architecture, shapes: Shapes, factor: float) -> list[str]:
+    if architecture.is_built_for_one_size:
+        with suppress(Exception):  # Not every size can be built.
+            return _changed(shapes, architecture.shapes(_CLASSES, int(factor * architecture.default_size)))
+    return []
+
+
+def measured(names: Iterable[str]) -> Iterator[tuple[str, Signature]]:
+    """By building each. Those that cannot be built or have no head are left out."""
+    for name in names:
+        try:
+            signature = _measured(Architecture.named(name))
+        except Exception:  # Constructors raise what they like.
+            continue
+        if signature.head:
+            yield name, signature
+
+
+@cache
+def _stored() -> dict[str, Signature]:
+    return {
+        name: Signature(int(total, 16), tuple(head), tuple(sized), pins_size, int(sketch, 16))
+        for names, head, sized, pins_size, total, sketch in json.loads(_FILE.read_bytes())["signatures"]
+        for name in names
+    }
+
+
+def indexed() -> dict[str, Signature]:
+    stored = _stored()
+    return {name: stored[name] for name in installed_names() if name in stored}
+
+
+def unindexed() -> list[str]:
+    """Those of a later release, and those that the user has registered with timm."""
+    return [name for name in installed_names() if name not in _stored()]
+
+
+def _lines() -> Iterator[str]:
+    twins: dict[Signature, list[str]] = defaultdict(list)
+    for name, signature in measured(installed_names()):
+        twins[signature].append(name)
+    for found, names in twins.items():
+        row = [names, found.head, found.sized, found.pins_size, f"{found.total:x}", f"{found.sketch:x}"]
+        yield json.dumps(row, separators=(",", ":"))
+
+
+if __name__ == "__main__":
+    built_from = json.dumps({library: version(library) for library in ("timm", "torchvision")})
+    _FILE.write_text(f'{{"built_from": {built_from}, "signatures": [\n' + ",\n".join(_lines()) + "\n]}\n")
