@@ -97,6 +97,9 @@ class ModelOptions:
     weights: Weights | None = None
     """Which weights to run, where a checkpoint has both. Default: raw."""
 
+    entry: str | None = None
+    """Key or prefix of the weights to run, where a checkpoint has several networks."""
+
     head_classes: _UserPath | None = None
     """File that names the class of each output, for a head that is not in the benchmark's order."""
 

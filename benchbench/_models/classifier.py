@@ -1,14 +1,20 @@
 """A network together with what is known about it."""
 
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 
 import torch
 from torch import Tensor, nn
 
-from benchbench._errors import BenchbenchError
 from benchbench._models.built import Built
+from benchbench._models.digest import weights_digest
+from benchbench._models.preprocessing import UNCHANGED, settle, with_flags
+from benchbench._models.zero_shot import ZeroShot
+from benchbench._options import ModelOptions
 from benchbench._results.model_info import ModelInfo
+from benchbench._text import some_of
 
 
 class Classifier(nn.Module):
@@ -33,22 +39,38 @@ class Classifier(nn.Module):
         return output
 
 
-def _tensors(network: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for key, entry in sorted(network.state_dict().items()):
-        # A quantised layer packs its weight and bias into one tuple.
-        for value in entry if isinstance(entry, tuple) else [entry]:
-            if isinstance(value, Tensor):
-                yield key, value
+def with_classes(classifier: Classifier, classes: Sequence[str]) -> Classifier:
+    """A zero-shot model takes its classes from us. Any other has its own."""
+    if not isinstance(network := classifier.network, ZeroShot):
+        return classifier
+    return Classifier(replace(classifier._built, network=network.with_classes(classes)), classifier.info)
 
 
-def weights_digest(network: nn.Module) -> str:
-    digest = hashlib.sha256()
-    for key, tensor in _tensors(network):
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise BenchbenchError(f"The model's {key} has no values yet. Load its weights first.")
-        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        # Not reshape alone: a one-element tensor may keep a stride that view() refuses.
-        flat = plain.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
+def classifier_of(built: Built, options: ModelOptions, sha256: str | None = None) -> Classifier:
+    """`sha256` saves hashing the same weights again."""
+    built = replace(built, hints=with_flags(built.hints, options))
+    values, assumed = settle(built.hints)
+    notes, network, graph = list(built.notes), built.network, built.graph
+    if built.twins:
+        assumed.insert(
+            0,
+            f"Assumed the architecture {built.arch}. The same weights also fit {some_of(built.twins, 8)}. "
+            "Set --arch to change it.",
+        )
+    if built.hints.normalises_inside and any(values[key] != value for key, value in UNCHANGED.items()):
+        assumed.append("Assumed that pixels are to be normalised before the network, though it has a normaliser too.")
+    names = built.class_names
+    info = ModelInfo(
+        arch=built.arch,
+        sha256=sha256 or (graph.sha256 if graph else weights_digest(network)),
+        code_sha256=built.code_sha256,
+        classes_sha256=hashlib.sha256(json.dumps(names).encode()).hexdigest() if names else None,
+        parameters=graph.parameters if graph else sum(tensor.numel() for tensor in network.parameters()),
+        identified_by=built.identified_by,
+        candidates=[built.arch, *built.twins] if built.twins else None,
+        assumptions=built.assumptions + assumed,
+        notes=notes or None,
+        **asdict(built.origin),
+        **values,
+    )
+    return Classifier(built, info)

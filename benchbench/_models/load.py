@@ -1,59 +1,62 @@
 """Telling what MODEL names, and building it."""
 
 import os
-from dataclasses import replace
-from pathlib import Path
+import re
 
+import timm
 import torch
 from torch import nn
 
 from benchbench._errors import BenchbenchError, log
-from benchbench._models import timm_models, user_code
+from benchbench._models import files, released, user_code
 from benchbench._models.built import Built
-from benchbench._models.classifier import Classifier, weights_digest
-from benchbench._models.preprocessing import settle, with_flags
+from benchbench._models.classifier import Classifier, classifier_of
+from benchbench._models.head_classes import read_head_classes
+from benchbench._models.identify.architecture import TORCHVISION
 from benchbench._models.seeding import seeded_randomness
-from benchbench._models.state_dicts import load_strictly, read_state_dict
 from benchbench._options import ModelOptions, user_path
 from benchbench._results.model_info import ModelInfo
-from benchbench._text import printable
+from benchbench._text import printable, suggestion
 
-_FILE_SUFFIXES = (".pt", ".pth", ".safetensors", ".bin", ".ckpt", ".tar", ".th")
+Model = str | os.PathLike[str] | nn.Module
 
 
-def load_classifier(model: str | os.PathLike[str] | nn.Module, options: ModelOptions) -> Classifier:
+def load_classifier(model: Model, options: ModelOptions) -> Classifier:
+    classifier = classifier_of(build_model(model, options), options)
+    refuse_if_strict(classifier.name, classifier.info.assumptions, options)
+    announce(classifier.name, classifier.info)
+    return classifier
+
+
+def build_model(model: Model, options: ModelOptions) -> Built:
     # Building draws random weights, and any that stay are part of the model's identity.
     with seeded_randomness(torch.device("cpu")):
         built = _build(model, options)
-    built = replace(built, name=printable(options.name or built.name), hints=with_flags(built.hints, options))
-    values, assumed = settle(built.hints)
-    info = ModelInfo(
-        arch=built.arch,
-        sha256=weights_digest(built.network),
-        file_sha256=built.file_sha256,
-        code_sha256=built.code_sha256,
-        parameters=sum(parameter.numel() for parameter in built.network.parameters()),
-        assumptions=built.assumptions + assumed,
-        **values,
-    )
-    announce(built.name, info.assumptions, options)
     if not isinstance(model, nn.Module):
         built.network.eval()
-    return Classifier(built, info)
+    names = read_head_classes(options.head_classes) if options.head_classes else built.class_names
+    return built.changed(name=printable(options.name or built.name), class_names=names)
 
 
-def announce(name: str, assumptions: list[str], options: ModelOptions) -> None:
+def refuse_if_strict(name: str, assumptions: list[str], options: ModelOptions) -> None:
     if assumptions and options.strict:
         raise BenchbenchError(
             f"--strict allows no assumptions, and {name} needs these: {' '.join(assumptions)}"
         )
-    for assumption in assumptions:
+
+
+def announce(name: str, info: ModelInfo) -> None:
+    for note in info.notes or ():
+        log.info("%s: %s", name, note)
+    if info.other_weights or info.weights == "ema":
+        log.warning("%s: %s", name, info.which_weights())
+    for assumption in info.assumptions:
         log.warning("%s: %s", name, assumption)
 
 
 def _build(model: object, options: ModelOptions) -> Built:
     if isinstance(model, nn.Module):
-        _refuse_arch(options, "a live module")
+        files.refuse_choices(options, "A live module")
         return user_code.from_module(model)
     if not isinstance(model, str | os.PathLike):
         raise BenchbenchError(
@@ -61,39 +64,30 @@ def _build(model: object, options: ModelOptions) -> Built:
         )
     spec = os.fspath(model)
     if user_code.names_a_function(spec):
-        _refuse_arch(options, spec)
+        files.refuse_choices(options, spec)
         return user_code.from_function(spec)
+    if hub := released.HUB_NAME.fullmatch(spec):
+        return released.from_hub(hub, options)
+    if spec.startswith(TORCHVISION):
+        files.refuse_choices(options, spec)
+        return released.from_torchvision(spec, options)
+    return _from_path_or_timm(spec, options, may_be_name=isinstance(model, str))
+
+
+def _from_path_or_timm(spec: str, options: ModelOptions, *, may_be_name: bool) -> Built:
     path = user_path(spec)
     if path.is_file():
-        return _from_file(path, options)
-    if timm_models.is_timm_name(spec) and path.suffix not in _FILE_SUFFIXES:
-        _refuse_arch(options, spec)
-        return timm_models.pretrained(spec, options.input_size)
-    if path.is_dir():
-        raise BenchbenchError(f"{path} is a folder. Name the checkpoint file in it.")
-    if path.suffix in _FILE_SUFFIXES:
+        return files.from_file(path, options)
+    # A folder called resnet18 may well be an earlier run's --out.
+    is_model_folder = bool(spec) and path.is_dir() and any(file.suffix in files.SUFFIXES for file in path.iterdir())
+    if may_be_name and timm.is_model(spec) and path.suffix not in files.SUFFIXES and not is_model_folder:
+        files.refuse_choices(options, spec)
+        return released.from_timm(spec, options)
+    if spec and path.is_dir():
+        return files.from_folder(path, options)
+    if path.suffix in files.SUFFIXES:
         raise BenchbenchError(f"The checkpoint {path} does not exist. Check the path.")
-    raise BenchbenchError(
-        f"'{spec}' is not a file, a timm name or file.py:function.{timm_models.nearest_names(spec)}"
-    )
-
-
-def _refuse_arch(options: ModelOptions, what: str) -> None:
-    if options.arch:
-        raise BenchbenchError(
-            f"--arch is for state dict files, and {what} has its own architecture. Leave it out."
-        )
-
-
-def _from_file(path: Path, options: ModelOptions) -> Built:
-    state, file_sha256 = read_state_dict(path)
-    if not options.arch:
-        raise BenchbenchError(
-            f"{path} holds weights but no architecture. Name it with --arch: a timm name or file.py:function."
-        )
-    if user_code.names_a_function(options.arch):
-        built = user_code.from_function(options.arch)
-    else:
-        built = timm_models.untrained(options.arch, options.input_size)
-    load_strictly(built.network, state, path, options.arch)
-    return replace(built, name=path.stem, file_sha256=file_sha256)
+    hint = suggestion(spec.partition(".")[0], timm.list_models())
+    if re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec):
+        hint = f" For a model on the Hugging Face Hub, write hf-hub:{spec}."
+    raise BenchbenchError(f"'{spec}' is not a file, a folder, a timm name or file.py:function.{hint}")

@@ -1,7 +1,7 @@
 """Settling a model's mean, std, interpolation and size: the user's flags, then records, then assumptions."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
 from benchbench._errors import BenchbenchError
@@ -12,6 +12,7 @@ Normalisation = dict[str, tuple[float, ...]]
 IMAGENET: Normalisation = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 HALVES: Normalisation = {"mean": (0.5, 0.5, 0.5), "std": (0.5, 0.5, 0.5)}
 UNCHANGED: Normalisation = {"mean": (0.0, 0.0, 0.0), "std": (1.0, 1.0, 1.0)}
+BYTES: Normalisation = {"mean": (0.0, 0.0, 0.0), "std": (1 / 255, 1 / 255, 1 / 255)}
 
 _DEFAULTS = {**IMAGENET, "interpolation": "bilinear", "input_size": 224}
 
@@ -24,10 +25,15 @@ class Hints:
     """They belong to these very weights."""
     usual: Mapping[str, Any] = field(default_factory=dict)
     """They are customary for the architecture, so using one is an assumption."""
+    other_normalisations: Sequence[Normalisation] = ()
+    """Worth a trial, beside the common ones."""
+    normalises_inside: bool = False
+    """The network holds a mean and a std of its own."""
 
 
 def from_timm_config(config: Mapping[str, Any]) -> dict[str, Any]:
     values = {key: config.get(key) for key in ("mean", "std", "crop_pct", "crop_mode")}
+    values |= {key: tuple(map(float, three)) for key in ("mean", "std") if (three := values[key]) is not None}
     if config.get("interpolation") in get_args(Interpolation):
         values["interpolation"] = config["interpolation"]
     if shape := config.get("input_size"):
@@ -47,7 +53,11 @@ def crop_share(crop: int, resize: int) -> float:
 
 def with_flags(hints: Hints, options: ModelOptions) -> Hints:
     given = {key: value for key in _DEFAULTS if (value := getattr(options, key)) is not None}
-    return Hints({**hints.recorded, **given}, hints.usual)
+    return replace(hints, recorded={**hints.recorded, **given})
+
+
+def describe_normalisation(values: Normalisation) -> str:
+    return " and ".join(f"{key} {','.join(f'{value:g}' for value in three)}" for key, three in values.items())
 
 
 def settle(hints: Hints) -> tuple[dict[str, Any], list[str]]:
@@ -57,7 +67,9 @@ def settle(hints: Hints) -> tuple[dict[str, Any], list[str]]:
 
     assumptions = []
     if unstated := [key for key in ("mean", "std") if key not in stated]:
-        taken = " and ".join(f"{key} {','.join(f'{value:g}' for value in values[key])}" for key in unstated)
+        taken = describe_normalisation({key: values[key] for key in unstated})
+        if hints.normalises_inside and all(values[key] == UNCHANGED[key] for key in UNCHANGED):
+            taken += ", since the network holds a normaliser of its own"
         assumptions.append(
             f"Assumed {taken}. Set --mean and --std if training used others "
             "(0,0,0 and 1,1,1 if the model normalises inside)."

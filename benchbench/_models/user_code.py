@@ -15,8 +15,9 @@ from torch import nn
 
 from benchbench._errors import BenchbenchError, describe
 from benchbench._models.built import Built
+from benchbench._models.checkpoint.keys import normalisations
 from benchbench._models.classifier import Classifier
-from benchbench._models.preprocessing import Hints, from_timm_config
+from benchbench._models.preprocessing import BYTES, UNCHANGED, Hints, from_timm_config
 from benchbench._options import user_path
 from benchbench._text import suggestion
 
@@ -33,14 +34,25 @@ def from_module(network: nn.Module) -> Built:
     network = _unwrapped(network)
     if isinstance(network, Classifier):
         # Its weights may have changed since they were loaded, so the file no longer vouches for them.
-        return replace(network._built, network=network.network, file_sha256=None)
+        built = network._built
+        origin = replace(built.origin, file_sha256=None)
+        return replace(built, network=network.network, origin=origin, is_settled=True)
     config = getattr(network, "pretrained_cfg", None)
     config = config if isinstance(config, Mapping) else {}
     arch = config.get("architecture") or type(network).__name__
     # timm attaches its default config to any weights, so it shows only what is usual.
     values = from_timm_config(config)
     tree = _ADDRESS.sub("", repr(network))
-    return Built(network, arch, arch, Hints(usual=values), hashlib.sha256(tree.encode()).hexdigest())
+    inside = bool(normalisations({**dict(network.named_buffers()), **dict(network.named_parameters())}))
+    hints = Hints(usual=values | (UNCHANGED if inside else {}), other_normalisations=[BYTES], normalises_inside=inside)
+    return Built(
+        network,
+        arch,
+        arch,
+        hints,
+        code_sha256=hashlib.sha256(tree.encode()).hexdigest(),
+        takes_any_size=not config.get("fixed_input_size"),
+    )
 
 
 def _unwrapped(network: nn.Module) -> nn.Module:
@@ -78,7 +90,7 @@ def _call(path: Path, source: bytes, function: str) -> object:
     module.__file__ = str(path)
     sys.modules[_MODULE_NAME] = module
     try:
-        with _importing_from(path.parent):
+        with importing_from(path.parent):
             # From the bytes that were hashed, never from a stale .pyc.
             exec(compile(source, path, "exec", dont_inherit=True), vars(module))
             if not callable(build := getattr(module, function, None)):
@@ -100,7 +112,7 @@ def _call(path: Path, source: bytes, function: str) -> object:
 
 
 @contextmanager
-def _importing_from(folder: Path) -> Iterator[None]:
+def importing_from(folder: Path) -> Iterator[None]:
     """Let the file import its neighbours, then forget them: the next model may have its own net.py."""
     before = set(sys.modules)
     sys.path.insert(0, str(folder))

@@ -37,6 +37,7 @@ class RunRecord(Record):
             "interpolation": model.interpolation,
             "input size": model.input_size,
             "precision": self.precision,
+            **({"order of classes": model.classes_sha256} if model.classes_sha256 else {}),
         }
 
     @property
@@ -49,8 +50,8 @@ class RunRecord(Record):
         return f"{safe_name or 'model'}-{self.digest[:10]}"
 
     def differences(self, other: "RunRecord") -> list[str]:
-        theirs = other._identity()
-        named = [name for name, value in self._identity().items() if value != theirs[name]]
+        ours, theirs = self._identity(), other._identity()
+        named = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
         return named or ([] if self._behaves_like(other) else ["outputs for the same weights and input"])
 
     def _behaves_like(self, other: "RunRecord") -> bool:

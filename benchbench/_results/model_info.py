@@ -2,8 +2,10 @@
 
 from typing import Literal
 
-from benchbench._options import Interpolation
+from benchbench._options import Interpolation, Weights
 from benchbench._results.record import Record
+
+Identification = Literal["user", "file", "metadata", "shapes"]
 
 
 class ModelInfo(Record):
@@ -16,8 +18,19 @@ class ModelInfo(Record):
     """Of the checkpoint file, when there is one."""
     code_sha256: str | None = None
     """Of the module tree and the user's Python file, when the architecture is not built from a timm name."""
+    classes_sha256: str | None = None
+    """Of the names of the model's outputs, when the checkpoint or --head-classes gives them."""
+    file_format: str | None = None
+    entry: str | None = None
+    """Where in the checkpoint the weights were."""
+    identified_by: Identification | None = None
+    """The user named the architecture, the file is a program, its metadata names it, or only its shapes tell."""
+    candidates: list[str] | None = None
+    """Every architecture that the weights fit, when there are several."""
     parameters: int
-    weights: Literal["raw", "ema"] = "raw"
+    weights: Weights = "raw"
+    other_weights: Weights | None = None
+    """What else the checkpoint holds, which did not run."""
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     interpolation: Interpolation
@@ -27,3 +40,12 @@ class ModelInfo(Record):
     crop_mode: str | None = None
     assumptions: list[str] = []
     """What nothing stated, and what was taken in its place."""
+    notes: list[str] | None = None
+    """What was changed between the file and the network, and what trials showed."""
+
+    def which_weights(self) -> str:
+        names = {"raw": "raw", "ema": "EMA"}
+        ran = f"Using the {names[self.weights]} weights{f' under {self.entry}' if self.entry else ''}."
+        if other := self.other_weights:
+            return f"{ran} The file also has {names[other]} weights: --weights {other} runs those."
+        return ran

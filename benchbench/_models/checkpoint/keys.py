@@ -53,6 +53,13 @@ def normalisations(values: Mapping[str, Any]) -> dict[tuple[str, str], Normalisa
     return found
 
 
+def unit_channels(value: Any, name: str) -> tuple[float, ...] | None:
+    """A mean or a std that is recorded without the other."""
+    channels = _channels(value)
+    is_valid = channels and max(channels) <= 1 and (min(channels) > 0 or (name == "mean" and min(channels) == 0))
+    return tuple(channels) if channels and is_valid else None
+
+
 def _channels(value: Any) -> list[float] | None:
     if isinstance(value, Tensor):
         return _channels(value.flatten().tolist()) if value.numel() == 3 and not value.is_meta else None

@@ -9,6 +9,7 @@ INFLATION = 100
 """How many times its own size a compressed checkpoint over FREE_BYTES may unpack to."""
 FREE_BYTES = 2**30
 JSON_BYTES = 2**26
+YAML_BYTES = 2**20
 
 
 class PastLimit(Exception):

@@ -28,6 +28,8 @@ class Recorded:
     """Preprocessing, under ModelInfo's field names."""
     usual: Mapping[str, Any] = field(default_factory=dict)
     """Preprocessing that the producer's code has, and does not save."""
+    left_to_library: tuple[str, ...] = ()
+    """Preprocessing that is recorded as unset, which means the named architecture's default."""
     class_names: tuple[str, ...] | None = None
     assumptions: list[str] = field(default_factory=list)
 

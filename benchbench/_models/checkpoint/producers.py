@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from benchbench._errors import BenchbenchError
+from benchbench._models.checkpoint.keys import unit_channels
 from benchbench._models.checkpoint.metadata import Recorded, read_conventional, settings, square_side
 from benchbench._models.preprocessing import HALVES, IMAGENET, crop_share
 
@@ -51,7 +52,18 @@ def _mapping(content: dict[str, Any], key: str) -> dict[str, Any]:
 def _timm(found: Recorded, arguments: dict[str, Any]) -> Recorded:
     """What its arguments leave unset is the architecture's default."""
     extra = {"global_pool": arguments.get("gp"), "bn_eps": arguments.get("bn_eps")}
-    return replace(found, library="timm", arguments=extra | _mapping(arguments, "model_kwargs"))
+    settings = {"mean": "mean", "std": "std", "interpolation": "interpolation", "img_size": "input_size"}
+    settings |= {"crop_pct": "crop_pct"}
+    unset = [field for name, field in settings.items() if name in arguments and not arguments[name]]
+    # One of the two may be set alone.
+    alone = {key: three for key in ("mean", "std") if (three := unit_channels(arguments.get(key), key))}
+    return replace(
+        found,
+        library="timm",
+        arguments=extra | _mapping(arguments, "model_kwargs"),
+        stated={**alone, **found.stated},
+        left_to_library=(*unset, "crop_mode") if unset else (),
+    )
 
 
 def _centre_crop(share: float) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from torch import nn
 
 from benchbench._errors import BenchbenchError
 from benchbench._models.identify.blank import without_random_weights
-from benchbench._models.identify.library_weights import timm_config, torchvision_config
+from benchbench._models.identify.library_weights import timm_config, timm_tags, torchvision_config, torchvision_tags
+from benchbench._models.preprocessing import Normalisation
 from benchbench._text import suggestion
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -86,6 +87,21 @@ class Architecture:
         """Of the tag's weights, else of the library's default ones, under timm's key names."""
         read = timm_config if self.library == "timm" else torchvision_config
         return read(self.name, self.tag)
+
+    def released_preprocessing(self) -> list[dict[str, Any]]:
+        tags = timm_tags if self.library == "timm" else torchvision_tags
+        return [replace(self, tag=tag).preprocessing() for tag in tags(self.name)]
+
+    def released_normalisations(self) -> list[Normalisation]:
+        return [{key: tuple(config[key]) for key in ("mean", "std")} for config in self.released_preprocessing()]
+
+    def without_unknown_tag(self) -> "Architecture":
+        tags = timm_tags if self.library == "timm" else torchvision_tags
+        return self if self.tag in tags(self.name) else replace(self, tag="")
+
+    @property
+    def has_released_weights(self) -> bool:
+        return any(self.preprocessing().get(place) for place in ("hf_hub_id", "url", "file"))
 
     @property
     def default_size(self) -> int:

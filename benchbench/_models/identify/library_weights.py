@@ -26,6 +26,10 @@ def timm_config(name: str, tag: str) -> dict[str, Any]:
     return dict(config.to_dict()) if config else {}
 
 
+def torchvision_tags(name: str) -> list[str]:
+    return [weights.name for weights in torchvision.models.get_model_weights(name)]
+
+
 def torchvision_weights(name: str, tag: str) -> Any:
     """Without a tag, the default ones."""
     released = torchvision.models.get_model_weights(name).__members__

@@ -1,0 +1,20 @@
+"""What --head-classes names: a file, a benchmark's classes, or one of the longer ImageNet lists."""
+
+from pathlib import Path
+
+from timm.data import ImageNetInfo
+
+from benchbench._benchmarks.table import BENCHMARKS
+from benchbench._class_lists import read_class_list
+
+_LONGER_LISTS = ("imagenet-12k", "imagenet-22k", "imagenet-21k-goog", "imagenet-21k-miil", "imagenet-22k-ms")
+
+
+def read_head_classes(given: Path) -> tuple[str, ...]:
+    name = str(given)
+    if not given.is_file():
+        if name in BENCHMARKS and BENCHMARKS[name].shown_classes:
+            return tuple(sorted(BENCHMARKS[name].shown_classes, key=BENCHMARKS[name].classes.index))
+        if name in _LONGER_LISTS:
+            return tuple(ImageNetInfo(name).label_names())
+    return tuple(read_class_list(given))

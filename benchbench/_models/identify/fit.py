@@ -1,0 +1,116 @@
+"""Holding weights against one architecture, at the class count and input size that they imply."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from benchbench._models.checkpoint.readings import Reading
+from benchbench._models.identify.architecture import Architecture, shapes_of
+from benchbench._models.identify.differences import Differences, differences
+from benchbench._models.identify.signature import Signature, pattern_of
+
+_USUAL_CLASSES = 1000
+_SWIN_TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
+_SWIN_STRIDE = 32
+_MOST_SIZES = 6
+
+
+@dataclass(frozen=True)
+class Fit:
+    architecture: Architecture
+    signature: Signature
+    reading: Reading
+    classes: int
+    size: int | None
+    """What to build it for, when that is not its default."""
+    differences: Differences
+
+    @property
+    def is_exact(self) -> bool:
+        return not self.differences
+
+    @property
+    def lacks_head(self) -> bool:
+        missing = set(self.differences.missing)
+        return not self.differences.misshapen and bool(missing) and missing <= set(self.signature.head)
+
+
+def fit(architecture: Architecture, signature: Signature, reading: Reading, size: int | None) -> Fit:
+    """The closest that the architecture comes. `size` is tried first, and shapes overrule it."""
+    reading = _with_head_in_place(reading, signature)
+    saved = shapes_of(reading.state)
+    classes = next((saved[key][0] for key in reversed(signature.head) if saved.get(key)), _USUAL_CLASSES)
+
+    def attempt(architecture: Architecture, size: int | None) -> Fit:
+        size = size if architecture.is_built_for_one_size and size != architecture.default_size else None
+        found = differences(saved, architecture.shapes(classes, size), reshapes=reading.reshapes)
+        return Fit(architecture, signature, reading, classes, size, found)
+
+    try:
+        best = attempt(architecture, size)
+    except Exception:  # Constructors refuse a size with whatever they like.
+        best = attempt(architecture, None)
+    if pooled := _with_other_pooling(best):
+        best = min(best, attempt(pooled, best.size), key=lambda found: len(found.differences))
+    for other, other_size in _other_sizes(best, size):
+        try:
+            found = attempt(other, other_size)
+        except Exception:
+            continue
+        if not found.differences.misshapen:
+            return found
+    return best
+
+
+def _with_head_in_place(reading: Reading, signature: Signature) -> Reading:
+    loose = {key.rpartition(".")[2]: key for key in reading.loose_head}
+    own = {key.rpartition(".")[2]: key for key in signature.head}
+    if not loose or len(own) != len(signature.head) or not set(loose) <= set(own):
+        return replace(reading, state=reading.state | reading.loose_head, loose_head={})
+    head = {own[part]: reading.loose_head[key] for part, key in loose.items()}
+    if "bias" in own:
+        head.setdefault(own["bias"], head[own["weight"]].new_zeros(len(head[own["weight"]])))
+    return replace(reading, state=reading.state | head)
+
+
+def _with_other_pooling(found: Fit) -> Architecture | None:
+    """A ViT that averages its tokens has its last norm after the pooling, as fc_norm."""
+    moved = {"fc_norm.weight": "avg", "norm.weight": "token"}
+    for key in found.differences.unexpected:
+        if key in moved and moved.keys() & found.differences.missing:
+            return found.architecture.with_arguments({"global_pool": moved[key]})
+    return None
+
+
+def _other_sizes(found: Fit, stated: int | None) -> Iterator[tuple[Architecture, int]]:
+    architecture, misshapen = found.architecture, found.differences.misshapen
+    if not (misshapen and architecture.is_built_for_one_size):
+        return
+    if architecture.name.startswith("swin_") and _SWIN_TABLE in misshapen:
+        window = (math.isqrt(misshapen[_SWIN_TABLE][0][0]) + 1) // 2
+        yield architecture.with_arguments({"window_size": window}), stated or window * _SWIN_STRIDE
+    if any(pattern_of(key) not in found.signature.sized for key in misshapen):
+        return
+    base = found.size or architecture.default_size
+    ratios = [
+        ratio
+        for saved, expected in misshapen.values()
+        for ours, theirs in zip(saved, expected, strict=False)
+        if ours != theirs
+        for ratio in _size_ratios(ours, theirs)
+    ]
+    estimates = [base * ratio for ratio in dict.fromkeys(ratios)]
+    exact = [round(size) for size in estimates if math.isclose(size, round(size))]
+    near = [step * round(size / step) for step in (32, 16, 1) for size in estimates]
+    sizes = [size for size in dict.fromkeys([*exact[:2], architecture.default_size, *near]) if size != base]
+    yield from ((architecture, size) for size in sizes[: _MOST_SIZES + 2] if 0 < size <= 4096)
+
+
+def _size_ratios(ours: int, theirs: int) -> list[float]:
+    """An axis may count a grid's tokens, its rows, or the offsets within a window along one or both sides."""
+    root, their_root = math.isqrt(ours), math.isqrt(theirs)
+    if theirs % 2 and their_root**2 == theirs and root**2 == ours:
+        return [(root + 1) / (their_root + 1), root / their_root]
+    if theirs - their_root**2 == ours - root**2 and theirs > 32:
+        return [root / their_root]
+    return [ours / theirs, (ours + 1) / (theirs + 1), root / their_root]

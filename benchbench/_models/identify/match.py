@@ -1,0 +1,146 @@
+"""Finding the architectures that weights belong to: a recorded name first, then all of them."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from benchbench._models.checkpoint.metadata import Recorded
+from benchbench._models.checkpoint.readings import Reading
+from benchbench._models.identify.architecture import CAFFE_STYLE, TORCHVISION, Architecture, shapes_of
+from benchbench._models.identify.fit import Fit, fit
+from benchbench._models.identify.index import indexed, measured, signature_of, unindexed
+from benchbench._models.identify.signature import Hashed, Signature
+
+_STANDARD_SIZE = 224
+_NEAREST_TO_BUILD = 6
+
+
+@dataclass(frozen=True)
+class Match:
+    fits: list[Fit]
+    """The usual choice first. Empty when nothing fits."""
+    by: Literal["user", "metadata", "shapes"]
+    misfits: list[Fit] = field(default_factory=list)
+    """What came close, nearest first, when nothing fits."""
+
+
+def match_named(architecture: Architecture, readings: list[Reading], size: int | None) -> Match:
+    signature, misfits = signature_of(architecture), []
+    for reading in readings:
+        if (found := fit(architecture, signature, reading, size)).is_exact:
+            return Match([found], "user")
+        misfits.append(found)
+    return Match([], "user", [min(misfits, key=_distance)])
+
+
+def match_any(readings: list[Reading], recorded: Recorded, size: int | None) -> Match:
+    for architecture in recorded_architectures(recorded):
+        try:
+            named = match_named(architecture, readings, size)
+        except Exception:  # The recorded arguments may be another version's.
+            continue
+        if named.fits:
+            return replace(named, by="metadata")
+
+    hashed = [(reading, Hashed(shapes_of(reading.state))) for reading in readings]
+    tried = _by_signature(hashed, indexed(), recorded, size)
+    if not any(found.is_exact or found.lacks_head for found in tried):
+        tried += _by_signature(hashed, dict(measured(unindexed())), recorded, size)
+    if fits := [found for found in tried if found.is_exact]:
+        fits = _narrowed(sorted(_least_adapted(fits), key=_how_usual), recorded)
+        return Match([*fits, *_hidden_variants(fits[0])], "shapes")
+    return Match([], "shapes", sorted(tried or _nearest(hashed), key=_distance))
+
+
+def recorded_architectures(recorded: Recorded) -> Iterator[Architecture]:
+    for name in recorded.names:
+        name = name.lower().removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+        prefixes = {"timm": [""], "torchvision": [TORCHVISION]}.get(recorded.library or "", ["", TORCHVISION])
+        for prefix in prefixes:
+            if (architecture := Architecture.named(prefix + name)).is_installed:
+                yield architecture.without_unknown_tag().with_arguments(recorded.arguments)
+
+
+def _by_signature(
+    hashed: list[tuple[Reading, Hashed]], known: Mapping[str, Signature], recorded: Recorded, size: int | None
+) -> list[Fit]:
+    tried: list[Fit] = []
+    for reading, keys in hashed:
+        matching = {signature for signature in set(known.values()) if keys.matches(signature)}
+        for name in (name for name, signature in known.items() if signature in matching):
+            architecture = Architecture.named(name)
+            if recorded.family and name.startswith(recorded.family):
+                architecture = architecture.with_arguments(recorded.arguments)
+            tried += _fit_if_it_builds(architecture, known[name], reading, size)
+        if any(found.is_exact for found in tried):
+            break
+    return tried
+
+
+def _fit_if_it_builds(
+    architecture: Architecture, signature: Signature, reading: Reading, size: int | None
+) -> list[Fit]:
+    try:
+        return [fit(architecture, signature, reading, size)]
+    except Exception:  # Constructors raise what they like.
+        return []
+
+
+def _least_adapted(fits: list[Fit]) -> list[Fit]:
+    """Weights of a 384 px ViT also fit its 224 px namesake built for 384 px, which is the same network."""
+
+    def changes(found: Fit) -> int:
+        return len(found.architecture.arguments) + (found.size is not None)
+
+    fewest = min(map(changes, fits))
+    return [found for found in fits if changes(found) == fewest]
+
+
+def _how_usual(found: Fit) -> tuple[bool, bool, bool, int, str]:
+    architecture = found.architecture
+    return (
+        architecture.library != "timm",
+        not architecture.has_released_weights,
+        architecture.default_size != _STANDARD_SIZE,
+        len(architecture.name),
+        architecture.name,
+    )
+
+
+def _narrowed(fits: list[Fit], recorded: Recorded) -> list[Fit]:
+    """Authors' own names often begin timm's, as vit_base_patch16 and deit do. Those go first."""
+    starts = tuple(re.sub(r"\W", "_", name.lower()) for name in recorded.names)
+    return sorted(fits, key=lambda found: not found.architecture.name.startswith(starts))
+
+
+def _hidden_variants(usual: Fit) -> Iterator[Fit]:
+    """Common networks that no library names, and whose difference leaves no trace in the weights."""
+    architecture, keys = usual.architecture, usual.reading.state
+    variants: list[dict[str, object]] = []
+    if architecture.library == "timm" and re.match(r"(vit|deit)_(tiny|small|base|large)_patch", architecture.name):
+        if "_small_" in architecture.name:
+            variants.append({"num_heads": 12})
+        if "norm.weight" in keys and "cls_token" in keys:
+            variants.append({"global_pool": "avg", "fc_norm": False})
+    if re.fullmatch(r"resnet(50|101|152)", architecture.name):
+        variants.append({CAFFE_STYLE: True})
+    return (replace(usual, architecture=architecture.with_arguments(variant)) for variant in variants)
+
+
+def _nearest(hashed: list[tuple[Reading, Hashed]]) -> Iterable[Fit]:
+    shortest: dict[Signature, str] = {}
+    for name, signature in sorted(indexed().items(), key=lambda item: len(item[0])):
+        shortest.setdefault(signature, name)
+
+    def closest_reading(signature: Signature) -> tuple[Reading, Hashed]:
+        return min(hashed, key=lambda pair: pair[1].distance(signature))
+
+    near = sorted(shortest, key=lambda signature: closest_reading(signature)[1].distance(signature))
+    for signature in near[:_NEAREST_TO_BUILD]:
+        architecture = Architecture.named(shortest[signature])
+        yield from _fit_if_it_builds(architecture, signature, closest_reading(signature)[0], None)
+
+
+def _distance(found: Fit) -> int:
+    return len(found.differences)
