@@ -26,10 +26,11 @@ class Archive(_Fact):
     bytes: int | None = None
     md5: str | None = None
     sha256: str | None = None
+    variant: str | None = None
 
 
 class Corruption(_Fact):
-    normaliser_error: float
+    normaliser_error: float | None = None
     group: str | None = None
     video: bool = False
 
@@ -44,12 +45,15 @@ class Manifest(_Fact):
     title: str
     credit: str
     terms: str
+    registration: str | None = None
     folders: tuple[str, ...]
-    classes: tuple[str, ...]
-    images: int
+    classes: tuple[str, ...] = ()
+    images: int | None = None
     images_per_class: int | None = None
-    archives: tuple[Archive, ...]
+    index_folders: bool = False
+    archives: tuple[Archive, ...] = ()
     severities: tuple[int, ...] = ()
+    strength_folders: bool = False
     corruptions: dict[str, Corruption] = {}
     normaliser: Normaliser | None = None
 
@@ -58,11 +62,21 @@ class Manifest(_Fact):
         """Those that the headline metrics average over."""
         return [name for name, corruption in self.corruptions.items() if corruption.group != EXTRA_GROUP]
 
+    @property
+    def variants(self) -> list[str]:
+        """Test sets that share a name and must not be mixed, the usual one first."""
+        return [archive.variant for archive in self.archives if archive.variant]
+
+    @property
+    def usual_archives(self) -> list[Archive]:
+        return [archive for archive in self.archives if archive.variant in (None, *self.variants[:1])]
+
 
 @cache
 def read_manifest(name: str) -> Manifest:
     facts = tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
-    facts["classes"] = (_FOLDER / facts["classes"]).read_text(encoding="utf-8").split()
+    if "classes" in facts:
+        facts["classes"] = (_FOLDER / facts["classes"]).read_text(encoding="utf-8").split()
     return Manifest.model_validate(facts)
 
 

@@ -17,6 +17,7 @@ Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
 Weights = Literal["raw", "ema"]
 Preprocess = Literal["standard", "native"]
+Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1"]
 
 
 def _split_commas(value: Any) -> Any:
@@ -57,17 +58,20 @@ def _path_option(value: Any) -> Any:
     return user_path(value) if isinstance(value, str | os.PathLike) else value
 
 
-def _named_paths(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return list(value.items())
-    paths: dict[str, str] = {}
-    for item in value if isinstance(value, list | tuple) else [value]:
-        name, separator, path = (part.strip() for part in str(item).partition("="))
-        if not (name and separator):
-            raise ValueError("name the set, as in imagenet-c=PATH, or use --data-root")
-        if paths.setdefault(name, path) != path:
-            raise ValueError(f"{name} is given twice")
-    return list(paths.items())
+def _by_set(example: str) -> BeforeValidator:
+    def pairs(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return list(value.items())
+        named: dict[str, str] = {}
+        for item in value if isinstance(value, list | tuple) else [value]:
+            name, separator, text = (part.strip() for part in str(item).partition("="))
+            if not (name and separator):
+                raise ValueError(f"name the set, as in {example}")
+            if named.setdefault(name, text) != text:
+                raise ValueError(f"{name} is given twice")
+        return list(named.items())
+
+    return BeforeValidator(pairs)
 
 
 _Channels = Annotated[
@@ -76,7 +80,8 @@ _Channels = Annotated[
     AfterValidator(_unit_scale),
 ]
 _UserPath = Annotated[Path, BeforeValidator(_path_option)]
-_NamedPaths = Annotated[tuple[tuple[str, _UserPath], ...], BeforeValidator(_named_paths)]
+_NamedPaths = Annotated[tuple[tuple[str, _UserPath], ...], _by_set("imagenet-c=PATH, or use --data-root")]
+_NamedNumberings = Annotated[tuple[tuple[str, Numbering], ...], _by_set("imagenet-r=subset")]
 
 
 def _as_typed(metavar: str) -> Parameter:
@@ -128,13 +133,22 @@ class ModelOptions:
 @dataclass(frozen=True, kw_only=True)
 class DataOptions:
     data: Annotated[_NamedPaths | None, _as_typed("NAME=PATH")] = None
-    """Where one data set is. Repeat for more."""
+    """Where one data set is: a folder, an archive, a Parquet file or hf:owner/name. Repeat for more."""
 
     data_root: _UserPath | None = None
     """Folder that holds data sets under their usual names. Default: $BENCHBENCH_DATA."""
 
     benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas), _as_typed("A,B")] = None
     """Benchmarks to run. Default: every set found."""
+
+    labels: _UserPath | None = None
+    """Labels for images outside class folders: a list, Kaggle's CSV or ImageNet's devkit."""
+
+    classes: _UserPath | None = None
+    """The custom set's classes, in the order of the model's outputs. Default: sorted folder names."""
+
+    numbering: Annotated[_NamedNumberings | None, _as_typed("NAME=KIND")] = None
+    """What a set's label numbers mean: index, index+1, devkit, devkit-1, subset or subset+1."""
 
     preprocess: Preprocess = "standard"
     """The benchmark's crop (standard), or the model's own (native) where images are not pre-cropped."""

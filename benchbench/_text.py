@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import unicodedata
 from collections.abc import Iterable
 
 # Control characters, and the surrogates that stand for undecodable bytes in file names.
@@ -27,3 +28,20 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     """A 'Did you mean' sentence with a leading space, or nothing."""
     close = difflib.get_close_matches(name.lower(), list(known), n=3, cutoff=0.7)
     return f" Did you mean {' or '.join(close)}?" if close else ""
+
+
+def loosely(name: str) -> str:
+    """ImageNet-C, imagenet_c and imagenetc are one name."""
+    return re.sub(r"[-_ ]", "", name).lower()
+
+
+def composed(name: str) -> str:
+    """The same on every file system: macOS stores accents decomposed."""
+    return printable(unicodedata.normalize("NFC", name))
+
+
+def in_bytes(size: int) -> str:
+    for unit, step in (("GB", 10**9), ("MB", 10**6)):
+        if size >= step:
+            return f"{size / step:,.1f} {unit}"
+    return counted(size, "byte")

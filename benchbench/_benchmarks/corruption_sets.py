@@ -1,5 +1,6 @@
 """Scores particular to sets of corruptions at several severities."""
 
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -11,6 +12,7 @@ from benchbench._benchmarks.table import Benchmark
 from benchbench._metrics.corruption import corruption_error, mean_rate, relative_corruption_error, retention
 from benchbench._metrics.means import ConditionMeans, Flags, Floats, Mean
 from benchbench._results.schema import Breakdown, CleanReference
+from benchbench._text import counted
 
 _NOISE_GROUP = "noise"
 
@@ -37,11 +39,10 @@ def _breakdown(outcomes: Outcomes, corruptions: list[str], group: str | None = N
     chosen = _conditions_of(outcomes.benchmark, corruptions)
     if not outcomes.errors.images[chosen].all():
         return None
-    return Breakdown(
-        error=in_percent(mean_rate(outcomes.errors, chosen).estimate),
-        ce=in_percent(corruption_error(outcomes.errors, chosen, _normaliser_errors(outcomes.benchmark))),
-        group=group,
-    )
+    ce = None
+    if outcomes.benchmark.manifest.normaliser:
+        ce = in_percent(corruption_error(outcomes.errors, chosen, _normaliser_errors(outcomes.benchmark)))
+    return Breakdown(error=in_percent(mean_rate(outcomes.errors, chosen).estimate), ce=ce, group=group)
 
 
 def by_corruption(outcomes: Outcomes) -> dict[str, Breakdown]:
@@ -56,19 +57,21 @@ def by_group(outcomes: Outcomes) -> dict[str, Breakdown]:
 
 def add_corruption_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | None) -> None:
     benchmark, errors, required = outcomes.benchmark, outcomes.errors, outcomes.required
-    normaliser = _normaliser_errors(benchmark)
+    normaliser = benchmark.manifest.normaliser
     scores.metrics["mean_error"] = mean_rate(errors, required).estimate
-    scores.metrics["mce"] = corruption_error(errors, required, normaliser)
-    if noise := _groups(benchmark).get(_NOISE_GROUP):
-        others = required & ~_conditions_of(benchmark, noise)
-        scores.metrics["mce_without_noise"] = corruption_error(errors, others, normaliser)
-    if clean is None or benchmark.manifest.normaliser is None:
+    if normaliser:
+        scores.metrics["mce"] = corruption_error(errors, required, _normaliser_errors(benchmark))
+        if noise := _groups(benchmark).get(_NOISE_GROUP):
+            others = required & ~_conditions_of(benchmark, noise)
+            scores.metrics["mce_without_noise"] = corruption_error(errors, others, _normaliser_errors(benchmark))
+    if clean is None:
         return
 
     errors, clean_error = _pair_with_clean(scores, outcomes, clean)
-    scores.metrics["relative_mce"] = relative_corruption_error(
-        errors, required, normaliser, clean_error, benchmark.manifest.normaliser.clean_error
-    )
+    if normaliser:
+        scores.metrics["relative_mce"] = relative_corruption_error(
+            errors, required, _normaliser_errors(benchmark), clean_error, normaliser.clean_error
+        )
     if kept := retention(mean_rate(errors, required), clean_error):
         scores.metrics["retention"] = kept
     else:
@@ -77,12 +80,32 @@ def add_corruption_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | 
         )
 
 
+def _class_by_name(outcomes: Outcomes) -> dict[str, str]:
+    """For the file names that occur in one class only."""
+    split = [source.rpartition("/") for source in outcomes.source_names]
+    uses = Counter(name for _, _, name in split)
+    return {name: class_name for class_name, _, name in split if uses[name] == 1}
+
+
+def _contradictions(outcomes: Outcomes, clean: Outcomes) -> list[str]:
+    """Names that the two sets put in different classes."""
+    theirs = _class_by_name(clean)
+    return [name for name, ours in _class_by_name(outcomes).items() if theirs.get(name, ours) != ours]
+
+
 def _pair_with_clean(scores: Scores, outcomes: Outcomes, clean: Outcomes) -> tuple[ConditionMeans, Mean]:
     """Corrupted and clean errors over the source images that both sides have."""
     sources = len(outcomes.source_names)
     in_use = np.bincount(outcomes.source[outcomes.required[outcomes.condition]], minlength=sources) > 0
     position = pd.Index(outcomes.source_names).get_indexer(pd.Index(clean.source_names))[clean.source]
     matched = (position >= 0) & in_use[position]
+    if contradictions := _contradictions(outcomes, clean):
+        # Where names are only row numbers, a copy in another order still matches some by chance.
+        matched[:] = False
+        scores.warnings.append(
+            f"It and the clean set give different classes to {counted(len(contradictions), 'image name')}, such "
+            f"as {contradictions[0]}. One has wrong labels, or numbers its images in another order."
+        )
     shared = np.zeros(sources, dtype=bool)
     shared[position[matched]] = True
     errors = outcomes.errors if shared.all() else outcomes.means(~outcomes.correct, shared[outcomes.source])

@@ -40,7 +40,12 @@ def assess_coverage(outcomes: Outcomes, skipped: int) -> tuple[Coverage, list[st
     kept = outcomes.required[outcomes.condition]
     label_of_source = np.full(len(outcomes.source_names), -1)
     label_of_source[outcomes.source[kept]] = outcomes.label[kept]
-    class_sizes = np.unique(label_of_source[label_of_source >= 0], return_counts=True)[1]
+    labels, class_sizes = np.unique(label_of_source[label_of_source >= 0], return_counts=True)
+    if manifest.images is None:
+        if empty := [benchmark.classes[label] for label in np.setdiff1d(range(len(benchmark.classes)), labels)]:
+            warnings.append(f"These classes have no image: {some_of(empty)}.")
+        return ("subset" if empty or skipped else "full"), warnings
+
     as_official = len(class_sizes) == len(manifest.classes) and (
         manifest.images_per_class is None or bool((class_sizes == manifest.images_per_class).all())
     )

@@ -2,7 +2,7 @@
 
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scoring import score
-from benchbench._benchmarks.table import BENCHMARKS, CLEAN, Benchmark
+from benchbench._benchmarks.table import BENCHMARKS, Benchmark
 from benchbench._errors import BenchbenchError
 from benchbench._results.folder import RunFolder
 from benchbench._results.schema import RESULT_FORMAT, BenchmarkResult, Result
@@ -12,10 +12,10 @@ class Scorebook:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._scored: dict[str, BenchmarkResult | None] = {}
-        self._clean: Outcomes | None = None
+        self._clean: dict[str, Outcomes] = {}
 
     def result_with_new_rows(self, changed: Benchmark) -> Result:
-        if changed.name == CLEAN:
+        if changed.is_clean:
             # Retention, relative mCE and the ImageNet-200 gap all rest on the clean rows.
             self._scored.clear()
         self._scored.pop(changed.name, None)
@@ -41,7 +41,7 @@ class Scorebook:
     def _score(self, benchmark: Benchmark) -> BenchmarkResult | None:
         if (file := self._folder.finished(benchmark.name)) is None:
             return None
-        outcomes = Outcomes.of(benchmark, file.table)
-        if benchmark.name == CLEAN:
-            self._clean = outcomes
-        return score(outcomes, file.header.setup, self._clean)
+        outcomes = Outcomes.of(benchmark.as_recorded(file.header.setup), file.table)
+        if benchmark.is_clean:
+            self._clean[benchmark.name] = outcomes
+        return score(outcomes, file.header.setup, self._clean.get(benchmark.clean))

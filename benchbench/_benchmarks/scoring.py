@@ -7,7 +7,7 @@ from benchbench._benchmarks.coverage import assess_coverage, incomplete_warning,
 from benchbench._benchmarks.natural_sets import add_confidence_scores, add_imagenet_200_gap
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scores import Scores, in_percent
-from benchbench._benchmarks.table import ADVERSARIAL, CLEAN, RENDITIONS
+from benchbench._benchmarks.table import ADVERSARIAL, RENDITIONS
 from benchbench._metrics.calibration import expected_calibration_error
 from benchbench._metrics.corruption import mean_rate
 from benchbench._results.schema import (
@@ -17,9 +17,10 @@ from benchbench._results.schema import (
     ConditionResult,
     Coverage,
 )
-from benchbench._text import counted
+from benchbench._text import counted, some_of
 
-# AlexNet has 56% on the clean set and 11% or more on the others. On ImageNet-A, ResNet-50 really has 0%.
+# Shares of the way from chance to 100%. AlexNet has 56% on val and 11% or more on the shifted sets.
+# On ImageNet-A, ResNet-50 really has 0%.
 _NEAR_CHANCE_CLEAN = 0.05
 _NEAR_CHANCE_SHIFTED = 0.02
 
@@ -76,10 +77,11 @@ def _add_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | None) -> N
         return
 
     top1 = scores.metrics["top1"].value
-    if top1 < (_NEAR_CHANCE_CLEAN if benchmark.name == CLEAN else _NEAR_CHANCE_SHIFTED):
+    chance = 1 / len(benchmark.shown_classes)
+    if (top1 - chance) / (1 - chance) < (_NEAR_CHANCE_CLEAN if benchmark.is_clean else _NEAR_CHANCE_SHIFTED):
+        order = "sorted wnids" if benchmark.is_imagenet else some_of(benchmark.classes, 3)
         scores.warnings.append(
-            f"Top-1 is {top1:.1%}, near chance. Likely causes: untrained weights; the wrong --arch; "
-            "the wrong "
-            "--mean and --std, or a model that also normalises inside; outputs in another class order than "
-            "sorted wnids; images in the wrong class folders."
+            f"Top-1 is {top1:.1%}, near chance ({chance:.1%}). Likely causes: untrained weights; the wrong "
+            "--arch; the wrong --mean and --std, or a model that also normalises inside; outputs in another "
+            f"class order than {order}; wrong labels, or labels in another numbering."
         )

@@ -1,7 +1,7 @@
 """The benchmarks, as one table."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from benchbench._benchmarks.geometry import (
@@ -16,13 +16,22 @@ from benchbench._manifests import Manifest, imagenet_indices, read_manifest
 from benchbench._options import Preprocess
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import BenchmarkSetup
-from benchbench._text import suggestion
+from benchbench._text import loosely, suggestion
 
 CLEAN = "imagenet"
 RENDITIONS = "imagenet-r"
 ADVERSARIAL = "imagenet-a"
+CUSTOM = "custom"
 
+_CIFAR = ("cifar10", "cifar100")
+_CIFAR_SIZE = 32
 _VAL_NAME = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
+
+
+def val_number(file_name: str) -> int | None:
+    """Which val image this is, whatever suffix or extension a copy gave its name."""
+    found = _VAL_NAME.search(file_name)
+    return int(found[1]) if found else None
 
 
 @dataclass(frozen=True)
@@ -40,6 +49,23 @@ class Benchmark:
     protocol: int
     """Raise it with any change that moves this benchmark's figures."""
     shows_val_images: bool = False
+    clean: str = CLEAN
+    """The clean set with the same classes, which its figures are compared with."""
+    own_classes: tuple[str, ...] = ()
+    """A custom set's, once its data is listed."""
+    variant: str | None = None
+
+    @property
+    def is_clean(self) -> bool:
+        return self.name == self.clean
+
+    @property
+    def is_imagenet(self) -> bool:
+        return self.clean == CLEAN
+
+    @property
+    def is_cifar(self) -> bool:
+        return self.clean in _CIFAR
 
     @property
     def manifest(self) -> Manifest:
@@ -48,12 +74,17 @@ class Benchmark:
     @property
     def classes(self) -> tuple[str, ...]:
         """What a model's outputs must stand for, in order. Labels are positions in it."""
-        return tuple(imagenet_indices())
+        return self.own_classes or read_manifest(self.clean).classes
+
+    @property
+    def shown_classes(self) -> tuple[str, ...]:
+        """Those of `classes` that the set has images of."""
+        return self.own_classes or self.manifest.classes
 
     @property
     def standard_size(self) -> int:
         """The side that the set's protocol was made for."""
-        return STANDARD_SIZE
+        return _CIFAR_SIZE if self.is_cifar else STANDARD_SIZE
 
     @property
     def conditions(self) -> list[Condition]:
@@ -71,25 +102,35 @@ class Benchmark:
         """The logits that compete, in ascending order; None when all do."""
         indices = imagenet_indices()
         classes = self.manifest.classes
-        return [indices[wnid] for wnid in classes] if len(classes) < len(indices) else None
+        return [indices[wnid] for wnid in classes] if self.is_imagenet and len(classes) < len(indices) else None
+
+    def stored_size(self, condition: Condition) -> int | None:
+        """The side that its files must have, where they are stored already framed."""
+        if condition.corruption is None:
+            return _CIFAR_SIZE if self.is_cifar else None
+        return None if self.manifest.corruptions[condition.corruption].video else self.standard_size
 
     def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
-        if condition.corruption is None:
-            return photograph_geometry(model, preprocess)
-        if self.manifest.corruptions[condition.corruption].video:
-            return video_geometry(model)
-        return PreCropped(model.input_size, model.interpolation)
+        if stored := self.stored_size(condition):
+            return PreCropped(model.input_size, model.interpolation, stored)
+        return video_geometry(model) if condition.corruption else photograph_geometry(model, preprocess)
 
     def setup(self, model: ModelInfo, preprocess: Preprocess) -> BenchmarkSetup:
-        if self.manifest.corruptions:
+        if self.manifest.corruptions or self.is_cifar:
             preprocess = "standard"
         rules = {str(self.geometry(condition, model, preprocess)) for condition in self.conditions}
         return BenchmarkSetup(
             protocol=self.protocol,
             preprocess=preprocess,
             geometry=sorted(rules),
-            standard=preprocess == "standard" and model.input_size == STANDARD_SIZE,
+            standard=preprocess == "standard" and model.input_size == self.standard_size,
+            classes=list(self.own_classes) or None,
+            variant=self.variant,
         )
+
+    def as_recorded(self, setup: BenchmarkSetup) -> "Benchmark":
+        """With what its data added, so that a run folder is scored without the data."""
+        return replace(self, own_classes=tuple(setup.classes or ()), variant=setup.variant)
 
     def source_of(self, image: str) -> str:
         """The photograph behind an image id, whatever suffix or extension a copy gave its name."""
@@ -100,23 +141,27 @@ class Benchmark:
         return f"{wnid}/{number[1] if number else PurePosixPath(file_name).stem}"
 
 
-# They run in this order: the clean set first, so that a broken model shows within minutes.
+# They run in this order: the clean sets first, so that a broken model shows within minutes.
 BENCHMARKS = {
     benchmark.name: benchmark
     for benchmark in (
         Benchmark(CLEAN, protocol=1, shows_val_images=True),
+        *(Benchmark(name, protocol=1, clean=name) for name in (*_CIFAR, CUSTOM)),
         Benchmark("imagenet-c", protocol=1, shows_val_images=True),
         Benchmark("imagenet-3dcc", protocol=1, shows_val_images=True),
         Benchmark(RENDITIONS, protocol=1),
         Benchmark(ADVERSARIAL, protocol=1),
         Benchmark("imagenet-sketch", protocol=1),
+        Benchmark("imagenet-v2", protocol=1),
+        Benchmark("imagenet-c-bar", protocol=1, shows_val_images=True),
+        *(Benchmark(f"{name}-c", protocol=1, clean=name) for name in _CIFAR),
     )
 }
 
 
 def find_benchmark(name: str) -> Benchmark:
     try:
-        return BENCHMARKS[name.lower().replace("_", "-")]
+        return {loosely(known): benchmark for known, benchmark in BENCHMARKS.items()}[loosely(name)]
     except KeyError:
         raise BenchbenchError(
             f"There is no benchmark or data set '{name}'.{suggestion(name, BENCHMARKS)} "

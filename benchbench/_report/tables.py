@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchbench._benchmarks.table import BENCHMARKS
 from benchbench._manifests import EXTRA_GROUP, read_manifest
 from benchbench._results.schema import BenchmarkResult, Breakdown, Metric, Result
 from benchbench._text import counted
@@ -41,7 +42,11 @@ def _cells(metric: Metric) -> list[str]:
 
 def _title(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
     manifest = read_manifest(name)
-    extent = f"{benchmark.images:,} of {manifest.images:,} images"
+    extent = counted(benchmark.images, "image")
+    if manifest.images:
+        extent = f"{benchmark.images:,} of {manifest.images:,} images"
+    if manifest.variants:
+        part = f" {benchmark.variant or 'of unstated variant'}{part}"
     protocol = "" if benchmark.standard else ", non-standard preprocessing"
     return f"{manifest.title}{part} ({benchmark.coverage}, {extent}{protocol})"
 
@@ -64,17 +69,21 @@ def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
         notes.append(f"No overall figures, for want of {counted(len(benchmark.missing), 'condition')}.")
     if benchmark.normaliser and benchmark.corruptions:
         notes.append(f"CE and mCE are normalised by {benchmark.normaliser}.")
-    if "mce" in benchmark.metrics and benchmark.clean is None:
-        notes.append("Add the imagenet set for retention and relative mCE.")
+    if "mean_error" in benchmark.metrics and benchmark.clean is None:
+        gains = "retention and relative mCE" if benchmark.normaliser else "retention"
+        notes.append(f"Add the {BENCHMARKS[name].clean} set for {gains}.")
+    notes += benchmark.assumptions or []
     return Table(_title(name, benchmark), ["Metric", "Value", "95% interval", "Better"], rows, notes)
 
 
 def breakdown_tables(name: str, benchmark: BenchmarkResult) -> list[Table]:
     def table(part: str, kind: str, entries: dict[str, Breakdown]) -> Table:
-        rows = [[label, *_cells(entry.error), *_cells(entry.ce)] for label, entry in entries.items()]
-        return Table(
-            _title(name, benchmark, part), [kind, "Error", "95% interval", "CE", "95% interval"], rows, []
-        )
+        rows = [
+            [label, *_cells(entry.error), *(_cells(entry.ce) if entry.ce else [])]
+            for label, entry in entries.items()
+        ]
+        columns = [kind, "Error", "95% interval", *(["CE", "95% interval"] if benchmark.normaliser else [])]
+        return Table(_title(name, benchmark, part), columns, rows, [])
 
     groups = {label: entry for label, entry in benchmark.groups.items() if label != EXTRA_GROUP}
     scored = {label: entry for label, entry in benchmark.corruptions.items() if entry.group != EXTRA_GROUP}
@@ -84,7 +93,7 @@ def breakdown_tables(name: str, benchmark: BenchmarkResult) -> list[Table]:
     tables = [
         table(" by group", "Group", groups),
         table(" by corruption", "Corruption", scored),
-        table(" extras, not in mCE", "Corruption", extra),
+        table(f" extras, not in {'mCE' if benchmark.normaliser else 'the mean error'}", "Corruption", extra),
     ]
     return [table for table in tables if table.rows]
 

@@ -44,4 +44,4 @@ def _print_table(console: Console, table: Table) -> None:
             rich_table.add_row(*row)
         console.print(rich_table)
     for note in table.notes:
-        console.print(note, style="dim", soft_wrap=True)
+        console.print(printable(note), style="dim", soft_wrap=True)

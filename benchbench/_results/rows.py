@@ -12,7 +12,7 @@ import xxhash
 from benchbench._errors import BenchbenchError, describe, log
 from benchbench._results.files import NewerFormatError, atomic_file, check_format
 from benchbench._results.record import Record
-from benchbench._results.schema import BenchmarkSetup
+from benchbench._results.schema import BenchmarkSetup, SkippedImage
 
 ROWS_FORMAT: Final = 1
 _HEADER_KEY = b"benchbench"
@@ -44,6 +44,14 @@ ROW_SCHEMA = pa.schema(
 )
 
 
+class FinishedArchive(Record):
+    """A compressed archive that was read to its end. Its rows carry its stamp."""
+
+    stamp: int
+    rows: int
+    skipped: list[SkippedImage] = []
+
+
 class RowsHeader(Record):
     """Stored in each file's metadata, so that rows never part from what made them."""
 
@@ -51,10 +59,12 @@ class RowsHeader(Record):
     model: str
     """Digest of the model's identity."""
     setup: BenchmarkSetup
+    archives: list[FinishedArchive] | None = None
 
     def same_protocol(self, other: "RowsHeader") -> bool:
         def key(header: RowsHeader) -> tuple[object, ...]:
-            return header.model, header.setup.protocol, header.setup.geometry
+            setup = header.setup
+            return header.model, setup.protocol, setup.geometry, setup.classes
 
         return key(self) == key(other)
 

@@ -55,7 +55,8 @@ class Breakdown(Record):
     """One corruption, or one group of them, over all severities."""
 
     error: Metric
-    ce: Metric
+    ce: Metric | None = None
+    """Absent where the set has no reference model."""
     group: str | None = None
 
 
@@ -77,6 +78,12 @@ class BenchmarkSetup(Record):
     """Each rule that turned files into model input."""
     standard: bool
     """False for another input size or the model's own crop, which do not compare with published figures."""
+    classes: list[str] | None = None
+    """A custom set's classes. Labels and predictions are positions in this list."""
+    variant: str | None = None
+    """Which of ImageNetV2's test sets ran; absent when nothing named it."""
+    assumptions: list[str] | None = None
+    """What nothing stated about the data, and what was taken in its place."""
     skipped: list[SkippedImage] = []
     data_checksum: str = ""
     """Of the scored files' bytes and labels, in row order. Copies of one data set share it."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from benchbench._results.files import CACHE_FOLDER, explaining_write_errors, predictions_path
-from benchbench._results.rows import RowFile, RowsHeader, join_rows, read_rows_if_sound, write_rows
+from benchbench._results.rows import FinishedArchive, RowFile, RowsHeader, join_rows, read_rows_if_sound, write_rows
 
 
 class RowStore:
@@ -23,13 +23,15 @@ class RowStore:
         self._absorbed: list[Path] = []
         self._displaced: RowFile | None = None
         self._added: list[pa.Table] = []
+        self.archives: dict[int, FinishedArchive] = {}
+        """By stamp, as far as load() has found them."""
 
     def load(self) -> pa.Table:
         """Every stored row that this model made under this protocol."""
-        tables = []
+        files = []
         if finished := read_rows_if_sound(self._predictions):
             if finished.header.same_protocol(self._header):
-                tables.append(finished.table)
+                files.append(finished)
             else:
                 self._displaced = finished
         for path in sorted(self._cache.glob("*.parquet")):
@@ -38,11 +40,13 @@ class RowStore:
                 continue
             self._absorbed.append(path)
             if file:
-                tables.append(file.table)
-        return join_rows(tables)
+                files.append(file)
+        self.archives = {item.stamp: item for file in files for item in file.header.archives or ()}
+        return join_rows([file.table for file in files])
 
-    def add(self, table: pa.Table) -> None:
-        self._absorbed.append(self._write_to_cache(self._header, table))
+    def add(self, table: pa.Table, finished: FinishedArchive | None = None) -> None:
+        header = self._header.model_copy(update={"archives": [finished] if finished else None})
+        self._absorbed.append(self._write_to_cache(header, table))
         self._added.append(table)
 
     def take_added(self) -> pa.Table:
