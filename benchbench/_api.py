@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from benchbench._errors import explaining_os_errors, log, without_repeated_warnings
 from benchbench._options import ModelOptions, Options, fill, reject_unknown, user_path
 from benchbench._report.markdown import write_report
+from benchbench._results.model_info import Inspection
 from benchbench._results.schema import Result, read_result
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ def evaluate(model: "str | os.PathLike[str] | nn.Module", data: Any = None, **op
     """Run the benchmarks on a model, write its run folder and return the result.
 
     Args:
-        model: A state dict file, a timm name, "file.py:function", or a module, which is left as it was found.
+        model: What MODEL is on the command line, or a module, which is left as it was found.
         data: A mapping from data set names to folders, such as {"imagenet-c": path}.
         **options: The flags of `benchbench eval`, with underscores: data_root, arch, mean, out and so on.
 
@@ -34,7 +35,7 @@ def load_model(model: "str | os.PathLike[str] | nn.Module", **options: Any) -> "
 
     Args:
         model: As for `evaluate`.
-        **options: arch, mean, std, interpolation, input_size, name and strict.
+        **options: The flags about the model: arch, weights, mean, std, trust, strict and so on.
     """
     from benchbench._models.load import load_classifier
 
@@ -47,6 +48,18 @@ def load_result(path: str | os.PathLike[str]) -> Result:
     """Read a run folder, or its result.json. This needs neither torch nor the model."""
     with explaining_os_errors():
         return read_result(user_path(path))
+
+
+def inspect_model(model: str, options: Options) -> Inspection:
+    from benchbench._engine.plan import list_data
+
+    with explaining_os_errors(), without_repeated_warnings():
+        # Not $BENCHBENCH_DATA alone: looking at a model should not wait for a data set to be listed.
+        has_data = options.data.data or options.data.data_root or options.data.benchmarks
+        data = list_data(options.data) if has_data else {}
+        from benchbench._engine import inspection
+
+        return inspection.inspect_model(model, data, options)
 
 
 def evaluate_all(models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options) -> list[Result]:

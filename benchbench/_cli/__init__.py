@@ -10,6 +10,7 @@ import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
 from benchbench._cli.eval import eval_command
+from benchbench._cli.inspect import inspect_command
 from benchbench._errors import BenchbenchError, explaining_os_errors, log
 from benchbench._options import invalid_option
 from benchbench._text import printable
@@ -27,6 +28,7 @@ app = App(
     default_parameter=Parameter(negative=()),
 )
 app.command(eval_command, name="eval")
+app.command(inspect_command, name="inspect")
 
 
 def _say(message: str) -> None:
@@ -36,7 +38,7 @@ def _say(message: str) -> None:
 
 class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(f"warning: {record.getMessage()}")
+        _say(f"{'warning' if record.levelno >= logging.WARNING else 'note'}: {record.getMessage()}")
 
 
 def _run(arguments: Sequence[str] | None) -> None:
@@ -62,7 +64,8 @@ def _drop_unwritable_output() -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    handler, propagated = _Warnings(), log.propagate
+    handler, propagated, level = _Warnings(), log.propagate, log.level
+    log.setLevel(logging.INFO)
     log.addHandler(handler)
     log.propagate = False
     try:
@@ -79,4 +82,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         _drop_unwritable_output()
         log.removeHandler(handler)
         log.propagate = propagated
+        log.setLevel(level)
     return 0

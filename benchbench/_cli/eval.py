@@ -22,7 +22,7 @@ def eval_command(
     """Run the benchmarks on each model and write its run folder. The same command again resumes.
 
     Args:
-        models: A state dict (.pt, .pth, .safetensors), a timm name, or file.py:function.
+        models: A checkpoint file or folder, a timm name, hf-hub:REPO, torchvision:NAME or file.py:function.
         json: Print result.json and nothing else; a list of them for several models.
     """
     if not models:

@@ -1,23 +1,20 @@
 """Evaluating several models: every check first, then the hours of work."""
 
-import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-
-from torch import nn
 
 from benchbench._data.pixels import refusing_truncated_images
 from benchbench._engine.device import check_precision, choose_device
 from benchbench._engine.plan import Data
 from benchbench._engine.run import Run
 from benchbench._errors import BenchbenchError
-from benchbench._models.load import load_classifier
+from benchbench._models.load import Model, build_model
 from benchbench._options import Options
 from benchbench._results.schema import Result
 
 
 def evaluate_models(
-    models: Sequence[str | os.PathLike[str] | nn.Module],
+    models: Sequence[Model],
     data: Data,
     options: Options,
     on_result: Callable[[Result], None],
@@ -29,7 +26,7 @@ def evaluate_models(
     check_precision(device, options.run.precision)
     with refusing_truncated_images(), ExitStack() as locks:
         runs = [
-            Run(load_classifier(model, options.model), data, device, options, alone=len(models) == 1)
+            Run(build_model(model, options.model), data, device, options, alone=len(models) == 1)
             for model in models
         ]
         if len({run.folder.path for run in runs}) < len(runs):

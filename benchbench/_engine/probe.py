@@ -18,6 +18,10 @@ class Probe:
     outputs: list[float]
     assumptions: list[str]
 
+    @property
+    def width(self) -> int:
+        return len(self.outputs) // 2
+
 
 def _images(size: int) -> Pixels:
     """Integer arithmetic, so the same everywhere. Stored runs hold outputs for these exact pixels."""

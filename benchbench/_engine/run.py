@@ -8,10 +8,9 @@ import torch
 from benchbench._benchmarks.scorebook import Scorebook
 from benchbench._engine.complete import complete_rows
 from benchbench._engine.device import describe_environment
-from benchbench._engine.plan import Data, check_data
-from benchbench._engine.probe import probe
-from benchbench._engine.runner import Runner
-from benchbench._models.classifier import Classifier
+from benchbench._engine.plan import Data
+from benchbench._engine.prepare import prepare
+from benchbench._models.built import Built
 from benchbench._models.load import announce
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
@@ -23,24 +22,21 @@ _DEFAULT_HOME = Path("reports")
 
 class Run:
     def __init__(
-        self, classifier: Classifier, data: Data, device: torch.device, options: Options, *, alone: bool
+        self, built: Built, data: Data, device: torch.device, options: Options, *, alone: bool
     ) -> None:
         """Checks that the data and the model fit. Writes nothing."""
+        prepared = prepare(built, data, device, options)
+        announce(prepared.name, prepared.info)
         self._data = data
         self._options = options
-        info = classifier.info
-        check_data(data, info, options.data)
-
-        probed = probe(Runner(classifier, device, options.run.precision))
-        announce(classifier.name, probed.assumptions, options.model)
-        self._runner = probed.runner
+        self._runners = prepared.runners
         record = RunRecord(
             format=RUN_FORMAT,
-            name=classifier.name,
-            model=info.model_copy(update={"assumptions": info.assumptions + probed.assumptions}),
+            name=prepared.name,
+            model=prepared.info,
             precision=options.run.precision,
-            probe=probed.outputs,
-            environments=[describe_environment(device)],
+            probe=prepared.probe.outputs,
+            environments=[describe_environment(prepared.probe.runner.device)],
         )
         out = options.run.out
         self.folder = RunFolder(out if out and alone else (out or _DEFAULT_HOME) / record.folder_name, record)
@@ -48,6 +44,6 @@ class Run:
     def results(self) -> Iterator[Result]:
         """Writes and yields the result after each benchmark. The folder must be locked and claimed."""
         scorebook = Scorebook(self.folder)
-        for benchmark in self._data:
-            complete_rows(self._runner, benchmark, self._data, self.folder, self._options)
+        for benchmark, runner in self._runners.items():
+            complete_rows(runner, benchmark, self._data, self.folder, self._options)
             yield write_result(scorebook.result_with_new_rows(benchmark), self.folder.path)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -10,8 +11,8 @@ from torch import Tensor
 from benchbench._data.pixels import Pixels
 from benchbench._engine.borrow import borrowed
 from benchbench._engine.device import arithmetic
+from benchbench._engine.heads import ABSENT
 from benchbench._errors import BenchbenchError, describe
-from benchbench._manifests import imagenet_indices
 from benchbench._models.classifier import Classifier
 from benchbench._options import Precision
 
@@ -27,6 +28,8 @@ class Runner:
     precision: Precision
     layout: torch.memory_format = torch.channels_last
     gives_probabilities: bool = False
+    columns: tuple[int, ...] | None = None
+    """The output for each of a benchmark's classes. None takes the outputs as they are."""
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -34,7 +37,7 @@ class Runner:
             yield
 
     def logits(self, pixels: Pixels) -> Tensor:
-        """N x H x W x RGB bytes to N x 1000 float32. Call it inside active()."""
+        """N x H x W x RGB bytes to N x classes float32. Call it inside active()."""
         try:
             batch = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)
             # A tensor, because CUDA divides by a plain number through its reciprocal, which rounds otherwise.
@@ -53,11 +56,17 @@ class Runner:
             ) from error
         logits = self._as_class_scores(output, len(pixels)).float()
         if self.gives_probabilities:
-            return logits.masked_fill(logits == 0, torch.finfo(torch.float32).tiny).log()
-        return logits
+            logits = logits.masked_fill(logits == 0, torch.finfo(torch.float32).tiny).log()
+        if self.columns is None:
+            return logits
+        return logits[:, self._columns].masked_fill(self._columns == ABSENT, -torch.inf)
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        return torch.tensor(self.columns, device=self.device)
 
     def _as_class_scores(self, output: object, images: int) -> Tensor:
-        name, classes = self.classifier.name, len(imagenet_indices())
+        name = self.classifier.name
         output = (
             output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
         )
@@ -70,17 +79,10 @@ class Runner:
         scores = output[None] if images == 1 and output.dim() == 1 else output
         if scores.dim() < 2 or len(scores) != images or scores.numel() != images * scores.shape[1]:
             raise BenchbenchError(
-                f"{name} returns shape {list(output.shape)} for {images} images, not [{images}, {classes}]. "
+                f"{name} returns shape {list(output.shape)} for {images} images, not [{images}, classes]. "
                 "Check that it has its classifier head."
             )
-        if scores.shape[1] != classes:
-            raise BenchbenchError(
-                f"The head of {name} has {scores.shape[1]:,} outputs, and these benchmarks need ImageNet's "
-                f"{classes:,} classes (R and A are masked from them). "
-                "Use a model with that head, or wrap this "
-                "one to return those classes in sorted wnid order."
-            )
-        return scores.reshape(images, classes)
+        return scores.flatten(1)
 
 
 def invalid_logits(name: str, where: str, precision: Precision) -> BenchbenchError:

@@ -52,7 +52,9 @@ class Built:
     assumptions: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def changed(self, *, assumptions: Sequence[str] = (), notes: Sequence[str] = (), **fields: Any) -> "Built":
+    def changed(
+        self, *, assumptions: Sequence[str] = (), notes: Sequence[str] = (), **fields: Any
+    ) -> "Built":
         """With its twins changed alike. Assumptions and notes are added to those it has."""
 
         def alike(build: Callable[[], Built]) -> Callable[[], Built]:

@@ -58,7 +58,9 @@ def classifier_of(built: Built, options: ModelOptions, sha256: str | None = None
             "Set --arch to change it.",
         )
     if built.hints.normalises_inside and any(values[key] != value for key, value in UNCHANGED.items()):
-        assumed.append("Assumed that pixels are to be normalised before the network, though it has a normaliser too.")
+        assumed.append(
+            "Assumed that pixels are to be normalised before the network, though it has a normaliser too."
+        )
     names = built.class_names
     info = ModelInfo(
         arch=built.arch,

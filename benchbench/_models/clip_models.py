@@ -80,7 +80,9 @@ def _create(open_clip: Any, name: str, file: Path, device: str) -> Any:
 
 def _fitting(open_clip: Any, state: State, file: Path) -> Iterator[str]:
     """Among the configs that build without a download. A few sizes rule out nearly all of them."""
-    words = next((tensor.shape for key, tensor in state.items() if key.endswith("token_embedding.weight")), None)
+    words = next(
+        (tensor.shape for key, tensor in state.items() if key.endswith("token_embedding.weight")), None
+    )
     patches = state.get("visual.conv1.weight", torch.empty(0)).shape
     tokens = state.get("visual.positional_embedding", torch.empty(0)).shape[0]
     for name in open_clip.list_models():
@@ -101,7 +103,9 @@ def _fitting(open_clip: Any, state: State, file: Path) -> Iterator[str]:
             continue
 
 
-def _build(open_clip: Any, name: str, names: list[str], state: State, file: Path, by: Identification) -> Built:
+def _build(
+    open_clip: Any, name: str, names: list[str], state: State, file: Path, by: Identification
+) -> Built:
     clip = _create(open_clip, name, file, "cpu")
     arch = f"{PREFIX}{type(clip).__name__ if by == 'metadata' else name}"
     if found := differences_from(clip, state):

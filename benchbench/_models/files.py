@@ -1,6 +1,5 @@
 """Opening a checkpoint file or folder, whichever kind it is."""
 
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -39,7 +38,8 @@ def from_folder(folder: Path, options: ModelOptions) -> Built:
     found = [file for file in files if file.name.endswith(".index.json")] or [
         file
         for file in files
-        if file.suffix in SUFFIXES and not ((shard := SHARD_NAME.fullmatch(file.name)) and int(shard["part"]) > 1)
+        if file.suffix in SUFFIXES
+        and not ((shard := SHARD_NAME.fullmatch(file.name)) and int(shard["part"]) > 1)
     ]
     if len(found) != 1:
         held = f"several checkpoints ({some_of(file.name for file in found)})" if found else "no checkpoint"
@@ -84,13 +84,17 @@ def from_file(file: Path, options: ModelOptions, *, alone: bool = False) -> Buil
 
 def refuse_choices(options: ModelOptions, subject: str) -> None:
     if options.arch:
-        raise BenchbenchError(f"--arch is for state dict files. {subject} has its own architecture. Leave it out.")
+        raise BenchbenchError(
+            f"--arch is for state dict files. {subject} has its own architecture. Leave it out."
+        )
     if options.weights == "ema" or options.entry:
         raise BenchbenchError(f"{subject} has one set of weights. Leave --weights and --entry out.")
 
 
 def _with_origin(built: Built, file_format: str, files: list[Path]) -> Built:
-    return built.changed(origin=replace(built.origin, file_format=str(file_format), file_sha256=file_digest(files)))
+    return built.changed(
+        origin=replace(built.origin, file_format=str(file_format), file_sha256=file_digest(files))
+    )
 
 
 def _timm_arguments(file: Path, content: Any) -> Recorded | None:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from timm.data import ImageNetInfo
+from timm.data.imagenet_info import ImageNetInfo
 
 from benchbench._benchmarks.table import BENCHMARKS
 from benchbench._class_lists import read_class_list

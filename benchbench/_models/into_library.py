@@ -1,6 +1,5 @@
 """Saved weights in a network of timm or torchvision."""
 
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -105,12 +104,10 @@ def _hints(found: Fit, match: Match, recorded: Recorded) -> Hints:
         if found.signature.pins_size or "input_size" in stated:
             stated["input_size"] = size
     others = [other for fit in match.fits for other in fit.architecture.released_normalisations()]
-    return replace(Hints(stated | (found.reading.normalisation or {}), usual), other_normalisations=others)
+    return Hints(stated | (found.reading.normalisation or {}), usual, others)
 
 
 def _usual_for(architecture: Architecture, default_tag: dict[str, Any]) -> dict[str, Any]:
-    usual = {key: default_tag[key] for key in ("mean", "std", "input_size") if key in default_tag}
     filters = {config.get("interpolation") for config in architecture.released_preprocessing()}
-    if filters == {default_tag.get("interpolation")} - {None}:
-        usual |= {key: default_tag[key] for key in ("interpolation",) if key in default_tag}
-    return usual
+    keys = ["mean", "std", "input_size", *(["interpolation"] if len(filters) == 1 else [])]
+    return {key: default_tag[key] for key in keys if key in default_tag}

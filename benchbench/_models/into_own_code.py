@@ -13,7 +13,6 @@ from benchbench._models.checkpoint.keys import BOOKKEEPING, State, normalisation
 from benchbench._models.checkpoint.metadata import Recorded
 from benchbench._models.checkpoint.readings import Reading, readings_of
 from benchbench._models.identify.differences import Differences
-from benchbench._models.preprocessing import Hints
 from benchbench._models.strict_loading import differences_from, load_strictly
 
 
@@ -67,6 +66,8 @@ def _readings(network: nn.Module, state: State, file: Path) -> Iterator[Reading]
         if reading.normalisation:
             for pair in normalisations(own):
                 saved = next(iter(normalisations(state)))
-                kept |= {key: state[other].reshape(own[key].shape) for key, other in zip(pair, saved, strict=True)}
+                kept |= {
+                    key: state[other].reshape(own[key].shape) for key, other in zip(pair, saved, strict=True)
+                }
         renamed = {own_key.get(key, key): tensor for key, tensor in reading.state.items()}
         yield replace(reading, state=renamed | kept)

@@ -79,7 +79,9 @@ def _from_path_or_timm(spec: str, options: ModelOptions, *, may_be_name: bool) -
     if path.is_file():
         return files.from_file(path, options)
     # A folder called resnet18 may well be an earlier run's --out.
-    is_model_folder = bool(spec) and path.is_dir() and any(file.suffix in files.SUFFIXES for file in path.iterdir())
+    is_model_folder = (
+        bool(spec) and path.is_dir() and any(file.suffix in files.SUFFIXES for file in path.iterdir())
+    )
     if may_be_name and timm.is_model(spec) and path.suffix not in files.SUFFIXES and not is_model_folder:
         files.refuse_choices(options, spec)
         return released.from_timm(spec, options)

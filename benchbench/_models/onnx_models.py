@@ -16,7 +16,11 @@ from benchbench._models.fixed_batch import in_batches_of
 from benchbench._models.preprocessing import BYTES, Hints
 from benchbench._options import ModelOptions
 
-_INPUT_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16, "tensor(double)": torch.float64}
+_INPUT_TYPES = {
+    "tensor(float)": torch.float32,
+    "tensor(float16)": torch.float16,
+    "tensor(double)": torch.float64,
+}
 _ERRORS_ONLY = 4
 _USUAL_SIZE = 224
 
@@ -26,7 +30,11 @@ class _Session(nn.Module):
         super().__init__()
         self._session = session
         inputs = session.get_inputs()
-        shape = [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape] if inputs else []
+        shape = (
+            [side if isinstance(side, int) and side > 0 else None for side in inputs[0].shape]
+            if inputs
+            else []
+        )
         self.channels_last = len(shape) == 4 and shape[1] != 3 and shape[3] == 3
         sides = shape[1:3] if self.channels_last else shape[2:]
         if len(inputs) != 1 or len(shape) != 4 or sides[0] != sides[1] or inputs[0].type not in _INPUT_TYPES:
@@ -85,7 +93,9 @@ def _side_files(model: Any, file: Path) -> list[Path]:
     names = {entry.value for tensor in tensors for entry in tensor.external_data if entry.key == "location"}
     for name in names:
         if Path(name).is_absolute() or ".." in Path(name).parts or not (file.parent / name).is_file():
-            raise BenchbenchError(f"{file} keeps its weights in {name}, which is not beside it. Put it there.")
+            raise BenchbenchError(
+                f"{file} keeps its weights in {name}, which is not beside it. Put it there."
+            )
     return [file.parent / name for name in sorted(names)]
 
 

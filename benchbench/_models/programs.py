@@ -1,6 +1,7 @@
 """Files that carry their own code: TorchScript, torch.export's .pt2 and whole pickled modules."""
 
 import hashlib
+import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -72,8 +73,6 @@ def _is_torchs(file: Path) -> bool:
 
 
 def _unpickle_trusted(stream: Any, *, is_torchs: bool) -> Any:
-    import pickle
-
     return torch.load(stream, map_location="cpu", weights_only=False) if is_torchs else pickle.load(stream)
 
 
@@ -110,9 +109,14 @@ class _Exported(nn.Module):
         _refuse_training_mode(program, file)
         inputs = [node for node in program.graph.nodes if node.name in program.graph_signature.user_inputs]
         shapes = [list(node.meta["val"].shape) for node in inputs]
-        if len(shapes) != 1 or len(shapes[0]) != 4 or str(shapes[0][2]) != str(shapes[0][3]) and _fixed(shapes[0][2]):
+        if (
+            len(shapes) != 1
+            or len(shapes[0]) != 4
+            or (str(shapes[0][2]) != str(shapes[0][3]) and _fixed(shapes[0][2]))
+        ):
             raise BenchbenchError(f"{file} takes {shapes}, not one N x 3 x S x S batch. Export it for that.")
         self.batch, self.size = _fixed(shapes[0][0]), _fixed(shapes[0][2])
+        self.images_per_pass = self.batch or 2
         self.graph = program.module()
 
     def train(self, mode: bool = True) -> Self:

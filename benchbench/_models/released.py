@@ -14,7 +14,7 @@ from benchbench._models.built import Built
 from benchbench._models.checkpoint.metadata import Recorded, names_in_order
 from benchbench._models.checkpoint.readings import readings_of
 from benchbench._models.identify.architecture import TORCHVISION, Architecture
-from benchbench._models.identify.library_weights import timm_tags, torchvision_weights
+from benchbench._models.identify.library_weights import timm_tags, torchvision_tags, torchvision_weights
 from benchbench._models.into_library import into_library
 from benchbench._models.preprocessing import Hints, from_timm_config
 from benchbench._options import ModelOptions
@@ -57,7 +57,7 @@ def from_torchvision(text: str, options: ModelOptions) -> Built:
         raise _unreachable(name, weights.url, error) from error
     file = Path(weights.url.rpartition("/")[2])
     built = into_library(readings_of(state, file), Recorded(), file, replace(options, arch=name))
-    is_open = not architecture.tag and len(type(weights)) > 1
+    is_open = not architecture.tag and len(torchvision_tags(architecture.name)) > 1
     assumption = f"Assumed torchvision's default weights, {name}. Write @WEIGHTS to choose others."
     return built.changed(name=name, assumptions=[assumption] if is_open else [])
 
@@ -67,7 +67,11 @@ def from_hub(text: re.Match[str], options: ModelOptions) -> Built:
 
     def fetch(*patterns: str) -> Path:
         try:
-            return Path(snapshot_download(text["repository"], revision=text["revision"], allow_patterns=list(patterns)))
+            return Path(
+                snapshot_download(
+                    text["repository"], revision=text["revision"], allow_patterns=list(patterns)
+                )
+            )
         except Exception as error:
             raise BenchbenchError(
                 f"Cannot get {text[0]} ({describe(error, 200)}). Check the name, your access to it and the "

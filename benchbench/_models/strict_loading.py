@@ -31,7 +31,9 @@ def load_strictly(network: nn.Module, state: State, file: Path, arch: str) -> No
     try:
         network.load_state_dict(complete, strict=True)
     except RuntimeError as error:
-        raise BenchbenchError(f"{file} does not load into {arch} ({describe(error)}). Check --arch.") from error
+        raise BenchbenchError(
+            f"{file} does not load into {arch} ({describe(error)}). Check --arch."
+        ) from error
 
 
 def _value(key: str, saved: Tensor | None, own: object, file: Path) -> object:
@@ -39,7 +41,9 @@ def _value(key: str, saved: Tensor | None, own: object, file: Path) -> object:
         return own
     if nn.parameter.is_lazy(own):
         return saved
-    same_kind = saved.is_floating_point() == own.is_floating_point() and saved.is_complex() == own.is_complex()
+    same_kind = (
+        saved.is_floating_point() == own.is_floating_point() and saved.is_complex() == own.is_complex()
+    )
     if SPARE_KEY.fullmatch(key) and (saved.dtype != own.dtype or saved.shape != own.shape):
         return own
     if not same_kind:

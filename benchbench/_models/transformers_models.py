@@ -23,7 +23,14 @@ from benchbench._text import some_of
 _PROCESSOR = "preprocessor_config.json"
 # Pillow's numbers for its filters.
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")
-_NO_PART_OF_THE_FUNCTION = ("transformers_version", "_name_or_path", "id2label", "label2id", "dtype", "torch_dtype")
+_NO_PART_OF_THE_FUNCTION = (
+    "transformers_version",
+    "_name_or_path",
+    "id2label",
+    "label2id",
+    "dtype",
+    "torch_dtype",
+)
 _CONVNEXT_SQUASHES_FROM = 384
 
 
@@ -41,7 +48,11 @@ class _Logits(nn.Module):
 def from_folder(file: Path, weights: list[Path], config: dict[str, Any], options: ModelOptions) -> Built:
     folder = file.parent
     transformers = import_extra("transformers", "transformers", folder)
-    if config.get("auto_map") and not options.trust and str(config["model_type"]) not in transformers.CONFIG_MAPPING:
+    if (
+        config.get("auto_map")
+        and not options.trust
+        and str(config["model_type"]) not in transformers.CONFIG_MAPPING
+    ):
         raise BenchbenchError(
             f"{folder} brings its own modelling code. If you trust where it came from, add --trust."
         )
@@ -107,7 +118,9 @@ def _load(transformers: Any, file: Path, config: dict[str, Any], options: ModelO
             "Train a head on it first."
         )
     problems = {
-        "of another shape": sorted(str(key[0] if isinstance(key, tuple) else key) for key in report["mismatched_keys"]),
+        "of another shape": sorted(
+            str(key[0] if isinstance(key, tuple) else key) for key in report["mismatched_keys"]
+        ),
         "missing": missing,
         "unexpected": sorted(key for key in report["unexpected_keys"] if ".pooler." not in key),
     }
@@ -153,7 +166,14 @@ def _own_crop(processor: Any, side: int) -> dict[str, Any]:
     size = dict(getattr(processor, "size", None) or {})
     if share := getattr(processor, "crop_pct", None):
         squashes = side >= _CONVNEXT_SQUASHES_FROM and type(processor).__name__.startswith("ConvNext")
-        return {"crop_pct": 1.0, "crop_mode": "squash"} if squashes else {"crop_pct": share, "crop_mode": "center"}
+        return (
+            {"crop_pct": 1.0, "crop_mode": "squash"}
+            if squashes
+            else {"crop_pct": share, "crop_mode": "center"}
+        )
     if resized := size.get("shortest_edge") or size.get("height"):
-        return {"crop_pct": crop_share(side, resized), "crop_mode": "squash" if size.get("height") else "center"}
+        return {
+            "crop_pct": crop_share(side, resized),
+            "crop_mode": "squash" if size.get("height") else "center",
+        }
     return {}

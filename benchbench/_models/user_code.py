@@ -44,7 +44,9 @@ def from_module(network: nn.Module) -> Built:
     values = from_timm_config(config)
     tree = _ADDRESS.sub("", repr(network))
     inside = bool(normalisations({**dict(network.named_buffers()), **dict(network.named_parameters())}))
-    hints = Hints(usual=values | (UNCHANGED if inside else {}), other_normalisations=[BYTES], normalises_inside=inside)
+    hints = Hints(
+        usual=values | (UNCHANGED if inside else {}), other_normalisations=[BYTES], normalises_inside=inside
+    )
     return Built(
         network,
         arch,

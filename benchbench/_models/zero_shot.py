@@ -47,7 +47,10 @@ class ZeroShot(nn.Module):
         described = dict(zip(imagenet_indices(), IMAGENET_CLASSNAMES, strict=True))
         names = [described.get(name, name.replace("_", " ")) for name in self._classes]
         return [
-            [template.format(name) if isinstance(template, str) else template(name) for template in OPENAI_IMAGENET_TEMPLATES]
+            [
+                template.format(name) if isinstance(template, str) else template(name)
+                for template in OPENAI_IMAGENET_TEMPLATES
+            ]
             for name in names
         ]
 
@@ -56,7 +59,9 @@ class ZeroShot(nn.Module):
         prompts = self._prompts()
         if device.type != "cpu" or len(prompts) < _WORTH_KEEPING:
             return self._new_head(prompts, device)
-        key = hashlib.sha256(json.dumps([weights_digest(self.clip), self._code, prompts]).encode()).hexdigest()
+        key = hashlib.sha256(
+            json.dumps([weights_digest(self.clip), self._code, prompts]).encode()
+        ).hexdigest()
         file = Path(torch.hub.get_dir(), "benchbench", f"zero-shot-1-{key[:32]}.safetensors")
         with suppress(OSError, safetensors.SafetensorError, KeyError):
             return safetensors.torch.load(file.read_bytes())["head"]
@@ -68,7 +73,9 @@ class ZeroShot(nn.Module):
         return head
 
     def _new_head(self, prompts: list[list[str]], device: torch.device) -> Tensor:
-        means = [normalize(self._encode(self._tokenizer(texts).to(device)), dim=-1).mean(0) for texts in prompts]
+        means = [
+            normalize(self._encode(self._tokenizer(texts).to(device)), dim=-1).mean(0) for texts in prompts
+        ]
         return normalize(torch.stack(means), dim=-1)
 
     def _encode(self, tokens: Tensor) -> Any:
@@ -77,6 +84,9 @@ class ZeroShot(nn.Module):
             return clip.encode_text(tokens)
         # Under a causal mask the padding after the last token changes nothing, and it is most of the work.
         used = int(tokens.argmax(1).max()) + 1
-        shorter = {"positional_embedding": clip.positional_embedding[:used], "attn_mask": clip.attn_mask[:used, :used]}
+        shorter = {
+            "positional_embedding": clip.positional_embedding[:used],
+            "attn_mask": clip.attn_mask[:used, :used],
+        }
         output = torch.func.functional_call(clip, shorter, kwargs={"text": tokens[:, :used]})
         return output["text_features"] if isinstance(output, dict) else output[1]

@@ -24,7 +24,7 @@ class ModelInfo(Record):
     entry: str | None = None
     """Where in the checkpoint the weights were."""
     identified_by: Identification | None = None
-    """The user named the architecture, the file is a program, its metadata names it, or only its shapes tell."""
+    """Whether the user named the architecture, the file is a program, or its metadata or shapes tell."""
     candidates: list[str] | None = None
     """Every architecture that the weights fit, when there are several."""
     parameters: int
@@ -49,3 +49,13 @@ class ModelInfo(Record):
         if other := self.other_weights:
             return f"{ran} The file also has {names[other]} weights: --weights {other} runs those."
         return ran
+
+
+class Inspection(ModelInfo):
+    """What `benchbench inspect --json` prints."""
+
+    name: str
+    outputs: int | None
+    """None for a zero-shot model, which takes each benchmark's classes."""
+    gmacs: float | None
+    """Billions of multiply-accumulates per image, in convolutions and matrix products."""

@@ -55,7 +55,9 @@ def find_entries(content: Any) -> list[Entry]:
     entries = list(_walk(content, (), set()))
     if isinstance(content, dict):
         # Lightning's averaging and mmengine both put the average where the raw weights usually are.
-        mmengine = "meta" in content and any("steps" in item.state for item in entries if item.name == "ema_state_dict")
+        mmengine = "meta" in content and any(
+            "steps" in item.state for item in entries if item.name == "ema_state_dict"
+        )
         raw = "ema_state_dict" if mmengine else "current_model_state"
         if any(entry.name == raw for entry in entries):
             swapped: dict[str, Weights] = {raw: "raw", "state_dict": "ema"}
@@ -165,6 +167,5 @@ def _named(entries: list[Entry], name: str, file: Path) -> Entry:
             if len(inner.state) > len(shared):
                 return inner
     names = some_of(entry.name for entry in entries if entry.name)
-    raise BenchbenchError(
-        f"{file} has no weights under '{name}'. Give --entry a prefix of its keys{names and f', or one of {names}'}."
-    )
+    others = f", or one of {names}" if names else ""
+    raise BenchbenchError(f"{file} has no weights under '{name}'. Give --entry a prefix of its keys{others}.")

@@ -1,9 +1,9 @@
 """What wrappers and training code add to a network's keys."""
 
 import math
-import os
 import re
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor
@@ -24,7 +24,8 @@ _MEAN = re.compile(r"(?P<stem>(.*[._])?)(?<!running_)(?P<word>mean|mu)", re.DOTA
 def unwrapped(keys: Iterable[str]) -> dict[str, str]:
     """Each key without wrapper segments, and without the prefix that all of them share."""
     paths = {key: [part for part in key.split(".") if part not in _WRAPPERS] for key in keys}
-    shared = len(os.path.commonprefix([path[:-1] for path in paths.values()]))
+    columns = zip(*(path[:-1] for path in paths.values()), strict=False)
+    shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
     originals: dict[str, str] = {}
     for key, path in paths.items():
         if (first := originals.setdefault(".".join(path[shared:]), key)) != key:
@@ -56,7 +57,9 @@ def normalisations(values: Mapping[str, Any]) -> dict[tuple[str, str], Normalisa
 def unit_channels(value: Any, name: str) -> tuple[float, ...] | None:
     """A mean or a std that is recorded without the other."""
     channels = _channels(value)
-    is_valid = channels and max(channels) <= 1 and (min(channels) > 0 or (name == "mean" and min(channels) == 0))
+    is_valid = (
+        channels and max(channels) <= 1 and (min(channels) > 0 or (name == "mean" and min(channels) == 0))
+    )
     return tuple(channels) if channels and is_valid else None
 
 

@@ -41,7 +41,11 @@ _LAYOUTS = (
             (r"dwconv\.dwconv", "dwconv"),
         ),
     ),
-    Layout("official PiT", r"pools\.0\.conv\.weight", ((r"^pools\.(\d)\.", _counted("transformers.{}.pool.", 1)),)),
+    Layout(
+        "official PiT",
+        r"pools\.0\.conv\.weight",
+        ((r"^pools\.(\d)\.", _counted("transformers.{}.pool.", 1)),),
+    ),
     Layout(
         "official ConvNeXt",
         r"stages\.0\.0\.pwconv1\.weight",
@@ -74,7 +78,9 @@ _LAYOUTS = (
 
 def translated(state: State) -> tuple[State, Layout] | None:
     """None for keys in no known layout."""
-    if {"head.0.running_var", "head.0.running_mean", "head.1.weight", "head.1.bias", "cls_token"} <= set(state):
+    if {"head.0.running_var", "head.0.running_mean", "head.1.weight", "head.1.bias", "cls_token"} <= set(
+        state
+    ):
         return _fold_linear_probe(state)
     for layout in _LAYOUTS:
         if any(re.fullmatch(layout.marker, key) for key in state):

@@ -63,12 +63,16 @@ def read_conventional(content: Any) -> Recorded:
     options = {
         "input_size": {square_side(value) for path, value in found.items() if path[-1] in _SIZE_KEYS},
         "interpolation": {
-            value for path, value in found.items() if path[-1] == "interpolation" and value in get_args(Interpolation)
+            value
+            for path, value in found.items()
+            if path[-1] == "interpolation" and value in get_args(Interpolation)
         },
         "crop_pct": {
             float(value)
             for path, value in found.items()
-            if path[-1] in ("crop_pct", "eval_crop_ratio") and isinstance(value, int | float) and 0 < value < 2
+            if path[-1] in ("crop_pct", "eval_crop_ratio")
+            and isinstance(value, int | float)
+            and 0 < value < 2
         },
     }
     for key, values in options.items():

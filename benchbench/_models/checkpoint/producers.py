@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchbench._errors import BenchbenchError
 from benchbench._models.checkpoint.keys import unit_channels
 from benchbench._models.checkpoint.metadata import Recorded, read_conventional, settings, square_side
 from benchbench._models.preprocessing import HALVES, IMAGENET, crop_share
@@ -91,12 +90,18 @@ def _deit_and_its_heirs(found: Recorded, arguments: dict[str, Any]) -> Recorded:
 
 def _swin(found: Recorded, config: dict[str, Any]) -> Recorded:
     values = settings(config)
-    crop = _centre_crop(0.875) if values.get(("test", "crop"), True) else {"crop_pct": 1.0, "crop_mode": "squash"}
+    crop = (
+        _centre_crop(0.875)
+        if values.get(("test", "crop"), True)
+        else {"crop_pct": 1.0, "crop_mode": "squash"}
+    )
     found = replace(found, stated={**found.stated, **crop}, usual=IMAGENET)
     if values.get(("model", "type")) != "swinv2":
         return found
     # V2's windows leave no trace in its weights.
-    arguments = {key: values.get(("model", "swinv2", key)) for key in ("window_size", "pretrained_window_sizes")}
+    arguments = {
+        key: values.get(("model", "swinv2", key)) for key in ("window_size", "pretrained_window_sizes")
+    }
     return replace(found, arguments=arguments, family="swinv2_")
 
 

@@ -34,7 +34,7 @@ _UNPACK = "Unpack it, and name the checkpoint inside"
 _CONVERT = "Convert the model to PyTorch or ONNX"
 _NOT_WEIGHTS = {
     rb"version https://git-lfs": "is a Git LFS pointer, not the weights. Fetch them with git lfs pull",
-    rb"/annex/objects/|\.git/annex/": "is a git-annex pointer, not the weights. Fetch them with git annex get",
+    rb"/annex/objects/|\.git/annex/": "is a git-annex pointer, not the weights. Run git annex get",
     rb"(?i)<(!doctype|html|head|\?xml|!--|script|meta)": (
         "is a web page, not the weights. Download the file itself, which may need a login or a direct link"
     ),
@@ -93,7 +93,9 @@ def _kind_of_zip(path: Path) -> Kind:
         records = archive.infolist()
     if len(records) > limits.TENSORS:
         raise limits.PastLimit(f"has over {limits.TENSORS:,} records")
-    if sum(item.file_size for item in records) > max(limits.FREE_BYTES, limits.INFLATION * path.stat().st_size):
+    if sum(item.file_size for item in records) > max(
+        limits.FREE_BYTES, limits.INFLATION * path.stat().st_size
+    ):
         raise limits.PastLimit(f"unpacks to over {limits.INFLATION} times its size")
     names = {item.filename.rpartition("/")[2] for item in records}
     if "constants.pkl" in names:

@@ -31,7 +31,9 @@ def shards_of(file: Path, kind: Kind) -> list[Path]:
 def _weight_map(index: Path) -> dict[str, str]:
     names = read_json(index)["weight_map"]
     is_map = isinstance(names, dict) and names
-    if not (is_map and all(isinstance(name, str) and re.fullmatch(r"[^/\\\0]+", name) for name in names.values())):
+    if not (
+        is_map and all(isinstance(name, str) and re.fullmatch(r"[^/\\\0]+", name) for name in names.values())
+    ):
         raise BenchbenchError(f"The weight_map in {index} does not name files beside it. Download it again.")
     return dict(names)
 

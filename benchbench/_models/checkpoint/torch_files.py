@@ -46,7 +46,9 @@ def _dtype_of(storage_type: Foreign) -> torch.dtype:
 
 def _tensor(storage: _Storage, offset: int, size: Any, stride: Any, *_: Any) -> Tensor:
     values = storage.content.view(storage.dtype)
-    size, stride = (part.arguments[0] if isinstance(part, Foreign) else part for part in (size, stride))
+    size, stride = (
+        part.arguments[0] if isinstance(part, Foreign) and part.arguments else part for part in (size, stride)
+    )
     # With a stride of 0, four bytes can claim any shape.
     if math.prod(size) > max(len(values), 2**24):
         raise ValueError("a tensor is larger than its data")
@@ -202,4 +204,6 @@ def read_tar(archive: tarfile.TarFile, file_size: int) -> Any:
         (axes,) = struct.unpack("<B7x", tensor_part.read(8))
         *sides, offset = struct.unpack(f"<{2 * axes + 1}q", tensor_part.read(16 * axes + 8))
         objects[int(key)] = _tensor(objects[int(storage)], offset, sides[:axes], sides[axes:])
-    return unpickle(pickle_part, _TENSORS, lambda pid: pid[0] if isinstance(pid, tuple) else objects[int(pid)])
+    return unpickle(
+        pickle_part, _TENSORS, lambda pid: pid[0] if isinstance(pid, tuple) else objects[int(pid)]
+    )

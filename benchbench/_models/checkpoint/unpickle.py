@@ -94,7 +94,8 @@ class _InertUnpickler(pickle._Unpickler):
             pickle.FROZENSET: own._frozenset,
             pickle.BYTEARRAY8: own._bytearray,
         }
-        self.dispatch = _Counted(pickle._Unpickler.dispatch | {code[0]: run for code, run in replaced.items()})  # type: ignore[misc]
+        table = pickle._Unpickler.dispatch | {code[0]: run for code, run in replaced.items()}
+        self.dispatch = _Counted(table)  # type: ignore[misc]
 
     def find_class(self, module: str, name: str) -> Foreign:
         return Foreign(f"{module}.{name}")

@@ -14,7 +14,12 @@ from torch import nn
 
 from benchbench._errors import BenchbenchError
 from benchbench._models.identify.blank import without_random_weights
-from benchbench._models.identify.library_weights import timm_config, timm_tags, torchvision_config, torchvision_tags
+from benchbench._models.identify.library_weights import (
+    timm_config,
+    timm_tags,
+    torchvision_config,
+    torchvision_tags,
+)
 from benchbench._models.preprocessing import Normalisation
 from benchbench._text import suggestion
 
@@ -93,7 +98,9 @@ class Architecture:
         return [replace(self, tag=tag).preprocessing() for tag in tags(self.name)]
 
     def released_normalisations(self) -> list[Normalisation]:
-        return [{key: tuple(config[key]) for key in ("mean", "std")} for config in self.released_preprocessing()]
+        return [
+            {key: tuple(config[key]) for key in ("mean", "std")} for config in self.released_preprocessing()
+        ]
 
     def without_unknown_tag(self) -> "Architecture":
         tags = timm_tags if self.library == "timm" else torchvision_tags
@@ -119,9 +126,12 @@ class Architecture:
         with without_random_weights(), warnings.catch_warnings(action="ignore"):
             if self.library == "timm":
                 name = f"{self.name}.{self.tag}" if self.tag else self.name
-                network = timm.create_model(name, **arguments | ({"img_size": size} if size else {}))
+                arguments |= {"img_size": size} if size else {}
+                network = timm.create_model(name, **arguments)
             else:
-                network = torchvision.models.get_model(self.name, **self._torchvision_arguments(size) | arguments)
+                network = torchvision.models.get_model(
+                    self.name, **self._torchvision_arguments(size) | arguments
+                )
         if caffe_style:
             _stride_first(network)
         return network

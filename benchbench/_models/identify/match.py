@@ -118,7 +118,9 @@ def _hidden_variants(usual: Fit) -> Iterator[Fit]:
     """Common networks that no library names, and whose difference leaves no trace in the weights."""
     architecture, keys = usual.architecture, usual.reading.state
     variants: list[dict[str, object]] = []
-    if architecture.library == "timm" and re.match(r"(vit|deit)_(tiny|small|base|large)_patch", architecture.name):
+    if architecture.library == "timm" and re.match(
+        r"(vit|deit)_(tiny|small|base|large)_patch", architecture.name
+    ):
         if "_small_" in architecture.name:
             variants.append({"num_heads": 12})
         if "norm.weight" in keys and "cls_token" in keys:

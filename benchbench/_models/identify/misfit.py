@@ -53,7 +53,9 @@ def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
             f"{file} seems to be no classifier: it ends in a convolution to 3 channels, as a noise generator "
             f"does. Give the classifier's checkpoint. If this is it: {_OWN_CODE}"
         )
-    closest = {str(found.architecture): found.differences for found in reversed(match.misfits[:_MOST_NEAREST])}
+    closest = {
+        str(found.architecture): found.differences for found in reversed(match.misfits[:_MOST_NEAREST])
+    }
     listed = "".join(f" {name}: {found}." for name, found in reversed(closest.items()))
     return BenchbenchError(
         f"{file} fits no architecture of timm or torchvision.{listed and f' The nearest are these.{listed}'} "

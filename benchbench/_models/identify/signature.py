@@ -29,7 +29,7 @@ class Signature:
     sized: tuple[str, ...]
     """Patterns of the keys whose shape depends on the input size."""
     pins_size: bool
-    """Whether the shapes tell the input size. Swin's change only once the input is smaller than its windows."""
+    """Whether the shapes tell the input size. Swin's change only for an input smaller than its windows."""
     sketch: int
     """A SimHash: architectures with few differing keys differ in few bits."""
 
@@ -62,7 +62,9 @@ class Hashed:
     def total(self, head: tuple[str, ...], sized: tuple[str, ...]) -> int:
         total = self._sum - sum(self._names.get(key, 0) + self._shapes.get(key, 0) for key in head)
         for pattern in sized:
-            total -= sum(self._shapes[key] for key in self._keys_by_pattern.get(pattern, ()) if key not in head)
+            total -= sum(
+                self._shapes[key] for key in self._keys_by_pattern.get(pattern, ()) if key not in head
+            )
         return total % _MODULUS
 
     def matches(self, signature: Signature) -> bool:

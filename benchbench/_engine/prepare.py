@@ -1,0 +1,105 @@
+"""From a built network to a runner for each benchmark, with everything about the model settled."""
+
+from dataclasses import dataclass, replace
+
+import torch
+
+from benchbench._benchmarks.table import Benchmark
+from benchbench._engine.alternatives import plausible_sizes, with_usual
+from benchbench._engine.heads import Head, heads_for
+from benchbench._engine.plan import Data, check_data
+from benchbench._engine.probe import Probe, probe
+from benchbench._engine.runner import ForwardFailed, Runner
+from benchbench._engine.trial import run_trials
+from benchbench._errors import BenchbenchError
+from benchbench._models.built import Built
+from benchbench._models.classifier import Classifier, classifier_of, with_classes
+from benchbench._models.load import refuse_if_strict
+from benchbench._models.zero_shot import ZeroShot
+from benchbench._options import Options
+from benchbench._results.model_info import ModelInfo
+
+# A zero-shot model is probed on these, so that its identity does not depend on the benchmarks.
+_PROBE_CLASSES = ("cat", "dog", "car", "tree")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    name: str
+    info: ModelInfo
+    probe: Probe
+    runners: dict[Benchmark, Runner]
+    """Without the sets that the model is not for."""
+
+
+@dataclass(frozen=True)
+class _Probed:
+    built: Built
+    classifier: Classifier
+    probe: Probe
+
+    def runner(self, benchmark: Benchmark, head: Head, classifier: Classifier | None = None) -> Runner:
+        classifier = with_classes(classifier or self.classifier, benchmark.classes)
+        return replace(self.probe.runner, classifier=classifier, columns=head.columns)
+
+
+def prepare(built: Built, data: Data, device: torch.device, options: Options) -> Prepared:
+    """Without data, only the model is looked at."""
+    if built.graph:
+        if options.run.precision != "fp32":
+            raise BenchbenchError(f"{built.name} runs in the precision of its graph. Leave --precision out.")
+        device = torch.device("cpu")
+    probed = _probe_likeliest_size(built, list(data), device, options)
+    heads = _heads(probed, data, options)
+    if heads.keys() != data.keys():
+        data = {benchmark: data[benchmark] for benchmark in heads}
+        probed = _probe_likeliest_size(built, list(data), device, options)
+    of_heads = list(dict.fromkeys(head.assumption for head in heads.values() if head.assumption))
+    refuse_if_strict(
+        built.name, probed.classifier.info.assumptions + of_heads + probed.probe.assumptions, options.model
+    )
+    check_data(data, probed.classifier.info, options.data)
+
+    if data:
+        probed = _after_trials(probed, heads, data, options)
+    info = probed.classifier.info
+    info = info.model_copy(update={"assumptions": info.assumptions + of_heads + probed.probe.assumptions})
+    runners = {benchmark: probed.runner(benchmark, head) for benchmark, head in heads.items()}
+    return Prepared(built.name, info, probed.probe, runners)
+
+
+def _probed(built: Built, device: torch.device, options: Options) -> _Probed:
+    classifier = classifier_of(built, options.model)
+    runner = Runner(with_classes(classifier, _PROBE_CLASSES), device, options.run.precision)
+    return _Probed(built, classifier, probe(runner))
+
+
+def _probe_likeliest_size(
+    built: Built, benchmarks: list[Benchmark], device: torch.device, options: Options
+) -> _Probed:
+    failures = []
+    for size in plausible_sizes(built, benchmarks, options.model):
+        try:
+            return _probed(with_usual(built, {"input_size": size}), device, options)
+        except ForwardFailed as error:
+            failures.append(error)
+    raise failures[0]
+
+
+def _heads(probed: _Probed, data: Data, options: Options) -> dict[Benchmark, Head]:
+    built = probed.built
+    if isinstance(built.network, ZeroShot) or not data:
+        return {benchmark: Head() for benchmark in data}
+    return heads_for(data, built.name, probed.probe.width, built.class_names, options)
+
+
+def _after_trials(probed: _Probed, heads: dict[Benchmark, Head], data: Data, options: Options) -> _Probed:
+    def runner_of(built: Built, benchmark: Benchmark) -> Runner:
+        classifier = classifier_of(built, options.model, probed.classifier.info.sha256)
+        # In fp32, so that --precision does not sway the choice.
+        return replace(probed.runner(benchmark, heads[benchmark], classifier), precision="fp32")
+
+    chosen = run_trials(probed.built, data, runner_of, options.model)
+    if chosen.network is probed.built.network and chosen.hints == probed.built.hints:
+        return replace(probed, classifier=classifier_of(chosen, options.model, probed.classifier.info.sha256))
+    return _probed(chosen, probed.probe.runner.device, options)
