@@ -36,8 +36,8 @@ def heads_for(
     if names and len(names) != width:
         if by_flag:
             raise BenchbenchError(
-                f"{options.model.head_classes} lists {len(names):,} classes, and {model} has {width:,} outputs. "
-                "List one class for each output."
+                f"{options.model.head_classes} lists {len(names):,} classes, and {model} has {width:,} "
+                "outputs. List one class for each output."
             )
         names = None
     asked = {find_benchmark(name).name for name in options.data.benchmarks or dict(options.data.data or ())}
@@ -70,8 +70,8 @@ def _head(
         if by_flag:
             absent = [name for name in benchmark.shown_classes if name not in set(names)]
             raise _Unfit(
-                f"--head-classes lacks {len(absent):,} of the classes of {benchmark.name} ({some_of(absent, 3)}). "
-                "Write the names as the data has them, or choose other --benchmarks."
+                f"--head-classes lacks {len(absent):,} of the classes of {benchmark.name} "
+                f"({some_of(absent, 3)}). Write the names as the data has them, or choose other --benchmarks."
             )
     if width == len(classes):
         return Head()
@@ -88,8 +88,8 @@ def _head(
     elif width < len(benchmark.shown_classes):
         way_out = "Use a model that was trained on those classes, or check that it has its classifier head."
     raise _Unfit(
-        f"The head of {model} has {counted(width, 'output')}, and {benchmark.name} needs {len(classes):,} classes. "
-        f"{way_out}"
+        f"The head of {model} has {counted(width, 'output')}, and {benchmark.name} needs {len(classes):,} "
+        f"classes. {way_out}"
     )
 
 
@@ -111,7 +111,7 @@ def _by_name(benchmark: Benchmark, model: str, names: Sequence[str]) -> Head | N
 
 
 def _by_description(benchmark: Benchmark, model: str, names: Sequence[str]) -> Head | None:
-    """Names such as 'tench, Tinca tinca' or 'plane' vary too much to map by, but they can confirm an order."""
+    """Names such as 'tench, Tinca tinca' or 'plane' vary too much to map by, but can confirm an order."""
     if len(names) - len(benchmark.classes) not in ((0, 1) if benchmark.is_imagenet else (0,)):
         return None
     described = ImageNetInfo().label_descriptions() if benchmark.is_imagenet else benchmark.classes
@@ -123,6 +123,7 @@ def _by_description(benchmark: Benchmark, model: str, names: Sequence[str]) -> H
         if sum(one == other for one, other in zip(ours, theirs[first:], strict=False)) >= shared:
             return Head(tuple(range(first, first + len(ours))) if len(theirs) > len(ours) else None)
     raise _Unfit(
-        f"{model} names its outputs {some_of(names, 3)}, which is another order than that of {benchmark.name} "
-        f"({some_of(benchmark.classes, 3)}). Give them under that set's names with --head-classes FILE."
+        f"{model} names its outputs {some_of(names, 3)}, which is another order than that of "
+        f"{benchmark.name} ({some_of(benchmark.classes, 3)}). Give them under that set's names with "
+        "--head-classes FILE."
     )

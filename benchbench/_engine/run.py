@@ -26,7 +26,7 @@ class Run:
     ) -> None:
         """Checks that the data and the model fit. Writes nothing."""
         prepared = prepare(built, data, device, options)
-        announce(prepared.name, prepared.info)
+        announce(prepared.name, prepared.info, quiet=options.run.quiet)
         self._data = data
         self._options = options
         self._runners = prepared.runners

@@ -11,5 +11,6 @@ def import_extra(module: str, extra: str, needed_by: object) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise BenchbenchError(
-            f"{needed_by} needs {module} ({describe(error)}). Install benchbench-vision with its [{extra}] extra."
+            f"{needed_by} needs {module} ({describe(error)}). Install benchbench-vision with its [{extra}] "
+            "extra."
         ) from None

@@ -45,8 +45,8 @@ def refuse_if_strict(name: str, assumptions: list[str], options: ModelOptions) -
         )
 
 
-def announce(name: str, info: ModelInfo) -> None:
-    for note in info.notes or ():
+def announce(name: str, info: ModelInfo, *, quiet: bool = False) -> None:
+    for note in () if quiet else info.notes or ():
         log.info("%s: %s", name, note)
     if info.other_weights or info.weights == "ema":
         log.warning("%s: %s", name, info.which_weights())

@@ -45,7 +45,8 @@ class _Session(nn.Module):
         outputs = [item.name for item in session.get_outputs()]
         if len(outputs) > 1 and "logits" not in outputs:
             raise BenchbenchError(
-                f"{file} has several outputs ({', '.join(outputs)}). Export it with one, or name one 'logits'."
+                f"{file} has several outputs ({', '.join(outputs)}). Export it with one, or name one "
+                "'logits'."
             )
         self._input, self._output = inputs[0], "logits" if len(outputs) > 1 else outputs[0]
         self.batch, self.size = shape[0], sides[0]

@@ -48,7 +48,7 @@ def _value(key: str, saved: Tensor | None, own: object, file: Path) -> object:
         return own
     if not same_kind:
         raise BenchbenchError(
-            f"{key} in {file} is {saved.dtype}, where the network has {own.dtype}. If the model is quantised, "
-            "save it as TorchScript or ONNX."
+            f"{key} in {file} is {saved.dtype}, where the network has {own.dtype}. If the model is "
+            "quantised, save it as TorchScript or ONNX."
         )
     return saved.reshape(own.shape)

@@ -127,7 +127,8 @@ def choose_entry(entries: list[Entry], file: Path, weights: Weights | None, name
     first, second, *_ = pool = sorted(pool, key=_preference)
     if _preference(first) == _preference(second) or _preference(first) == len(_USUAL_NAMES):
         raise BenchbenchError(
-            f"{file} holds several networks: {some_of(entry.name for entry in pool)}. Choose one with --entry."
+            f"{file} holds several networks: {some_of(entry.name for entry in pool)}. Choose one with "
+            "--entry."
         )
     others = some_of(entry.name for entry in pool[1:])
     return Choice(

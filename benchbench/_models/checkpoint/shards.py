@@ -47,6 +47,7 @@ def read_shards(file: Path, kind: Kind, shards: list[Path]) -> dict[str, Any]:
         state |= content
     if kind == Kind.JSON and (unmatched := sorted(map(str, state.keys() ^ _weight_map(file).keys()))):
         raise BenchbenchError(
-            f"{file} and its shards disagree on {some_of(unmatched, 3)}. Download them again, from one revision."
+            f"{file} and its shards disagree on {some_of(unmatched, 3)}. Download them again, from one "
+            "revision."
         )
     return state

@@ -11,6 +11,7 @@ from contextlib import suppress
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import timm
 
@@ -64,10 +65,15 @@ def measured(names: Iterable[str]) -> Iterator[tuple[str, Signature]]:
 
 
 @cache
+def _index() -> dict[str, Any]:
+    return dict(json.loads(_FILE.read_bytes()))
+
+
+@cache
 def _stored() -> dict[str, Signature]:
     return {
         name: Signature(int(total, 16), tuple(head), tuple(sized), pins_size, int(sketch, 16))
-        for names, head, sized, pins_size, total, sketch in json.loads(_FILE.read_bytes())["signatures"]
+        for names, head, sized, pins_size, total, sketch in _index()["signatures"]
         for name in names
     }
 
@@ -79,18 +85,23 @@ def indexed() -> dict[str, Signature]:
 
 def unindexed() -> list[str]:
     """Those of a later release, and those that the user has registered with timm."""
-    return [name for name in installed_names() if name not in _stored()]
+    return [name for name in installed_names() if name not in _stored() and name not in _index()["headless"]]
 
 
-def _lines() -> Iterator[str]:
+def _write() -> None:
+    signatures = dict(measured(installed_names()))
     twins: dict[Signature, list[str]] = defaultdict(list)
-    for name, signature in measured(installed_names()):
+    for name, signature in signatures.items():
         twins[signature].append(name)
-    for found, names in twins.items():
-        row = [names, found.head, found.sized, found.pins_size, f"{found.total:x}", f"{found.sketch:x}"]
-        yield json.dumps(row, separators=(",", ":"))
+    rows = (
+        [names, found.head, found.sized, found.pins_size, f"{found.total:x}", f"{found.sketch:x}"]
+        for found, names in twins.items()
+    )
+    lines = ",\n".join(json.dumps(row, separators=(",", ":")) for row in rows)
+    built_from = json.dumps({library: version(library) for library in ("timm", "torchvision")})
+    headless = json.dumps([name for name in installed_names() if name not in signatures])
+    _FILE.write_text(f'{{"built_from": {built_from}, "headless": {headless}, "signatures": [\n{lines}\n]}}\n')
 
 
 if __name__ == "__main__":
-    built_from = json.dumps({library: version(library) for library in ("timm", "torchvision")})
-    _FILE.write_text(f'{{"built_from": {built_from}, "signatures": [\n' + ",\n".join(_lines()) + "\n]}\n")
+    _write()
