@@ -21,7 +21,7 @@ from benchbench._models.checkpoint.metadata import Recorded
 from benchbench._models.checkpoint.readings import readings_of
 from benchbench._models.identify.architecture import TORCHVISION
 from benchbench._models.identify.index import installed_names
-from benchbench._models.identify.match import match_any
+from benchbench._models.identify.match import match_any, without_size
 
 CLASSES = 37
 
@@ -41,7 +41,9 @@ def bare_state(name: str, *, changed: bool) -> dict[str, torch.Tensor]:
         for device in ("meta", "cpu"):
             try:
                 with torch.device(device):
-                    return {key: value.to("meta") for key, value in build(name, **arguments).state_dict().items()}
+                    return {
+                        key: value.to("meta") for key, value in build(name, **arguments).state_dict().items()
+                    }
             except (RuntimeError, NotImplementedError):  # Some constructors need real values.
                 continue
             except (TypeError, ValueError, AssertionError):
@@ -63,10 +65,21 @@ def main() -> None:
         fits = match_any(readings_of(state, Path(name)), Recorded(), None).fits if state else []
         seconds[name] = time.perf_counter() - start
         found = [str(fit.architecture).partition("(")[0] for fit in fits]
-        among, first, alone = among + (name in found), first + (found[:1] == [name]), alone + (found == [name])
+        if options.changed:
+            # At 448 px, eva02_base_patch14_224 is eva02_base_patch14_448.
+            found = [name if without_size(other) == without_size(name) else other for other in found]
+        among, first, alone = (
+            among + (name in found),
+            first + (found[:1] == [name]),
+            alone + (found == [name]),
+        )
         if name not in found:
             print(f"missed {name}: found {', '.join(found) or 'nothing'}", flush=True)
-    for count, what in ((among, "among the candidates"), (first, "the usual choice"), (alone, "the only one")):
+    for count, what in (
+        (among, "among the candidates"),
+        (first, "the usual choice"),
+        (alone, "the only one"),
+    ):
         print(f"{count} of {len(names)} ({count / len(names):.1%}) {what}")
     slowest = sorted(seconds, key=seconds.get, reverse=True)[:8]
     print(f"median {statistics.median(seconds.values()):.2f} s; slowest:")

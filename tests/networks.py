@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -56,6 +57,26 @@ class Then(nn.Module):
         return self.after(self.network(pixels))
 
 
+class SelfNormalising(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("mean", torch.full((1, 3, 1, 1), 0.2))
+        self.register_buffer("std", torch.full((1, 3, 1, 1), 0.3))
+        self.network = small()
+
+    def forward(self, pixels):
+        return self.network((pixels - self.mean) / self.std)
+
+
+def varied(network):
+    """Fresh networks have many tensors at 0 or 1, where a misplaced one would not show."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in network.state_dict().values():
+        if tensor.is_floating_point():
+            tensor += torch.rand(tensor.shape, generator=generator) * (0.1 if tensor.dim() < 2 else 0.001)
+    return network.eval()
+
+
 def reader():
     print("chatter from the model's file")
     return ColourReader()
@@ -83,3 +104,29 @@ def seeded(seed=0):
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         return small()
+
+
+class _Block(nn.Module):
+    """He et al.'s CIFAR block, whose shortcut subsamples and pads with zeros."""
+
+    def __init__(self, before, after):
+        super().__init__()
+        self.stride, self.padding = after // before, (after - before) // 2
+        self.conv1, self.bn1 = nn.Conv2d(before, after, 3, self.stride, 1, bias=False), nn.BatchNorm2d(after)
+        self.conv2, self.bn2 = nn.Conv2d(after, after, 3, 1, 1, bias=False), nn.BatchNorm2d(after)
+
+    def forward(self, x):
+        shortcut = nn.functional.pad(
+            x[:, :, :: self.stride, :: self.stride], (0, 0, 0, 0, *[self.padding] * 2)
+        )
+        return (self.bn2(self.conv2(self.bn1(self.conv1(x)).relu())) + shortcut).relu()
+
+
+def resnet20():
+    layers = {"conv1": nn.Conv2d(3, 16, 3, 1, 1, bias=False), "bn1": nn.BatchNorm2d(16), "relu": nn.ReLU()}
+    for stage, (before, after) in enumerate([(16, 16), (16, 32), (32, 64)], 1):
+        layers[f"layer{stage}"] = nn.Sequential(
+            _Block(before, after), _Block(after, after), _Block(after, after)
+        )
+    layers |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "linear": nn.Linear(64, 10)}
+    return nn.Sequential(OrderedDict(layers))

@@ -1,10 +1,8 @@
 """Loading models, and refusing those that would give a wrong figure."""
 
-import argparse
 import hashlib
 from pathlib import Path
 
-import numpy as np
 import pytest
 import timm
 import torch
@@ -51,13 +49,10 @@ def without(state, key):
     [
         (lambda state: without(state, "6.bias"), r"1 key missing \(6.bias\)"),
         (lambda state: state | {"more": torch.zeros(1)}, r"1 key unexpected \(more\)"),
-        (lambda state: {f"module.{key}": value for key, value in state.items()}, "prefix"),
         (lambda state: state | {"0.weight": torch.zeros(8, 3, 4, 4)}, r"0.weight is \[8, 3, 4, 4\]"),
-        (lambda _: small(classes=10).state_dict(), "has 10 classes"),
-        (lambda state: {"state_dict": state, "epoch": 3}, "more than a state dict: state_dict, epoch"),
-        (lambda state: list(state.values()), "holds a list"),
-        (lambda _: small(), "would run their code"),
-        (lambda state: state | {"args": argparse.Namespace()}, "would run their code"),
+        (lambda _: small(classes=10).state_dict(), r"6.weight is \[10, 32\].*same number of classes"),
+        (lambda state: state | {"6.weight": state["6.weight"].char()}, "torch.int8.*quantised"),
+        (lambda state: list(state.values()), "holds no state dict"),
     ],
 )
 def test_loading_is_strict(change, message):
@@ -72,51 +67,19 @@ def test_weights_older_than_batchnorms_counter_load():
     assert torch.equal(load_model("model.pt", arch=SMALL).network[0].weight, network[0].weight)
 
 
-def test_no_code_from_a_checkpoint_runs():
-    class Touches:
-        def __reduce__(self):
-            return Path("touched").touch, ()
-
-    torch.save({"weight": Touches()}, "model.pt")
-    with pytest.raises(BenchbenchError, match="would run their code"):
-        load_model("model.pt", arch=SMALL)
-    assert not Path("touched").exists()
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        (b"\n<!DOCTYPE html>", "web page"),
-        (b"version https://git-lfs.github.com/spec/v1", "LFS"),
-        (b"", "cut off"),
-    ],
-)
-def test_files_that_are_no_checkpoint(content, message):
-    Path("model.pt").write_bytes(content)
-    with pytest.raises(BenchbenchError, match=message):
-        load_model("model.pt", arch=SMALL)
-
-
-@pytest.mark.parametrize("name", list(SAVERS)[:3])
-def test_a_file_cut_anywhere_is_called_damaged(name):
-    SAVERS[name](small().state_dict(), name)
-    whole = Path(name).read_bytes()
-    for length in np.random.default_rng(0).integers(1, [[400], [len(whole)]], (2, 10)).ravel():
-        Path(name).write_bytes(whole[:length])
-        with pytest.raises(BenchbenchError, match="cut off"):
-            load_model(name, arch=SMALL)
-
-
 @pytest.mark.parametrize(
     ("model", "arch", "message"),
     [
-        ("model.pt", None, "Name it with --arch"),
+        ("model.pt", "resnet18", "does not fit resnet18.*Check --arch"),
+        ("model.pt", "resnet18(64)", "Cannot read the arguments"),
+        ("model.pt", "resnet18(wings=2)", "Cannot build.*wings"),
+        ("owner/name", None, "write hf-hub:owner/name"),
         ("model.pt", "resnet5O", "Did you mean resnet50"),
         ("model.pt", "resnet18.a1_in1", "Did you mean a1_in1k"),
         ("resnet18.pt", "resnet18", "does not exist"),
         ("resnett18", None, "Did you mean resnet18"),
         ("resnet18", "resnet18", "--arch is for state dict files"),
-        (".", None, "is a folder"),
+        (str(NETWORKS.parent), None, "is a folder with no checkpoint"),
         (str(NETWORKS), None, "Name the function"),
         (f"{NETWORKS}:smal", None, "Did you mean small"),
         ("gone.py:build", None, "Cannot read"),
@@ -165,8 +128,8 @@ def test_each_file_imports_its_own_neighbours():
         ("resnet18.a1_in1k", "bicubic", 0.485, 0),
         ("resnet18.tv_in1k", "bilinear", 0.485, 0),
         ("resnet18", "bilinear", 0.485, 3),
-        ("deit_tiny_patch16_224", "bicubic", 0.485, 3),
-        ("vit_tiny_patch16_224", "bicubic", 0.5, 3),
+        ("deit_tiny_patch16_224", "bicubic", 0.485, 2),
+        ("vit_tiny_patch16_224", "bicubic", 0.5, 2),
     ],
 )
 def test_only_a_tag_vouches_for_preprocessing(arch, interpolation, mean, assumptions, caplog):

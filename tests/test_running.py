@@ -24,7 +24,7 @@ def data():
     ("model", "message"),
     [
         (small(classes=200), "has 200 outputs"),
-        (small(classes=1001), "has 1,001 outputs"),
+        (small(classes=1002), "has 1,002 outputs"),
         (nn.Conv2d(3, 4, 32, 32), r"shape \[2, 4, 7, 7\].*head"),
         (nn.Linear(5, 1000), "fails on a 2 x 3 x 224 x 224 batch"),
         (Then(small(), lambda logits: (logits, logits)), "returns a tuple"),

@@ -8,6 +8,7 @@ import torch
 
 from benchbench._errors import BenchbenchError, describe
 from benchbench._models.built import Built
+from benchbench._models.checkpoint.keys import without_wrappers
 from benchbench._models.checkpoint.metadata import Recorded
 from benchbench._models.checkpoint.readings import Reading
 from benchbench._models.identify.architecture import Architecture
@@ -57,7 +58,10 @@ def _build(found: Fit, match: Match, recorded: Recorded, file: Path) -> Built:
     arch = str(found.architecture)
     with seeded_randomness(torch.device("cpu")):
         network = found.architecture.build(found.classes, found.size)
-    load_strictly(network, found.reading.state, file, arch)
+    own_key = {without_wrappers(key): key for key in network.state_dict()}
+    load_strictly(
+        network, {own_key.get(key, key): value for key, value in found.reading.state.items()}, file, arch
+    )
     assumptions = []
     if head := found.reading.loose_head:
         assumptions.append(

@@ -21,9 +21,13 @@ BOOKKEEPING = re.compile(
 _MEAN = re.compile(r"(?P<stem>(.*[._])?)(?<!running_)(?P<word>mean|mu)", re.DOTALL)
 
 
+def without_wrappers(key: str) -> str:
+    return ".".join(part for part in key.split(".") if part not in _WRAPPERS)
+
+
 def unwrapped(keys: Iterable[str]) -> dict[str, str]:
     """Each key without wrapper segments, and without the prefix that all of them share."""
-    paths = {key: [part for part in key.split(".") if part not in _WRAPPERS] for key in keys}
+    paths = {key: without_wrappers(key).split(".") for key in keys}
     columns = zip(*(path[:-1] for path in paths.values()), strict=False)
     shared = len(list(takewhile(lambda column: len(set(column)) == 1, columns)))
     originals: dict[str, str] = {}

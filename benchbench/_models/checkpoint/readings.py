@@ -14,7 +14,7 @@ from benchbench._models.checkpoint.keys import (
     normalisations,
     unwrapped,
 )
-from benchbench._models.checkpoint.layouts import translated
+from benchbench._models.checkpoint.layouts import Layout, translated
 from benchbench._models.preprocessing import Normalisation
 from benchbench._text import counted, some_of
 
@@ -28,9 +28,14 @@ class Reading:
     """What was changed on the way from the file."""
     normalisation: Normalisation | None = None
     """Of saved buffers, which are no longer in `state`."""
-    reshapes: bool = False
+    layout: Layout | None = None
+    """The authors' own, where the keys were converted from it."""
     loose_head: State = field(default_factory=dict)
     """A linear layer that stood beside the network, or in place of its head. It is not in `state` either."""
+
+    @property
+    def reshapes(self) -> bool:
+        return bool(self.layout and self.layout.reshapes)
 
     def noting(self, note: str, state: State) -> "Reading":
         return replace(self, state=state, notes=[*self.notes, note])
@@ -79,7 +84,7 @@ def _translations(reading: Reading) -> list[Reading]:
     if not (found := translated(reading.state)):
         return []
     state, layout = found
-    return [replace(reading.noting(f"Converted the {layout.name} layout.", state), reshapes=layout.reshapes)]
+    return [replace(reading.noting(f"Converted the {layout.name} layout.", state), layout=layout)]
 
 
 def _with_loose_head(reading: Reading) -> Reading | None:

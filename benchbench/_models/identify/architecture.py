@@ -13,6 +13,7 @@ import torchvision
 from torch import nn
 
 from benchbench._errors import BenchbenchError
+from benchbench._models.checkpoint.keys import without_wrappers
 from benchbench._models.identify.blank import without_random_weights
 from benchbench._models.identify.library_weights import (
     timm_config,
@@ -150,7 +151,8 @@ class Architecture:
         except (RuntimeError, NotImplementedError):
             # Some constructors read the values of tensors that they make.
             network = self.build(classes, size)
-        return shapes_of(network.state_dict())
+        # A few architectures call a part 'module', and saved keys have lost that word by now.
+        return {without_wrappers(key): shape for key, shape in shapes_of(network.state_dict()).items()}
 
 
 def shapes_of(state: Mapping[str, Any]) -> Shapes:

@@ -1,8 +1,11 @@
 """Holding weights against one architecture, at the class count and input size that they imply."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+
+from torch import Tensor
 
 from benchbench._models.checkpoint.readings import Reading
 from benchbench._models.identify.architecture import Architecture, shapes_of
@@ -12,7 +15,8 @@ from benchbench._models.identify.signature import Signature, pattern_of
 _USUAL_CLASSES = 1000
 _SWIN_TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"
 _SWIN_STRIDE = 32
-_MOST_SIZES = 6
+_MOST_SIZES = 8
+_LARGEST_SIZE = 4096
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ def _other_sizes(found: Fit, stated: int | None) -> Iterator[tuple[Architecture,
     architecture, misshapen = found.architecture, found.differences.misshapen
     if not (misshapen and architecture.is_built_for_one_size):
         return
-    if architecture.name.startswith("swin_") and _SWIN_TABLE in misshapen:
+    if re.match(r"swin_.*_window", architecture.name) and _SWIN_TABLE in misshapen:
         window = (math.isqrt(misshapen[_SWIN_TABLE][0][0]) + 1) // 2
         yield architecture.with_arguments({"window_size": window}), stated or window * _SWIN_STRIDE
     if any(pattern_of(key) not in found.signature.sized for key in misshapen):
@@ -103,7 +107,14 @@ def _other_sizes(found: Fit, stated: int | None) -> Iterator[tuple[Architecture,
     exact = [round(size) for size in estimates if math.isclose(size, round(size))]
     near = [step * round(size / step) for step in (32, 16, 1) for size in estimates]
     sizes = [size for size in dict.fromkeys([*exact[:2], architecture.default_size, *near]) if size != base]
-    yield from ((architecture, size) for size in sizes[: _MOST_SIZES + 2] if 0 < size <= 4096)
+    # A size a little over a whole number of patches gives the same shapes.
+    patch = next((tensor.shape[-1] for tensor in found.reading.state.values() if _is_stem(tensor)), 1)
+    sizes.sort(key=lambda size: size % max(patch, 1) != 0)
+    yield from ((architecture, size) for size in sizes[:_MOST_SIZES] if 0 < size <= _LARGEST_SIZE)
+
+
+def _is_stem(weight: Tensor) -> bool:
+    return weight.dim() == 4 and weight.shape[1] == 3
 
 
 def _size_ratios(ours: int, theirs: int) -> list[float]:

@@ -13,7 +13,9 @@ from benchbench._models.identify.index import indexed, measured, signature_of, u
 from benchbench._models.identify.signature import Hashed, Signature
 
 _STANDARD_SIZE = 224
-_NEAREST_TO_BUILD = 6
+_NEAREST_TO_BUILD = 8
+# What networks written by hand mostly resemble. Sketches are too coarse to tell among distant ones.
+_LANDMARKS = ("resnet18", "resnet50", "vit_tiny_patch16_224")
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ def match_any(readings: list[Reading], recorded: Recorded, size: int | None) -> 
     if not any(found.is_exact or found.lacks_head for found in tried):
         tried += _by_signature(hashed, dict(measured(unindexed())), recorded, size)
     if fits := [found for found in tried if found.is_exact]:
-        fits = _narrowed(sorted(_least_adapted(fits), key=_how_usual), recorded)
+        fits = _narrowed(_without_namesakes(sorted(fits, key=_how_usual)), recorded)
         return Match([*fits, *_hidden_variants(fits[0])], "shapes")
     return Match([], "shapes", sorted(tried or _nearest(hashed), key=_distance))
 
@@ -67,14 +69,14 @@ def _by_signature(
 ) -> list[Fit]:
     tried: list[Fit] = []
     for reading, keys in hashed:
+        if reading.loose_head and any(found.is_exact for found in tried):
+            break
         matching = {signature for signature in set(known.values()) if keys.matches(signature)}
         for name in (name for name, signature in known.items() if signature in matching):
             architecture = Architecture.named(name)
             if recorded.family and name.startswith(recorded.family):
                 architecture = architecture.with_arguments(recorded.arguments)
             tried += _fit_if_it_builds(architecture, known[name], reading, size)
-        if any(found.is_exact for found in tried):
-            break
     return tried
 
 
@@ -87,19 +89,28 @@ def _fit_if_it_builds(
         return []
 
 
-def _least_adapted(fits: list[Fit]) -> list[Fit]:
+def without_size(name: str) -> str:
+    return re.sub(r"_\d{3,4}$", "", name)
+
+
+def _changes(found: Fit) -> int:
+    return len(found.architecture.arguments) + (found.size is not None)
+
+
+def _without_namesakes(fits: list[Fit]) -> list[Fit]:
     """Weights of a 384 px ViT also fit its 224 px namesake built for 384 px, which is the same network."""
-
-    def changes(found: Fit) -> int:
-        return len(found.architecture.arguments) + (found.size is not None)
-
-    fewest = min(map(changes, fits))
-    return [found for found in fits if changes(found) == fewest]
+    first: dict[tuple[str, str], Fit] = {}
+    for found in fits:
+        first.setdefault((found.architecture.library, without_size(found.architecture.name)), found)
+    return [found for found in fits if found.size is None or any(found is kept for kept in first.values())]
 
 
-def _how_usual(found: Fit) -> tuple[bool, bool, bool, int, str]:
+def _how_usual(found: Fit) -> tuple[int, bool, bool, bool, bool, int, str]:
     architecture = found.architecture
     return (
+        _changes(found),
+        # DeiT III's own files also fit a rarer network of timm's as they stand.
+        found.reading.layout is None,
         architecture.library != "timm",
         not architecture.has_released_weights,
         architecture.default_size != _STANDARD_SIZE,
@@ -139,7 +150,8 @@ def _nearest(hashed: list[tuple[Reading, Hashed]]) -> Iterable[Fit]:
         return min(hashed, key=lambda pair: pair[1].distance(signature))
 
     near = sorted(shortest, key=lambda signature: closest_reading(signature)[1].distance(signature))
-    for signature in near[:_NEAREST_TO_BUILD]:
+    landmarks = [signature for signature, name in shortest.items() if name in _LANDMARKS]
+    for signature in dict.fromkeys([*near[:_NEAREST_TO_BUILD], *landmarks]):
         architecture = Architecture.named(shortest[signature])
         yield from _fit_if_it_builds(architecture, signature, closest_reading(signature)[0], None)
 

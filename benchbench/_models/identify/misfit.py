@@ -11,7 +11,7 @@ from benchbench._text import some_of
 _MOST_NEAREST = 3
 _ADD_A_HEAD = "Train a head on it first, or give the whole classifier as file.py:function."
 _OWN_CODE = "Name the architecture with --arch file.py:function, where the function returns the bare network."
-# Looked for only once nothing fits, in this order.
+# Looked for among the keys that the nearest architecture lacks, in this order.
 _SIGNS = {
     r"(.*\.)?(mask_token|decoder_pred\.weight)": f"is from masked pretraining and has no head. {_ADD_A_HEAD}",
     r"(.*\.)?(zero_point|_packed_params.*)": (
@@ -21,7 +21,7 @@ _SIGNS = {
     r".*(\.attention\.attention\.query|\.embedder\.convolution|embeddings\.patch_embeddings)\..*": (
         "has transformers' keys, which need their config.json. Give the folder that save_pretrained wrote."
     ),
-    r"(.*\.)?(visual\.(proj|attnpool\..*|trunk\..*)|vision_model\..*)": (
+    r"(.*\.)?(class_embedding|attnpool\.positional_embedding)": (
         f"holds a CLIP image tower without its text tower or a head. {_ADD_A_HEAD}"
     ),
     r"stage0\.blocks\.0\.attn\.conv_proj_q\..*": f"holds a CvT, which timm and torchvision lack. {_OWN_CODE}",
@@ -31,6 +31,10 @@ _SIGNS = {
 
 def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
     nearest = match.misfits[0] if match.misfits else None
+    strangers = nearest.differences.unexpected if nearest else state
+    for pattern, problem in _SIGNS.items():
+        if any(re.fullmatch(pattern, key) for key in strangers):
+            return BenchbenchError(f"{file} {problem}")
     if nearest and nearest.lacks_head and not nearest.reading.loose_head:
         found = nearest.differences
         in_place = f", and has {some_of(found.unexpected, 3)} instead" if found.unexpected else ""
@@ -44,9 +48,6 @@ def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
             f"{file} does not fit {nearest.architecture}: {nearest.differences}. "
             "Check --arch, or leave it out to have the architecture found."
         )
-    for pattern, problem in _SIGNS.items():
-        if any(re.fullmatch(pattern, key) for key in state):
-            return BenchbenchError(f"{file} {problem}")
     last = [tensor for tensor in state.values() if tensor.dim() >= 2][-1:]
     if all(tensor.dim() != 2 for tensor in state.values()) and last and len(last[0]) == 3:
         return BenchbenchError(
