@@ -165,6 +165,21 @@ def test_a_timm_folder_states_everything(state, path):
     assert (info.mean, info.crop_pct, info.interpolation) == ((0.5, 0.5, 0.5), 0.95, "bicubic")
 
 
+def test_a_folder_that_timm_itself_wrote():
+    network = varied(timm.create_model("deit_tiny_patch16_224", img_size=64, depth=2, num_classes=3))
+    timm.models._hub.save_for_hf(network, "hub", model_args={"img_size": 64, "depth": 2})
+    model = load_model("hub", strict=True)
+    assert model.info.input_size == 64
+    assert "global_pool" not in model.info.arch
+    assert torch.equal(model(PIXELS), network(normalize(PIXELS, MEAN, STD)))
+
+
+def test_settings_of_other_parts_are_not_the_images(state):
+    settings = {"head": {"input_size": 512}, "noise_mean": [0.0], "noise_std": [0.1]}
+    info = load_model(saved({"state_dict": state, "hyper_parameters": settings})).info
+    assert (info.input_size, info.std) == (224, STD)
+
+
 def test_a_missing_shard_is_named(state):
     Path(as_shards(state), "model-00002-of-00003.safetensors").unlink()
     with pytest.raises(BenchbenchError, match=r"model-00002-of-00003\.safetensors is not beside it"):

@@ -177,6 +177,21 @@ def test_transformers_never_leaves_a_random_head():
         load_model("edited")
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}},
+        {"attn_implementation": "owner/kernel"},
+    ],
+)
+def test_a_config_that_names_code_needs_trust(change):
+    tiny_vit().save_pretrained("folder")
+    config = Path("folder/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(BenchbenchError, match="--trust"):
+        load_model("folder")
+
+
 CLIP_CONFIG = {
     "embed_dim": 16,
     "vision_cfg": {"image_size": 64, "layers": 1, "width": 64, "patch_size": 32},

@@ -46,6 +46,7 @@ def from_checkpoint(content: Any, recorded: Recorded, file: Path, options: Model
     return built.changed(
         origin=origin,
         class_names=recorded.class_names,
+        notes=[f"The checkpoint records {', '.join(recorded.stated)}."] if recorded.stated else [],
         assumptions=[*choice.assumptions, *recorded.assumptions],
     )
 

@@ -41,7 +41,9 @@ def into_library(readings: list[Reading], recorded: Recorded, file: Path, option
 def _match_flag(arch: str, readings: list[Reading], recorded: Recorded, size: int | None) -> Match:
     architecture = Architecture.parse(arch)
     if any(other.name == architecture.name for other in recorded_architectures(recorded)):
-        architecture = architecture.with_arguments({**recorded.arguments, **architecture.arguments})
+        architecture = architecture.with_arguments(
+            {**recorded.arguments, **architecture.arguments}
+        ).without_default_pooling()
     tagged = architecture.default_size if architecture.tag else None
     try:
         return match_named(architecture, readings, size or tagged or recorded.stated.get("input_size"))

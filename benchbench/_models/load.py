@@ -71,10 +71,10 @@ def _build(model: object, options: ModelOptions) -> Built:
     if spec.startswith(TORCHVISION):
         files.refuse_choices(options, spec)
         return released.from_torchvision(spec, options)
-    return _from_path_or_timm(spec, options, may_be_name=isinstance(model, str))
+    return _from_path_or_timm(spec, options)
 
 
-def _from_path_or_timm(spec: str, options: ModelOptions, *, may_be_name: bool) -> Built:
+def _from_path_or_timm(spec: str, options: ModelOptions) -> Built:
     path = user_path(spec)
     if path.is_file():
         return files.from_file(path, options)
@@ -82,7 +82,7 @@ def _from_path_or_timm(spec: str, options: ModelOptions, *, may_be_name: bool) -
     is_model_folder = (
         bool(spec) and path.is_dir() and any(file.suffix in files.SUFFIXES for file in path.iterdir())
     )
-    if may_be_name and timm.is_model(spec) and path.suffix not in files.SUFFIXES and not is_model_folder:
+    if timm.is_model(spec) and path.suffix not in files.SUFFIXES and not is_model_folder:
         files.refuse_choices(options, spec)
         return released.from_timm(spec, options)
     if spec and path.is_dir():

@@ -1,6 +1,7 @@
 """Weights that others have released: timm's, torchvision's, and any model on the Hugging Face Hub."""
 
 import re
+import sys
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -63,28 +64,35 @@ def from_torchvision(text: str, options: ModelOptions) -> Built:
 
 
 def from_hub(text: re.Match[str], options: ModelOptions) -> Built:
-    from huggingface_hub import snapshot_download
-
-    def fetch(*patterns: str) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    text["repository"], revision=text["revision"], allow_patterns=list(patterns)
-                )
-            )
-        except Exception as error:
-            raise BenchbenchError(
-                f"Cannot get {text[0]} ({describe(error, 200)}). Check the name, your access to it and the "
-                "connection to huggingface.co, or give a local folder."
-            ) from error
-
-    folder = fetch("*.json", "*.txt", "*.model", *(["*.py"] if options.trust else []))
+    folder = _fetch(text, ["*.json", "*.txt", "*.model", *(["*.py"] if options.trust else [])])
     # One form of the weights is enough, and repositories often hold several.
     clip = clip_models.WEIGHT_NAMES if (folder / clip_models.CONFIG).is_file() else ()
     for pattern in (*clip, "model*.safetensors", "pytorch_model*.bin", "*.safetensors", "*.pth", "*.pt"):
-        if any(fetch(pattern).glob(pattern)):
+        if any(_fetch(text, [pattern]).glob(pattern)):
             break
     return files.from_folder(folder, options).changed(name=text["repository"])
+
+
+def _fetch(text: re.Match[str], patterns: list[str]) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import (
+        are_progress_bars_disabled,
+        disable_progress_bars,
+        enable_progress_bars,
+    )
+
+    if hides_bars := not (sys.stderr.isatty() or are_progress_bars_disabled()):
+        disable_progress_bars()
+    try:
+        return Path(snapshot_download(text["repository"], revision=text["revision"], allow_patterns=patterns))
+    except Exception as error:
+        raise BenchbenchError(
+            f"Cannot get {text[0]} ({describe(error, 200)}). Check the name, your access to it and the "
+            "connection to huggingface.co, or give a local folder."
+        ) from error
+    finally:
+        if hides_bars:
+            enable_progress_bars()
 
 
 def _unreachable(name: str, source: str, error: Exception) -> BenchbenchError:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -32,6 +33,8 @@ _NO_PART_OF_THE_FUNCTION = (
     "torch_dtype",
 )
 _CONVNEXT_SQUASHES_FROM = 384
+# An attention implementation may name a repository, whose code transformers would fetch and run.
+_HUB_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
 
 
 class _Logits(nn.Module):
@@ -48,11 +51,8 @@ class _Logits(nn.Module):
 def from_folder(file: Path, weights: list[Path], config: dict[str, Any], options: ModelOptions) -> Built:
     folder = file.parent
     transformers = import_extra("transformers", "transformers", folder)
-    if (
-        config.get("auto_map")
-        and not options.trust
-        and str(config["model_type"]) not in transformers.CONFIG_MAPPING
-    ):
+    has_own_class = config.get("auto_map") and str(config["model_type"]) not in transformers.CONFIG_MAPPING
+    if (has_own_class or _HUB_KERNEL.search(json.dumps(config))) and not options.trust:
         raise BenchbenchError(
             f"{folder} brings its own modelling code. If you trust where it came from, add --trust."
         )

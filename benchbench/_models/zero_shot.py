@@ -24,6 +24,7 @@ class ZeroShot(nn.Module):
         """`classes` are ImageNet's unless given. `code` stands for the model's config."""
         super().__init__()
         self.clip: Any = clip
+        self.training = clip.training
         self._tokenizer, self._code = tokenizer, code
         self._classes = tuple(classes or imagenet_indices())
         self._head: Tensor | None = None

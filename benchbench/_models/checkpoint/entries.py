@@ -71,7 +71,7 @@ def _walk(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[Entry
     seen.add(id(content))
     items = content if isinstance(content, dict) else dict(enumerate(content))
     state = {key: value for key, value in items.items() if isinstance(key, str) and isinstance(value, Tensor)}
-    if any(tensor.dim() >= 2 for tensor in state.values()):
+    if any(tensor.dim() >= 2 for tensor in state.values()) or (not path and 0 < len(state) == len(items)):
         module_class = content.class_name if isinstance(content, ModuleWeights) else None
         yield Entry(path, state, _kind(path, state), module_class)
     for key, value in items.items():

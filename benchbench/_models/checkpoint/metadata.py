@@ -1,5 +1,6 @@
 """What a checkpoint, or a file beside it, records about its architecture and preprocessing."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
@@ -10,6 +11,8 @@ from benchbench._options import Interpolation
 _NAME_KEYS = {"arch", "architecture", "model", "model_name", "backbone", "net", "network"}
 _SIZE_KEYS = {"img_size", "input_size", "image_size", "val_crop_size"}
 _CLASS_KEYS = {"classes", "class_names", "label_names", "class_to_idx", "label2id", "id2label"}
+# Their sizes, means and names are not the image's or the network's.
+_OTHER_PART = re.compile(r"noise|generator|teacher|(^|\.)(head|neck|mlp|proj\w*|classifier|lstm|rnn)\.")
 _DEEPEST_SETTING = 4
 _LARGEST_SIZE = 4096
 
@@ -50,7 +53,9 @@ def _walk(content: Any, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple
 
 def read_conventional(content: Any) -> Recorded:
     """Settings under the names that most scripts give them. One that has two values is left unstated."""
-    found = settings(content)
+    found = {
+        path: value for path, value in settings(content).items() if not _OTHER_PART.search(".".join(path))
+    }
     names = [
         value
         for path, value in found.items()

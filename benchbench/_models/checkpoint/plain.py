@@ -72,7 +72,8 @@ class _Converter:
         weights = ModuleWeights()
         weights.class_name = module.name
         weights.update(part("_parameters"))
-        weights.update(part("_buffers"))
+        unsaved = getattr(module.state.get("_non_persistent_buffers_set"), "arguments", None) or [()]
+        weights.update({name: buffer for name, buffer in part("_buffers").items() if name not in unsaved[0]})
         for name, child in part("_modules").items():
             weights.update({f"{name}.{key}": tensor for key, tensor in (child or {}).items()})
         if len(weights) > limits.TENSORS:

@@ -38,6 +38,8 @@ def from_timm_config(config: dict[str, Any]) -> Recorded:
     own = _mapping(config, "pretrained_cfg") or config
     found = read_conventional({**own, "label_names": config.get("label_names", own.get("label_names"))})
     arguments = _mapping(config, "model_args") | {"global_pool": config.get("global_pool")}
+    # The weights tell both.
+    arguments |= {"num_classes": None, "in_chans": None}
     mode = {"crop_mode": own["crop_mode"]} if isinstance(own.get("crop_mode"), str) else {}
     names = [name] if isinstance(name := config.get("architecture"), str) else []
     return replace(found, names=names, library="timm", arguments=arguments, stated={**found.stated, **mode})

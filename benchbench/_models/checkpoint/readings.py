@@ -69,7 +69,9 @@ def _without_normaliser(reading: Reading, file: Path) -> Reading:
             "Give the network that uses them with --arch file.py:function."
         )
     kept = {key: tensor for key, tensor in reading.state.items() if key not in keys}
-    return replace(reading, state=kept, normalisation=values[0])
+    return replace(
+        reading.noting(f"Found a normaliser in {some_of(keys, 2)}.", kept), normalisation=values[0]
+    )
 
 
 def _unwrapped(reading: Reading) -> Reading:

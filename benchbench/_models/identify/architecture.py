@@ -4,6 +4,7 @@ import ast
 import re
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from torch import nn
 
 from benchbench._errors import BenchbenchError
 from benchbench._models.checkpoint.keys import without_wrappers
+from benchbench._models.checkpoint.metadata import square_side
 from benchbench._models.identify.blank import without_random_weights
 from benchbench._models.identify.library_weights import (
     timm_config,
@@ -107,13 +109,26 @@ class Architecture:
         tags = timm_tags if self.library == "timm" else torchvision_tags
         return self if self.tag in tags(self.name) else replace(self, tag="")
 
+    def without_default_pooling(self) -> "Architecture":
+        """timm's configs spell it out, and the same network should have the same name."""
+        rest = replace(
+            self, arguments={key: value for key, value in self.arguments.items() if key != "global_pool"}
+        )
+        if rest != self:
+            with suppress(Exception), torch.device("meta"):
+                pooling = rest.build(1).global_pool
+                if getattr(pooling, "pool_type", pooling) == self.arguments["global_pool"]:
+                    return rest
+        return self
+
     @property
     def has_released_weights(self) -> bool:
         return any(self.preprocessing().get(place) for place in ("hf_hub_id", "url", "file"))
 
     @property
     def default_size(self) -> int:
-        return int(self.preprocessing().get("input_size", (224,))[-1])
+        given = square_side(self.arguments.get("img_size", self.arguments.get("image_size")))
+        return given or int(self.preprocessing().get("input_size", (224,))[-1])
 
     @property
     def is_built_for_one_size(self) -> bool:

@@ -39,7 +39,7 @@ def match_named(architecture: Architecture, readings: list[Reading], size: int |
 def match_any(readings: list[Reading], recorded: Recorded, size: int | None) -> Match:
     for architecture in recorded_architectures(recorded):
         try:
-            named = match_named(architecture, readings, size)
+            named = match_named(architecture.without_default_pooling(), readings, size)
         except Exception:  # The recorded arguments may be another version's.
             continue
         if named.fits:
