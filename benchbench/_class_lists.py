@@ -14,6 +14,7 @@ from benchbench._text_files import (
     content_lines,
     find_separator,
     is_wnid,
+    leading_wnid,
     read_text,
     split_cells,
     whole_number,
@@ -23,7 +24,16 @@ _HEADING = re.compile(
     r"(class|label|category|synset)?[ _-]?(class|classes|labels?|names?|category|categories|ids?|idx|index|wnids?)",
     re.IGNORECASE,
 )
-_WRAPPING_KEYS = ("id2label", "class_to_idx", "label2id", "classes", "class_names", "label_names", "names", "labels")
+_WRAPPING_KEYS = (
+    "id2label",
+    "class_to_idx",
+    "label2id",
+    "classes",
+    "class_names",
+    "label_names",
+    "names",
+    "labels",
+)
 _MOST_TITLE_LINES = 5
 _PLAIN_FORMS = "Write one name per line, or a JSON list of names."
 
@@ -32,7 +42,9 @@ def read_class_list(path: Path) -> list[str]:
     """Where a class has both a wnid and a description, the wnid is its name."""
     text = read_text(path, "class list").strip()
     is_structured = text.startswith("{") or re.match(r"""\[\s*["'\[\]0-9]""", text)
-    names = _from_structure(path, _parse(path, text)) if is_structured else _from_lines(path, content_lines(text))
+    names = (
+        _from_structure(path, _parse(path, text)) if is_structured else _from_lines(path, content_lines(text))
+    )
     names = [composed(name.strip()) for name in names]
     if len(names) < 2 or not all(names):
         problem = "has an empty class name" if len(names) > 1 else "lists fewer than two classes"
@@ -84,7 +96,9 @@ def _from_structure(path: Path, content: object) -> list[str]:
             return _in_index_order(path, [(str(value), key) for key, value in pairs])
         if all(is_wnid(key) for key, _ in pairs):
             return [key.lower() for key, _ in pairs]
-    raise BenchbenchError(f"{path} is neither a list of names nor a map between indices and names. {_PLAIN_FORMS}")
+    raise BenchbenchError(
+        f"{path} is neither a list of names nor a map between indices and names. {_PLAIN_FORMS}"
+    )
 
 
 def _name(path: Path, item: object) -> str:
@@ -92,7 +106,7 @@ def _name(path: Path, item: object) -> str:
         item = item[0]
     if type(item) not in (str, int):
         raise BenchbenchError(f"{path} holds {str(item)[:60]} where a class name should be. {_PLAIN_FORMS}")
-    return _leading_wnid(str(item)) or str(item)
+    return leading_wnid(str(item)) or str(item)
 
 
 def _in_index_order(path: Path, pairs: list[tuple[str, str]]) -> list[str]:
@@ -105,11 +119,6 @@ def _in_index_order(path: Path, pairs: list[tuple[str, str]]) -> list[str]:
                 "is due. Number them without gaps or repeats, or write a JSON list of names."
             )
     return [name for _, name in ordered]
-
-
-def _leading_wnid(text: str) -> str | None:
-    word = re.split(r"[\s,;:|]", text, maxsplit=1)[0]
-    return word.lower() if is_wnid(word) else None
 
 
 def _without_heading(lines: list[Line], separator: str | None) -> list[Line]:
@@ -132,7 +141,7 @@ def _from_lines(path: Path, lines: list[Line]) -> list[str]:
 
     if numbered := _rows_that_fit(path, lines, [_index_and_name(row) for row in rows], "an index and a name"):
         return _in_index_order(path, [(index, name) for index, name in numbered])
-    wnids = [[wnid] if (wnid := _leading_wnid(row[0])) else None for row in rows]
+    wnids = [[wnid] if (wnid := leading_wnid(row[0])) else None for row in rows]
     if named := _rows_that_fit(path, lines, wnids, "a wnid"):
         return [wnid for (wnid,) in named]
     if separator and all(len(row) > 1 for row in rows):
@@ -146,14 +155,14 @@ def _from_lines(path: Path, lines: list[Line]) -> list[str]:
 def _index_and_name(row: list[str]) -> list[str] | None:
     if len(row) == 1:
         found = re.fullmatch(r"([0-9]+)(?:[.:)]?\s+|:)(.+)", row[0])
-        return [found[1], _leading_wnid(found[2]) or found[2]] if found else None
+        return [found[1], leading_wnid(found[2]) or found[2]] if found else None
     if whole_number(row[0]) is not None:
         index, names = row[0], row[1:]
     elif whole_number(row[-1]) is not None:
         index, names = row[-1], row[:-1]
     else:
         return None
-    return [index, next(filter(None, map(_leading_wnid, names)), ", ".join(names))]
+    return [index, next(filter(None, map(leading_wnid, names)), ", ".join(names))]
 
 
 def _rows_that_fit(path: Path, lines: list[Line], rows: list[list[str] | None], form: str) -> list[list[str]]:

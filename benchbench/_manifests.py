@@ -81,6 +81,12 @@ def read_manifest(name: str) -> Manifest:
 
 
 @cache
+def devkit_classes() -> tuple[str, ...]:
+    """The wnids in the order of the devkit's ids, which start at 1."""
+    return tuple((_FOLDER / "classes/imagenet-devkit.txt").read_text(encoding="utf-8").split())
+
+
+@cache
 def imagenet_indices() -> dict[str, int]:
     """A class's index is the rank of its wnid among all 1000, never among those present."""
     return {wnid: index for index, wnid in enumerate(read_manifest("imagenet").classes)}

@@ -17,7 +17,7 @@ Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
 Weights = Literal["raw", "ema"]
 Preprocess = Literal["standard", "native"]
-Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1"]
+Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
 
 
 def _split_commas(value: Any) -> Any:
@@ -148,7 +148,7 @@ class DataOptions:
     """The custom set's classes, in the order of the model's outputs. Default: sorted folder names."""
 
     numbering: Annotated[_NamedNumberings | None, _as_typed("NAME=KIND")] = None
-    """What a set's label numbers mean: index, index+1, devkit, devkit-1, subset or subset+1."""
+    """What a set's label numbers mean: index, index+1, devkit, devkit-1, subset, subset+1 or name."""
 
     preprocess: Preprocess = "standard"
     """The benchmark's crop (standard), or the model's own (native) where images are not pre-cropped."""

@@ -37,6 +37,11 @@ def is_wnid(name: str) -> bool:
     return bool(_WNID.fullmatch(name))
 
 
+def leading_wnid(text: str) -> str | None:
+    """Out of "n01440764 tench", or Kaggle's wnid with its boxes."""
+    return text[:9].lower() if is_wnid(text[:9]) and re.match(r"$|[\s,;:|]", text[9:10]) else None
+
+
 def whole_number(text: str) -> int | None:
     """Also 65.0, as a spreadsheet or pandas writes it."""
     found = _WHOLE_NUMBER.fullmatch(text)
@@ -50,7 +55,9 @@ def read_text(path: Path, what: str) -> str:
     except OSError as error:
         raise BenchbenchError(f"Cannot read the {what} {path}: {error.strerror}. Check the path.") from None
     if len(content) > MOST_TEXT_BYTES:
-        raise BenchbenchError(f"{path} is over {in_bytes(MOST_TEXT_BYTES)}, too large for a {what}. Check the path.")
+        raise BenchbenchError(
+            f"{path} is over {in_bytes(MOST_TEXT_BYTES)}, too large for a {what}. Check the path."
+        )
     return decode_text(content, str(path), what)
 
 
@@ -99,7 +106,10 @@ def find_separator(lines: list[Line]) -> str | None:
     """The one that most lines hold. A title or a damaged line does not sway it."""
     sample = lines[-_LINES_TO_JUDGE_BY:]
     held = Counter(
-        separator for line in sample for separator in _SEPARATORS if separator in re.sub(r'"[^"]*"', "", line.text)
+        separator
+        for line in sample
+        for separator in _SEPARATORS
+        if separator in re.sub(r'"[^"]*"', "", line.text)
     )
     best = max(_SEPARATORS, key=lambda separator: held[separator])
     return best if held[best] and 2 * held[best] >= len(sample) else None

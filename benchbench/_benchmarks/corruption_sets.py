@@ -63,7 +63,9 @@ def add_corruption_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | 
         scores.metrics["mce"] = corruption_error(errors, required, _normaliser_errors(benchmark))
         if noise := _groups(benchmark).get(_NOISE_GROUP):
             others = required & ~_conditions_of(benchmark, noise)
-            scores.metrics["mce_without_noise"] = corruption_error(errors, others, _normaliser_errors(benchmark))
+            scores.metrics["mce_without_noise"] = corruption_error(
+                errors, others, _normaliser_errors(benchmark)
+            )
     if clean is None:
         return
 

@@ -42,7 +42,9 @@ def assess_coverage(outcomes: Outcomes, skipped: int) -> tuple[Coverage, list[st
     label_of_source[outcomes.source[kept]] = outcomes.label[kept]
     labels, class_sizes = np.unique(label_of_source[label_of_source >= 0], return_counts=True)
     if manifest.images is None:
-        if empty := [benchmark.classes[label] for label in np.setdiff1d(range(len(benchmark.classes)), labels)]:
+        if empty := [
+            benchmark.classes[label] for label in np.setdiff1d(range(len(benchmark.classes)), labels)
+        ]:
             warnings.append(f"These classes have no image: {some_of(empty)}.")
         return ("subset" if empty or skipped else "full"), warnings
 

@@ -102,7 +102,9 @@ class Benchmark:
         """The logits that compete, in ascending order; None when all do."""
         indices = imagenet_indices()
         classes = self.manifest.classes
-        return [indices[wnid] for wnid in classes] if self.is_imagenet and len(classes) < len(indices) else None
+        return (
+            [indices[wnid] for wnid in classes] if self.is_imagenet and len(classes) < len(indices) else None
+        )
 
     def stored_size(self, condition: Condition) -> int | None:
         """The side that its files must have, where they are stored already framed."""

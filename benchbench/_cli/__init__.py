@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
+from benchbench._cli.data import data_app
 from benchbench._cli.eval import eval_command
 from benchbench._cli.inspect import inspect_command
 from benchbench._errors import BenchbenchError, explaining_os_errors, log
@@ -29,6 +30,7 @@ app = App(
 )
 app.command(eval_command, name="eval")
 app.command(inspect_command, name="inspect")
+app.command(data_app)
 
 
 def _say(message: str) -> None:
@@ -41,7 +43,8 @@ class _Warnings(logging.Handler):
         _say(f"{'warning' if record.levelno >= logging.WARNING else 'note'}: {record.getMessage()}")
 
 
-def _run(arguments: Sequence[str] | None) -> None:
+def _run(arguments: Sequence[str] | None) -> int:
+    """A command may return an exit code."""
     try:
         command, bound, _ = app.parse_args(arguments, exit_on_error=False, print_error=False)
     except CycloptsError as error:
@@ -49,8 +52,9 @@ def _run(arguments: Sequence[str] | None) -> None:
             raise invalid_option(error.__cause__) from None
         raise BenchbenchError(f"{' '.join(str(error).split())} See --help.") from None
     with explaining_os_errors():
-        command(*bound.args, **bound.kwargs)
+        code = command(*bound.args, **bound.kwargs)
         sys.stdout.flush()
+    return int(code or 0)
 
 
 def _drop_unwritable_output() -> None:
@@ -69,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.propagate = False
     try:
-        _run(arguments)
+        return _run(arguments)
     except BenchbenchError as error:
         _say(f"error: {error}")
         return _BAD_INPUT
@@ -83,4 +87,3 @@ def main(arguments: Sequence[str] | None = None) -> int:
         log.removeHandler(handler)
         log.propagate = propagated
         log.setLevel(level)
-    return 0

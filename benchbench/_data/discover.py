@@ -1,18 +1,32 @@
 """Which benchmarks to run, and where each one's data is."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from benchbench._benchmarks.table import BENCHMARKS, CLEAN, Benchmark, find_benchmark
-from benchbench._data.entries import loosely, read_entries
-from benchbench._errors import BenchbenchError, log
+from benchbench._data.choice import choose
+from benchbench._data.entries import is_packed, read_entries, unpacked_name
+from benchbench._data.hub import fetch_hub_files, is_hub_name
+from benchbench._errors import BenchbenchError
 from benchbench._options import DataOptions, user_path
-from benchbench._text import some_of
+from benchbench._text import loosely, some_of
 
 ROOT_VARIABLE = "BENCHBENCH_DATA"
 
 
-def locate_data(options: DataOptions) -> dict[Benchmark, Path]:
+@dataclass(frozen=True)
+class Location:
+    path: Path
+    files: tuple[tuple[str, str], ...] = ()
+    """Folders and names below the path, where only some of its files are the set."""
+    hub_name: str | None = None
+
+    def __str__(self) -> str:
+        return self.hub_name or some_of([self.path.joinpath(*file) for file in self.files] or [self.path])
+
+
+def locate_data(options: DataOptions) -> dict[Benchmark, Location]:
     """In the order of the benchmark table."""
     named: dict[Benchmark, Path] = {}
     for name, path in options.data or ():
@@ -21,14 +35,16 @@ def locate_data(options: DataOptions) -> dict[Benchmark, Path]:
     if options.benchmarks == ():
         raise BenchbenchError("--benchmarks is empty. Name some, or leave it out to run every set found.")
     asked = {find_benchmark(name) for name in options.benchmarks or ()}
-    root = options.data_root or _root_from_environment()
+    root = data_root(options.data_root)
 
     found = {}
     for benchmark in BENCHMARKS.values():
         if asked and benchmark not in asked:
             continue
-        if place := named.get(benchmark) or (root and _find_under(root, benchmark)):
-            found[benchmark] = place
+        if benchmark in named:
+            found[benchmark] = _named_location(benchmark, named[benchmark])
+        elif location := root and find_under(root, benchmark):
+            found[benchmark] = location
         elif asked:
             where = (
                 f"{root} has no folder named {benchmark.manifest.folders[0]}" if root else "no --data-root"
@@ -41,29 +57,42 @@ def locate_data(options: DataOptions) -> dict[Benchmark, Path]:
     return found
 
 
-def _root_from_environment() -> Path | None:
+def data_root(given: Path | None) -> Path | None:
     value = os.environ.get(ROOT_VARIABLE)
-    return user_path(value) if value else None
+    return given or (user_path(value) if value else None)
 
 
-def _find_under(root: Path, benchmark: Benchmark) -> Path | None:
+def _named_location(benchmark: Benchmark, path: Path) -> Location:
+    if not is_hub_name(path):
+        return Location(path)
+    folder, files = fetch_hub_files(benchmark, path.as_posix())
+    return Location(folder, tuple(file.rpartition("/")[::2] for file in files), path.as_posix())
+
+
+def find_under(root: Path, benchmark: Benchmark) -> Location | None:
+    """A folder of one of the set's usual names; failing that, its archives."""
     entries = read_entries(root)
     usual = {loosely(name) for name in benchmark.manifest.folders}
     # A link beside its target is one copy, not two.
-    copies = {(root / name).resolve(): root / name for name in entries.folders if loosely(name) in usual}
+    copies = list(
+        {(root / name).resolve(): name for name in entries.folders if loosely(name) in usual}.values()
+    )
+    if benchmark.manifest.variants:
+        copies = choose(benchmark, copies, root)
     if len(copies) > 1:
         raise BenchbenchError(
-            f"Several folders could be {benchmark.name}: {some_of(copies.values())}. "
+            f"Several folders could be {benchmark.name}: {some_of(root / name for name in copies)}. "
             f"Choose one with --data {benchmark.name}=PATH."
         )
     if copies:
-        return next(iter(copies.values()))
+        return Location(root / copies[0])
     if dangling := [name for name in entries.files if loosely(name) in usual and not (root / name).exists()]:
         raise BenchbenchError(f"{root / dangling[0]} is a link to nothing. Mend or remove it.")
-    if packed := [archive.file for archive in benchmark.manifest.archives if archive.file in entries.files]:
-        folder = root / benchmark.manifest.folders[0]
-        log.warning("%s is still packed (%s). Unpack it into %s.", benchmark.name, some_of(packed), folder)
-    return None
+    usual |= {
+        loosely(unpacked_name(item.file)) for item in benchmark.manifest.archives if "devkit" not in item.file
+    }
+    packed = [name for name in entries.files if is_packed(name) and loosely(unpacked_name(name)) in usual]
+    return Location(root, tuple(("", name) for name in packed)) if packed else None
 
 
 def _nothing_found(root: Path | None) -> str:

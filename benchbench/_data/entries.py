@@ -1,4 +1,4 @@
-"""Reading a folder as people really keep it."""
+"""Telling names in a folder or an archive apart, as people really keep them."""
 
 import os
 import re
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from benchbench._errors import BenchbenchError
 
-IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".gif", ".jfif")
-ARCHIVE_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".zip")
+_IMAGE_SUFFIXES = (".jpeg", ".jpg", ".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".gif", ".jfif")
+_PACKED_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|zip|parquet|rar|7z)$", re.IGNORECASE)
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "lost+found"}
 
 
@@ -17,27 +17,46 @@ class Entries:
     folders: list[str]
     files: list[str]
 
-    @property
-    def images(self) -> list[str]:
-        return [name for name in self.files if name.lower().endswith(IMAGE_SUFFIXES)]
+
+def is_clutter(name: str) -> bool:
+    """What operating systems and editors leave behind."""
+    return name.startswith(".") or name in _SYSTEM_FOLDERS
+
+
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_IMAGE_SUFFIXES)
+
+
+def is_packed(name: str) -> bool:
+    """Whether the name promises an archive or a table. Only the content says which."""
+    return bool(_PACKED_SUFFIX.search(name))
+
+
+def unpacked_name(name: str) -> str:
+    return _PACKED_SUFFIX.sub("", name)
+
+
+def joined(*parts: str) -> str:
+    return "/".join(filter(None, parts))
+
+
+def split_member(path: str) -> tuple[str, str] | None:
+    """An archive member's folder and name. None for clutter."""
+    parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
+    return ("/".join(parts[:-1]), parts[-1]) if parts and not any(map(is_clutter, parts)) else None
 
 
 def read_entries(folder: Path) -> Entries:
-    """Sorted names, without what operating systems and editors leave behind."""
+    """Sorted names, without clutter."""
     folders: list[str] = []
     files: list[str] = []
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if not entry.name.startswith(".") and entry.name not in _SYSTEM_FOLDERS:
+                if not is_clutter(entry.name):
                     (folders if entry.is_dir() else files).append(entry.name)
     except OSError as error:
         raise BenchbenchError(
-            f"Cannot list {folder}: {error.strerror}. Check the path and its permissions."
+            f"Cannot list {error.filename or folder}: {error.strerror}. Check the path and its permissions."
         ) from None
     return Entries(sorted(folders), sorted(files))
-
-
-def loosely(name: str) -> str:
-    """ImageNet-C, imagenet_c and imagenetc are one name."""
-    return re.sub(r"[-_ ]", "", name).lower()

@@ -1,108 +1,73 @@
-"""From the folder that the user names to one source per condition."""
+"""What the folders above an image say: [wrappers/][corruption/severity/][class/]."""
 
-from collections.abc import Iterator
-from pathlib import Path
+import re
+from dataclasses import dataclass
 
-from benchbench._benchmarks.table import BENCHMARKS, Benchmark, Condition
-from benchbench._data.class_folders import ClassFolders, is_wnid
-from benchbench._data.entries import ARCHIVE_SUFFIXES, loosely, read_entries
-from benchbench._data.source import FolderSource
-from benchbench._errors import BenchbenchError, log
-from benchbench._text import some_of
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._text import composed, loosely
+from benchbench._text_files import is_wnid, whole_number
 
-_MOST_WRAPPERS = 3
+_STRENGTH = re.compile(r"[0-9]+\.[0-9]+")
 
 
-def list_sources(benchmark: Benchmark, path: Path) -> dict[Condition, FolderSource]:
-    """The conditions that have images, in the benchmark's order."""
-    if not path.is_dir():
-        problem = (
-            "is a file, not a folder. Unpack it first" if path.exists() else "does not exist. Check the path"
-        )
-        raise BenchbenchError(f"The {benchmark.name} data {path} {problem}.")
-    _warn_of_another_set(benchmark, path)
-    top = _inside_wrappers(benchmark, path)
-    folders = _condition_folders(benchmark, top) if benchmark.manifest.corruptions else {Condition(): top}
-    class_folders = ClassFolders(benchmark)
-    sources = {
-        condition: source
-        for condition in benchmark.conditions
-        if condition in folders and (source := class_folders.source(folders[condition]))
-    }
-    if not sources:
-        raise BenchbenchError(_no_images(benchmark, top))
-    return sources
+@dataclass(frozen=True)
+class Place:
+    root: str
+    """The wrappers. Images of one set, or of one corruption, share them."""
+    corruption: str | None = None
+    level: str | None = None
+    class_name: str | None = None
+    surplus: str | None = None
+    """A folder where none belongs: inside a class folder, or in place of one."""
+
+    @property
+    def has_strength(self) -> bool:
+        return bool(_STRENGTH.fullmatch(self.level or ""))
 
 
-def _usual_names(benchmark: Benchmark) -> set[str]:
-    return {loosely(name) for name in benchmark.manifest.folders}
+class Layout:
+    def __init__(self, benchmark: Benchmark, *, has_class_folders: bool = True) -> None:
+        self._benchmark = benchmark
+        self._has_class_folders = has_class_folders
+        self._corruptions = {loosely(name): name for name in benchmark.manifest.corruptions}
+        self._levels = {str(level): level for level in benchmark.manifest.severities}
+        self._class_names = set(map(loosely, benchmark.classes))
+        self._conditions = {(item.corruption, item.severity): item for item in benchmark.conditions}
+        self.strengths: dict[str | None, list[str]] = {}
+        """Each corruption's folders in order of severity, where they are named by strength."""
 
+    def place(self, folder: str) -> Place:
+        parts = folder.split("/") if folder else []
+        if self._corruptions:
+            for index in reversed(range(len(parts) - 1)):
+                if corruption := self._corruptions.get(loosely(parts[index])):
+                    return Place(
+                        "/".join(parts[:index]),
+                        corruption,
+                        parts[index + 1],
+                        *self._below(parts[index + 2 :]),
+                    )
+            return Place("/".join(parts[:-1]))
+        if parts and self._is_class(parts[-1]):
+            return Place("/".join(parts[:-1]), class_name=composed(parts[-1]))
+        if len(parts) > 1 and is_wnid(parts[-2]):
+            return Place("/".join(parts[:-2]), None, None, *self._below(parts[-2:]))
+        return Place(folder)
 
-def _warn_of_another_set(benchmark: Benchmark, path: Path) -> None:
-    """R's and A's classes are all ImageNet's too, so their folders would pass every other check."""
-    for other in BENCHMARKS.values():
-        if other != benchmark and loosely(path.name) == loosely(other.name) and not other.shows_val_images:
-            log.warning(
-                "%s is being scored as %s, though its name says %s.", path, benchmark.name, other.name
-            )
+    def condition(self, place: Place) -> Condition | None:
+        """None for a folder that is no condition of the benchmark."""
+        severity = self._levels.get(place.level or "")
+        if place.level in (strengths := self.strengths.get(place.corruption, [])):
+            severity = self._benchmark.manifest.severities[strengths.index(place.level)]
+        return self._conditions.get((place.corruption, severity))
 
+    def _below(self, parts: list[str]) -> tuple[str | None, str | None]:
+        if parts and self._is_class(parts[0]):
+            return composed(parts[0]), parts[1] if parts[1:] else None
+        return None, parts[0] if parts else None
 
-def _inside_wrappers(benchmark: Benchmark, folder: Path) -> Path:
-    """Step through imagenet/val, imagenet-r/imagenet-r, ImageNet-Sketch/sketch and the like."""
-    usual = _usual_names(benchmark)
-    for _ in range(_MOST_WRAPPERS):
-        names = read_entries(folder).folders
-        inner = [name for name in names if loosely(name) in usual]
-        if len(inner) != 1 or any(map(is_wnid, names)):
-            break
-        folder /= inner[0]
-    return folder
-
-
-def _condition_folders(benchmark: Benchmark, top: Path) -> dict[Condition, Path]:
-    levels = {str(level): level for level in benchmark.manifest.severities}
-    folders: dict[Condition, Path] = {}
-    unknown: list[Path] = []
-    for corruption, folder in _corruption_folders(benchmark, top):
-        if corruption is None:
-            unknown.append(folder)
-            continue
-        for name in read_entries(folder).folders:
-            if name not in levels:
-                unknown.append(folder / name)
-            elif (
-                first := folders.setdefault(Condition(corruption, levels[name]), folder / name)
-            ) != folder / name:
-                raise BenchbenchError(f"{first} and {folder / name} are the same condition. Move one away.")
-    if folders and unknown:
-        names = some_of(folder.relative_to(top) for folder in unknown)
-        log.warning("Ignoring folders in %s that are no condition of %s: %s.", top, benchmark.name, names)
-    return folders
-
-
-def _corruption_folders(benchmark: Benchmark, top: Path) -> Iterator[tuple[str | None, Path]]:
-    """Also one level down, where each archive was unpacked into a folder of its own."""
-    facts = benchmark.manifest.corruptions
-    known = {loosely(name): name for name in facts}
-    groups = {corruption.group for corruption in facts.values()}
-    for name in read_entries(top).folders:
-        inner = read_entries(top / name).folders if loosely(name) in groups or loosely(name) in known else []
-        if any(loosely(child) in known for child in inner):
-            yield from ((known.get(loosely(child)), top / name / child) for child in inner)
-        else:
-            yield known.get(loosely(name)), top / name
-
-
-def _no_images(benchmark: Benchmark, folder: Path) -> str:
-    entries = read_entries(folder)
-    manifest = benchmark.manifest
-    example = f"{manifest.classes[0]}/IMAGE"
-    if manifest.corruptions:
-        example = f"{benchmark.conditions[0]}/{example}"
-    held = entries.folders + entries.files
-    packed = any(name.lower().endswith(ARCHIVE_SUFFIXES) for name in entries.files)
-    return (
-        f"No {benchmark.name} images in {folder}, which {f'holds {some_of(held)}' if held else 'is empty'}. "
-        f"{'Unpack the archives, so that it' if packed else 'Point at the folder that'} holds files like "
-        f"{example}."
-    )
+    def _is_class(self, name: str) -> bool:
+        if self._benchmark.is_imagenet:
+            return is_wnid(name) or whole_number(name) is not None
+        is_known = not self._class_names or loosely(composed(name)) in self._class_names
+        return self._has_class_folders and (is_known or whole_number(name) is not None)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop
+from benchbench._data import limits
 from benchbench._errors import describe
 
 Pixels = NDArray[np.uint8]
@@ -30,6 +31,11 @@ class WrongFrameSize(UnreadableImage):
         self.side = side
 
 
+def reason_of(error: OSError | UnreadableImage) -> str:
+    """Without the path, which differs between copies of the data."""
+    return (error.strerror if isinstance(error, OSError) else None) or str(error)
+
+
 @contextmanager
 def refusing_truncated_images() -> Iterator[None]:
     """Training scripts often switch this Pillow global on, which fills a cut-off file with grey."""
@@ -43,20 +49,31 @@ def refusing_truncated_images() -> Iterator[None]:
 
 def to_pixels(content: bytes, geometry: Geometry) -> Pixels:
     """Height x width x RGB."""
-    image = _decode(content)
     if isinstance(geometry, PreCropped):
-        return np.asarray(_whole_frame(image, geometry))
-    return np.asarray(_resize_and_crop(image, geometry))
+        return np.asarray(_whole_frame(decode(content, geometry.stored), geometry))
+    return np.asarray(_resize_and_crop(decode(content), geometry))
+
+
+def decode(content: bytes, stored_side: int | None = None) -> Image.Image:
+    """In RGB. `stored_side` is the size that a pre-cropped set's files must have."""
+    image = _decode(content)
+    if stored_side and image.size != (stored_side, stored_side):
+        raise WrongFrameSize(image, stored_side)
+    return image
 
 
 def _decode(content: bytes) -> Image.Image:
     """By content, not by name. EXIF orientation is ignored, as in the official scripts."""
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > limits.MOST_IMAGE_PIXELS:
+            raise Image.DecompressionBombError
         image.load()
         return image if image.mode == "RGB" else image.convert("RGB")
     except UnidentifiedImageError:
         raise UnreadableImage("it is not an image" if content else "the file is empty") from None
+    except Image.DecompressionBombError:
+        raise UnreadableImage(f"it is over the limit of {limits.MOST_IMAGE_PIXELS:,} pixels") from None
     except MemoryError:
         raise
     except Exception as error:  # Damaged files make Pillow's decoders raise many types.
@@ -64,8 +81,6 @@ def _decode(content: bytes) -> Image.Image:
 
 
 def _whole_frame(image: Image.Image, geometry: PreCropped) -> Image.Image:
-    if image.size != (geometry.stored, geometry.stored):
-        raise WrongFrameSize(image, geometry.stored)
     if geometry.size == geometry.stored:
         return image
     return image.resize((geometry.size, geometry.size), Image.Resampling[geometry.interpolation.upper()])

@@ -1,45 +1,104 @@
 """Bringing one benchmark's stored rows in line with its data."""
 
-from benchbench._benchmarks.table import Benchmark
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from benchbench._benchmarks.outcomes import condition_codes, text_codes
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._data.catalogue import Catalogue, Item, check_count, find_twins
+from benchbench._data.streams import Stream
 from benchbench._engine.infer import infer
-from benchbench._engine.plan import Data, Task
+from benchbench._engine.plan import Data
 from benchbench._engine.progress import progress
-from benchbench._engine.reuse import in_listing_order, match_rows
+from benchbench._engine.recorder import Recorder
+from benchbench._engine.reuse import StoredRows, in_listing_order
 from benchbench._engine.runner import Runner
 from benchbench._errors import BenchbenchError
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
-from benchbench._results.rows import ROWS_FORMAT, RowsHeader, data_checksum, join_rows
+from benchbench._results.rows import ROWS_FORMAT, FinishedArchive, RowsHeader, data_checksum, join_rows
+from benchbench._results.schema import SkippedImage
 from benchbench._results.store import RowStore
+
+_Infer = Callable[[Iterable[Item]], list[SkippedImage]]
 
 
 def complete_rows(
     runner: Runner, benchmark: Benchmark, data: Data, folder: RunFolder, options: Options
 ) -> None:
-    sources, record = data[benchmark], folder.record
+    catalogue, record = data[benchmark], folder.record
     setup = benchmark.setup(record.model, options.data.preprocess)
     header = RowsHeader(format=ROWS_FORMAT, model=record.digest, setup=setup)
     store = RowStore(folder.path, benchmark.name, header)
-    reuse = match_rows(benchmark, store.load(), sources)
-    tasks = [
-        Task(
-            condition,
-            sources[condition],
-            benchmark.geometry(condition, record.model, setup.preprocess),
-            todo,
-        )
-        for condition, todo in reuse.remaining.items()
-    ]
-    total = sum(len(task.positions) for task in tasks)
-    with progress(benchmark.name, total, len(reuse.rows), quiet=options.run.quiet) as advance:
-        skipped = infer(runner, benchmark, tasks, store, options, advance) if total else []
+    stored = StoredRows(benchmark, store.load())
+    entries = stored.remaining_entries(catalogue)
+    archives, streams = [], []
+    for stream in catalogue.streams:
+        known = store.archives.get(stream.stamp)
+        if known and (options.data.skip_unreadable or not known.skipped) and stored.use_whole(known):
+            archives.append(known)
+        else:
+            streams.append(stream)
 
-    rows = join_rows([reuse.rows, store.take_added()])
+    geometries = {
+        item: benchmark.geometry(item, record.model, setup.preprocess) for item in benchmark.conditions
+    }
+    recorder = Recorder(benchmark.name, store)
+    total = None if streams else len(entries)
+    with progress(benchmark.name, total, lambda: stored.reused, quiet=options.run.quiet) as advance:
+        run = partial(infer, runner, benchmark, geometries, recorder, options, advance)
+        skipped = run(catalogue.items(entries)) if len(entries) else []
+        archives += [_complete_archive(stream, stored, store, recorder, run) for stream in streams]
+    skipped += [item for archive in archives for item in archive.skipped]
+    codes = {condition: code for code, condition in enumerate(benchmark.conditions)}
+    skipped.sort(key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))
+
+    rows, set_aside = join_rows([stored.reused_rows(), store.take_added()]), stored.other_rows()
+    del stored
     if not len(rows):
-        example = tasks[0].source.path(0)
+        example = f" ({skipped[0].image}: {skipped[0].reason})" if skipped else ""
         raise BenchbenchError(
-            f"No {benchmark.name} image can be read ({example}: {skipped[0].reason}). Get the set again."
+            f"No {benchmark.name} image can be read in {catalogue.where}{example}. Get the set again."
         )
     rows = in_listing_order(benchmark, rows)
-    setup = setup.model_copy(update={"skipped": skipped, "data_checksum": data_checksum(rows)})
-    store.commit(header.model_copy(update={"setup": setup}), rows, reuse.set_aside)
+    if catalogue.streams:
+        _check_together(catalogue, rows)
+    found = {
+        "skipped": skipped,
+        "data_checksum": data_checksum(rows),
+        "assumptions": catalogue.assumptions or None,
+    }
+    header = header.model_copy(update={"setup": setup.model_copy(update=found), "archives": archives or None})
+    store.commit(header, rows, set_aside)
+
+
+def _complete_archive(
+    stream: Stream, stored: StoredRows, store: RowStore, recorder: Recorder, run: _Infer
+) -> FinishedArchive:
+    before = stored.reused + recorder.rows
+    with closing(stream.items()) as items:
+        skipped = run(stored.remaining_items(items, stream.stamp))
+    archive = FinishedArchive(
+        stamp=stream.stamp, rows=stored.reused + recorder.rows - before, skipped=skipped
+    )
+    store.add(join_rows([]), archive)
+    return archive
+
+
+def _check_together(catalogue: Catalogue, rows: pa.Table) -> None:
+    """The checks that listed images pass before the run."""
+    benchmark = catalogue.benchmark
+    conditions = condition_codes(benchmark, rows)
+    image, ids = text_codes(rows["image"])
+    if twins := find_twins(benchmark, conditions, image, ids):
+        raise BenchbenchError(
+            f"{catalogue.where} holds two copies of {ids[image[twins[0]]]} "
+            f"({benchmark.conditions[conditions[twins[0]]]}), which would count twice. Remove one and run the "
+            "same command; finished work is kept."
+        )
+    for condition, images in zip(benchmark.conditions, np.bincount(conditions).tolist(), strict=False):
+        check_count(benchmark, catalogue.where, condition, images)

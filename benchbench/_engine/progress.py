@@ -4,20 +4,22 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
-from benchbench._text import counted
+from benchbench._text import counted, in_bytes
 
 # Some CI services end a job that prints nothing for ten minutes.
 _SECONDS_BETWEEN_LINES = 300
 
 
-def _status(done: int, total: int, seconds: float) -> str:
+def _status(done: int, total: int | None, seconds: float) -> str:
     rate = done / max(seconds, 1e-9)
+    if total is None:
+        return f"{done:,}, {rate:,.0f} images/s"
     left = timedelta(seconds=round((total - done) / rate))
     return f"{done:,}/{total:,}, {rate:,.0f} images/s, {left} left"
 
@@ -28,35 +30,53 @@ def _is_watched(console: Console) -> bool:
 
 
 @contextmanager
-def progress(label: str, total: int, reused: int, *, quiet: bool) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with each number of images done. Reused rows are no part of the rate."""
-    if quiet:
-        yield lambda _: None
-        return
+def _display(label: str) -> Iterator[Callable[[int, int | None, str], None]]:
+    """Yields the function to call with the amount done, the total and a status."""
     console = Console(stderr=True)
     watched = _is_watched(console)
     columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[status]}")
     bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
-    task = bar.add_task(label, total=total, status="")
-    started = said_at = time.monotonic()
-    done = 0
+    task = bar.add_task(label, total=None, status="")
+    said_at = time.monotonic()
 
-    def advance(images: int) -> None:
-        nonlocal done, said_at
-        done += images
-        now = time.monotonic()
+    def show(done: int, total: int | None, status: str) -> None:
+        nonlocal said_at
         if watched:
-            bar.update(task, completed=done, status=_status(done, total, now - started))
-        elif now - said_at >= _SECONDS_BETWEEN_LINES:
-            print(f"{label}: {_status(done, total, now - started)}", file=sys.stderr, flush=True)
+            bar.update(task, completed=done, total=total, status=status)
+        elif (now := time.monotonic()) - said_at >= _SECONDS_BETWEEN_LINES:
+            print(f"{label}: {status}", file=sys.stderr, flush=True)
             said_at = now
 
-    if watched:
-        with bar:
-            yield advance
-    else:
+    with bar if watched else nullcontext():
+        yield show
+
+
+@contextmanager
+def download_progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
+    with _display(label) as show:
+        yield lambda done, total: show(
+            done, total, in_bytes(done) + (f" of {in_bytes(total)}" if total else "")
+        )
+
+
+@contextmanager
+def progress(
+    label: str, total: int | None, count_reused: Callable[[], int], *, quiet: bool
+) -> Iterator[Callable[[int], None]]:
+    """Yields the function to call with each number of images done. A compressed archive has no known total."""
+    if quiet:
+        yield lambda _: None
+        return
+    started, done = time.monotonic(), 0
+    with _display(label) as show:
+
+        def advance(images: int) -> None:
+            nonlocal done
+            done += images
+            show(done, total, _status(done, total, time.monotonic() - started))
+
         yield advance
     seconds = time.monotonic() - started
     parts = [f"{counted(done, 'image')} in {seconds:,.1f} s ({done / seconds:,.0f} images/s)"] if done else []
-    parts += [f"{counted(reused, 'stored row')} reused"] if reused else []
+    parts += [f"{counted(reused, 'stored row')} reused"] if (reused := count_reused()) else []
     print(f"{label}: {', '.join(parts)}", file=sys.stderr, flush=True)

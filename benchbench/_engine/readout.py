@@ -11,7 +11,7 @@ from benchbench._benchmarks.table import BENCHMARKS, CLEAN, RENDITIONS, Benchmar
 
 
 class Readout:
-    """Labels and predictions are always indices among the 1000, also under a mask."""
+    """Labels and predictions are always indices among the benchmark's classes, also under a mask."""
 
     def __init__(self, benchmark: Benchmark, device: torch.device) -> None:
         self._mask = _mask_on(device, benchmark)

@@ -21,18 +21,20 @@ class Recorder:
     def __init__(self, benchmark: str, store: RowStore) -> None:
         self._benchmark = benchmark
         self._store = store
+        self.rows = 0
         self._unsaved: list[pa.Table] = []
         self._started = self._saved_at = time.monotonic()
 
     def record(self, batch: Batch, outcome: dict[str, NDArray[Any]]) -> None:
-        count, condition, ids = len(batch.positions), batch.task.condition, batch.task.source.images.ids
+        count = len(batch.items)
+        self.rows += count
         masked = outcome.get("prediction_r", np.full(count, -1))
         columns = {
             **outcome,
             "benchmark": [self._benchmark] * count,
-            "image": [ids[position] for position in batch.positions],
-            "corruption": [condition.corruption] * count,
-            "severity": [condition.severity] * count,
+            "image": [item.image for item in batch.items],
+            "corruption": [item.condition.corruption for item in batch.items],
+            "severity": [item.condition.severity for item in batch.items],
             "prediction_r": pa.array(masked, pa.int32(), mask=masked < 0),
             "checksum": batch.checksums,
             "stamp": batch.stamps,

@@ -1,6 +1,7 @@
-"""Deciding which stored rows still describe the files on disk."""
+"""Deciding which stored rows still describe the data. A row needs the same id, label and bytes."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -8,50 +9,101 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.outcomes import condition_codes, text_codes
-from benchbench._benchmarks.table import Benchmark, Condition
-from benchbench._data.source import FolderSource
+from benchbench._benchmarks.table import Benchmark
+from benchbench._data.catalogue import Catalogue, Item
+from benchbench._data.container import checksum
+from benchbench._data.pixels import UnreadableImage
+from benchbench._results.rows import FinishedArchive
 
 
-@dataclass(frozen=True)
-class Reuse:
-    rows: pa.Table
-    set_aside: pa.Table
-    """Rows of files that are gone or changed. They serve again if the files come back."""
-    remaining: dict[Condition, NDArray[np.intp]]
-    """Positions in each source that need a row."""
-
-
-def match_rows(benchmark: Benchmark, stored: pa.Table, sources: dict[Condition, FolderSource]) -> Reuse:
-    if not len(stored):
-        return Reuse(
-            stored, stored, {condition: np.arange(len(source)) for condition, source in sources.items()}
-        )
-    image, names = text_codes(stored["image"])
-    condition_of_row = condition_codes(benchmark, stored)
-    checksums, stamps = stored["checksum"].to_numpy(), stored["stamp"].to_numpy()
-    stored_ids = pd.Index(names)
-
-    reused = np.zeros(len(stored), dtype=bool)
-    spare = np.zeros(len(stored), dtype=bool)
-    remaining = {}
-    for code, condition in enumerate(benchmark.conditions):
-        rows = np.flatnonzero(condition_of_row == code)
+class StoredRows:
+    def __init__(self, benchmark: Benchmark, table: pa.Table) -> None:
+        self._table = table
+        self._conditions = {condition: code for code, condition in enumerate(benchmark.conditions)}
+        image, names = text_codes(table["image"])
+        self._images = {name: code for code, name in enumerate(names)}
+        keys = self._key(condition_codes(benchmark, table).astype(np.int64), image)
+        self._labels, self._checksums = table["label"].to_numpy(), table["checksum"].to_numpy()
+        self._stamps = table["stamp"].to_numpy().copy()
+        self._order = np.lexsort((self._labels, self._checksums, keys))
+        self._sorted_keys = keys[self._order]
         # A kill between writing one file and removing another leaves the same row in both.
-        rows = rows[
-            ~pd.DataFrame({"image": image[rows], "checksum": checksums[rows]}).duplicated().to_numpy()
-        ]
-        spare[rows] = True
-        if (source := sources.get(condition)) is None:
-            continue
-        positions = pd.Index(source.images.ids).get_indexer(stored_ids)[image[rows]]
-        done = np.zeros(len(source), dtype=bool)
-        for row, position, checksum, stamp in zip(
-            rows.tolist(), positions.tolist(), checksums[rows].tolist(), stamps[rows].tolist(), strict=True
-        ):
-            if position >= 0 and not done[position] and source.is_unchanged(position, checksum, stamp):
-                done[position] = reused[row] = True
-        remaining[condition] = np.flatnonzero(~done)
-    return Reuse(stored if reused.all() else stored.filter(reused), stored.filter(spare & ~reused), remaining)
+        is_new = np.ones(len(table), dtype=bool)
+        is_new[1:] = np.diff(self._sorted_keys) != 0
+        for column in (self._checksums, self._labels):
+            is_new[1:] |= np.diff(column[self._order]) != 0
+        self._kind = np.empty(len(table), dtype=np.int32)
+        """Equal for rows that are copies of each other."""
+        self._kind[self._order] = np.cumsum(is_new) - 1
+        self._uses = np.zeros(len(table), dtype=np.int32)
+
+    def _key(self, condition: NDArray[np.int64], image: NDArray[np.integer]) -> NDArray[np.int64]:
+        # An id that has no row has the code -1, and so a key of its own.
+        return condition * (len(self._images) + 1) + image + 1
+
+    @property
+    def reused(self) -> int:
+        return int(self._uses.sum())
+
+    def remaining_entries(self, catalogue: Catalogue) -> NDArray[np.intp]:
+        """Reuses what it can for the listed images, and gives the others."""
+        image = np.array([self._images.get(name, -1) for name in catalogue.ids], dtype=np.int32)
+        keys = self._key(catalogue.condition.astype(np.int64), image[catalogue.image])
+        starts, ends = (np.searchsorted(self._sorted_keys, keys, side=side) for side in ("left", "right"))  # type: ignore[call-overload]
+        labels = catalogue.labels[catalogue.image]
+        done = np.zeros(len(catalogue), dtype=bool)
+        for entry in np.flatnonzero(ends > starts):
+            rows = self._order[starts[entry] : ends[entry]]
+            done[entry] = self._use(rows, labels[entry], self._stamps, catalogue.stamp(entry)) is not None
+        touched = np.flatnonzero((ends > starts) & ~done)
+        for entry, item in zip(touched, catalogue.items(touched), strict=True):
+            done[entry] = self._use_if_same_bytes(self._order[starts[entry] : ends[entry]], item) is not None
+        return np.flatnonzero(~done)
+
+    def use_whole(self, archive: FinishedArchive) -> bool:
+        """Reuses an archive's rows without reading it, if all of them are still here."""
+        rows = np.flatnonzero(self._stamps == archive.stamp)
+        rows = rows[np.unique(self._kind[rows], return_index=True)[1]]
+        if len(rows) == archive.rows:
+            self._uses[rows] += 1
+        return len(rows) == archive.rows
+
+    def remaining_items(self, items: Iterable[Item], stamp: int) -> Iterator[Item]:
+        """Reuses what it can of an archive as it streams past. Those rows take the archive's stamp."""
+        width = len(self._images) + 1
+        for item in items:
+            key = self._conditions[item.condition] * width + self._images.get(item.image, -1) + 1
+            start, end = self._sorted_keys.searchsorted((key, key + 1))
+            if start == end or (row := self._use_if_same_bytes(self._order[start:end], item)) is None:
+                yield item
+            else:
+                self._stamps[row] = stamp
+
+    def _use_if_same_bytes(self, rows: NDArray[np.intp], item: Item) -> int | None:
+        with suppress(OSError, UnreadableImage):
+            return self._use(rows, item.label, self._checksums, checksum(item.read()[0]))
+        return None
+
+    def _use(
+        self, rows: NDArray[np.intp], label: int, column: NDArray[np.int64], value: int | None
+    ) -> int | None:
+        for row in rows.tolist():
+            if column[row] == value and self._labels[row] == label:
+                self._uses[row] += 1
+                return int(row)
+        return None
+
+    def reused_rows(self) -> pa.Table:
+        """A row that two copies of an image claimed comes twice, so that the final check finds them."""
+        table = self._table.set_column(
+            self._table.column_names.index("stamp"), "stamp", pa.array(self._stamps)
+        )
+        return table if (self._uses == 1).all() else table.take(np.repeat(np.arange(len(table)), self._uses))
+
+    def other_rows(self) -> pa.Table:
+        """Rows of files that are gone or changed. They serve again if the files come back."""
+        rows = np.flatnonzero(~np.isin(self._kind, self._kind[self._uses > 0]))
+        return self._table.take(rows[np.unique(self._kind[rows], return_index=True)[1]])
 
 
 def in_listing_order(benchmark: Benchmark, rows: pa.Table) -> pa.Table:

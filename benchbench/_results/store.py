@@ -10,7 +10,14 @@ from pathlib import Path
 import pyarrow as pa
 
 from benchbench._results.files import CACHE_FOLDER, explaining_write_errors, predictions_path
-from benchbench._results.rows import FinishedArchive, RowFile, RowsHeader, join_rows, read_rows_if_sound, write_rows
+from benchbench._results.rows import (
+    FinishedArchive,
+    RowFile,
+    RowsHeader,
+    join_rows,
+    read_rows_if_sound,
+    write_rows,
+)
 
 
 class RowStore:

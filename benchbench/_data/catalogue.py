@@ -1,0 +1,96 @@
+"""A benchmark's images, as far as they can be known before the run."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._data.container import Container, Read
+from benchbench._errors import BenchbenchError
+
+if TYPE_CHECKING:
+    from benchbench._data.streams import Stream
+
+Codes = NDArray[np.int32]
+
+
+class Item(NamedTuple):
+    """One image on its way to the model, from whatever container."""
+
+    condition: Condition
+    image: str
+    label: int
+    read: Read
+    locate: Callable[[], str]
+
+
+@dataclass(frozen=True, eq=False)
+class Catalogue:
+    """One entry per listed image, in storage order, as columns: ImageNet-C has 4.75 million."""
+
+    benchmark: Benchmark
+    where: str
+    containers: list[Container]
+    container: Codes
+    key: Codes
+    condition: Codes
+    """Positions in benchmark.conditions."""
+    image: Codes
+    """Positions in ids and labels."""
+    ids: list[str]
+    labels: Codes
+    streams: "list[Stream]"
+    """Compressed tars, whose images show only as they are read."""
+    assumptions: list[str]
+    uses_label_file: bool
+
+    def __len__(self) -> int:
+        return len(self.key)
+
+    def items(self, entries: NDArray[np.integer]) -> Iterator[Item]:
+        """Ascending entries take one pass over each container."""
+        conditions, labels = self.benchmark.conditions, self.labels.tolist()
+        edges = [0, *(np.flatnonzero(np.diff(self.container[entries])) + 1).tolist(), len(entries)]
+        for start, end in pairwise(edges if len(entries) else []):
+            run = entries[start:end]
+            container, keys = self.containers[self.container[run[0]]], self.key[run]
+            reads = container.fetch(map(int, keys))
+            for key, code, image, read in zip(keys, self.condition[run], self.image[run], reads, strict=True):
+                yield Item(
+                    conditions[code], self.ids[image], labels[image], read, partial(container.locate, key)
+                )
+
+    def stamp(self, entry: int) -> int | None:
+        return self.containers[self.container[entry]].stamp(int(self.key[entry]))
+
+    def locate(self, entry: int) -> str:
+        return self.containers[self.container[entry]].locate(int(self.key[entry]))
+
+
+def find_twins(
+    benchmark: Benchmark, condition: Codes, image: Codes, ids: list[str]
+) -> tuple[int, int] | None:
+    """Two entries that show one photograph under one condition."""
+    source = pd.factorize(pd.Index([benchmark.source_of(name) for name in ids]))[0]
+    key = condition.astype(np.int64) * len(ids) + source[image]
+    ordered = np.sort(key)
+    if not len(repeated := ordered[1:][np.diff(ordered) == 0]):
+        return None
+    first, second = np.flatnonzero(key == repeated[0])[:2].tolist()
+    return first, second
+
+
+def check_count(benchmark: Benchmark, where: object, condition: Condition, images: int) -> None:
+    manifest = benchmark.manifest
+    if manifest.images and images > manifest.images:
+        raise BenchbenchError(
+            f"{where} holds {images:,} images or more{f' of {condition}' if condition.corruption else ''}, and "
+            f"{manifest.title} has only {manifest.images:,}. Check that this is the right set, not the training "
+            "split, and that nothing was copied twice."
+        )

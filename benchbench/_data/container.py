@@ -1,0 +1,127 @@
+"""What folders, archives and tables have in common: numbered members, and a way to their bytes."""
+
+import io
+import os
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import xxhash
+
+from benchbench._data import limits
+from benchbench._data.entries import is_image, joined
+from benchbench._data.pixels import UnreadableImage, reason_of
+from benchbench._data.sidecars import is_sidecar, sample_key, sidecar_label
+from benchbench._errors import BenchbenchError
+from benchbench._text import in_bytes
+
+Read = Callable[[], tuple[bytes, int]]
+"""Gives a member's bytes and stamp, in any thread. Raises OSError or UnreadableImage."""
+
+
+class Member(NamedTuple):
+    """An image as its container knows it."""
+
+    key: int
+    folder: str
+    name: str
+    """Empty for a row that has only its position."""
+    label: str | None
+    """What a label column or a sidecar file says."""
+
+
+def checksum(content: bytes) -> int:
+    """XXH3-64, as the signed integer that Parquet readers keep exact."""
+    return int.from_bytes(xxhash.xxh3_64_digest(content), "big", signed=True)
+
+
+def file_stamp(status: os.stat_result) -> int:
+    # ctime moves even when a copy restores mtime.
+    return checksum(b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
+
+
+def already_read(content: bytes | UnreadableImage, stamp: int) -> Read:
+    def read() -> tuple[bytes, int]:
+        if isinstance(content, UnreadableImage):
+            raise content
+        return content, stamp
+
+    return read
+
+
+def too_large() -> UnreadableImage:
+    return UnreadableImage(f"it is over the limit of {in_bytes(limits.MOST_IMAGE_BYTES)} for one file")
+
+
+def check_member_count(path: Path, count: int) -> None:
+    if count > limits.MOST_MEMBERS:
+        raise BenchbenchError(
+            f"{path} holds more than the limit of {limits.MOST_MEMBERS:,} entries. Name just the data set."
+        )
+
+
+class Container(ABC):
+    """A member's key is its position in storage."""
+
+    is_table = False
+    """Its paths are names that it once had, and say nothing of where the set starts."""
+    class_names: Sequence[str] = ()
+    """The order of the classes, where a table records it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.folders: list[str] = []
+        self.names: list[str] = []
+        self._stamp = file_stamp(path.stat())
+
+    def _add(self, folder: str, name: str) -> None:
+        check_member_count(self.path, len(self.names) + 1)
+        # ImageNet-C repeats each name 95 times.
+        self.folders.append(sys.intern(folder))
+        self.names.append(sys.intern(name))
+
+    @abstractmethod
+    def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
+        """One for each key. Ascending keys are read in one pass."""
+
+    def open(self, key: int) -> AbstractContextManager[IO[bytes]]:
+        """For a member that is no image, and may be large."""
+        return io.BytesIO(next(self.fetch([key]))()[0])
+
+    def stamp(self, key: int) -> int | None:
+        """Stays the same while the member's bytes do. As in git, an untouched file is not read again."""
+        return self._member_stamp(key)
+
+    def _member_stamp(self, key: int) -> int:
+        return checksum(b"%d %d" % (self._stamp, key))
+
+    def _check_untouched(self, file: IO[bytes]) -> None:
+        if file_stamp(os.fstat(file.fileno())) != self._stamp:
+            raise BenchbenchError(f"{self.path} changed during the run. Run the same command again.")
+
+    def locate(self, key: int) -> str:
+        return f"{joined(self.folders[key], self.names[key])} in {self.path}"
+
+    def images(self) -> Iterator[Member]:
+        labels = self._sidecar_labels()
+        for key, (folder, name) in enumerate(zip(self.folders, self.names, strict=True)):
+            if is_image(name):
+                yield Member(key, folder, name, labels.get(sample_key(folder, name)) if labels else None)
+
+    def _sidecar_labels(self) -> dict[str, str]:
+        keys = [key for key, name in enumerate(self.names) if is_sidecar(name)]
+        labels: dict[str, str] = {}
+        for key, read in zip(keys, self.fetch(keys), strict=True):
+            try:
+                label = sidecar_label(read()[0])
+            except (OSError, UnreadableImage) as error:
+                raise BenchbenchError(
+                    f"Cannot read {self.locate(key)}: {reason_of(error)}. Mend it."
+                ) from None
+            sample = sample_key(self.folders[key], self.names[key])
+            if labels.setdefault(sample, label) != label:
+                raise BenchbenchError(f"{self.path} gives {sample} two different labels. Keep one.")
+        return labels

@@ -1,0 +1,64 @@
+"""A folder tree as a container."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from benchbench._data import limits
+from benchbench._data.container import Container, Read, file_stamp, too_large
+from benchbench._data.entries import joined, read_entries
+
+
+class Folder(Container):
+    def __init__(self, path: Path, files: Iterable[tuple[str, str]]) -> None:
+        """`files` are folders and names below the path."""
+        super().__init__(path)
+        for folder, name in files:
+            self._add(folder, name)
+
+    def locate(self, key: int) -> str:
+        return f"{self.path}{os.sep}{joined(self.folders[key], self.names[key])}"
+
+    def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
+        return (partial(_read_file, self.locate(key)) for key in keys)
+
+    def open(self, key: int) -> AbstractContextManager[IO[bytes]]:
+        return Path(self.locate(key)).open("rb")
+
+    def stamp(self, key: int) -> int | None:
+        try:
+            return file_stamp(os.stat(self.locate(key)))  # noqa: PTH116 - millions of calls
+        except OSError:
+            return None
+
+
+def _read_file(path: str) -> tuple[bytes, int]:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - millions of calls
+        status = os.fstat(file.fileno())
+        if status.st_size > limits.MOST_IMAGE_BYTES:
+            raise too_large()
+        return file.read(), file_stamp(status)
+
+
+def walk(top: Path, *, skip_training: bool) -> Iterator[tuple[str, str]]:
+    """Each file's folder and name, through links but not round them."""
+
+    def below(folder: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, str]]:
+        entries = read_entries(top / folder)
+        status = (top / folder).stat()
+        identity = (status.st_dev, status.st_ino)
+        # Some network drives give every folder inode 0.
+        if status.st_ino and identity in ancestors:
+            return
+        yield from ((folder, name) for name in entries.files)
+        for name in entries.folders:
+            # Listing ImageNet's training split takes minutes. Its name alone shows that it is there.
+            if skip_training and name.lower() in ("train", "ilsvrc2012_img_train"):
+                yield folder, name
+            else:
+                yield from below(joined(folder, name), (*ancestors, identity))
+
+    return below("", ())

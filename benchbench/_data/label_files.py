@@ -1,0 +1,129 @@
+"""Files that label a flat folder: lists, tables and Kaggle's CSV."""
+
+import re
+from collections import Counter
+from pathlib import Path
+
+from benchbench._benchmarks.table import val_number
+from benchbench._data.entries import is_image
+from benchbench._errors import BenchbenchError
+from benchbench._text import composed, loosely
+from benchbench._text_files import (
+    Line,
+    content_lines,
+    find_separator,
+    leading_wnid,
+    read_text,
+    split_cells,
+    whole_number,
+)
+
+_VAL_IMAGES = 50_000
+_LABEL_HEADINGS = (
+    "wnid",
+    "synset",
+    "label",
+    "class",
+    "target",
+    "category",
+    "classname",
+    "labelname",
+    "classid",
+)
+_MOST_TITLE_LINES = 10
+_PLAIN_FORM = "Write one line per image: its file name, a comma and its class."
+
+
+def label_key(name: str) -> str:
+    """One key for an image, with or without its folder and extension."""
+    if (number := val_number(name)) is not None:
+        return val_key(number)
+    name = composed(name.replace("\\", "/").rpartition("/")[2].strip())
+    return name.rpartition(".")[0] if is_image(name) else name
+
+
+def val_key(number: int) -> str:
+    return f"ILSVRC2012_val_{number:08d}"
+
+
+def read_label_file(path: Path) -> dict[str, str]:
+    """Each image's label as written, by label_key. Lines that name no image, such as titles, do no harm."""
+    lines = content_lines(read_text(path, "label file"))
+    separator = find_separator(lines)
+    rows = [_cells(line, separator) for line in lines]
+    if 2 * sum(len(row) == 1 for row in rows) > len(rows):
+        return _in_val_order(path, [row[0] for row in rows])
+
+    columns = Counter(index for row in rows for index, cell in enumerate(row) if _names_an_image(cell))
+    name_column = columns.most_common(1)[0][0] if columns else 0
+    label_column = _headed_column(rows, name_column)
+    labels: dict[str, str] = {}
+    for line, row in zip(lines, rows, strict=True):
+        if len(row) <= max(name_column, 1) or (columns and not _names_an_image(row[name_column])):
+            continue
+        label = _label_in(path, line, row, name_column, label_column)
+        if labels.setdefault(label_key(row[name_column]), label) != label:
+            raise BenchbenchError(
+                f"{path} is ambiguous: line {line.number} gives {row[name_column]} the label {label}, and an "
+                f"earlier line gives it {labels[label_key(row[name_column])]}. Keep one."
+            )
+    if not labels:
+        raise BenchbenchError(f"{path} holds no labels. {_PLAIN_FORM}")
+    return labels
+
+
+def _names_an_image(cell: str) -> bool:
+    return is_image(cell) or val_number(cell) is not None
+
+
+def _cells(line: Line, separator: str | None) -> list[str]:
+    cells = split_cells(line.text, separator)
+    cells = cells[1:] if len(cells) == 2 and not cells[0] else cells
+    if len(cells) > 1:
+        return cells
+    # Spaces separate, but a file's name or a class's may hold some too.
+    words = cells[0].split()
+    end = next((index for index, word in enumerate(words, 1) if _names_an_image(word.strip('"'))), 1)
+    if end == len(words):
+        end = 1
+    found = re.fullmatch(rf"((?:\S+\s+){{{end}}})(.+)", cells[0])
+    return [part.strip().strip('"') for part in found.groups()] if found else cells
+
+
+def _headed_column(rows: list[list[str]], name_column: int) -> int | None:
+    for row in rows[:_MOST_TITLE_LINES]:
+        headings = [loosely(cell) for cell in row]
+        for heading in _LABEL_HEADINGS:
+            if len(row) > 2 and heading in headings and headings.index(heading) != name_column:
+                return headings.index(heading)
+    return None
+
+
+def _label_in(path: Path, line: Line, row: list[str], name_column: int, label_column: int | None) -> str:
+    if label_column is not None:
+        others = row[label_column : label_column + 1] or [""]
+    else:
+        others = row[name_column + 1 :] or row[:name_column]
+    # Of Kaggle's cell, which lists boxes, and of several columns, only a wnid is beyond doubt.
+    wnids = {wnid for cell in others for word in cell.split() if (wnid := leading_wnid(word))}
+    if len(wnids) == 1:
+        return wnids.pop()
+    if len(others) > 1 or wnids:
+        raise BenchbenchError(
+            f"{path} is ambiguous: line {line.number} ('{line.text[:80]}') has several cells that could be the "
+            "label. Keep one, or head its column with 'label'."
+        )
+    number = whole_number(others[0])
+    return others[0] if number is None else str(number)
+
+
+def _in_val_order(path: Path, cells: list[str]) -> dict[str, str]:
+    """The devkit's ground truth and its like: line n is for val image n."""
+    fits = [whole_number(cell) is not None or leading_wnid(cell) is not None for cell in cells]
+    labels = cells[fits.index(True) :] if any(fits) else []
+    if len(labels) != _VAL_IMAGES or not all(fits[-_VAL_IMAGES:]):
+        raise BenchbenchError(
+            f"{path} is ambiguous: it has one column, but not a label for each of the {_VAL_IMAGES:,} val images "
+            f"(it has {sum(fits):,}), so nothing ties a line to an image. {_PLAIN_FORM}"
+        )
+    return {val_key(number): label for number, label in enumerate(labels, 1)}

@@ -1,0 +1,188 @@
+"""Tar archives: plain ones are indexed, compressed ones are read from start to end."""
+
+import bz2
+import gzip
+import io
+import lzma
+import posixpath
+import tarfile
+import zlib
+from array import array
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple, Self
+
+from benchbench._data import limits
+from benchbench._data.container import Container, Read, already_read, check_member_count, too_large
+from benchbench._data.entries import is_image, joined, split_member
+from benchbench._data.pixels import UnreadableImage
+from benchbench._errors import BenchbenchError, describe
+
+DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ\x00": lzma.open,
+}
+_MOST_HEADER_BYTES = 1_000_000
+_LONG_HEADERS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)
+_LINK = -1
+
+
+class _StrictHeader(tarfile.TarInfo):
+    """tarfile takes a cut-off or damaged header for the archive's end, which would drop images unnoticed."""
+
+    @classmethod
+    def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as error:
+            if type(error).__name__ == "EOFHeaderError":
+                raise
+            raise tarfile.ReadError(str(error)) from None
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        if self.size < 0 or (self.type in _LONG_HEADERS and self.size > _MOST_HEADER_BYTES):
+            raise tarfile.ReadError("a header has an impossible size")
+        return super()._proc_member(archive)  # type: ignore[misc]
+
+
+def damaged(path: Path, error: BaseException) -> BenchbenchError:
+    return BenchbenchError(
+        f"{path} is cut off or damaged ({describe(error)}). Download or copy it again; "
+        "the same command then keeps any finished work."
+    )
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (
+        tarfile.TarError,
+        EOFError,
+        zlib.error,
+        lzma.LZMAError,
+        OSError,
+        ValueError,
+        OverflowError,
+    ) as error:
+        if isinstance(error, OSError) and error.filename:
+            raise
+        raise damaged(path, error) from None
+
+
+def _headers(path: Path, stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, str, str]]:
+    """Each file or link, with its folder and name. It never seeks backwards."""
+    archive = tarfile.TarFile(fileobj=stream, tarinfo=_StrictHeader, encoding="utf-8")
+    count = 0
+    while header := archive.next():
+        archive.members.clear()  # type: ignore[attr-defined]
+        count += 1
+        check_member_count(path, count)
+        if header.size < 0 or header.issparse():
+            raise tarfile.ReadError(f"{header.name} is not stored whole")
+        if (header.isfile() or header.islnk() or header.issym()) and (parts := split_member(header.name)):
+            yield header, *parts
+    # Reading to the end also makes a decompressor check its sum.
+    while rest := stream.read(1 << 20):
+        if rest.strip(b"\0"):
+            raise tarfile.ReadError("more follows its end mark")
+
+
+def _unfollowed_link() -> UnreadableImage:
+    return UnreadableImage("it is a link; pack the set again with tar --dereference --hard-dereference")
+
+
+def _link_target(header: tarfile.TarInfo, folder: str) -> tuple[str, str] | None:
+    return split_member(posixpath.normpath(posixpath.join(folder if header.issym() else "", header.linkname)))
+
+
+class PlainTar(Container):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self._offsets, self._sizes = array("q"), array("q")
+        links: dict[tuple[str, str] | None, list[int]] = {}
+        with _explaining_damage(path), path.open("rb") as stream:
+            for header, folder, name in _headers(path, stream):
+                if not header.isfile():
+                    links.setdefault(_link_target(header, folder), []).append(len(self.names))
+                self._add(folder, name)
+                self._offsets.append(header.offset_data)
+                self._sizes.append(header.size if header.isfile() else _LINK)
+        for target, member in enumerate(zip(self.folders, self.names, strict=True) if links else ()):
+            for key in links.get(member, ()):
+                self._offsets[key], self._sizes[key] = self._offsets[target], self._sizes[target]
+
+    def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
+        with self.path.open("rb", buffering=0) as stream:
+            for key in keys:
+                yield already_read(self._content(stream, key), self._member_stamp(key))
+
+    @contextmanager
+    def open(self, key: int) -> Iterator[IO[bytes]]:
+        header = tarfile.TarInfo()
+        header.offset_data, header.size = self._offsets[key], max(self._sizes[key], 0)
+        with tarfile.TarFile(self.path) as archive, archive.extractfile(header) or io.BytesIO() as stream:
+            yield stream
+
+    def _content(self, stream: IO[bytes], key: int) -> bytes | UnreadableImage:
+        if self._sizes[key] == _LINK:
+            return _unfollowed_link()
+        if self._sizes[key] > limits.MOST_IMAGE_BYTES:
+            return too_large()
+        stream.seek(self._offsets[key])
+        content = stream.read(self._sizes[key])
+        self._check_untouched(stream)
+        return content
+
+
+class StreamedFile(NamedTuple):
+    folder: str
+    name: str
+    size: int
+    content: bytes | UnreadableImage
+    """Empty when it was not wanted."""
+
+
+def stream_tar(path: Path, wanted: Callable[[str], bool]) -> Generator[StreamedFile, None, None]:
+    """One pass over a compressed tar. `wanted` says by name which contents to read."""
+    with path.open("rb") as file:
+        start = file.read(8)
+    decompress = next((opener for magic, opener in DECOMPRESSORS.items() if start.startswith(magic)), None)
+    with _explaining_damage(path), decompress(path) if decompress else path.open("rb") as stream:
+        for header, folder, name in _headers(path, stream):
+            content: bytes | UnreadableImage = b""
+            if not header.isfile():
+                content = _unfollowed_link()
+            elif header.size > limits.MOST_IMAGE_BYTES:
+                content = too_large()
+            elif wanted(name) and len(whole := stream.read(header.size)) == header.size:
+                content = whole
+            elif wanted(name):
+                raise EOFError(f"it ends inside {joined(folder, name)}")
+            yield StreamedFile(folder, name, header.size, content)
+
+
+class HeldTar(Container):
+    """The start of a compressed tar in memory, or all of a small one."""
+
+    def __init__(
+        self, path: Path, wanted: Callable[[str], bool], most_bytes: int, most_images: int | None = None
+    ) -> None:
+        super().__init__(path)
+        self._contents: list[bytes | UnreadableImage] = []
+        self.size = images = 0
+        self.is_whole = False
+        with closing(stream_tar(path, wanted)) as files:
+            for file in files:
+                self._add(file.folder, file.name)
+                self._contents.append(file.content)
+                self.size += file.size + tarfile.BLOCKSIZE
+                images += is_image(file.name)
+                if self.size > most_bytes or images == most_images:
+                    return
+        self.is_whole = True
+
+    def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
+        return (already_read(self._contents[key], self._member_stamp(key)) for key in keys)

@@ -1,0 +1,107 @@
+"""Checking a copy of a set against the official one, without a model."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+
+import numpy as np
+
+from benchbench._benchmarks.coverage import missing_conditions
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._data.catalogue import Catalogue, Item, find_twins
+from benchbench._data.download import difference_from_official
+from benchbench._data.pixels import UnreadableImage, decode, reason_of, refusing_truncated_images
+from benchbench._errors import BenchbenchError
+from benchbench._text import counted, some_of
+
+_IMAGES_AT_ONCE = 256
+
+
+@dataclass
+class Findings:
+    images: int = 0
+    problems: list[str] = field(default_factory=list)
+    official_archives: list[str] = field(default_factory=list)
+    """Those whose checksum is the published one."""
+
+
+def verify(catalogue: Catalogue, advance: Callable[[int], None]) -> Findings:
+    benchmark, findings = catalogue.benchmark, Findings()
+    _check_archives(catalogue, findings)
+    seen: dict[Condition, list[int]] = {}
+    codes: dict[str, int] = {}
+    items = _all_items(catalogue, findings)
+    with refusing_truncated_images(), ThreadPoolExecutor() as pool:
+        while piece := list(islice(items, _IMAGES_AT_ONCE)):
+            findings.problems += filter(None, pool.map(partial(_decoding_problem, benchmark), piece))
+            for item in piece:
+                seen.setdefault(item.condition, []).append(codes.setdefault(item.image, len(codes)))
+            findings.images += len(piece)
+            advance(len(piece))
+    findings.problems += _count_problems(benchmark, seen, list(codes))
+    return findings
+
+
+def _check_archives(catalogue: Catalogue, findings: Findings) -> None:
+    official = {archive.file: archive for archive in catalogue.benchmark.manifest.archives}
+    paths = {container.path for container in catalogue.containers} | {
+        stream.path for stream in catalogue.streams
+    }
+    for path in sorted(paths):
+        if not (archive := official.get(path.name)) or not path.is_file():
+            continue
+        if difference := difference_from_official(path, archive):
+            findings.problems.append(f"{path} is not the official archive of that name: {difference}.")
+        elif archive.md5 or archive.sha256:
+            findings.official_archives.append(path.name)
+
+
+def _all_items(catalogue: Catalogue, findings: Findings) -> Iterator[Item]:
+    for items in (
+        catalogue.items(np.arange(len(catalogue))),
+        *(stream.items() for stream in catalogue.streams),
+    ):
+        try:
+            yield from items
+        except BenchbenchError as error:
+            findings.problems.append(str(error))
+
+
+def _decoding_problem(benchmark: Benchmark, item: Item) -> str | None:
+    try:
+        decode(item.read()[0], benchmark.stored_size(item.condition))
+    except (OSError, UnreadableImage) as error:
+        return f"Cannot read {item.locate()}: {reason_of(error)}."
+    return None
+
+
+def _count_problems(benchmark: Benchmark, seen: dict[Condition, list[int]], ids: list[str]) -> Iterator[str]:
+    manifest = benchmark.manifest
+    if missing := missing_conditions(benchmark, set(seen)):
+        yield f"No images for {counted(len(missing), 'condition')}: {some_of(missing)}."
+    if not seen:
+        return
+    image = np.concatenate(list(seen.values()))
+    condition = np.repeat(np.arange(len(seen), dtype=np.int32), [len(images) for images in seen.values()])
+    if twins := find_twins(benchmark, condition, image, ids):
+        yield f"There are two copies of {ids[image[twins[0]]]}."
+    if short := [
+        f"{key}: {len(images):,}"
+        for key, images in seen.items()
+        if manifest.images not in (None, len(images))
+    ]:
+        each = " in each condition" if manifest.corruptions else ""
+        yield f"{manifest.title} has {manifest.images:,} images{each}, and this copy differs ({some_of(short)})."
+    classes = [name.rpartition("/")[0] for name in ids]
+    if empty := sorted(set(benchmark.shown_classes) - set(classes)):
+        yield f"Classes without an image: {some_of(empty)}."
+    elif manifest.images_per_class and not short:
+        for key, images in seen.items():
+            sizes = Counter(classes[code] for code in images)
+            if uneven := [
+                name for name in benchmark.shown_classes if sizes[name] != manifest.images_per_class
+            ]:
+                yield f"Classes without the official {manifest.images_per_class} images ({key}): {some_of(uneven)}."
