@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 from PIL import Image
 from timm.data import ImageNetInfo
 
 import benchbench
-from tests.networks import ColourReader
+from tests.networks import ColourReader, Then
 
 NETWORKS = Path(__file__).with_name("networks.py")
 WNIDS = ImageNetInfo().label_names()
@@ -65,6 +66,19 @@ def corruption_folders(folder, labels, names=C_NAMES, right_up_to=5):
 
 def read_colours(data, model=None, **options):
     return benchbench.evaluate(model or ColourReader(), data, **{"out": "run", **UNNORMALISED, **options})
+
+
+def reader_of(classes):
+    return Then(ColourReader(), lambda logits: logits[:, :classes])
+
+
+def refused(data, match, **options):
+    """The error must come before any forward pass, and before anything is written."""
+    model = ColourReader()
+    with pytest.raises(benchbench.BenchbenchError, match=match):
+        read_colours(data, model, **options)
+    assert not model.batches
+    assert not Path("run").exists()
 
 
 def values(result, benchmark):

@@ -6,32 +6,25 @@ import sys
 from pathlib import Path
 
 import pytest
-from PIL import ImageFile
+from PIL import Image, ImageFile
 
 from benchbench import BenchbenchError
 from tests.networks import ColourReader
 from tests.samples import (
     C_GROUPS,
+    C_NAMES,
     THREE_D_NAMES,
     WNIDS,
     class_folders,
     corruption_folders,
     noise,
     read_colours,
+    refused,
     save,
     showing,
     val_id,
     values,
 )
-
-
-def refused(data, match, **options):
-    """The error must come before any forward pass, and before anything is written."""
-    model = ColourReader()
-    with pytest.raises(BenchbenchError, match=match):
-        read_colours(data, model, **options)
-    assert not model.batches
-    assert not Path("run").exists()
 
 
 def test_all_six_sets_are_found_under_their_usual_names():
@@ -114,13 +107,17 @@ def test_a_missing_or_empty_condition_gives_incomplete_and_warns_once(remove, ca
         ("imagenet", [], "is empty"),
         ("imagenet-c", [], "is empty"),
         ("imagenet", ["a.JPEG"], "no class folders"),
-        ("imagenet", ["0/a.jpg", "1/a.jpg"], "not named by wnid: 0, 1"),
+        ("imagenet", ["0/a.jpg", "1/a.jpg"], "ambiguous.*count the classes present"),
+        ("imagenet", [val_id(0, 1), "tench/a.jpg"], "not named by wnid: tench"),
+        ("imagenet", [f"a/{val_id(0, 1)}", f"b/{val_id(1, 2)}"], r"several places \(a, b\)"),
+        ("imagenet", [f"splits/train-1k/{val_id(0, 1)}"], "only training images"),
+        ("imagenet", [f"{WNIDS[0]}/a_{WNIDS[1]}.JPEG"], "its name gives another class"),
         ("imagenet", ["n99999999/a.jpg"], "not among the 1000"),
         ("imagenet-r", [val_id(0, 1)], "not among the 200 of ImageNet-R: n01440764"),
         ("imagenet", [f"{WNIDS[0]}/images/a.jpg"], "another folder, images"),
         ("imagenet", [val_id(0, 1), val_id(0, 1).replace(".", " (1).")], "count twice"),
         ("imagenet-c", [val_id(0, 1)], "gaussian_noise/1/n01440764"),
-        ("imagenet-c", ["noise.tar"], "Unpack"),
+        ("imagenet-c", ["noise.tar"], "noise.tar is no tar"),
         ("imagenet-c", [f"fog/1/{val_id(0, 1)}", f"weather/fog/1/{val_id(0, 1)}"], "same condition"),
         ("imagenet-3dcc", [f"fog/1/{val_id(0, 1)}"], "No imagenet-3dcc images"),
     ],
@@ -159,11 +156,27 @@ def test_asking_for_what_is_not_there():
     refused(None, "Several folders could be imagenet", data_root="data")
 
 
-def test_a_set_that_is_still_packed_is_not_passed_over_in_silence(caplog):
+def test_an_archive_that_failed_to_download_is_not_passed_over():
     class_folders("data/imagenet-val", [6])
-    Path("data/imagenet-r.tar").touch()
-    assert list(read_colours(None, data_root="data").benchmarks) == ["imagenet"]
-    assert "imagenet-r is still packed" in caplog.text
+    Path("data/imagenet-r.tar").write_text("<!DOCTYPE html>")
+    refused(None, "imagenet-r.tar is a web page", data_root="data")
+
+
+def test_any_wrappers_letter_case_and_link_loops_change_nothing():
+    for name in C_NAMES:
+        for severity in "12345":
+            save(f"set/my copy/Ünpacked/{name.upper()}/{severity}/{WNIDS[6].upper()}/a.PNG", showing(6))
+    save(f"set/my copy/Ünpacked/FOG/1/{WNIDS[6].upper()}/.ipynb_checkpoints/a-checkpoint.png", showing(7))
+    Path("set/my copy/again").symlink_to(Path("set").absolute())
+    rows = read_colours({"imagenet-c": "set"}).predictions("imagenet-c")
+    assert rows["image"].tolist() == [f"{WNIDS[6]}/a.PNG"] * 75
+
+
+def test_an_image_over_the_pixel_limit_is_refused_undecoded(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", None)
+    Path("set", WNIDS[6]).mkdir(parents=True)
+    Path("set", val_id(6, 1)).write_bytes(b"P6 20000 20000 255\n")
+    refused({"imagenet": "set"}, "over the limit of 150,000,000 pixels")
 
 
 def test_a_folder_named_for_another_set_gets_a_warning(caplog):

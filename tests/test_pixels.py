@@ -57,7 +57,7 @@ def test_imagenet_c_is_never_resampled(tmp_path, preprocess):
 
 def test_only_the_video_corruptions_of_3dcc_are_squashed_and_always_bilinearly(tmp_path):
     expected = []
-    for name in THREE_D_NAMES:
+    for name in sorted(THREE_D_NAMES):
         video = name in VIDEO_NAMES
         files = write_images(tmp_path / "set" / name / "1", [(512, 384) if video else (224, 224)])
         expected.append(through_torchvision(files, *[Resize((224, 224))] * video))

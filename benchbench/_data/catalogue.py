@@ -13,11 +13,10 @@ from numpy.typing import NDArray
 from benchbench._benchmarks.table import Benchmark, Condition
 from benchbench._data.container import Container, Read
 from benchbench._errors import BenchbenchError
+from benchbench._metrics.means import Codes
 
 if TYPE_CHECKING:
     from benchbench._data.streams import Stream
-
-Codes = NDArray[np.int32]
 
 
 class Item(NamedTuple):
@@ -67,10 +66,10 @@ class Catalogue:
                 )
 
     def stamp(self, entry: int) -> int | None:
-        return self.containers[self.container[entry]].stamp(int(self.key[entry]))
+        return self.containers[int(self.container[entry])].stamp(int(self.key[entry]))
 
     def locate(self, entry: int) -> str:
-        return self.containers[self.container[entry]].locate(int(self.key[entry]))
+        return self.containers[int(self.container[entry])].locate(int(self.key[entry]))
 
 
 def find_twins(

@@ -128,10 +128,10 @@ class _Columns:
             benchmark,
             where,
             [part.container for part in self._containers],
-            *(
-                np.asarray(column)[order]
-                for column in (self._container, self._key, self._condition, self._image)
-            ),
+            container=np.asarray(self._container)[order],
+            key=np.asarray(self._key)[order],
+            condition=np.asarray(self._condition)[order],
+            image=np.asarray(self._image)[order],
             ids=[image for image, _ in self._images],
             labels=np.array([label for _, label in self._images], dtype=np.int32),
             streams=streams,

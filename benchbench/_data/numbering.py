@@ -89,7 +89,7 @@ def _by_convention(
     fitting: list[Numbering],
     tables: Mapping[Numbering, Mapping[int, str]],
 ) -> tuple[Numbering, str | None]:
-    usual = [kind for kind in fitting if kind in ("index", "subset")] or fitting
+    usual: list[Numbering] = [kind for kind in fitting if kind in ("index", "subset")] or fitting
     if len(usual) > 1:
         raise _ambiguous(benchmark, evidence, usual)
     kind, count = usual[0], len(evidence.numbers)

@@ -58,7 +58,6 @@ def complete_rows(
     skipped.sort(key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))
 
     rows, set_aside = join_rows([stored.reused_rows(), store.take_added()]), stored.other_rows()
-    del stored
     if not len(rows):
         example = f" ({skipped[0].image}: {skipped[0].reason})" if skipped else ""
         raise BenchbenchError(

@@ -49,12 +49,14 @@ class StoredRows:
         """Reuses what it can for the listed images, and gives the others."""
         image = np.array([self._images.get(name, -1) for name in catalogue.ids], dtype=np.int32)
         keys = self._key(catalogue.condition.astype(np.int64), image[catalogue.image])
-        starts, ends = (np.searchsorted(self._sorted_keys, keys, side=side) for side in ("left", "right"))  # type: ignore[call-overload]
+        starts, ends = self._sorted_keys.searchsorted(keys), self._sorted_keys.searchsorted(keys + 1)
         labels = catalogue.labels[catalogue.image]
         done = np.zeros(len(catalogue), dtype=bool)
         for entry in np.flatnonzero(ends > starts):
             rows = self._order[starts[entry] : ends[entry]]
-            done[entry] = self._use(rows, labels[entry], self._stamps, catalogue.stamp(entry)) is not None
+            done[entry] = (
+                self._use(rows, labels[entry], self._stamps, catalogue.stamp(int(entry))) is not None
+            )
         touched = np.flatnonzero((ends > starts) & ~done)
         for entry, item in zip(touched, catalogue.items(touched), strict=True):
             done[entry] = self._use_if_same_bytes(self._order[starts[entry] : ends[entry]], item) is not None
