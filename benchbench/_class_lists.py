@@ -21,7 +21,8 @@ from benchbench._text_files import (
 )
 
 _HEADING = re.compile(
-    r"(class|label|category|synset)?[ _-]?(class|classes|labels?|names?|category|categories|ids?|idx|index|wnids?)",
+    r"(class|label|category|synset)?[ _-]?"
+    r"(class|classes|labels?|names?|category|categories|ids?|idx|index|wnids?)",
     re.IGNORECASE,
 )
 _WRAPPING_KEYS = (
@@ -115,8 +116,8 @@ def _in_index_order(path: Path, pairs: list[tuple[str, str]]) -> list[str]:
     for expected, (index, name) in enumerate(ordered, first):
         if index != expected:
             raise BenchbenchError(
-                f"{path} is ambiguous: it seems to number its classes, but {name} has {index} where {expected} "
-                "is due. Number them without gaps or repeats, or write a JSON list of names."
+                f"{path} is ambiguous: it seems to number its classes, but {name} has {index} where "
+                f"{expected} is due. Number them without gaps or repeats, or write a JSON list of names."
             )
     return [name for _, name in ordered]
 

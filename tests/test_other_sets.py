@@ -260,6 +260,18 @@ def test_a_custom_class_without_a_folder_shifts_no_label_and_the_run_is_rescored
     assert Scorebook(folder).result_with_new_rows(BENCHMARKS["custom"]).to_json() == result.to_json()
 
 
+def test_custom_folders_that_look_like_numbers_are_names():
+    found = listed("custom", as_folder("set", dict.fromkeys(["1/a.png", "1.0/a.png", "x/a.png"], b"")))
+    assert found == {"1/a.png": (0, b""), "1.0/a.png": (1, b""), "x/a.png": (2, b"")}
+
+
+def test_two_forms_of_cifar_side_by_side_are_not_merged():
+    as_folder(
+        "set", {"cifar-10-batches-py/test_batch": batch(), "cifar-10-batches-bin/test_batch.bin": binary()}
+    )
+    refused({"cifar10": "set"}, "several places")
+
+
 def test_a_custom_set_from_a_table_or_a_label_file():
     table = as_parquet("set.parquet", PETS, [1, 2, 0], ["test", "cat", "dög"])
     as_folder("flat/images", {path[-5:]: content for path, content in PETS.items()})

@@ -105,8 +105,8 @@ def _pair_with_clean(scores: Scores, outcomes: Outcomes, clean: Outcomes) -> tup
         # Where names are only row numbers, a copy in another order still matches some by chance.
         matched[:] = False
         scores.warnings.append(
-            f"It and the clean set give different classes to {counted(len(contradictions), 'image name')}, such "
-            f"as {contradictions[0]}. One has wrong labels, or numbers its images in another order."
+            f"It and the clean set give different classes to {counted(len(contradictions), 'image name')}, "
+            f"such as {contradictions[0]}. One has wrong labels, or numbers its images in another order."
         )
     shared = np.zeros(sources, dtype=bool)
     shared[position[matched]] = True

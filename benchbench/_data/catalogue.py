@@ -89,7 +89,7 @@ def check_count(benchmark: Benchmark, where: object, condition: Condition, image
     manifest = benchmark.manifest
     if manifest.images and images > manifest.images:
         raise BenchbenchError(
-            f"{where} holds {images:,} images or more{f' of {condition}' if condition.corruption else ''}, and "
-            f"{manifest.title} has only {manifest.images:,}. Check that this is the right set, not the training "
-            "split, and that nothing was copied twice."
+            f"{where} holds {images:,} images or more{f' of {condition}' if condition.corruption else ''}, "
+            f"and {manifest.title} has only {manifest.images:,}. Check that this is the right set, not the "
+            "training split, and that nothing was copied twice."
         )

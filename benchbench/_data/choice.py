@@ -79,8 +79,9 @@ def only_training_images(benchmark: Benchmark, where: object, paths: Iterable[st
 
 def mixed_variants(benchmark: Benchmark, where: object, variants: Iterable[str | None]) -> BenchbenchError:
     return BenchbenchError(
-        f"{where} holds several variants of {benchmark.manifest.title} ({some_of(sorted(map(str, variants)))}), "
-        f"which differ in difficulty. Choose one with --data {benchmark.name}=PATH."
+        f"{where} holds several variants of {benchmark.manifest.title} "
+        f"({some_of(sorted(map(str, variants)))}), which differ in difficulty. Choose one with --data "
+        f"{benchmark.name}=PATH."
     )
 
 

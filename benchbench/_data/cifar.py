@@ -63,8 +63,6 @@ def _whole_numbers(values: Any) -> NDArray[np.integer]:
 class _Rows(Container):
     """The images inside one member of another container."""
 
-    is_table = True
-
     def __init__(self, files: Container, key: int) -> None:
         super().__init__(files.path)
         self._where = files.locate(key)
@@ -134,8 +132,9 @@ class Corrupted(_Rows):
             or labels.tolist() not in (once, once * len(severities))
         ):
             raise BenchbenchError(
-                f"The {shape[0]:,} rows of {self._where} and the {len(labels):,} of {_LABELS} are not the same "
-                "images under five severities, so a row's severity is unknown. Use the files as released."
+                f"The {shape[0]:,} rows of {self._where} and the {len(labels):,} of {_LABELS} are not the "
+                "same images under five severities, so a row's severity is unknown. Use the files as "
+                "released."
             )
         self._labels = once * len(severities)
         for severity in severities:
@@ -146,7 +145,7 @@ class Corrupted(_Rows):
         for key, (folder, name) in enumerate(zip(files.folders, files.names, strict=True)):
             if name.lower() == _LABELS and folder == files.folders[self._key]:
                 with _explaining(files.locate(key), self._what), files.open(key) as stream:
-                    return _whole_numbers(np.load(stream, allow_pickle=False))
+                    return _whole_numbers(np.load(io.BytesIO(stream.read(limits.MOST_IMAGE_BYTES))))
         raise BenchbenchError(f"There is no {_LABELS} beside {self._where}. Name the folder that holds both.")
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:

@@ -112,7 +112,8 @@ def _open(benchmark: Benchmark, path: Path, file: str) -> list[Part]:
     stem = unpacked_name(name)
     # fog.tar may hold 3/..., n01440764.tar its images, and fog/3.tar its classes.
     corruptions = set(map(loosely, benchmark.manifest.corruptions))
-    if is_wnid(stem) or loosely(stem) in corruptions or loosely(prefix.rpartition("/")[2]) in corruptions:
+    is_severity = stem.isdecimal() and loosely(prefix.rpartition("/")[2]) in corruptions
+    if is_wnid(stem) or loosely(stem) in corruptions or is_severity:
         prefix = joined(prefix, stem)
     part = Part(container, file, prefix)
     tables = [] if part.is_stream else cifar_tables(container, benchmark)

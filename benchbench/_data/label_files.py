@@ -110,8 +110,8 @@ def _label_in(path: Path, line: Line, row: list[str], name_column: int, label_co
         return wnids.pop()
     if len(others) > 1 or wnids:
         raise BenchbenchError(
-            f"{path} is ambiguous: line {line.number} ('{line.text[:80]}') has several cells that could be the "
-            "label. Keep one, or head its column with 'label'."
+            f"{path} is ambiguous: line {line.number} ('{line.text[:80]}') has several cells that could be "
+            "the label. Keep one, or head its column with 'label'."
         )
     number = whole_number(others[0])
     return others[0] if number is None else str(number)
@@ -123,7 +123,7 @@ def _in_val_order(path: Path, cells: list[str]) -> dict[str, str]:
     labels = cells[fits.index(True) :] if any(fits) else []
     if len(labels) != _VAL_IMAGES or not all(fits[-_VAL_IMAGES:]):
         raise BenchbenchError(
-            f"{path} is ambiguous: it has one column, but not a label for each of the {_VAL_IMAGES:,} val images "
-            f"(it has {sum(fits):,}), so nothing ties a line to an image. {_PLAIN_FORM}"
+            f"{path} is ambiguous: it has one column, but not a label for each of the {_VAL_IMAGES:,} val "
+            f"images (it has {sum(fits):,}), so nothing ties a line to an image. {_PLAIN_FORM}"
         )
     return {val_key(number): label for number, label in enumerate(labels, 1)}

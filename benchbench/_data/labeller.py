@@ -79,8 +79,8 @@ class Labeller:
         if self.clues.is_imagenet and (suffix := _WNID_SUFFIX.search(name)):
             if suffix[1] != class_name:
                 raise BenchbenchError(
-                    f"{name} lies in the folder {class_name} of {self._where}, and its name gives another class. "
-                    "Sort the images again."
+                    f"{name} lies in the folder {class_name} of {self._where}, and its name gives another "
+                    "class. Sort the images again."
                 )
             name = name.replace(suffix[0], "")
         return f"{class_name}/{composed(name)}", self._positions[class_name]
@@ -91,10 +91,12 @@ class Labeller:
         if (number := whole_number(text)) is not None:
             if clue.origin not in self._kinds:
                 raise BenchbenchError(
-                    f"The numbering of {where} is ambiguous: only some labels are numbers, such as {text} for "
-                    f"{name}. Say what they mean with --numbering {benchmark.name}=KIND."
+                    f"The numbering of {where} is ambiguous: only some labels are numbers, such as {text} "
+                    f"for {name}. Say what they mean with --numbering {benchmark.name}=KIND."
                 )
             kind = self._kinds[clue.origin]
+            if kind == "name" and text in self._positions:
+                return text
             if number not in self._tables[kind]:
                 raise BenchbenchError(
                     f"{name} has the label {text} in the {clue.origin} of {where}, which is no class of "
@@ -107,9 +109,10 @@ class Labeller:
         alike = [known for known in self._positions if loosely(known) == loosely(text)]
         if len(alike) != 1:
             raise BenchbenchError(
-                f"{where} has a class that is not among the {len(self._positions)} of {benchmark.manifest.title}: "
-                f"{text or '(blank)'}, for {name}. Its classes are {some_of(self._positions, 3)}. Check that this "
-                f"is the right set{' and --classes' if benchmark.own_classes else ''}, or mend the {clue.origin}."
+                f"{where} has a class that is not among the {len(self._positions)} of "
+                f"{benchmark.manifest.title}: {text or '(blank)'}, for {name}. Its classes are "
+                f"{some_of(self._positions, 3)}. Check that this is the right "
+                f"set{' and --classes' if benchmark.own_classes else ''}, or mend the {clue.origin}."
             )
         return alike[0]
 
@@ -120,8 +123,8 @@ class Labeller:
         if place.surplus or (not place.corruption and folder and parent in self._class_roots):
             kind = "named by wnid" if self.benchmark.is_imagenet else f"a class of {self.benchmark.name}"
             raise BenchbenchError(
-                f"{path} lies in a folder that is not {kind}: {place.surplus or folder}. Labels come from those "
-                "names, so rename it or move it away."
+                f"{path} lies in a folder that is not {kind}: {place.surplus or folder}. Labels come from "
+                "those names, so rename it or move it away."
             )
         if self.clues.listed and (is_val or not self.benchmark.shows_val_images):
             raise BenchbenchError(

@@ -10,7 +10,7 @@ from benchbench._benchmarks.table import BENCHMARKS, CUSTOM, Benchmark, Conditio
 from benchbench._class_lists import read_class_list
 from benchbench._data import settle, survey
 from benchbench._data.catalogue import Catalogue, check_count, find_twins
-from benchbench._data.choice import choose, set_named
+from benchbench._data.choice import choose, set_named, split_named
 from benchbench._data.discover import Location
 from benchbench._data.entries import is_packed, read_entries
 from benchbench._data.gather import Part, gather, hold_whole
@@ -68,7 +68,7 @@ def _check_name(benchmark: Benchmark, location: Location) -> None:
         and not BENCHMARKS[other].shows_val_images
     ):
         log.warning("%s is being scored as %s, though its name says %s.", location, benchmark.name, other)
-    if location.path.is_file():
+    if location.path.is_file() or location.path.name.lower() == "train":
         choose(benchmark, [location.path.name], location)
 
 
@@ -79,7 +79,7 @@ def _needs_whole_listing(benchmark: Benchmark, start: list[Group], options: Data
     is_numbering_known = benchmark.manifest.index_folders or settle.stated_numbering(benchmark, options)
     return (
         not benchmark.is_imagenet
-        or any(group.place.has_strength for group in placed)
+        or any(group.place.has_strength or split_named(group.place.root) == "train" for group in placed)
         or (settle.has_numbers(placed) and not is_numbering_known)
         or not any(group.place.class_name or val_number(group.names[0]) for group in placed)
     )
@@ -148,8 +148,8 @@ class _Columns:
             check_count(benchmark, where, condition, images)
         if twins := find_twins(benchmark, catalogue.condition, catalogue.image, catalogue.ids):
             raise BenchbenchError(
-                f"{' and '.join(map(catalogue.locate, twins))} are copies of one image, which would count twice. "
-                "Remove one."
+                f"{' and '.join(map(catalogue.locate, twins))} are copies of one image, which would count "
+                "twice. Remove one."
             )
         warn_of_strays(self._strays)
         return catalogue
@@ -174,6 +174,7 @@ def _no_images(benchmark: Benchmark, location: Location, parts: list[Part]) -> s
     else:
         way_out = "Unpack an archive that holds archives, or name" if any(map(is_packed, held)) else "Name"
     return (
-        f"No {benchmark.name} images in {location}, which {f'holds {some_of(held)}' if held else 'is empty'}. "
-        f"{way_out} the folder or archive that holds files like {example}."
+        f"No {benchmark.name} images in {location}, which "
+        f"{f'holds {some_of(held)}' if held else 'is empty'}. {way_out} the folder or archive that holds "
+        f"files like {example}."
     )

@@ -125,15 +125,15 @@ def _ambiguous(
     return BenchbenchError(
         f"The numbering in the {evidence.origin} of {evidence.where} is ambiguous. The numbers "
         f"({some_of(sorted(evidence.numbers))}) could be "
-        f"{' or '.join(f'{kind} ({_MEANINGS[kind]})' for kind in kinds)}, and {doubt}. "
-        f"Say which with --numbering {benchmark.name}=KIND, or label by {'wnid' if benchmark.is_imagenet else 'name'}."
+        f"{' or '.join(f'{kind} ({_MEANINGS[kind]})' for kind in kinds)}, and {doubt}. Say which with "
+        f"--numbering {benchmark.name}=KIND, or label by {'wnid' if benchmark.is_imagenet else 'name'}."
     )
 
 
 def _fits_nothing(benchmark: Benchmark, evidence: Evidence) -> BenchbenchError:
     lowest, highest = min(evidence.numbers), max(evidence.numbers)
     return BenchbenchError(
-        f"The numbers in the {evidence.origin} of {evidence.where} run from {lowest} to {highest}, which fits no "
-        f"numbering of the {len(benchmark.shown_classes)} classes of {benchmark.name}. Check that this is the right "
-        f"set{' and split: -1 marks images without a label' if lowest == -1 else ''}."
+        f"The numbers in the {evidence.origin} of {evidence.where} run from {lowest} to {highest}, which "
+        f"fits no numbering of the {len(benchmark.shown_classes)} classes of {benchmark.name}. Check that "
+        f"this is the right set{' and split: -1 marks images without a label' if lowest == -1 else ''}."
     )

@@ -70,11 +70,13 @@ def with_own_classes(
         classes = tuple(sorted({composed(clue.text) for clue in found}))
         if all(name.isdecimal() for name in classes) and list(classes) != sorted(classes, key=int):
             raise BenchbenchError(
-                f"The class order of {where} is ambiguous: as text, its folders sort as {some_of(classes)}. {way_out}"
+                f"The class order of {where} is ambiguous: as text, its folders sort as {some_of(classes)}. "
+                f"{way_out}"
             )
     if len(classes) < 2:
         raise BenchbenchError(
-            f"{where} has fewer than two classes. Name the folder that holds one folder per class, or give --labels."
+            f"{where} has fewer than two classes. Name the folder that holds one folder per class, or give "
+            "--labels."
         )
     assumption = (
         f"Took the model's outputs to be in the order {some_of(classes)}. Say so with --classes FILE."
@@ -91,7 +93,8 @@ def make_labeller(
     if stated := stated_numbering(benchmark, options):
         if stated not in numberings(benchmark):
             raise BenchbenchError(
-                f"{benchmark.name} has no {stated} numbering. Give --numbering one of {', '.join(numberings(benchmark))}."
+                f"{benchmark.name} has no {stated} numbering. Give --numbering one of "
+                f"{', '.join(numberings(benchmark))}."
             )
         kinds = dict.fromkeys(_ORIGINS, stated)
     elif any(group.part.container.class_names for group in groups) and "name" in numberings(benchmark):

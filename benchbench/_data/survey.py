@@ -101,9 +101,9 @@ def _rank_strengths(benchmark: Benchmark, where: str, groups: list[Group]) -> di
     for corruption, levels in found.items():
         if len(levels) != len(benchmark.manifest.severities) or any(group.part.is_stream for group in groups):
             raise BenchbenchError(
-                f"The severities of {corruption} in {where} are ambiguous: its folders are named by strength "
-                f"({some_of(sorted(levels, key=float))}), and only all five can be ranked. Add the others, or name "
-                "them 1 to 5. A large compressed archive must be unpacked for this."
+                f"The severities of {corruption} in {where} are ambiguous: its folders are named by "
+                f"strength ({some_of(sorted(levels, key=float))}), and only all five can be ranked. Add the "
+                "others, or name them 1 to 5. A large compressed archive must be unpacked for this."
             )
     return {corruption: sorted(levels, key=float) for corruption, levels in found.items()}
 
@@ -118,8 +118,8 @@ def check_one_copy(benchmark: Benchmark, where: str, groups: list[Group]) -> Non
         if not place.corruption:
             raise several_sets(benchmark, where, {group.place.root for group in groups})
         raise BenchbenchError(
-            f"{joined(first, place.corruption, place.level or '')} and {_top_of(group)} in {where} are the same "
-            "condition. Move one away."
+            f"{joined(first, place.corruption, place.level or '')} and {_top_of(group)} in {where} are the "
+            "same condition. Move one away."
         )
     # Shards differ only in their numbers, and the Hub adds a hash after those.
     files = {re.sub(r"-of-.*|[0-9]+", "", group.part.file): group.part.file for group in groups}

@@ -8,30 +8,43 @@ from functools import partial
 from pathlib import Path
 
 from benchbench._data import limits
-from benchbench._data.container import Container, Read, too_large
-from benchbench._data.entries import split_member
+from benchbench._data.container import Container, Read, check_member_count, too_large
+from benchbench._data.entries import is_image, split_member
 from benchbench._data.pixels import UnreadableImage
 from benchbench._data.tars import damaged
 from benchbench._errors import BenchbenchError, describe
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800
+_COUNT_WRAPS_AT = 1 << 16
+_MOST_END_BYTES = 70_000
 
 
 class Zip(Container):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
+        self._members: list[zipfile.ZipInfo] = []
+        declared = _declared_members(path)
+        check_member_count(path, declared)
         try:
             self._archive = zipfile.ZipFile(path)
-        except (zipfile.BadZipFile, ValueError, NotImplementedError) as error:
+            if (len(self._archive.filelist) - declared) % _COUNT_WRAPS_AT:
+                raise zipfile.BadZipFile("its directory has another length than it declares")
+            for member in self._archive.filelist:
+                self._list(member)
+        except (zipfile.BadZipFile, ValueError, NotImplementedError, OSError, OverflowError) as error:
             raise damaged(path, error) from None
-        self._members: list[zipfile.ZipInfo] = []
-        for member in self._archive.infolist():
-            if member.flag_bits & _ENCRYPTED:
-                raise BenchbenchError(f"{path} needs a password. Unpack it, and name the folder.")
-            if not member.filename.endswith(("/", "\\")) and (parts := split_member(_name_of(member))):
-                self._add(*parts)
-                self._members.append(member)
+
+    def _list(self, member: zipfile.ZipInfo) -> None:
+        if member.flag_bits & _ENCRYPTED:
+            raise BenchbenchError(f"{self.path} needs a password. Unpack it, and name the folder.")
+        parts = None if member.filename.endswith(("/", "\\")) else split_member(_name_of(member))
+        if parts:
+            self._add(*parts)
+            self._members.append(member)
+        if not parts or not is_image(parts[1]):
+            # The directory has no checksum, so an image's name may be damaged. Opening compares it.
+            self._archive.open(member).close()
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         return (partial(self._read, key) for key in keys)
@@ -56,3 +69,12 @@ def _name_of(member: zipfile.ZipInfo) -> str:
         with suppress(UnicodeError):
             return member.filename.encode("cp437").decode()
     return member.filename
+
+
+def _declared_members(path: Path) -> int:
+    """From the end record, which zipfile does not check and reads only with the whole directory."""
+    with path.open("rb") as stream:
+        stream.seek(max(0, path.stat().st_size - _MOST_END_BYTES))
+        body, _, end = stream.read().rpartition(b"PK\x05\x06")
+    wide = body[-76:]
+    return int.from_bytes(wide[32:40] if wide.startswith(b"PK\x06\x06") else end[6:8], "little")

@@ -96,8 +96,8 @@ def _check_together(catalogue: Catalogue, rows: pa.Table) -> None:
     if twins := find_twins(benchmark, conditions, image, ids):
         raise BenchbenchError(
             f"{catalogue.where} holds two copies of {ids[image[twins[0]]]} "
-            f"({benchmark.conditions[conditions[twins[0]]]}), which would count twice. Remove one and run the "
-            "same command; finished work is kept."
+            f"({benchmark.conditions[conditions[twins[0]]]}), which would count twice. Remove one and run "
+            "the same command; finished work is kept."
         )
     for condition, images in zip(benchmark.conditions, np.bincount(conditions).tolist(), strict=False):
         check_count(benchmark, catalogue.where, condition, images)

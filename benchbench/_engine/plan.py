@@ -29,8 +29,8 @@ def list_data(options: DataOptions) -> Data:
     locations = locate_data(options)
     if options.classes and not any(benchmark.name == CUSTOM for benchmark in locations):
         raise BenchbenchError(
-            f"--classes orders the classes of the {CUSTOM} set, which is not in this run. Add --data {CUSTOM}=PATH; "
-            "for a model whose outputs are in another order, use --head-classes."
+            f"--classes orders the classes of the {CUSTOM} set, which is not in this run. Add --data "
+            f"{CUSTOM}=PATH; for a model whose outputs are in another order, use --head-classes."
         )
     catalogues = [list_images(benchmark, location, options) for benchmark, location in locations.items()]
     if options.labels and not any(catalogue.uses_label_file for catalogue in catalogues):

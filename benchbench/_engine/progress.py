@@ -63,7 +63,7 @@ def download_progress(label: str) -> Iterator[Callable[[int, int | None], None]]
 def progress(
     label: str, total: int | None, count_reused: Callable[[], int], *, quiet: bool
 ) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with each number of images done. A compressed archive has no known total."""
+    """Yields the function to call with each number of images done. A stream has no known total."""
     if quiet:
         yield lambda _: None
         return
