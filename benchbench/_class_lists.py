@@ -41,11 +41,10 @@ _PLAIN_FORMS = "Write one name per line, or a JSON list of names."
 
 def read_class_list(path: Path) -> list[str]:
     """Where a class has both a wnid and a description, the wnid is its name."""
-    text = read_text(path, "class list").strip()
+    lines = content_lines(read_text(path, "class list"))
+    text = "\n".join(line.text for line in lines).strip()
     is_structured = text.startswith("{") or re.match(r"""\[\s*["'\[\]0-9]""", text)
-    names = (
-        _from_structure(path, _parse(path, text)) if is_structured else _from_lines(path, content_lines(text))
-    )
+    names = _from_structure(path, _parse(path, text)) if is_structured else _from_lines(path, lines)
     names = [composed(name.strip()) for name in names]
     if len(names) < 2 or not all(names):
         problem = "has an empty class name" if len(names) > 1 else "lists fewer than two classes"
@@ -125,7 +124,8 @@ def _in_index_order(path: Path, pairs: list[tuple[str, str]]) -> list[str]:
 def _without_heading(lines: list[Line], separator: str | None) -> list[Line]:
     for position, line in reversed(list(enumerate(lines[:_MOST_TITLE_LINES]))):
         cells = split_cells(line.text, separator) if separator else line.text.strip('"').split()
-        is_heading = all(_HEADING.fullmatch(cell) for cell in cells if cell)
+        titles = [bool(_HEADING.fullmatch(cell)) for cell in cells if cell]
+        is_heading = all(titles) or (separator is not None and sum(titles) > 1)
         # A lone word such as "label" lower down is a class, unless a blank line sets it off from a title.
         may_be_class = len(cells) == 1 and 0 < position == line.number - 1 and " " not in lines[0].text
         if (is_heading and not may_be_class) or line.text.endswith(":"):
@@ -135,10 +135,15 @@ def _without_heading(lines: list[Line], separator: str | None) -> list[Line]:
 
 def _from_lines(path: Path, lines: list[Line]) -> list[str]:
     separator = find_separator(lines)
-    if len(lines) == 1:
+    body = _without_heading(lines, separator)
+    if len(body) == len(lines) == 1:
         return split_cells(lines[0].text, separator)
-    lines = _without_heading(lines, separator)
-    rows = [[cell for cell in split_cells(line.text, separator) if cell] or [""] for line in lines]
+    above = split_cells(lines[-len(body) - 1].text, separator) if len(body) < len(lines) else []
+    heading, lines = above if len(above) > 1 else [], body
+    rows = [_useful_cells(split_cells(line.text, separator), heading) for line in lines]
+    widths = {len(row) for row in rows}
+    if len(widths) == 1 and widths.pop() > 2 and not any(map(leading_wnid, rows[0])):
+        raise BenchbenchError(f"{path} is ambiguous: several columns could hold the names. {_PLAIN_FORMS}")
 
     if numbered := _rows_that_fit(path, lines, [_index_and_name(row) for row in rows], "an index and a name"):
         return _in_index_order(path, [(index, name) for index, name in numbered])
@@ -151,6 +156,12 @@ def _from_lines(path: Path, lines: list[Line]) -> list[str]:
         )
     # A comma that only some lines hold is part of a name, as in "tench, Tinca tinca".
     return [split_cells(line.text.strip("\t;,"), None)[0] for line in lines]
+
+
+def _useful_cells(cells: list[str], heading: list[str]) -> list[str]:
+    """Without empty cells, and without columns that are headed as something else."""
+    others = {index for index, title in enumerate(heading) if title and not _HEADING.fullmatch(title)}
+    return [cell for index, cell in enumerate(cells) if cell and index not in others] or [""]
 
 
 def _index_and_name(row: list[str]) -> list[str] | None:

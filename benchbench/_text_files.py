@@ -22,6 +22,7 @@ _MARKS = (
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b"), "") | dict.fromkeys(map(ord, "\xa0\u202f"), " ")
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,9})(?:[.,]0{1,2}|\.0{4,})?")
+_EXPONENT_FORM = re.compile(r"[0-9](\.[0-9]+)?[eE]\+0[0-8]")
 _WNID = re.compile(r"n[0-9]{8}", re.IGNORECASE)
 _SEPARATORS = "\t;|,"
 _LINES_TO_JUDGE_BY = 200
@@ -43,7 +44,9 @@ def leading_wnid(text: str) -> str | None:
 
 
 def whole_number(text: str) -> int | None:
-    """Also 65.0, as a spreadsheet or pandas writes it."""
+    """Also 65.0, and 6.5e+01, as spreadsheets, pandas and NumPy write it."""
+    if _EXPONENT_FORM.fullmatch(text):
+        return int(float(text)) if float(text).is_integer() else None
     found = _WHOLE_NUMBER.fullmatch(text)
     return int(found[1]) if found else None
 
@@ -79,12 +82,12 @@ def decode_text(content: bytes, origin: str, what: str) -> str:
 
 
 def content_lines(text: str) -> list[Line]:
-    """Without blank rows, a spreadsheet's empty ones, comments and Excel's sep= line."""
+    """Without blank rows, a spreadsheet's empty ones, comments, Markdown fences and Excel's sep= line."""
     lines = (Line(number, line.strip(" ")) for number, line in enumerate(text.splitlines(), 1))
     return [
         line
         for line in lines
-        if line.text.strip(f'{_SEPARATORS} "') and not re.match(r"#(\s|#|$)|sep=.$", line.text)
+        if line.text.strip(f'{_SEPARATORS} "') and not re.match(r"#(\s|#|$)|// |```|sep=.$", line.text)
     ]
 
 

@@ -54,6 +54,7 @@ FORMS = {
     "wnids with folders": lines("val/{name}   {wnid}"),
     "kaggle": KAGGLE,
     "kaggle with semicolons": KAGGLE.replace(",", ";"),
+    "numpy": lines("{name} {label:.18e}"),
     "label first": lines("{label} {name}"),
     "excel": ("\ufeffMy labels;\n;\nfile;label\n" + lines('"{name}";{label},0\n;')).replace("\n", "\r\n"),
     "utf-16": lines("{name}\t{label}").encode("utf-16"),

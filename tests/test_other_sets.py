@@ -307,6 +307,8 @@ def test_a_doubtful_custom_set_is_refused(paths, classes, message):
         "My pets\nindex;name\n1;great dane\n0;cat\n2;fox\n",
         "1 cat\n2 great dane\n3 fox\n",
         "cat, great dane, fox",
+        "index,name,images\n0,cat,12\n1,great dane,7\n2,fox,9\n",
+        '// exported\n["cat", "great dane", "fox"]',
         '["cat", "great dane", "fox"]',
         "{'fox': 2, 'cat': 0, 'great dane': 1}",
         '{"id2label": {"0": "cat", "1": "great dane", "2": "fox"}}',
@@ -317,7 +319,18 @@ def test_class_lists_as_people_write_them(text):
     assert read_class_list(Path("classes")) == ["cat", "great dane", "fox"]
 
 
-@pytest.mark.parametrize("text", ["cat\ncat\n", "0 cat\n2 fox\n", "cat,pet\nfox,wild\n", "cat", '["cat", '])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "cat\ncat\n",
+        "index,name",
+        "0,cat,pet\n1,fox,wild\n",
+        "0 cat\n2 fox\n",
+        "cat,pet\nfox,wild\n",
+        "cat",
+        '["cat", ',
+    ],
+)
 def test_a_doubtful_class_list_is_refused(text):
     Path("classes").write_text(text)
     with pytest.raises(BenchbenchError, match="classes"):
