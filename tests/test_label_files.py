@@ -72,7 +72,7 @@ def test_every_form_gives_the_true_labels(form):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (lines("{name} {label}", [1, 2, 3, 4]), "ambiguous.*none gives the first val images"),
+        (lines("{name} {label}", [1, 2, 3, 4]), "ambiguous.*none gives the known val images"),
         (lines("{name},{label},{row}"), "ambiguous: line 1"),
         (lines("{name} {label}") + f"{NAMES[3]} 7", "ambiguous: line 5"),
         ("".join(f"{wnid}\n" for wnid in WNIDS), "ambiguous: it has one column"),

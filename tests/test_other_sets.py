@@ -260,6 +260,11 @@ def test_a_custom_class_without_a_folder_shifts_no_label_and_the_run_is_rescored
     assert Scorebook(folder).result_with_new_rows(BENCHMARKS["custom"]).to_json() == result.to_json()
 
 
+def test_a_custom_set_of_training_images_gets_a_warning(caplog):
+    listed("custom", as_folder("set", under("train", PETS)))
+    assert "only a split named train" in caplog.text
+
+
 def test_custom_folders_that_look_like_numbers_are_names():
     found = listed("custom", as_folder("set", dict.fromkeys(["1/a.png", "1.0/a.png", "x/a.png"], b"")))
     assert found == {"1/a.png": (0, b""), "1.0/a.png": (1, b""), "x/a.png": (2, b"")}

@@ -114,7 +114,7 @@ def verify_command(
         data = list_data(options(benchmarks=names, data=[item for item in sets if "=" in item]))
         for benchmark, catalogue in data.items():
             total = None if catalogue.streams else len(catalogue)
-            with progress(benchmark.name, total, lambda: 0, quiet=False) as advance:
+            with progress(benchmark.name, total, 0, quiet=False) as advance:
                 findings = verify(catalogue, advance)
             verdict = counted(len(findings.problems), "problem") if findings.problems else "all sound"
             print(f"{benchmark.name}: {counted(findings.images, 'image')}, {verdict}")

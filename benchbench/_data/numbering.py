@@ -13,8 +13,8 @@ from benchbench._text_files import whole_number
 
 Origin = Literal["folder names", "label column", "label file"]
 
-# The first val images' classes differ under every numbering.
-_KNOWN_VAL_CLASSES = {1: "n01751748", 2: "n09193705", 3: "n02105855"}
+# The first three val images, and the first of class 0. Each has another number under every numbering.
+_KNOWN_VAL_CLASSES = {1: "n01751748", 2: "n09193705", 3: "n02105855", 293: "n01440764"}
 _MEANINGS: dict[Numbering, str] = {
     "index": "positions in the class list, from 0",
     "index+1": "positions in the class list, from 1",
@@ -76,7 +76,7 @@ def decide(benchmark: Benchmark, evidence: Evidence) -> tuple[Numbering, str | N
             return confirmed[0], None
         if evidence.origin != "label column":
             raise _ambiguous(
-                benchmark, evidence, fitting, "none gives the first val images their true classes"
+                benchmark, evidence, fitting, "none gives the known val images their true classes"
             )
         if "index" in fitting:
             return "index", _assumption(benchmark, evidence, "index")

@@ -37,6 +37,10 @@ class Parquet(Container):
             self._image = _image_column(path, schema)
             sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             self._group_starts = np.cumsum([0, *sizes])
+            if (split := _column(schema, ("split",))) and len(set(map(str, _values(file, split)))) > 1:
+                raise BenchbenchError(
+                    f"{path} mixes several splits. Save the held-out rows in a file of their own."
+                )
             self._list_rows(file, benchmark)
             if column := _column(schema, _LABEL_COLUMNS):
                 self.class_names = _class_names(schema, column)

@@ -48,11 +48,12 @@ def complete_rows(
         item: benchmark.geometry(item, record.model, setup.preprocess) for item in benchmark.conditions
     }
     recorder = Recorder(benchmark.name, store)
-    total = None if streams else len(entries)
-    with progress(benchmark.name, total, lambda: stored.reused, quiet=options.run.quiet) as advance:
+    total, reused = None if streams else len(entries), stored.reused
+    with progress(benchmark.name, total, reused, quiet=options.run.quiet) as advance:
         run = partial(infer, runner, benchmark, geometries, recorder, options, advance)
         skipped = run(catalogue.items(entries)) if len(entries) else []
         archives += [_complete_archive(stream, stored, store, recorder, run) for stream in streams]
+        advance(0, found_stored=stored.reused - reused)
     skipped += [item for archive in archives for item in archive.skipped]
     codes = {condition: code for code, condition in enumerate(benchmark.conditions)}
     skipped.sort(key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -59,24 +60,28 @@ def download_progress(label: str) -> Iterator[Callable[[int, int | None], None]]
         )
 
 
+class Advance(Protocol):
+    def __call__(self, images: int, *, found_stored: int = 0) -> None:
+        """Counts images done, and those that turned out to have a row. Only the former make the rate."""
+
+
 @contextmanager
-def progress(
-    label: str, total: int | None, count_reused: Callable[[], int], *, quiet: bool
-) -> Iterator[Callable[[int], None]]:
-    """Yields the function to call with each number of images done. A stream has no known total."""
+def progress(label: str, total: int | None, reused: int, *, quiet: bool) -> Iterator[Advance]:
+    """A compressed archive has no known total."""
     if quiet:
-        yield lambda _: None
+        yield lambda images, found_stored=0: None
         return
     started, done = time.monotonic(), 0
     with _display(label) as show:
 
-        def advance(images: int) -> None:
-            nonlocal done
-            done += images
-            show(done, total, _status(done, total, time.monotonic() - started))
+        def advance(images: int, *, found_stored: int = 0) -> None:
+            nonlocal done, reused
+            done, reused = done + images, reused + found_stored
+            if images:
+                show(done, total, _status(done, total, time.monotonic() - started))
 
         yield advance
     seconds = time.monotonic() - started
     parts = [f"{counted(done, 'image')} in {seconds:,.1f} s ({done / seconds:,.0f} images/s)"] if done else []
-    parts += [f"{counted(reused, 'stored row')} reused"] if (reused := count_reused()) else []
+    parts += [f"{counted(reused, 'stored row')} reused"] if reused else []
     print(f"{label}: {', '.join(parts)}", file=sys.stderr, flush=True)
