@@ -9,7 +9,8 @@ import pytest
 
 from benchbench import BenchbenchError, load_result
 from benchbench._data import limits
-from benchbench._engine.plan import labelled_sample, list_data
+from benchbench._engine.plan import list_data
+from benchbench._engine.sample import labelled_sample
 from benchbench._options import DataOptions
 from tests.containers import as_folder, as_shards, as_tar, encoded, flat, listed, shuffled, under, val_files
 from tests.networks import ColourReader
@@ -148,12 +149,12 @@ def test_memory_does_not_grow_with_the_archive():
 
 
 def test_the_labelled_sample_is_mild_spread_and_the_same_for_every_copy(files):
-    both = under("fog/3", files) | under("snow/1", files)
+    both = under("zoom_blur/3", files) | under("fog/1", files) | under("pixelate/1", files)
     samples = []
     for copy in (as_folder("c", both), as_tar("plain.tar", both), as_tar("packed.tar", both, "gz")):
         data = list_data(DataOptions(data={"imagenet-c": copy}))
-        samples.append(labelled_sample(data, next(iter(data)), 8))
+        samples.append(labelled_sample(*data.values(), 8))
     assert samples[0] == samples[1] == samples[2]
-    assert [(str(condition), label) for condition, _, label in samples[0]] == [
-        ("snow/1", label) for label in range(0, IMAGES, 17)
+    assert sorted((str(condition), label) for condition, _, label in samples[0]) == [
+        ("pixelate/1", label) for label in range(0, IMAGES, 17)
     ]

@@ -9,8 +9,8 @@ from torch import nn
 
 from benchbench import BenchbenchError, evaluate, load_model
 from benchbench._engine.evidence import LOOKS, Verdict, judge
-from tests.networks import ColourReader, small
-from tests.samples import NETWORKS, class_folders, corruption_folders, values
+from tests.networks import ColourReader, Then, small
+from tests.samples import NETWORKS, class_folders, corruption_folders, save, showing, values
 from tests.saved_shapes import MEAN, STD
 
 # ImageNet-A has all of these.
@@ -57,6 +57,23 @@ def test_strict_refuses_instead(data):
     with pytest.raises(BenchbenchError, match=r"--strict.*Assumed mean"):
         evaluate(model, data, strict=True)
     assert model.reader.images_seen == 0
+
+
+def test_strict_also_refuses_what_was_assumed_about_the_data():
+    for label, name in enumerate(["ant", "bee"]):
+        save(f"own/{name}/1.png", showing(label))
+    stated = {"mean": MEAN, "std": STD, "input_size": 224, "interpolation": "bicubic", "strict": True}
+    with pytest.raises(BenchbenchError, match=r"--strict.*order ant, bee"):
+        evaluate(small(classes=2), {"custom": "own"}, **stated)
+
+
+def test_a_cifar_model_that_was_trained_on_enlarged_images_gets_them():
+    for number in range(20):
+        save(f"cifar10/{number % 10}/{number}.png", showing(number % 10, (32, 32)))
+    reader = ColourReader()
+    model = Then(nn.Identity(), lambda pixels: reader(pixels * (pixels.shape[-1] == 224))[:, :10])
+    result = evaluate(model, {"cifar10": "cifar10"}, mean=(0, 0, 0), std=(1, 1, 1))
+    assert (result.model.input_size, values(result, "cifar10")["top1"]) == (224, 100)
 
 
 def test_untrained_weights_keep_the_usual_choice(data):

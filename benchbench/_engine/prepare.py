@@ -7,7 +7,7 @@ import torch
 from benchbench._benchmarks.table import Benchmark
 from benchbench._engine.alternatives import plausible_sizes, with_usual
 from benchbench._engine.heads import Head, heads_for
-from benchbench._engine.plan import Data, check_data
+from benchbench._engine.plan import Data, check_data, data_assumptions
 from benchbench._engine.probe import Probe, probe
 from benchbench._engine.runner import ForwardFailed, Runner
 from benchbench._engine.trial import run_trials
@@ -49,16 +49,16 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
         if options.run.precision != "fp32":
             raise BenchbenchError(f"{built.name} runs in the precision of its graph. Leave --precision out.")
         device = torch.device("cpu")
-    probed = _probe_likeliest_size(built, list(data), device, options)
+    first = classifier_of(built, options.model).info
+    check_data(data, first, options.data)
+    probed = _probe_likeliest_size(built, list(data), device, options, first.sha256)
     heads = _heads(probed, data, options)
     if heads.keys() != data.keys():
         data = {benchmark: data[benchmark] for benchmark in heads}
-        probed = _probe_likeliest_size(built, list(data), device, options)
+        probed = _probe_likeliest_size(built, list(data), device, options, first.sha256)
     of_heads = list(dict.fromkeys(head.assumption for head in heads.values() if head.assumption))
-    refuse_if_strict(
-        built.name, probed.classifier.info.assumptions + of_heads + probed.probe.assumptions, options.model
-    )
-    check_data(data, probed.classifier.info, options.data)
+    assumed = probed.classifier.info.assumptions + of_heads + probed.probe.assumptions
+    refuse_if_strict(built.name, assumed + data_assumptions(data), options.model)
 
     if data:
         probed = _after_trials(probed, heads, data, options)
@@ -68,19 +68,19 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
     return Prepared(built.name, info, probed.probe, runners)
 
 
-def _probed(built: Built, device: torch.device, options: Options) -> _Probed:
-    classifier = classifier_of(built, options.model)
+def _probed(built: Built, device: torch.device, options: Options, sha256: str | None = None) -> _Probed:
+    classifier = classifier_of(built, options.model, sha256)
     runner = Runner(with_classes(classifier, _PROBE_CLASSES), device, options.run.precision)
     return _Probed(built, classifier, probe(runner))
 
 
 def _probe_likeliest_size(
-    built: Built, benchmarks: list[Benchmark], device: torch.device, options: Options
+    built: Built, benchmarks: list[Benchmark], device: torch.device, options: Options, sha256: str
 ) -> _Probed:
     failures = []
     for size in plausible_sizes(built, benchmarks, options.model):
         try:
-            return _probed(with_usual(built, {"input_size": size}), device, options)
+            return _probed(with_usual(built, {"input_size": size}), device, options, sha256)
         except ForwardFailed as error:
             failures.append(error)
     raise failures[0]
@@ -99,7 +99,7 @@ def _after_trials(probed: _Probed, heads: dict[Benchmark, Head], data: Data, opt
         # In fp32, so that --precision does not sway the choice.
         return replace(probed.runner(benchmark, heads[benchmark], classifier), precision="fp32")
 
-    chosen = run_trials(probed.built, data, runner_of, options.model)
+    chosen = run_trials(probed.built, data, runner_of, options)
     if chosen.network is probed.built.network and chosen.hints == probed.built.hints:
         return replace(probed, classifier=classifier_of(chosen, options.model, probed.classifier.info.sha256))
     return _probed(chosen, probed.probe.runner.device, options)

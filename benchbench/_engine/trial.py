@@ -3,8 +3,9 @@
 The usual choice meets each alternative on the same images, and keeps its place unless clearly beaten.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,10 +15,12 @@ from benchbench._benchmarks.table import Benchmark
 from benchbench._data.pixels import UnreadableImage, to_pixels
 from benchbench._engine.alternatives import Alternative, alternatives
 from benchbench._engine.evidence import LOOKS, Verdict, judge, top1
-from benchbench._engine.plan import Data, labelled_sample
+from benchbench._engine.plan import Data
 from benchbench._engine.runner import ForwardFailed, Runner
+from benchbench._engine.sample import Labelled, labelled_sample
+from benchbench._errors import log
 from benchbench._models.built import Built
-from benchbench._options import ModelOptions
+from benchbench._options import Options
 
 # ImageNet-A is not among them: its images were chosen to defeat a rightly configured model.
 _PREFERRED_SETS = (
@@ -29,100 +32,100 @@ _PREFERRED_SETS = (
     "imagenet-r",
     "imagenet-sketch",
 )
-# A wrong normalisation can undo these, and would then really score better.
-_CHANGES_TONE = ("brightness", "contrast", "fog", "fog_3d", "frost", "snow", "saturate", "flash", "low_light")
+_FEWEST_IMAGES = 8
+# A wrong configuration may happen to suit one class.
+_FEWEST_CLASSES = 4
 _BATCH = 8
 
 
-class _Images:
-    def __init__(self, data: Data, benchmark: Benchmark) -> None:
-        self.benchmark = benchmark
-        sample = [
-            item
-            for item in labelled_sample(data, benchmark, LOOKS[-1])
-            if item[0].corruption not in _CHANGES_TONE and (item[0].severity or 0) <= 2
-        ]
-        # Shuffled, so that every prefix is spread over the classes.
-        self.items = [sample[index] for index in np.random.default_rng(0).permutation(len(sample))]
-
-
+@dataclass
 class _Entrant:
     """One configuration, with its logits on as many images as have been asked for."""
 
-    def __init__(self, built: Built, runner: Runner, images: _Images) -> None:
-        self.built, self.runner, self.images = built, runner, images
-        self._logits: list[Tensor] = []
-        self._labels: list[int] = []
-        self._seen = 0
+    built: Built
+    runner: Runner
+    benchmark: Benchmark
+    sample: list[Labelled]
+    _logits: list[Tensor] = field(default_factory=list)
+    _labels: list[int] = field(default_factory=list)
+    _seen: int = 0
 
     def scores(self, count: int) -> tuple[Tensor, Tensor]:
         """Logits and labels, among the classes that compete."""
-        benchmark, items = self.images.benchmark, self.images.items[self._seen : count]
-        pixels = []
-        for condition, content, label in items:
+        benchmark, info, pixels = self.benchmark, self.runner.classifier.info, []
+        for condition, content, label in self.sample[self._seen : count]:
             with suppress(UnreadableImage):
-                pixels.append(
-                    to_pixels(content, benchmark.geometry(condition, self.runner.classifier.info, "standard"))
-                )
+                pixels.append(to_pixels(content, benchmark.geometry(condition, info, "standard")))
                 self._labels.append(label)
+        self._seen = max(self._seen, count)
         if pixels:
             with self.runner.active():
                 for start in range(0, len(pixels), _BATCH):
                     self._logits.append(self.runner.logits(np.stack(pixels[start : start + _BATCH])).cpu())
-        self._seen += len(items)
-        logits = torch.cat(self._logits) if self._logits else torch.empty(0, len(benchmark.classes))
-        labels = torch.tensor(self._labels, dtype=torch.int64)
+        logits = torch.cat([torch.empty(0, len(benchmark.classes)), *self._logits])[:count]
+        labels = torch.tensor(self._labels[:count], dtype=torch.int64)
         if mask := benchmark.class_mask:
-            logits, labels = logits[:, mask], torch.searchsorted(torch.tensor(mask), labels)
+            return logits[:, mask], torch.searchsorted(torch.tensor(mask), labels)
         return logits, labels
 
 
 def run_trials(
-    built: Built, data: Data, runner_of: Callable[[Built, Benchmark], Runner], options: ModelOptions
+    built: Built, data: Data, runner_of: Callable[[Built, Benchmark], Runner], options: Options
 ) -> Built:
     """The configuration to run, with a record of what the trials showed."""
-    if built.is_settled or not any(alternatives(built, list(data), options)):
+
+    def untried(built: Built) -> Alternative | None:
+        others = alternatives(built, list(data), options.model)
+        return next((other for other in others if other.key not in tried), None)
+
+    tried = {Alternative.of(built, options.model).key, built.arch}
+    if built.is_settled or not untried(built):
         return built
-    if not (
-        images := next((found for found in _image_sets(data) if len(found.items) >= LOOKS[0] // 2), None)
-    ):
+    if not (found := _best_sample(data)):
         return built.changed(notes=["Too few clean labelled images to try any alternative on."])
-    leader = _Entrant(built, runner_of(built, images.benchmark), images)
-    tried = {Alternative.of(built, options).key, built.arch}
+    benchmark, sample = found
+    if not options.run.quiet:
+        log.info(
+            "%s: Trying what nothing states on up to %d %s images.", built.name, len(sample), benchmark.name
+        )
+    leader = _Entrant(built, runner_of(built, benchmark), benchmark, sample)
     changes: list[str] = []
     outcomes: dict[Verdict, list[str]] = {verdict: [] for verdict in Verdict}
-    while other := next(
-        (a for a in alternatives(leader.built, list(data), options) if a.key not in tried), None
-    ):
+    while other := untried(leader.built):
         tried.add(other.key)
+        candidate = other.build()
+        rival = _Entrant(candidate, runner_of(candidate, benchmark), benchmark, sample)
         try:
-            rival = _Entrant(candidate := other.build(), runner_of(candidate, images.benchmark), images)
-            verdict, figures = _race(leader, rival, len(images.items))
+            verdict, figures = _race(leader, rival)
         except ForwardFailed:
             continue
+        outcomes[verdict].append(other.change)
         if verdict == Verdict.BETTER:
             changes.append(f"Chose {other.change} after a trial on {figures}.")
             leader = rival
-        else:
-            outcomes[verdict].append(other.change)
-    return leader.built.changed(assumptions=changes, notes=_notes(outcomes, images.benchmark))
+    return leader.built.changed(assumptions=changes, notes=_notes(outcomes, benchmark))
 
 
-def _image_sets(data: Data) -> Iterator[_Images]:
+def _best_sample(data: Data) -> tuple[Benchmark, list[Labelled]] | None:
     order = {name: place for place, name in enumerate(_PREFERRED_SETS)}
     for benchmark in sorted(data, key=lambda benchmark: order.get(benchmark.name, len(order))):
         if benchmark.name in order or benchmark.manifest.corruptions:
-            yield _Images(data, benchmark)
+            sample = labelled_sample(data[benchmark], LOOKS[-1])
+            classes = len({item.label for item in sample})
+            if len(sample) >= _FEWEST_IMAGES and classes >= min(_FEWEST_CLASSES, len(benchmark.classes)):
+                return benchmark, sample
+    return None
 
 
-def _race(leader: _Entrant, rival: _Entrant, available: int) -> tuple[Verdict, str]:
-    for count in sorted({min(look, available) for look in LOOKS}):
-        ours, labels = rival.scores(count)
-        theirs = leader.scores(count)[0][: len(ours)]
+def _race(leader: _Entrant, rival: _Entrant) -> tuple[Verdict, str]:
+    for count in sorted({min(look, len(rival.sample)) for look in LOOKS}):
+        (ours, labels), (theirs, their_labels) = rival.scores(count), leader.scores(count)
+        if not torch.equal(labels, their_labels):
+            return Verdict.OPEN, ""  # An image can be too narrow to resize for one input size only.
         if (verdict := judge(ours, theirs, labels)) != Verdict.OPEN:
             break
     shown = f"top-1 {top1(ours, labels):.0%} against {top1(theirs, labels):.0%}"
-    return verdict, f"{len(labels)} {rival.images.benchmark.name} images ({shown})"
+    return verdict, f"{len(labels)} {rival.benchmark.name} images ({shown})"
 
 
 def _notes(outcomes: dict[Verdict, list[str]], benchmark: Benchmark) -> list[str]:

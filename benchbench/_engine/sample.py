@@ -1,0 +1,77 @@
+"""A few labelled images on which to try a model's configurations."""
+
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from benchbench._benchmarks.table import Condition
+from benchbench._data.catalogue import Catalogue, Item
+from benchbench._data.pixels import UnreadableImage, decode
+from benchbench._data.streams import Stream
+from benchbench._errors import BenchbenchError
+
+# A wrong normalisation can undo these, and would then really score better.
+_CHANGES_TONE = ("brightness", "contrast", "fog", "fog_3d", "frost", "snow", "saturate", "flash", "low_light")
+_MOST_STREAMS = 8
+_STREAM_IMAGES = 2000
+_STREAM_BYTES = 64_000_000
+
+
+class Labelled(NamedTuple):
+    condition: Condition
+    content: bytes
+    label: int
+
+
+def labelled_sample(catalogue: Catalogue, count: int) -> list[Labelled]:
+    """Up to `count` readable images, clean or nearly so, each photograph once, in shuffled order."""
+    items = _listed(catalogue, count) if len(catalogue) else _streamed(catalogue, count)
+    sample = []
+    for item in sorted(items, key=lambda item: item.image):
+        with suppress(OSError, UnreadableImage):
+            content = item.read()[0]
+            decode(content, catalogue.benchmark.stored_size(item.condition))
+            sample.append(Labelled(item.condition, content, item.label))
+    return [sample[index] for index in np.random.default_rng(0).permutation(len(sample))]
+
+
+def _is_mild(condition: Condition) -> bool:
+    return condition.corruption not in _CHANGES_TONE and (condition.severity or 1) == 1
+
+
+def _listed(catalogue: Catalogue, count: int) -> list[Item]:
+    is_mild = np.array([_is_mild(condition) for condition in catalogue.benchmark.conditions])
+    mild = np.flatnonzero(is_mild[catalogue.condition])
+    # By id, so that every copy of the data gives the same sample.
+    rank = np.argsort(np.argsort(np.array(catalogue.ids, dtype=object)))[catalogue.image[mild]]
+    order = np.lexsort((catalogue.condition[mild], rank))
+    _, starts, copies = np.unique(rank[order], return_index=True, return_counts=True)
+    chosen = [starts[image] + turn % copies[image] for turn, image in enumerate(_evenly(len(starts), count))]
+    return list(catalogue.items(np.sort(mild[order[chosen]])))
+
+
+def _streamed(catalogue: Catalogue, count: int) -> list[Item]:
+    streams = catalogue.streams[:_MOST_STREAMS]
+    by_id = {item.image: item for stream in streams for item in _start_of(stream, len(streams))}
+    ids = sorted(by_id)
+    return [by_id[ids[position]] for position in _evenly(len(ids), count)]
+
+
+def _evenly(available: int, count: int) -> list[int]:
+    return [int(position) for position in np.linspace(0, available - 1, min(count, available)).round()]
+
+
+def _start_of(stream: Stream, streams: int) -> Iterator[Item]:
+    room = _STREAM_BYTES // streams
+    # Damage further on is the run's to report, after it has saved the rows before it.
+    with suppress(BenchbenchError), closing(stream.items()) as items:
+        for item in islice(items, _STREAM_IMAGES // streams):
+            with suppress(UnreadableImage):
+                room -= len(item.read()[0])
+            if room < 0:
+                return
+            if _is_mild(item.condition):
+                yield item
