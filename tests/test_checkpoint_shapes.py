@@ -148,6 +148,11 @@ def test_timms_unset_arguments_mean_its_defaults_also_from_args_yaml(state):
     Path("beside/args.yaml").write_text(json.dumps({"model": "resnet18", **unset}))
     for name in ("inside/last.pth.tar", "beside/trimmed.pth"):
         assert load_model(name, strict=True).info.interpolation == "bicubic"
+    assert load_model("beside/trimmed.pth", arch="resnet18").info.interpolation == "bicubic"
+    assert (
+        load_model(saved(seeded().state_dict(), "beside/own.pth"), arch=SMALL).info.interpolation
+        == "bilinear"
+    )
     Path("beside/args.yaml").write_text(json.dumps({"model": "resnet50", **unset, "mean": [0.1] * 3}))
     assert load_model("beside/trimmed.pth").info.mean == MEAN
 

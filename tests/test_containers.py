@@ -216,3 +216,12 @@ def test_a_changed_label_is_never_served_from_stored_rows(files):
     read_colours({"imagenet": as_shards("wds", files, compression="gz")})
     as_shards("wds", files, lambda path: label_of(path) + 1, "gz")
     assert values(read_colours({"imagenet": "wds"}), "imagenet")["top1"] == 0
+
+
+def test_shards_may_be_named_by_a_pattern():
+    as_shards("shards", val_files([1, 2, 3, 500]))
+    for pattern in ("{0..1}.tar", "*.tar"):
+        rows = read_colours({"imagenet": f"shards/{pattern}"}).predictions("imagenet")
+        assert rows["prediction"].tolist() == [1, 2, 3, 500]
+    with pytest.raises(BenchbenchError, match=r"lacks 2\.tar"):
+        read_colours({"imagenet": "shards/{0..2}.tar"})

@@ -76,6 +76,16 @@ def test_a_cifar_model_that_was_trained_on_enlarged_images_gets_them():
     assert (result.model.input_size, values(result, "cifar10")["top1"]) == (224, 100)
 
 
+def test_a_size_at_which_the_model_gives_other_outputs_is_no_alternative():
+    for number in range(10):
+        save(f"cifar10/{number}/1.png", showing(number, (32, 32)))
+    for ending in (nn.Flatten(), nn.Identity()):
+        assert (
+            evaluate(nn.Sequential(nn.Conv2d(3, 10, 32, 32), ending), {"cifar10": "cifar10"}).model.input_size
+            == 32
+        )
+
+
 def test_untrained_weights_keep_the_usual_choice(data):
     assert evaluate(small(), data).model.mean == MEAN
 

@@ -1,6 +1,8 @@
 """Which benchmarks to run, and where each one's data is."""
 
+import fnmatch
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +15,8 @@ from benchbench._options import DataOptions, user_path
 from benchbench._text import loosely, some_of
 
 ROOT_VARIABLE = "BENCHBENCH_DATA"
+
+_SHARD_RANGE = re.compile(r"(.*)\{([0-9]{1,6})\.\.([0-9]{1,6})\}(.*)")
 
 
 @dataclass(frozen=True)
@@ -64,9 +68,23 @@ def data_root(given: Path | None) -> Path | None:
 
 def _named_location(benchmark: Benchmark, path: Path) -> Location:
     if not is_hub_name(path):
-        return Location(path)
+        return Location(path) if path.exists() else _shards(path) or Location(path)
     folder, files = fetch_hub_files(benchmark, path.as_posix())
     return Location(folder, tuple(file.rpartition("/")[::2] for file in files), path.as_posix())
+
+
+def _shards(pattern: Path) -> Location | None:
+    """WebDataset's val-{00..63}.tar, or val-*.tar. A shell expands neither into one NAME=PATH."""
+    folder = pattern.parent
+    if found := _SHARD_RANGE.fullmatch(pattern.name):
+        before, first, last, after = found.groups()
+        names = [f"{before}{number:0{len(first)}d}{after}" for number in range(int(first), int(last) + 1)]
+        if absent := [name for name in names if not (folder / name).is_file()]:
+            raise BenchbenchError(f"{folder} lacks {some_of(absent, 3)} of {pattern.name}. Get every shard.")
+    else:
+        files = read_entries(folder).files if "*" in pattern.name and folder.is_dir() else []
+        names = sorted(name for name in fnmatch.filter(files, pattern.name) if is_packed(name))
+    return Location(folder, tuple(("", name) for name in names)) if names else None
 
 
 def find_under(root: Path, benchmark: Benchmark) -> Location | None:

@@ -79,7 +79,8 @@ def with_own_classes(
             "--labels."
         )
     assumption = (
-        f"Took the model's outputs to be in the order {some_of(classes)}. Say so with --classes FILE."
+        f"Took the model's outputs, unless it names them, to be in the order {some_of(classes)}. "
+        "Say so with --classes FILE."
     )
     return replace(benchmark, own_classes=classes), [assumption]
 

@@ -89,10 +89,12 @@ def _count_problems(benchmark: Benchmark, seen: dict[Condition, list[int]], ids:
     if twins := find_twins(benchmark, condition, image, ids):
         yield f"There are two copies of {ids[image[twins[0]]]}."
     if short := [
-        f"{key} {len(images):,}" for key, images in seen.items() if manifest.images not in (None, len(images))
+        f"{len(images):,}{f' in {key}' if manifest.corruptions else ''}"
+        for key, images in seen.items()
+        if manifest.images not in (None, len(images))
     ]:
         each = " in each condition" if manifest.corruptions else ""
-        yield f"{manifest.title} has {manifest.images:,} images{each}. This copy: {some_of(short)}."
+        yield f"{manifest.title} has {manifest.images:,} images{each}. This copy has {some_of(short)}."
     classes = [name.rpartition("/")[0] for name in ids]
     if empty := sorted(set(benchmark.shown_classes) - set(classes)):
         yield f"Classes without an image: {some_of(empty)}."

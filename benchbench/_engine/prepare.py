@@ -40,7 +40,8 @@ class _Probed:
 
     def runner(self, benchmark: Benchmark, head: Head, classifier: Classifier | None = None) -> Runner:
         classifier = with_classes(classifier or self.classifier, benchmark.classes)
-        return replace(self.probe.runner, classifier=classifier, columns=head.columns)
+        width = self.probe.width if head.columns else len(benchmark.classes)
+        return replace(self.probe.runner, classifier=classifier, width=width, columns=head.columns)
 
 
 def prepare(built: Built, data: Data, device: torch.device, options: Options) -> Prepared:

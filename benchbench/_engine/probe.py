@@ -57,7 +57,9 @@ def probe(runner: Runner) -> Probe:
             runner.classifier.name,
         )
     probabilities = bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
-    runner = replace(exact, precision=runner.precision, gives_probabilities=probabilities)
+    runner = replace(
+        exact, precision=runner.precision, gives_probabilities=probabilities, width=outputs.shape[1]
+    )
     if runner.precision != "fp32":
         _outputs(runner)
     assumption = "Assumed that the outputs, which sum to 1, are probabilities. Return logits to avoid this."

@@ -18,7 +18,7 @@ from benchbench._options import Precision
 
 
 class ForwardFailed(BenchbenchError):
-    """The model's own code raised."""
+    """The model's own code raised, or gave no row of logits for each image."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Runner:
     precision: Precision
     layout: torch.memory_format = torch.channels_last
     gives_probabilities: bool = False
+    width: int | None = None
+    """How many outputs it must give, once that is known."""
     columns: tuple[int, ...] | None = None
     """The output for each of a benchmark's classes. None takes the outputs as they are."""
 
@@ -78,9 +80,14 @@ class Runner:
         # A model that ends in squeeze() loses the batch axis of a single image.
         scores = output[None] if images == 1 and output.dim() == 1 else output
         if scores.dim() < 2 or len(scores) != images or scores.numel() != images * scores.shape[1]:
-            raise BenchbenchError(
+            raise ForwardFailed(
                 f"{name} returns shape {list(output.shape)} for {images} images, not [{images}, classes]. "
                 "Check that it has its classifier head."
+            )
+        if self.width not in (None, scores.shape[1]):
+            raise ForwardFailed(
+                f"{name} returns {scores.shape[1]:,} outputs here and {self.width:,} elsewhere. Check its "
+                "code."
             )
         return scores.flatten(1)
 

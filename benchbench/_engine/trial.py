@@ -46,6 +46,7 @@ class _Entrant:
     runner: Runner
     benchmark: Benchmark
     sample: list[Labelled]
+    batch_size: int
     _logits: list[Tensor] = field(default_factory=list)
     _labels: list[int] = field(default_factory=list)
     _seen: int = 0
@@ -60,8 +61,10 @@ class _Entrant:
         self._seen = max(self._seen, count)
         if pixels:
             with self.runner.active():
-                for start in range(0, len(pixels), _BATCH):
-                    self._logits.append(self.runner.logits(np.stack(pixels[start : start + _BATCH])).cpu())
+                for start in range(0, len(pixels), self.batch_size):
+                    self._logits.append(
+                        self.runner.logits(np.stack(pixels[start : start + self.batch_size])).cpu()
+                    )
         logits = torch.cat([torch.empty(0, len(benchmark.classes)), *self._logits])[:count]
         labels = torch.tensor(self._labels[:count], dtype=torch.int64)
         if mask := benchmark.class_mask:
@@ -88,13 +91,17 @@ def run_trials(
         log.info(
             "%s: Trying what nothing states on up to %d %s images.", built.name, len(sample), benchmark.name
         )
-    leader = _Entrant(built, runner_of(built, benchmark), benchmark, sample)
+
+    def enter(built: Built) -> _Entrant:
+        batch_size = min(options.run.batch_size or _BATCH, _BATCH)
+        return _Entrant(built, runner_of(built, benchmark), benchmark, sample, batch_size)
+
+    leader = enter(built)
     changes: list[str] = []
     outcomes: dict[Verdict, list[str]] = {verdict: [] for verdict in Verdict}
     while other := untried(leader.built):
         tried.add(other.key)
-        candidate = other.build()
-        rival = _Entrant(candidate, runner_of(candidate, benchmark), benchmark, sample)
+        rival = enter(other.build())
         try:
             verdict, figures = _race(leader, rival)
         except ForwardFailed:

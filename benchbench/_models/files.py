@@ -73,13 +73,20 @@ def from_file(file: Path, options: ModelOptions, *, alone: bool = False) -> Buil
         recorded = producers.from_timm_config(config)
     else:
         recorded = producers.read_recorded(content, file)
-    if not recorded.stated and (beside := _timm_arguments(file, content)):
-        built = from_checkpoint(content, beside, file, replace(options, arch=None))
-        # Shapes that confirm its name are the only sign that the settings are this file's.
-        if built.identified_by == "metadata" and not options.arch:
-            return _with_origin(built.changed(notes=["Read the settings in args.yaml."]), kind, parts)
-    built = from_checkpoint(content, recorded, file, options)
+    with_arguments = None if recorded.stated else _with_timm_arguments(content, file, options)
+    built = with_arguments or from_checkpoint(content, recorded, file, options)
     return _with_origin(built, "shards" if len(parts) > 1 else kind, parts)
+
+
+def _with_timm_arguments(content: Any, file: Path, options: ModelOptions) -> Built | None:
+    """Shapes that confirm its name are the only sign that an args.yaml is this file's."""
+    beside = _timm_arguments(file, content)
+    if not beside or (options.arch and options.arch not in beside.names):
+        return None
+    built = from_checkpoint(content, beside, file, options)
+    return (
+        None if built.identified_by == "shapes" else built.changed(notes=["Read the settings in args.yaml."])
+    )
 
 
 def refuse_choices(options: ModelOptions, subject: str) -> None:

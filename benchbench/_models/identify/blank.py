@@ -21,6 +21,9 @@ class _BlankParameters(TorchFunctionMode):
         kwargs = kwargs or {}
         target = args[0] if args else kwargs.get("tensor")
         name = getattr(func, "__name__", "")
+        # Some constructors fill large tables cell by cell, which is wasted on a tensor without values.
+        if name == "__setitem__" and getattr(target, "is_meta", False):
+            return None
         if name in _RANDOM_FILLS and isinstance(target, nn.Parameter):
             with torch.no_grad():
                 return target.zero_()

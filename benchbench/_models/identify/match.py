@@ -74,10 +74,19 @@ def _by_signature(
         matching = {signature for signature in set(known.values()) if keys.matches(signature)}
         for name in (name for name, signature in known.items() if signature in matching):
             architecture = Architecture.named(name)
+            if any(_rules_out(found, architecture) for found in tried):
+                continue
             if recorded.family and name.startswith(recorded.family):
                 architecture = architecture.with_arguments(recorded.arguments)
             tried += _fit_if_it_builds(architecture, known[name], reading, size)
     return tried
+
+
+def _rules_out(found: Fit, other: Architecture) -> bool:
+    """Once the weights have shown their size, namesakes for other sizes need not be built."""
+    size = found.size or found.architecture.default_size
+    is_namesake = without_size(str(other)) == without_size(str(found.architecture))
+    return found.is_exact and found.signature.pins_size and is_namesake and other.default_size != size
 
 
 def _fit_if_it_builds(
