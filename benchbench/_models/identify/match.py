@@ -13,6 +13,7 @@ from benchbench._models.identify.index import indexed, measured, signature_of, u
 from benchbench._models.identify.signature import Hashed, Signature
 
 _STANDARD_SIZE = 224
+_LARGEST_PATCH = 32
 _NEAREST_TO_BUILD = 8
 # What networks written by hand mostly resemble. Sketches are too coarse to tell among distant ones.
 _LANDMARKS = ("resnet18", "resnet50", "vit_tiny_patch16_224")
@@ -86,7 +87,8 @@ def _rules_out(found: Fit, other: Architecture) -> bool:
     """Once the weights have shown their size, namesakes for other sizes need not be built."""
     size = found.size or found.architecture.default_size
     is_namesake = without_size(str(other)) == without_size(str(found.architecture))
-    return found.is_exact and found.signature.pins_size and is_namesake and other.default_size != size
+    is_far = abs(other.default_size - size) >= _LARGEST_PATCH
+    return found.is_exact and found.signature.pins_size and is_namesake and is_far
 
 
 def _fit_if_it_builds(
