@@ -1,18 +1,22 @@
 """The public functions. Heavy imports wait until one of them needs them."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchbench._errors import explaining_os_errors, log, without_repeated_warnings
 from benchbench._options import ModelOptions, Options, fill, reject_unknown, user_path
 from benchbench._report.markdown import write_report
+from benchbench._report.plots import write_plot
 from benchbench._results.model_info import Inspection
-from benchbench._results.schema import Result, read_result
+from benchbench._results.schema import BenchmarkResult, Result, read_result
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from benchbench._engine.plan import Data
     from benchbench._models.classifier import Classifier
 
 
@@ -63,16 +67,33 @@ def inspect_model(model: str, options: Options) -> Inspection:
 
 
 def evaluate_all(models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options) -> list[Result]:
+    from benchbench._engine.plan import list_data
+
+    return _evaluate_on(partial(list_data, options.data), models, options)
+
+
+def run_demo(model: str, options: Options) -> Result:
+    from benchbench._engine.demo import demo_data
+
+    return _evaluate_on(demo_data, [model], options)[0]
+
+
+def _evaluate_on(
+    find_data: "Callable[[], Data]", models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options
+) -> list[Result]:
+    plotted: dict[tuple[Path, str], BenchmarkResult] = {}
+
     def report(result: Result) -> None:
         write_report(result)
         for name, benchmark in result.benchmarks.items():
+            if plotted.get((result.path, name)) != benchmark:
+                write_plot(result, name)
+                plotted[result.path, name] = benchmark
             for warning in benchmark.warnings:
                 log.warning("%s: %s", name if len(models) == 1 else f"{result.name}, {name}", warning)
 
-    from benchbench._engine.plan import list_data
-
     with explaining_os_errors(), without_repeated_warnings():
-        data = list_data(options.data)
+        data = find_data()
         # A wrong path is reported before the seconds that importing torch takes.
         from benchbench._engine.evaluation import evaluate_models
 

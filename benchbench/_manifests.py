@@ -37,7 +37,7 @@ class Corruption(_Fact):
 
 class Normaliser(_Fact):
     name: str
-    clean_error: float
+    clean_error: float | None = None
 
 
 class Manifest(_Fact):

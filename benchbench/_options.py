@@ -139,7 +139,7 @@ class DataOptions:
     """Folder that holds data sets under their usual names. Default: $BENCHBENCH_DATA."""
 
     benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas), _as_typed("A,B")] = None
-    """Benchmarks to run. Default: every set found."""
+    """Benchmarks to run: data sets, and corruptions, fourier or low-pass. Default: every set found."""
 
     labels: _UserPath | None = None
     """Labels for images outside class folders: a list, Kaggle's CSV or ImageNet's devkit."""
@@ -177,8 +177,50 @@ class RunOptions:
     workers: Annotated[int | None, Field(ge=0)] = None
     """Threads that read and decode images; 0 uses none. Default: one per core, up to 16."""
 
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Of generated corruptions and of the Fourier noise's signs."""
+
     quiet: bool = False
     """Show no progress. Warnings still appear."""
+
+
+_Count = Annotated[int, Field(gt=0)]
+_Radius = Annotated[FiniteFloat, Field(ge=0)]
+
+
+def _count_or_all(value: Any) -> Any:
+    [value] = value if isinstance(value, list) else [value]
+    if str(value).lower() != "all" and not (str(value).isdecimal() and int(value) > 0):
+        raise ValueError("give the number of cells on a side, or all")
+    return int(value) if str(value).isdecimal() else "all"
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnalysisOptions:
+    reference: _UserPath | None = None
+    """Run whose errors divide CE and mCE in the corruptions benchmark. Default: AlexNet's, for ImageNet."""
+
+    fourier_grid: Annotated[
+        Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] | None, _as_typed("N|all")
+    ] = None
+    """Cells on each side of the heatmap. Default: 15; all within a window or up to 32 px."""
+
+    fourier_window: _Count | None = None
+    """Map only the central N x N frequencies. Default: the whole spectrum."""
+
+    fourier_eps: Annotated[FiniteFloat, Field(gt=0)] | None = None
+    """L2 norm of the noise in each channel. Default: 15.7 at 224 px, 4.0 at 32 px."""
+
+    fourier_images: _Count | None = None
+    """Most images for the heatmap. Default: 1,000."""
+
+    low_pass_radii: Annotated[
+        Annotated[tuple[_Radius, ...], BeforeValidator(_split_commas), Field(min_length=1)] | None, _as_typed("A,B")
+    ] = None
+    """Radii to keep, in cycles per image. Default: 20 to 60 in steps of 5 at 224 px."""
+
+    low_pass_images: _Count | None = None
+    """Most images for the low-pass curve. Default: 5,000."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -186,14 +228,20 @@ class Options:
     model: ModelOptions
     data: DataOptions
     run: RunOptions
+    analysis: AnalysisOptions = dataclasses.field(default_factory=AnalysisOptions)
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> "Options":
-        reject_unknown(keywords, ModelOptions, DataOptions, RunOptions)
-        return cls(fill(ModelOptions, keywords), fill(DataOptions, keywords), fill(RunOptions, keywords))
+        reject_unknown(keywords, ModelOptions, DataOptions, RunOptions, AnalysisOptions)
+        return cls(
+            fill(ModelOptions, keywords),
+            fill(DataOptions, keywords),
+            fill(RunOptions, keywords),
+            fill(AnalysisOptions, keywords),
+        )
 
 
-_Group = TypeVar("_Group", ModelOptions, DataOptions, RunOptions)
+_Group = TypeVar("_Group", ModelOptions, DataOptions, RunOptions, AnalysisOptions)
 
 
 def _names(group: type) -> list[str]:

@@ -70,10 +70,13 @@ def add_corruption_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | 
         return
 
     errors, clean_error = _pair_with_clean(scores, outcomes, clean)
-    if normaliser:
-        scores.metrics["relative_mce"] = relative_corruption_error(
-            errors, required, _normaliser_errors(benchmark), clean_error, normaliser.clean_error
-        )
+    if normaliser and normaliser.clean_error is not None:
+        if (_normaliser_errors(benchmark)[required] > normaliser.clean_error).all():
+            scores.metrics["relative_mce"] = relative_corruption_error(
+                errors, required, _normaliser_errors(benchmark), clean_error, normaliser.clean_error
+            )
+        else:
+            scores.warnings.append("No relative mCE: some corruption does not raise the reference's error.")
     if kept := retention(mean_rate(errors, required), clean_error):
         scores.metrics["retention"] = kept
     else:

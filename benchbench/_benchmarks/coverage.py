@@ -4,7 +4,7 @@ import numpy as np
 
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.table import Benchmark, Condition
-from benchbench._results.schema import Coverage
+from benchbench._results.schema import BenchmarkSetup, Coverage
 from benchbench._text import counted, some_of
 
 
@@ -19,10 +19,12 @@ def incomplete_warning(benchmark: Benchmark, missing: list[Condition]) -> str:
     )
 
 
-def assess_coverage(outcomes: Outcomes, skipped: int) -> tuple[Coverage, list[str]]:
+def assess_coverage(outcomes: Outcomes, setup: BenchmarkSetup) -> tuple[Coverage, list[str]]:
     """Coverage of rows in which no required condition is missing, and warnings about it."""
-    benchmark = outcomes.benchmark
+    benchmark, skipped = outcomes.benchmark, len(setup.skipped)
     manifest = benchmark.manifest
+    if drawn_from := setup.perturbation and setup.perturbation.drawn_from:
+        return ("sample" if manifest.images in (None, drawn_from) and not skipped else "subset"), []
     images = outcomes.errors.images
     warnings = []
 

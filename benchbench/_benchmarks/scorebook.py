@@ -1,11 +1,14 @@
 """A run folder's result, worked out from nothing but its finished rows."""
 
+from benchbench._benchmarks.derived import Derived
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scoring import score
-from benchbench._benchmarks.table import BENCHMARKS, Benchmark
+from benchbench._benchmarks.table import BENCHMARKS, DERIVED_NAMES, Benchmark
 from benchbench._errors import BenchbenchError
 from benchbench._results.folder import RunFolder
 from benchbench._results.schema import RESULT_FORMAT, BenchmarkResult, Result
+
+_NAMES = (*BENCHMARKS, *DERIVED_NAMES)
 
 
 class Scorebook:
@@ -19,9 +22,9 @@ class Scorebook:
             # Retention, relative mCE and the ImageNet-200 gap all rest on the clean rows.
             self._scored.clear()
         self._scored.pop(changed.name, None)
-        for name, benchmark in BENCHMARKS.items():
+        for name in _NAMES:
             if name not in self._scored:
-                self._scored[name] = self._score(benchmark)
+                self._scored[name] = self._score(name)
         if self._scored[changed.name] is None:
             raise BenchbenchError(
                 f"The {changed.name} rows just written to {self._folder.path} do not read back. "
@@ -34,14 +37,16 @@ class Scorebook:
             identity=record.digest,
             model=record.model,
             precision=record.precision,
-            benchmarks={name: scored for name in BENCHMARKS if (scored := self._scored[name])},
+            benchmarks={name: scored for name in _NAMES if (scored := self._scored[name])},
             environments=record.environments,
         )
 
-    def _score(self, benchmark: Benchmark) -> BenchmarkResult | None:
-        if (file := self._folder.finished(benchmark.name)) is None:
+    def _score(self, name: str) -> BenchmarkResult | None:
+        if (file := self._folder.finished(name)) is None:
             return None
-        outcomes = Outcomes.of(benchmark.as_recorded(file.header.setup), file.table)
+        setup = file.header.setup
+        benchmark = BENCHMARKS[name].as_recorded(setup) if name in BENCHMARKS else Derived.recorded(name, setup)
+        outcomes = Outcomes.of(benchmark, file.table)
         if benchmark.is_clean:
             self._clean[benchmark.name] = outcomes
-        return score(outcomes, file.header.setup, self._clean.get(benchmark.clean))
+        return score(outcomes, setup, self._clean.get(benchmark.clean))

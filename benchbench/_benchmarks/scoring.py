@@ -7,7 +7,7 @@ from benchbench._benchmarks.coverage import assess_coverage, incomplete_warning,
 from benchbench._benchmarks.natural_sets import add_confidence_scores, add_imagenet_200_gap
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scores import Scores, in_percent
-from benchbench._benchmarks.table import ADVERSARIAL, RENDITIONS
+from benchbench._benchmarks.table import ADVERSARIAL, FOURIER, LOW_PASS, RENDITIONS
 from benchbench._metrics.calibration import expected_calibration_error
 from benchbench._metrics.corruption import mean_rate
 from benchbench._results.schema import (
@@ -20,7 +20,7 @@ from benchbench._results.schema import (
 from benchbench._text import counted, some_of
 
 # Shares of the way from chance to 100%. AlexNet has 56% on val and 11% or more on the shifted sets.
-# On ImageNet-A, ResNet-50 really has 0%.
+# On ImageNet-A, ResNet-50 really has 0%, and so may any model under strong noise or a narrow filter.
 _NEAR_CHANCE_CLEAN = 0.05
 _NEAR_CHANCE_SHIFTED = 0.02
 
@@ -36,13 +36,17 @@ def score(outcomes: Outcomes, setup: BenchmarkSetup, clean: Outcomes | None) -> 
     if missing := missing_conditions(benchmark, set(present)):
         coverage, scores = "incomplete", Scores(warnings=[incomplete_warning(benchmark, missing)])
     else:
-        coverage, warnings = assess_coverage(outcomes, len(setup.skipped))
+        coverage, warnings = assess_coverage(outcomes, setup)
         scores = Scores(warnings=warnings)
         _add_scores(scores, outcomes, clean)
     if setup.skipped:
         scores.warnings.append(
             f"Skipped {counted(len(setup.skipped), 'unreadable image')}; result.json names each one."
         )
+
+    reference = setup.perturbation and setup.perturbation.reference
+    if reference and reference.data_checksum != setup.data_checksum:
+        scores.warnings.append(f"The reference, {reference.name}, was scored on other images or labels than these.")
 
     normaliser = benchmark.manifest.normaliser
     return BenchmarkResult(
@@ -74,6 +78,7 @@ def _add_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | None) -> N
         add_imagenet_200_gap(scores, clean)
     if benchmark.name == ADVERSARIAL:
         add_confidence_scores(scores, outcomes)
+    if benchmark.name in (ADVERSARIAL, FOURIER, LOW_PASS):
         return
 
     top1 = scores.metrics["top1"].value

@@ -22,6 +22,11 @@ CLEAN = "imagenet"
 RENDITIONS = "imagenet-r"
 ADVERSARIAL = "imagenet-a"
 CUSTOM = "custom"
+CORRUPTIONS = "corruptions"
+FOURIER = "fourier"
+LOW_PASS = "low-pass"
+DERIVED_NAMES = (CORRUPTIONS, FOURIER, LOW_PASS)
+"""Computed from a clean set, on request. They are no data sets, so BENCHMARKS does not hold them."""
 
 _CIFAR = ("cifar10", "cifar100")
 _CIFAR_SIZE = 32
@@ -38,8 +43,16 @@ def val_number(file_name: str) -> int | None:
 class Condition:
     corruption: str | None = None
     severity: int | None = None
+    u: int | None = None
+    v: int | None = None
+    radius: float | None = None
 
     def __str__(self) -> str:
+        """Seeds are made from it, so a change moves figures."""
+        if self.u is not None:
+            return f"frequency {self.u},{self.v}"
+        if self.radius is not None:
+            return f"radius {self.radius:g}"
         return f"{self.corruption}/{self.severity}" if self.corruption else "all images"
 
 
@@ -161,11 +174,21 @@ BENCHMARKS = {
 }
 
 
+def derived_name(name: str) -> str | None:
+    return next((known for known in DERIVED_NAMES if loosely(known) == loosely(name)), None)
+
+
 def find_benchmark(name: str) -> Benchmark:
+    if derived := derived_name(name):
+        raise BenchbenchError(
+            f"{derived} is no data set: it is computed from a clean one. Write --data {CLEAN}=PATH "
+            f"--benchmarks {derived}."
+        )
+    names = [*BENCHMARKS, *DERIVED_NAMES]
     try:
         return {loosely(known): benchmark for known, benchmark in BENCHMARKS.items()}[loosely(name)]
     except KeyError:
         raise BenchbenchError(
-            f"There is no benchmark or data set '{name}'.{suggestion(name, BENCHMARKS)} "
-            f"The names are {', '.join(BENCHMARKS)}."
+            f"There is no benchmark or data set '{name}'.{suggestion(name, names)} "
+            f"The names are {', '.join(names)}."
         ) from None

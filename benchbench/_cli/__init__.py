@@ -10,6 +10,7 @@ import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
 from benchbench._cli.data import data_app
+from benchbench._cli.demo import demo_command
 from benchbench._cli.eval import eval_command
 from benchbench._cli.inspect import inspect_command
 from benchbench._errors import BenchbenchError, explaining_os_errors, log
@@ -31,6 +32,7 @@ app = App(
 app.command(eval_command, name="eval")
 app.command(inspect_command, name="inspect")
 app.command(data_app)
+app.command(demo_command, name="demo")
 
 
 def _say(message: str) -> None:

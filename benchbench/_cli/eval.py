@@ -8,7 +8,7 @@ from cyclopts import Parameter
 
 from benchbench._api import evaluate_all
 from benchbench._errors import BenchbenchError
-from benchbench._options import DataOptions, ModelOptions, Options, RunOptions
+from benchbench._options import AnalysisOptions, DataOptions, ModelOptions, Options, RunOptions
 from benchbench._report.terminal import print_result
 
 
@@ -17,6 +17,7 @@ def eval_command(
     data: Annotated[DataOptions | None, Parameter(name="*", group="Data")] = None,
     model: Annotated[ModelOptions | None, Parameter(name="*", group="Model")] = None,
     run: Annotated[RunOptions | None, Parameter(name="*", group="Running")] = None,
+    analysis: Annotated[AnalysisOptions | None, Parameter(name="*", group="Computed from the clean set")] = None,
     json: Annotated[bool, Parameter(group="Running")] = False,
 ) -> None:
     """Run the benchmarks on each model and write its run folder. The same command again resumes.
@@ -27,7 +28,7 @@ def eval_command(
     """
     if not models:
         raise BenchbenchError("Name a model: a checkpoint file, a timm name or file.py:function. See --help.")
-    options = Options(model or ModelOptions(), data or DataOptions(), run or RunOptions())
+    options = Options(model or ModelOptions(), data or DataOptions(), run or RunOptions(), analysis or AnalysisOptions())
     # Model code may print, and standard output is for results alone.
     with redirect_stdout(sys.stderr):
         results = evaluate_all(models, options)

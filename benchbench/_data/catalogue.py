@@ -1,6 +1,6 @@
 """A benchmark's images, as far as they can be known before the run."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -27,6 +27,8 @@ class Item(NamedTuple):
     label: int
     read: Read
     locate: Callable[[], str]
+    perturbations: Sequence[Condition] = ()
+    """For a benchmark that is computed from this clean image: the conditions that still need a row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +72,11 @@ class Catalogue:
 
     def locate(self, entry: int) -> str:
         return self.containers[int(self.container[entry])].locate(int(self.key[entry]))
+
+
+def evenly(available: int, count: int) -> list[int]:
+    """Up to `count` positions, from the first to the last."""
+    return [int(position) for position in np.linspace(0, available - 1, min(count, available)).round()]
 
 
 def find_twins(

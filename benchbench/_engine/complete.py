@@ -1,19 +1,21 @@
 """Bringing one benchmark's stored rows in line with its data."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
+from benchbench._benchmarks.derived import Derived
 from benchbench._benchmarks.outcomes import condition_codes, text_codes
 from benchbench._benchmarks.table import Benchmark, Condition
 from benchbench._data.catalogue import Catalogue, Item, check_count, find_twins
 from benchbench._data.streams import Stream
+from benchbench._engine.derive import Sources
 from benchbench._engine.infer import infer
 from benchbench._engine.plan import Data
-from benchbench._engine.progress import progress
+from benchbench._engine.progress import Advance, progress
 from benchbench._engine.recorder import Recorder
 from benchbench._engine.reuse import StoredRows, in_listing_order
 from benchbench._engine.runner import Runner
@@ -24,38 +26,32 @@ from benchbench._results.rows import ROWS_FORMAT, FinishedArchive, RowsHeader, d
 from benchbench._results.schema import SkippedImage
 from benchbench._results.store import RowStore
 
-_Infer = Callable[[Iterable[Item]], list[SkippedImage]]
+_Infer = Callable[[Advance, Iterable[Item]], list[SkippedImage]]
 
 
 def complete_rows(
     runner: Runner, benchmark: Benchmark, data: Data, folder: RunFolder, options: Options
 ) -> None:
     catalogue, record = data[benchmark], folder.record
+    sources = None
+    if isinstance(benchmark, Derived):
+        sources = Sources(catalogue, benchmark.settings.most_images)
+        if sources.count != sources.available:
+            benchmark = benchmark.with_settings(drawn_from=sources.available)
     setup = benchmark.setup(record.model, options.data.preprocess)
     header = RowsHeader(format=ROWS_FORMAT, model=record.digest, setup=setup)
     store = RowStore(folder.path, benchmark.name, header)
     stored = StoredRows(benchmark, store.load())
-    entries = stored.remaining_entries(catalogue)
-    archives, streams = [], []
-    for stream in catalogue.streams:
-        known = store.archives.get(stream.stamp)
-        if known and (options.data.skip_unreadable or not known.skipped) and stored.use_whole(known):
-            archives.append(known)
-        else:
-            streams.append(stream)
-
-    geometries = {
-        item: benchmark.geometry(item, record.model, setup.preprocess) for item in benchmark.conditions
-    }
+    conditions = catalogue.benchmark.conditions
+    geometries = {item: benchmark.geometry(item, record.model, setup.preprocess) for item in conditions}
     recorder = Recorder(benchmark.name, store)
-    total, reused = None if streams else len(entries), stored.reused
-    with progress(benchmark.name, total, reused, quiet=options.run.quiet) as advance:
-        run = partial(infer, runner, benchmark, geometries, recorder, options, advance)
-        skipped = run(catalogue.items(entries)) if len(entries) else []
-        archives += [_complete_archive(stream, stored, store, recorder, run) for stream in streams]
-        advance(0, found_stored=stored.reused - reused)
-    skipped += [item for archive in archives for item in archive.skipped]
-    codes = {condition: code for code, condition in enumerate(benchmark.conditions)}
+    run = partial(infer, runner, benchmark, geometries, recorder, options)
+    archives: list[FinishedArchive] = []
+    if sources:
+        skipped = _complete_perturbed(benchmark, sources, stored, run, options)
+    else:
+        skipped, archives = _complete_files(catalogue, stored, store, recorder, run, options)
+    codes = {condition: code for code, condition in enumerate(conditions)}
     skipped.sort(key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))
 
     rows, set_aside = join_rows([stored.reused_rows(), store.take_added()]), stored.other_rows()
@@ -66,7 +62,7 @@ def complete_rows(
         )
     rows = in_listing_order(benchmark, rows)
     if catalogue.streams:
-        _check_together(catalogue, rows)
+        _check_together(benchmark, catalogue, rows)
     found = {
         "skipped": skipped,
         "data_checksum": data_checksum(rows),
@@ -76,8 +72,45 @@ def complete_rows(
     store.commit(header, rows, set_aside)
 
 
+def _complete_perturbed(
+    benchmark: Benchmark, sources: Sources, stored: StoredRows, run: _Infer, options: Options
+) -> list[SkippedImage]:
+    """Each image is decoded once, for all the conditions that lack its row."""
+    each = len(benchmark.conditions)
+    total = sources.count and sources.count * each
+    with progress(benchmark.name, total, 0, quiet=options.run.quiet) as advance:
+
+        def remaining() -> Iterator[Item]:
+            for item in sources.items():
+                conditions = stored.remaining_perturbations(item)
+                advance(0, found_stored=each - len(conditions))
+                if conditions:
+                    yield item._replace(perturbations=conditions)
+
+        return run(advance, remaining())
+
+
+def _complete_files(
+    catalogue: Catalogue, stored: StoredRows, store: RowStore, recorder: Recorder, run: _Infer, options: Options
+) -> tuple[list[SkippedImage], list[FinishedArchive]]:
+    entries = stored.remaining_entries(catalogue)
+    archives, streams = [], []
+    for stream in catalogue.streams:
+        known = store.archives.get(stream.stamp)
+        if known and (options.data.skip_unreadable or not known.skipped) and stored.use_whole(known):
+            archives.append(known)
+        else:
+            streams.append(stream)
+    total, reused = None if streams else len(entries), stored.reused
+    with progress(catalogue.benchmark.name, total, reused, quiet=options.run.quiet) as advance:
+        skipped = run(advance, catalogue.items(entries)) if len(entries) else []
+        archives += [_complete_archive(stream, stored, store, recorder, partial(run, advance)) for stream in streams]
+        advance(0, found_stored=stored.reused - reused)
+    return skipped + [item for archive in archives for item in archive.skipped], archives
+
+
 def _complete_archive(
-    stream: Stream, stored: StoredRows, store: RowStore, recorder: Recorder, run: _Infer
+    stream: Stream, stored: StoredRows, store: RowStore, recorder: Recorder, run: Callable[[Iterable[Item]], list[SkippedImage]]
 ) -> FinishedArchive:
     before = stored.reused + recorder.rows
     with closing(stream.items()) as items:
@@ -89,9 +122,8 @@ def _complete_archive(
     return archive
 
 
-def _check_together(catalogue: Catalogue, rows: pa.Table) -> None:
+def _check_together(benchmark: Benchmark, catalogue: Catalogue, rows: pa.Table) -> None:
     """The checks that listed images pass before the run."""
-    benchmark = catalogue.benchmark
     conditions = condition_codes(benchmark, rows)
     image, ids = text_codes(rows["image"])
     if twins := find_twins(benchmark, conditions, image, ids):

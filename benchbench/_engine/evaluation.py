@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
 from benchbench._data.pixels import refusing_truncated_images
+from benchbench._benchmarks.table import CORRUPTIONS
+from benchbench._perturb.corruptions import check_available
+from benchbench._engine.derive import warn_of_unused_settings
 from benchbench._engine.device import check_precision, choose_device
 from benchbench._engine.plan import Data
 from benchbench._engine.run import Run
@@ -22,6 +25,9 @@ def evaluate_models(
     """`on_result` is called under the folder's lock whenever its result.json has been written."""
     if options.model.name and len(models) > 1:
         raise BenchbenchError("--name names one model. Leave it out, or run the models one at a time.")
+    warn_of_unused_settings(options.analysis, data)
+    if any(benchmark.name == CORRUPTIONS for benchmark in data):
+        check_available()
     device = choose_device(options.run.device)
     check_precision(device, options.run.precision)
     with refusing_truncated_images(), ExitStack() as locks:

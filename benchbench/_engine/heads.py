@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from timm.data.imagenet_info import ImageNetInfo
 
-from benchbench._benchmarks.table import Benchmark, find_benchmark
+from benchbench._benchmarks.table import Benchmark, derived_name, find_benchmark
 from benchbench._errors import BenchbenchError, log
 from benchbench._options import Options
 from benchbench._text import counted, loosely, some_of
@@ -40,7 +40,8 @@ def heads_for(
                 "outputs. List one class for each output."
             )
         names = None
-    asked = {find_benchmark(name).name for name in options.data.benchmarks or dict(options.data.data or ())}
+    given = options.data.benchmarks or dict(options.data.data or ())
+    asked = {find_benchmark(name).name for name in given if not derived_name(name)}
     heads, unfit = {}, {}
     for benchmark in benchmarks:
         try:

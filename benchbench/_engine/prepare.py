@@ -6,6 +6,7 @@ import torch
 
 from benchbench._benchmarks.table import Benchmark
 from benchbench._engine.alternatives import plausible_sizes, with_usual
+from benchbench._engine.derive import check_one_source, for_model
 from benchbench._engine.heads import Head, heads_for
 from benchbench._engine.plan import Data, check_data, data_assumptions
 from benchbench._engine.probe import Probe, probe
@@ -54,6 +55,7 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
     check_data(data, first, options.data)
     probed = _probe_likeliest_size(built, list(data), device, options, first.sha256)
     heads = _heads(probed, data, options)
+    check_one_source(data, heads, built.name)
     if heads.keys() != data.keys():
         data = {benchmark: data[benchmark] for benchmark in heads}
         probed = _probe_likeliest_size(built, list(data), device, options, first.sha256)
@@ -65,7 +67,7 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
         probed = _after_trials(probed, heads, data, options)
     info = probed.classifier.info
     info = info.model_copy(update={"assumptions": info.assumptions + of_heads + probed.probe.assumptions})
-    runners = {benchmark: probed.runner(benchmark, head) for benchmark, head in heads.items()}
+    runners = {for_model(benchmark, info, options): probed.runner(benchmark, head) for benchmark, head in heads.items()}
     return Prepared(built.name, info, probed.probe, runners)
 
 
@@ -91,7 +93,9 @@ def _heads(probed: _Probed, data: Data, options: Options) -> dict[Benchmark, Hea
     built = probed.built
     if isinstance(built.network, ZeroShot) or not data:
         return {benchmark: Head() for benchmark in data}
-    return heads_for(data, built.name, probed.probe.width, built.class_names, options)
+    sets = dict.fromkeys(catalogue.benchmark for catalogue in data.values())
+    heads = heads_for(sets, built.name, probed.probe.width, built.class_names, options)
+    return {benchmark: heads[found.benchmark] for benchmark, found in data.items() if found.benchmark in heads}
 
 
 def _after_trials(probed: _Probed, heads: dict[Benchmark, Head], data: Data, options: Options) -> _Probed:

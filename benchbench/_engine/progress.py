@@ -75,8 +75,9 @@ def progress(label: str, total: int | None, reused: int, *, quiet: bool) -> Iter
     with _display(label) as show:
 
         def advance(images: int, *, found_stored: int = 0) -> None:
-            nonlocal done, reused
+            nonlocal done, reused, total
             done, reused = done + images, reused + found_stored
+            total = total and total - found_stored
             if images:
                 show(done, total, _status(done, total, time.monotonic() - started))
 

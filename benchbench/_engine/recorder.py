@@ -1,16 +1,20 @@
 """Gathering rows and saving them often enough that a kill loses little."""
 
 import time
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from benchbench._benchmarks.table import Condition
 from benchbench._engine.loader import Batch
+from benchbench._engine.views import View
 from benchbench._results.rows import ROW_SCHEMA, join_rows
 from benchbench._results.store import RowStore
 
+_CONDITION_FIELDS = [field.name for field in fields(Condition)]
 _LEAST_SECONDS_APART = 1.0
 _MOST_SECONDS_APART = 30.0
 
@@ -25,19 +29,18 @@ class Recorder:
         self._unsaved: list[pa.Table] = []
         self._started = self._saved_at = time.monotonic()
 
-    def record(self, batch: Batch, outcome: dict[str, NDArray[Any]]) -> None:
-        count = len(batch.items)
+    def record(self, batch: Batch, view: View, outcome: dict[str, NDArray[Any]]) -> None:
+        count = len(view.positions)
         self.rows += count
         masked = outcome.get("prediction_r", np.full(count, -1))
         columns = {
             **outcome,
             "benchmark": [self._benchmark] * count,
-            "image": [item.image for item in batch.items],
-            "corruption": [item.condition.corruption for item in batch.items],
-            "severity": [item.condition.severity for item in batch.items],
+            "image": [batch.items[position].image for position in view.positions],
+            **{name: [getattr(condition, name) for condition in view.conditions] for name in _CONDITION_FIELDS},
             "prediction_r": pa.array(masked, pa.int32(), mask=masked < 0),
-            "checksum": batch.checksums,
-            "stamp": batch.stamps,
+            "checksum": [batch.checksums[position] for position in view.positions],
+            "stamp": [batch.stamps[position] for position in view.positions],
         }
         self._unsaved.append(pa.table(columns, schema=ROW_SCHEMA))
         now = time.monotonic()

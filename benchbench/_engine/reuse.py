@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.outcomes import condition_codes, text_codes
-from benchbench._benchmarks.table import Benchmark
+from benchbench._benchmarks.table import Benchmark, Condition
 from benchbench._data.catalogue import Catalogue, Item
 from benchbench._data.container import checksum
 from benchbench._data.pixels import UnreadableImage
@@ -20,6 +20,7 @@ class StoredRows:
     def __init__(self, benchmark: Benchmark, table: pa.Table) -> None:
         self._table = table
         self._conditions = {condition: code for code, condition in enumerate(benchmark.conditions)}
+        self._all_conditions = benchmark.conditions
         image, names = text_codes(table["image"])
         self._images = {name: code for code, name in enumerate(names)}
         keys = self._key(condition_codes(benchmark, table).astype(np.int64), image)
@@ -80,6 +81,22 @@ class StoredRows:
                 yield item
             else:
                 self._stamps[row] = stamp
+
+    def remaining_perturbations(self, item: Item) -> list[Condition]:
+        """Reuses what it can of the rows computed from one clean image, and gives the other conditions."""
+        if (image := self._images.get(item.image)) is None:
+            return self._all_conditions
+        try:
+            content = checksum(item.read()[0])
+        except (OSError, UnreadableImage):
+            return self._all_conditions
+        keys = self._key(np.arange(len(self._conditions)), np.array(image))
+        starts, ends = self._sorted_keys.searchsorted(keys), self._sorted_keys.searchsorted(keys + 1)
+        return [
+            condition
+            for condition, start, end in zip(self._conditions, starts, ends, strict=True)
+            if self._use(self._order[start:end], item.label, self._checksums, content) is None
+        ]
 
     def _use_if_same_bytes(self, rows: NDArray[np.intp], item: Item) -> int | None:
         with suppress(OSError, UnreadableImage):

@@ -40,20 +40,18 @@ class Runner:
 
     def logits(self, pixels: Pixels) -> Tensor:
         """N x H x W x RGB bytes to N x classes float32. Call it inside active()."""
+        with explaining_lack_of_memory(self.device):
+            return self.forward(to_unit_floats(torch.from_numpy(pixels).to(self.device), self.layout))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        """The same, from N x 3 x H x W floats in 0..1 on the device."""
         try:
-            batch = torch.from_numpy(pixels).to(self.device).permute(0, 3, 1, 2)
-            # A tensor, because CUDA divides by a plain number through its reciprocal, which rounds otherwise.
-            white = torch.full((), 255.0, dtype=torch.float32, device=self.device)
-            output = self.classifier(batch.to(torch.float32, memory_format=self.layout).div_(white))
-        except torch.OutOfMemoryError as error:
-            raise BenchbenchError(
-                f"{self.device} ran out of memory on {len(pixels)} images. "
-                "Run again with a smaller --batch-size."
-            ) from error
+            output = self.classifier(pixels)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             raise ForwardFailed(
-                f"{self.classifier.name} fails on a {len(pixels)} x 3 x {pixels.shape[1]} x "
-                f"{pixels.shape[2]} "
+                f"{self.classifier.name} fails on a {' x '.join(map(str, pixels.shape))} "
                 f"batch on {self.device} ({describe(error)}). Check --input-size and the model's code."
             ) from error
         logits = self._as_class_scores(output, len(pixels)).float()
@@ -99,3 +97,18 @@ def invalid_logits(name: str, where: str, precision: Precision) -> BenchbenchErr
         f"{overflow} the weights for a diverged training run, "
         "and --mean and --std."
     )
+
+
+def to_unit_floats(pixels: Tensor, layout: torch.memory_format) -> Tensor:
+    """N x H x W x RGB bytes to N x 3 x H x W in 0..1."""
+    # A tensor, because CUDA divides by a plain number through its reciprocal, which rounds otherwise.
+    white = torch.full((), 255.0, dtype=torch.float32, device=pixels.device)
+    return pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=layout).div_(white)
+
+
+@contextmanager
+def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise BenchbenchError(f"{device} ran out of memory. Run again with a smaller --batch-size.") from error

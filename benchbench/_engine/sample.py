@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from benchbench._benchmarks.table import Condition
-from benchbench._data.catalogue import Catalogue, Item
+from benchbench._data.catalogue import Catalogue, Item, evenly
 from benchbench._data.pixels import UnreadableImage, decode
 from benchbench._data.streams import Stream
 from benchbench._errors import BenchbenchError
@@ -49,7 +49,7 @@ def _listed(catalogue: Catalogue, count: int) -> list[Item]:
     rank = np.argsort(np.argsort(np.array(catalogue.ids, dtype=object)))[catalogue.image[mild]]
     order = np.lexsort((catalogue.condition[mild], rank))
     _, starts, copies = np.unique(rank[order], return_index=True, return_counts=True)
-    chosen = [starts[image] + turn % copies[image] for turn, image in enumerate(_evenly(len(starts), count))]
+    chosen = [starts[image] + turn % copies[image] for turn, image in enumerate(evenly(len(starts), count))]
     return list(catalogue.items(np.sort(mild[order[chosen]])))
 
 
@@ -57,11 +57,7 @@ def _streamed(catalogue: Catalogue, count: int) -> list[Item]:
     streams = catalogue.streams[:_MOST_STREAMS]
     by_id = {item.image: item for stream in streams for item in _start_of(stream, len(streams))}
     ids = sorted(by_id)
-    return [by_id[ids[position]] for position in _evenly(len(ids), count)]
-
-
-def _evenly(available: int, count: int) -> list[int]:
-    return [int(position) for position in np.linspace(0, available - 1, min(count, available)).round()]
+    return [by_id[ids[position]] for position in evenly(len(ids), count)]
 
 
 def _start_of(stream: Stream, streams: int) -> Iterator[Item]:

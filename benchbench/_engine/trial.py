@@ -115,8 +115,8 @@ def run_trials(
 
 def _best_sample(data: Data) -> tuple[Benchmark, list[Labelled]] | None:
     order = {name: place for place, name in enumerate(_PREFERRED_SETS)}
-    for benchmark in sorted(data, key=lambda benchmark: order.get(benchmark.name, len(order))):
-        if benchmark.name in order or benchmark.manifest.corruptions:
+    for benchmark in sorted(data, key=lambda benchmark: order.get(data[benchmark].benchmark.name, len(order))):
+        if data[benchmark].benchmark.name in order or benchmark.manifest.corruptions:
             sample = labelled_sample(data[benchmark], LOOKS[-1])
             classes = len({item.label for item in sample})
             if len(sample) >= _FEWEST_IMAGES and classes >= min(_FEWEST_CLASSES, len(benchmark.classes)):

@@ -4,6 +4,8 @@
 for each condition, the reference model's mean error on that corruption.
 """
 
+import numpy as np
+
 from benchbench._metrics.intervals import Estimate, difference, ratio
 from benchbench._metrics.means import ConditionMeans, Flags, Floats, Mean
 
@@ -22,7 +24,7 @@ def relative_corruption_error(
     errors: ConditionMeans, chosen: Flags, normaliser: Floats, clean_error: Mean, normaliser_clean: float
 ) -> Estimate:
     """The clean error comes off every severity, not once off their sum."""
-    weights = chosen / chosen.sum() / (normaliser - normaliser_clean)
+    weights = chosen / chosen.sum() / np.where(chosen, normaliser - normaliser_clean, 1)
     corrupted = errors.weighted_sum(weights)
     clean = clean_error.estimate.scaled(float(weights.sum()))
     return difference(corrupted.estimate, clean, corrupted.correlation(clean_error))

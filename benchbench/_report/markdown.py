@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from benchbench._report.plots import plotted_rows
 from benchbench._report.tables import (
     LEGEND,
     Table,
@@ -10,8 +11,9 @@ from benchbench._report.tables import (
     describe_model,
     metrics_table,
     severity_table,
+    spectrum_table,
 )
-from benchbench._results.files import REPORT_FILE, write_text
+from benchbench._results.files import PLOTS_FOLDER, REPORT_FILE, write_text
 from benchbench._results.schema import Result
 from benchbench._text import printable
 
@@ -53,7 +55,9 @@ def _blocks(result: Result) -> Iterator[str]:
         yield from _table(metrics_table(name, benchmark), 2)
         yield _text(f"Protocol {benchmark.protocol}. Geometry: {'; '.join(benchmark.geometry)}.")
         yield from (f"> **Warning:** {_text(warning)}" for warning in benchmark.warnings)
-        for table in (*breakdown_tables(name, benchmark), severity_table(name, benchmark)):
+        if plotted_rows(name, benchmark):
+            yield f"![Plot of {name}]({PLOTS_FOLDER}/{name}.png)"
+        for table in (*breakdown_tables(name, benchmark), severity_table(name, benchmark), spectrum_table(name, benchmark)):
             if table:
                 yield from _table(table, 3)
     yield "## Software and hardware"

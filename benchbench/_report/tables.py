@@ -2,12 +2,17 @@
 
 from dataclasses import dataclass
 
-from benchbench._benchmarks.table import BENCHMARKS
-from benchbench._manifests import EXTRA_GROUP, read_manifest
+from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS
+from benchbench._benchmarks.derived import Derived
+from benchbench._report.series import error_of, top1_of
+from benchbench._manifests import EXTRA_GROUP, Manifest, read_manifest
 from benchbench._results.schema import BenchmarkResult, Breakdown, Metric, Result
 from benchbench._text import counted
 
 LEGEND = "Figures are in percent, with 95% intervals over source images."
+
+_NOT_RELEASED = "These are not the released files, so do not compare the figures with published ones."
+_WORST_CELLS = 5
 
 # Name in result.json: label, and which way is better. Headline metrics come first.
 _METRICS = {
@@ -40,8 +45,24 @@ def _cells(metric: Metric) -> list[str]:
     return [f"{metric.value:.2f}", f"{metric.low:.2f} to {metric.high:.2f}"]
 
 
-def _title(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
-    manifest = read_manifest(name)
+def manifest_of(name: str, benchmark: BenchmarkResult) -> Manifest:
+    return Derived.recorded(name, benchmark).manifest if benchmark.perturbation else read_manifest(name)
+
+
+def settings_of(benchmark: BenchmarkResult) -> str:
+    if not (settings := benchmark.perturbation):
+        return ""
+    cells = len(settings.frequencies or ())
+    parts = [
+        f"{settings.size} px",
+        *([f"{cells} x {cells} cells", f"eps {settings.eps:g}"] if cells else []),
+        *([] if settings.seed is None else [f"seed {settings.seed}"]),
+    ]
+    return ", ".join(parts)
+
+
+def title_of(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
+    manifest = manifest_of(name, benchmark)
     extent = counted(benchmark.images, "image")
     if manifest.images:
         extent = f"{benchmark.images:,} of {manifest.images:,} images"
@@ -71,9 +92,15 @@ def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
         notes.append(f"CE and mCE are normalised by {benchmark.normaliser}.")
     if "mean_error" in benchmark.metrics and benchmark.clean is None:
         gains = "retention and relative mCE" if benchmark.normaliser else "retention"
-        notes.append(f"Add the {BENCHMARKS[name].clean} set for {gains}.")
+        clean = benchmark.perturbation.source if benchmark.perturbation else BENCHMARKS[name].clean
+        notes.append(f"Add the {clean} set for {gains}.")
+    if name == CORRUPTIONS:
+        notes.append(f"Made from the clean images ({settings_of(benchmark)}). {_NOT_RELEASED}")
+        notes += [] if benchmark.normaliser else ["For an mCE, name another model's run with --reference."]
+    elif benchmark.perturbation:
+        notes.append(f"Means over {counted(len(benchmark.conditions), 'condition')} ({settings_of(benchmark)}).")
     notes += benchmark.assumptions or []
-    return Table(_title(name, benchmark), ["Metric", "Value", "95% interval", "Better"], rows, notes)
+    return Table(title_of(name, benchmark), ["Metric", "Value", "95% interval", "Better"], rows, notes)
 
 
 def breakdown_tables(name: str, benchmark: BenchmarkResult) -> list[Table]:
@@ -83,7 +110,7 @@ def breakdown_tables(name: str, benchmark: BenchmarkResult) -> list[Table]:
             for label, entry in entries.items()
         ]
         columns = [kind, "Error", "95% interval", *(["CE", "95% interval"] if benchmark.normaliser else [])]
-        return Table(_title(name, benchmark, part), columns, rows, [])
+        return Table(title_of(name, benchmark, part), columns, rows, [])
 
     groups = {label: entry for label, entry in benchmark.groups.items() if label != EXTRA_GROUP}
     scored = {label: entry for label, entry in benchmark.corruptions.items() if entry.group != EXTRA_GROUP}
@@ -106,8 +133,21 @@ def severity_table(name: str, benchmark: BenchmarkResult) -> Table | None:
             cells.setdefault(condition.corruption, {})[condition.severity] = f"{top1:.2f}"
     if not cells:
         return None
-    severities = read_manifest(name).severities
+    severities = manifest_of(name, benchmark).severities
     rows = [[label, *(found.get(level, "missing") for level in severities)] for label, found in cells.items()]
     return Table(
-        _title(name, benchmark, " top-1 by severity"), ["Corruption", *map(str, severities)], rows, []
+        title_of(name, benchmark, " top-1 by severity"), ["Corruption", *map(str, severities)], rows, []
     )
+
+
+def spectrum_table(name: str, benchmark: BenchmarkResult) -> Table | None:
+    """The whole low-pass curve, or the heatmap's worst cells."""
+    if name == LOW_PASS:
+        rows = [[f"{item.radius:g}", *_cells(top1_of(item))] for item in benchmark.conditions]
+        return Table(title_of(name, benchmark, " by radius"), ["Radius", "Top-1", "95% interval"], rows, [])
+    if name == FOURIER:
+        worst = sorted(benchmark.conditions, key=lambda item: item.correct / item.images)[:_WORST_CELLS]
+        rows = [[f"{item.u}, {item.v}", *_cells(error_of(item))] for item in worst]
+        note = "Each stands for its mirror too. Picking the worst of many overstates them."
+        return Table(title_of(name, benchmark, ", worst cells"), ["u, v", "Error", "95% interval"], rows, [note])
+    return None

@@ -12,6 +12,7 @@ from benchbench._report.tables import (
     describe_model,
     metrics_table,
     severity_table,
+    spectrum_table,
 )
 from benchbench._results.schema import Result
 from benchbench._text import printable
@@ -25,6 +26,8 @@ def print_result(result: Result) -> None:
         tables = [metrics_table(name, benchmark), *breakdown_tables(name, benchmark)]
         if benchmark.missing and (severities := severity_table(name, benchmark)):
             tables.append(severities)
+        if spectrum := spectrum_table(name, benchmark):
+            tables.append(spectrum)
         for table in tables:
             _print_table(console, table)
     console.print(f"\n{LEGEND}", style="dim", soft_wrap=True)

@@ -13,11 +13,17 @@ from benchbench._errors import BenchbenchError, describe
 RESULT_FILE = "result.json"
 REPORT_FILE = "report.md"
 PREDICTIONS_FOLDER = "predictions"
+PLOTS_FOLDER = "plots"
+PLOT_KINDS = ("csv", "png", "svg")
 CACHE_FOLDER = ".benchbench-cache"
 
 
 def predictions_path(folder: Path, benchmark: str) -> Path:
     return folder / PREDICTIONS_FOLDER / f"{benchmark}.parquet"
+
+
+def plot_path(folder: Path, benchmark: str, kind: str) -> Path:
+    return folder / PLOTS_FOLDER / f"{benchmark}.{kind}"
 
 
 @contextmanager

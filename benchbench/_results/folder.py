@@ -11,10 +11,12 @@ from pydantic import ValidationError
 from benchbench._errors import BenchbenchError
 from benchbench._results.files import (
     CACHE_FOLDER,
+    PLOT_KINDS,
     PREDICTIONS_FOLDER,
     REPORT_FILE,
     RESULT_FILE,
     explaining_write_errors,
+    plot_path,
     predictions_path,
     read_versioned_json,
     write_text,
@@ -80,7 +82,8 @@ class RunFolder:
     def _outputs(self) -> list[Path]:
         """What a run writes here. The folder may hold the user's own files too."""
         files = [self.path / RESULT_FILE, self.path / REPORT_FILE]
-        files += filter(is_row_file, sorted((self.path / PREDICTIONS_FOLDER).glob("*.parquet")))
+        for rows in filter(is_row_file, sorted((self.path / PREDICTIONS_FOLDER).glob("*.parquet"))):
+            files += [*(plot_path(self.path, rows.stem, kind) for kind in PLOT_KINDS), rows]
         return [file for file in files if file.exists()]
 
     def claim(self, *, overwrite: bool) -> None:

@@ -24,6 +24,9 @@ _ON_DISK = pa.schema(
         ("image", pa.string()),
         ("corruption", pa.string()),
         ("severity", pa.int8()),
+        ("u", pa.int16()),
+        ("v", pa.int16()),
+        ("radius", pa.float64()),
         ("label", pa.int32()),
         ("prediction", pa.int32()),
         ("rank", pa.int32()),
@@ -34,6 +37,8 @@ _ON_DISK = pa.schema(
         ("stamp", pa.int64()),
     ]
 )
+# A file may lack those of benchmarks that came after it.
+_CONDITION_COLUMNS = ("u", "v", "radius")
 _TEXT_COLUMNS = [field.name for field in _ON_DISK if field.type == pa.string()]
 # Millions of rows repeat the same ids, so text is dictionary-coded in memory.
 ROW_SCHEMA = pa.schema(
@@ -64,7 +69,8 @@ class RowsHeader(Record):
     def same_protocol(self, other: "RowsHeader") -> bool:
         def key(header: RowsHeader) -> tuple[object, ...]:
             setup = header.setup
-            return header.model, setup.protocol, setup.geometry, setup.classes
+            perturbation = setup.perturbation and setup.perturbation.for_reuse()
+            return header.model, setup.protocol, setup.geometry, setup.classes, perturbation
 
         return key(self) == key(other)
 
@@ -110,8 +116,10 @@ def read_rows(path: Path) -> RowFile:
             file = pq.ParquetFile(stream, read_dictionary=_TEXT_COLUMNS, page_checksum_verification=True)
             header = json.loads((file.metadata.metadata or {})[_HEADER_KEY])
             check_format(path, header["format"], ROWS_FORMAT)
-            table = file.read(ROW_SCHEMA.names, use_threads=False).cast(ROW_SCHEMA)
-        return RowFile(RowsHeader.model_validate(header), table)
+            table = file.read(use_threads=False)
+        for name in set(_CONDITION_COLUMNS) - set(table.column_names):
+            table = table.append_column(name, pa.nulls(len(table), ROW_SCHEMA.field(name).type))
+        return RowFile(RowsHeader.model_validate(header), table.select(ROW_SCHEMA.names).cast(ROW_SCHEMA))
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise BenchbenchError(
             f"Cannot read the rows in {path} ({describe(error)}). Running that benchmark computes them again."

@@ -39,6 +39,11 @@ class ConditionRecord(Record):
 
     corruption: str | None = None
     severity: int | None = None
+    u: int | None = None
+    """Signed vertical frequency, in cycles per image. The mirror cell (-u, -v) is the same condition."""
+    v: int | None = None
+    """Signed horizontal frequency."""
+    radius: float | None = None
 
 
 class ConditionResult(ConditionRecord):
@@ -68,6 +73,37 @@ class CleanReference(Record):
     """Whether they are the sources of the corrupted images. If not, no ids matched and all were used."""
 
 
+class Reference(Record):
+    """The run whose errors, as shares, divide CE and mCE."""
+
+    name: str
+    identity: str
+    data_checksum: str
+    errors: dict[str, float]
+    clean_error: float | None = None
+
+
+class Perturbation(Record):
+    """How a benchmark was computed from a clean set. Settings that it does not have are left out."""
+
+    source: str
+    size: int | None = None
+    """Side of the perturbed images, in pixels."""
+    seed: int | None = None
+    eps: float | None = None
+    frequencies: list[int] | None = None
+    """Of the heatmap's rows, and of its columns."""
+    radii: list[float] | None = None
+    most_images: int | None = None
+    drawn_from: int | None = None
+    """How many images the clean set had, when that is more."""
+    reference: Reference | None = None
+
+    def for_reuse(self) -> tuple[object, ...]:
+        """What changes a row. The others only choose or score rows."""
+        return self.source, self.seed, self.eps
+
+
 class BenchmarkSetup(Record):
     """What a benchmark's rows cannot say for themselves."""
 
@@ -82,6 +118,7 @@ class BenchmarkSetup(Record):
     """A custom set's classes. Labels and predictions are positions in this list."""
     variant: str | None = None
     """Which of ImageNetV2's test sets ran; absent when nothing named it."""
+    perturbation: Perturbation | None = None
     assumptions: list[str] | None = None
     """What nothing stated about the data, and what was taken in its place."""
     skipped: list[SkippedImage] = []

@@ -1,0 +1,36 @@
+"""benchbench demo"""
+
+import sys
+
+from benchbench._api import run_demo
+from benchbench._options import Options
+from benchbench._report.terminal import print_result
+
+_MODEL = "resnet18.a1_in1k"
+_COARSE_GRID = 9
+_NEXT = f"""{{images}} images make only a rough figure, as the wide intervals show. For the real benchmarks:
+
+  benchbench data list
+  benchbench eval {_MODEL} --data-root DATA
+
+With only a clean set, yours or ImageNet's:
+
+  benchbench eval model.pt --data imagenet=VAL --benchmarks corruptions,fourier,low-pass"""
+
+
+def demo_command(*, out: str | None = None, device: str = "auto", json: bool = False) -> None:
+    """Run a pretrained ResNet-18 on 20 photographs: clean, corrupted, with Fourier noise and low-passed.
+
+    Args:
+        out: Run folder. Default: reports/demo.
+        device: As for eval.
+        json: Print result.json and nothing else.
+    """
+    options = Options.from_keywords({"out": out or "reports/demo", "device": device, "fourier_grid": _COARSE_GRID})
+    result = run_demo(_MODEL, options)
+    if json:
+        print(result.to_json(), end="")
+    else:
+        print_result(result)
+    images = max(benchmark.images for benchmark in result.benchmarks.values())
+    print(_NEXT.format(images=images), file=sys.stderr if json else sys.stdout)

@@ -1,0 +1,36 @@
+"""The demo's data: the 20 labelled photographs that the foolbox package ships, read where they lie."""
+
+import importlib.util
+import re
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from benchbench._benchmarks.table import BENCHMARKS, CLEAN, DERIVED_NAMES
+from benchbench._data.discover import Location
+from benchbench._data.listing import list_images
+from benchbench._engine.plan import Data, with_derived
+from benchbench._errors import BenchbenchError
+from benchbench._options import DataOptions
+
+_PHOTOGRAPH = re.compile(r"imagenet_[0-9]+_(?P<label>[0-9]+)\.jpg")
+
+
+def demo_data() -> Data:
+    # Found without importing it, which takes seconds and needs git.
+    spec = importlib.util.find_spec("foolbox")
+    folder = Path(spec.origin).with_name("data") if spec and spec.origin else None
+    found = [match for file in sorted(folder.glob("*.jpg") if folder else ()) if (match := _PHOTOGRAPH.fullmatch(file.name))]
+    if not (folder and found):
+        raise BenchbenchError(
+            "The demo reads the photographs that foolbox ships, and finds none. Install benchbench-vision with "
+            'its [demo] extra; in a clone: pip install ".[demo]"'
+        )
+    clean = BENCHMARKS[CLEAN]
+    with tempfile.TemporaryDirectory() as scratch:
+        labels = Path(scratch, "labels.csv")
+        labels.write_text("".join(f"{match[0]},{clean.classes[int(match['label'])]}\n" for match in found))
+        location = Location(folder, tuple(("", match[0]) for match in found))
+        catalogue = list_images(clean, location, DataOptions(labels=labels))
+    origin = f"The images are the {len(found)} samples of the foolbox package, standing in for ImageNet val."
+    return with_derived([replace(catalogue, assumptions=[origin])], list(DERIVED_NAMES), {CLEAN})

@@ -1,0 +1,96 @@
+"""Drawing a benchmark's series. pyplot is never used, so a caller's figures and backend are left alone."""
+
+import io
+import math
+import textwrap
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from benchbench._report.series import Row
+
+FORMATS = ("png", "svg")
+
+# A model's name is the user's text, never maths. The salt keeps the SVG's ids the same on every run.
+_STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "benchbench", "font.size": 9}
+_DPI = 130
+_PANELS_PER_ROW = 3
+_MARKERS = "os^Dv"
+_MOST_TICKS = 17
+_CHARACTERS_PER_INCH = 12
+
+
+def render(draw: Callable[[Figure], None], titles: Sequence[str]) -> dict[str, bytes]:
+    files = {}
+    # A glyph that the font lacks is only a warning, and the SVG keeps the character.
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
+        figure = Figure(layout="constrained", dpi=_DPI)
+        draw(figure)
+        width = int(figure.get_figwidth() * _CHARACTERS_PER_INCH)
+        lines = [line for title in titles for line in textwrap.wrap(title, width, max_lines=2)]
+        figure.suptitle("\n".join(lines), fontsize=10)
+        for kind in FORMATS:
+            stream = io.BytesIO()
+            figure.savefig(stream, format=kind, metadata={"Date": None, "Creator": None} if kind == "svg" else {"Software": None})
+            files[kind] = stream.getvalue()
+    return files
+
+
+def _column(rows: Sequence[Row], name: str) -> list[float]:
+    return [float(row[name]) for row in rows]
+
+
+def _curve(axes: Axes, rows: Sequence[Row], across: str, up: str, label: str | None = None) -> None:
+    marker, x = _MARKERS[len(axes.lines) % len(_MARKERS)], _column(rows, across)
+    [line] = axes.plot(x, _column(rows, up), marker=marker, markersize=4, label=label, clip_on=False)
+    low, high = _column(rows, "low"), _column(rows, "high")
+    if len(rows) > 1:
+        axes.fill_between(x, low, high, color=line.get_color(), alpha=0.13, linewidth=0)
+    else:
+        axes.vlines(x, low, high, color=line.get_color(), alpha=0.3, linewidth=6)
+    axes.set_ylim(0, 100)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw_low_pass(rows: Sequence[Row], figure: Figure) -> None:
+    figure.set_size_inches(6, 4.2)
+    axes = figure.subplots()
+    _curve(axes, rows, "radius", "top1")
+    axes.set(xlabel="Radius kept (cycles per image)", ylabel="Top-1 (%), with its 95% interval")
+
+
+def draw_severities(rows: Sequence[Row], panels: Mapping[str, Sequence[str]], figure: Figure) -> None:
+    columns = min(len(panels), _PANELS_PER_ROW)
+    lines = math.ceil(len(panels) / columns)
+    figure.set_size_inches(max(3.4 * columns, 6), 3 * lines + 0.8)
+    for place, (title, corruptions) in enumerate(panels.items()):
+        axes = figure.add_subplot(lines, columns, place + 1)
+        for name in corruptions:
+            _curve(axes, [row for row in rows if row["corruption"] == name], "severity", "error", name)
+        axes.set(title=title, xlabel="Severity", xticks=sorted(set(_column(rows, "severity"))))
+        axes.legend(fontsize=8, framealpha=0.7, edgecolor="none")
+    figure.supylabel("Top-1 error (%), with its 95% interval", fontsize=9)
+
+
+def draw_heatmap(rows: Sequence[Row], figure: Figure) -> None:
+    """Always on 0 to 100%, so that any two heatmaps compare."""
+    figure.set_size_inches(6, 5.4)
+    axes = figure.subplots()
+    frequencies = np.unique(_column(rows, "v"))
+    errors = np.reshape(_column(rows, "error"), (len(frequencies), -1))
+    half_cell = np.diff(frequencies).mean() / 2 if len(frequencies) > 1 else 0.5
+    first, last = frequencies[0] - half_cell, frequencies[-1] + half_cell
+    image = axes.imshow(errors, "RdYlBu_r", vmin=0, vmax=100, extent=(first, last, last, first), interpolation="nearest")
+    for axis in (axes.xaxis, axes.yaxis):
+        if len(frequencies) <= _MOST_TICKS:
+            axis.set_ticks(frequencies[frequencies.tolist().index(0) % 2 :: 2] if len(frequencies) > 9 else frequencies)
+        else:
+            axis.set_major_locator(MaxNLocator(integer=True, symmetric=True))
+    axes.set(xlabel="v: horizontal frequency (cycles per image)", ylabel="u: vertical frequency (cycles per image)")
+    figure.colorbar(image, label="Top-1 error (%)", shrink=0.85)
