@@ -1,0 +1,1 @@
+"""Changes to pixels, made after geometry and before normalisation."""

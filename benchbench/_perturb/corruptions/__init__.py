@@ -1,0 +1,82 @@
+"""The 19 corruptions of ImageNet-C and CIFAR-10-C (Hendrycks and Dietterich 2019), on any device.
+
+An image's bytes must not depend on its batch or on the thread count. So the operations use no matrix
+product, convolution or floating-point reduction, whose order of summation varies with both, and no
+fused multiply-add (`alpha=`, `lerp`, `addcmul`) unless its result is exact.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from benchbench._errors import BenchbenchError
+from benchbench._perturb.corruptions import codec, frost
+from benchbench._perturb.corruptions.draws import Draws
+from benchbench._perturb.corruptions.table import CORRUPTIONS
+
+NAMES = tuple(CORRUPTIONS)
+SEVERITIES = (1, 2, 3, 4, 5)
+CIFAR_SIDE = 32
+SMALLEST_SIDE = 8
+# Raise it with any change that moves the bytes, so that old and new images are never mixed.
+VERSION = 1
+
+# A CPU is fastest on what fits its cache. Elsewhere the limit only bounds the memory.
+_CPU_PIXELS = 224 * 224
+_ACCELERATOR_PIXELS = 32 * 224 * 224
+
+
+def check_available() -> None:
+    frost.photographs()
+
+
+def corrupt(pixels: Tensor, name: str, severity: int, seeds: Sequence[int]) -> Tensor:
+    """uint8 N x H x W x 3 as a model would read it from the released set, given one seed per image."""
+    distorted = distort(pixels, name, severity, seeds)
+    if _is_cifar(pixels):
+        return distorted
+    return codec.through_jpeg(distorted, codec.RELEASE_QUALITY)
+
+
+def distort(pixels: Tensor, name: str, severity: int, seeds: Sequence[int]) -> Tensor:
+    """`corrupt` up to ImageNet-C's JPEG save."""
+    check_condition(name, severity)
+    _check_batch(pixels, seeds)
+    corruption = CORRUPTIONS[name]
+    parameters = (corruption.cifar if _is_cifar(pixels) else corruption.imagenet)[severity - 1]
+    arguments = parameters if isinstance(parameters, tuple) else (parameters,)
+    budget = _CPU_PIXELS if pixels.device.type == "cpu" else _ACCELERATOR_PIXELS
+    step = max(1, budget // (pixels.shape[1] * pixels.shape[2]))
+    distorted = torch.empty_like(pixels, memory_format=torch.contiguous_format)
+    with torch.autocast(pixels.device.type, enabled=False):
+        for start in range(0, len(pixels), step):
+            part = slice(start, start + step)
+            draws = Draws(seeds[part], pixels.device)
+            distorted[part] = corruption.apply(pixels[part].contiguous(), draws, *arguments)
+    return distorted
+
+
+def check_condition(name: str, severity: int) -> None:
+    if name not in CORRUPTIONS:
+        raise BenchbenchError(f"There is no corruption called {name!r}. Choose from {', '.join(NAMES)}.")
+    if severity not in SEVERITIES:
+        raise BenchbenchError(f"There is no severity {severity}. Choose from 1 to 5.")
+
+
+def _is_cifar(pixels: Tensor) -> bool:
+    return pixels.shape[1] == pixels.shape[2] == CIFAR_SIDE
+
+
+def _check_batch(pixels: Tensor, seeds: Sequence[int]) -> None:
+    if pixels.dtype != torch.uint8 or pixels.ndim != 4 or pixels.shape[3] != 3:
+        raise BenchbenchError(
+            f"Cannot corrupt {pixels.dtype} pixels of shape {tuple(pixels.shape)}. Give uint8 N x H x W x 3."
+        )
+    if min(pixels.shape[1:3]) < SMALLEST_SIDE:
+        raise BenchbenchError(
+            f"Cannot corrupt images of {pixels.shape[2]} x {pixels.shape[1]} pixels. "
+            f"Use at least {SMALLEST_SIDE} a side."
+        )
+    if len(seeds) != len(pixels):
+        raise BenchbenchError(f"There are {len(seeds)} seeds for {len(pixels)} images. Give one for each.")

@@ -1,0 +1,125 @@
+"""Blurs."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy import ndimage
+from torch import Tensor
+from torch.nn import functional
+
+from benchbench._perturb.corruptions.draws import Draws, look_up
+from benchbench._perturb.corruptions.filters import (
+    Taps,
+    bell,
+    gaussian,
+    mix,
+    mix_rows,
+    padded_indices,
+    zoom_taps,
+)
+from benchbench._perturb.corruptions.planes import to_pixels, to_planes, truncate
+
+# Whole weights that add up to this keep every sum of 8-bit values exact in float32.
+_STREAK_TOTAL = 1 << 16
+
+
+def gaussian_blur(pixels: Tensor, _: Draws, sigma: float) -> Tensor:
+    return to_pixels(gaussian(to_planes(pixels), sigma))
+
+
+def defocus_blur(pixels: Tensor, _: Draws, radius: float, softness: float) -> Tensor:
+    _count, height, width, _channels = pixels.shape
+    reach, taps = _defocus_taps(height, radius, softness)
+    columns = torch.from_numpy(padded_indices(width, reach, "reflect")).to(pixels.device)
+    shifts = to_planes(pixels.index_select(2, columns)).unfold(3, width, 1).unbind(3)
+    # The disc is symmetric, so columns at the same distance left and right share their weights.
+    pairs = [shifts[reach - distance] + shifts[reach + distance] for distance in range(1, reach + 1)]
+    return to_pixels(mix_rows(torch.cat([shifts[reach], *pairs], dim=2), taps))
+
+
+@lru_cache(maxsize=16)
+def _defocus_taps(height: int, radius: float, softness: float) -> tuple[int, Taps]:
+    """How far the kernel reaches, and its taps on the column pairs stacked from the centre outwards."""
+    half = max(8, int(radius))
+    grid = np.arange(-half, half + 1)
+    disc = grid**2 + grid[:, None] ** 2 <= radius**2
+    soften = bell(1 if radius <= 8 else 2, softness)
+    # Mirroring makes a disc that touches its frame sum to more than 1, as in the original.
+    kernel = ndimage.correlate(disc / disc.sum(), np.outer(soften, soften), mode="mirror")
+    kernel_rows, distances = np.nonzero(kernel[:, half:] > 1e-12)
+    rows = padded_indices(height, half, "reflect")[np.arange(height)[:, None] + kernel_rows]
+    weights = np.tile(kernel[kernel_rows, half + distances], (height, 1))
+    return int(distances.max()), Taps(rows + distances * height, weights)
+
+
+def glass_blur(pixels: Tensor, draws: Draws, sigma: float, reach: int, passes: int) -> Tensor:
+    count, height, width, _ = pixels.shape
+    planes = truncate(gaussian(to_planes(pixels).transpose(0, 1), sigma)).float().view(3, -1)
+    sources = None
+    for _ in range(passes):
+        choices = draws.levels(height, width).mul_((2 * reach) ** 2).bitwise_right_shift_(16)
+        copied = glass_sources(choices, reach)
+        sources = copied if sources is None else look_up(sources, copied)
+    assert sources is not None
+    shuffled = planes.gather(1, sources.long().expand(3, -1)).view(3, count, height, width)
+    return to_pixels(gaussian(shuffled, sigma).transpose(0, 1))
+
+
+def glass_sources(choices: Tensor, reach: int) -> Tensor:
+    """For each pixel of the flattened batch, the pixel whose value it holds after one pass.
+
+    The original walks backwards through the image and means to swap each pixel with a neighbour, but
+    only copies from it. A neighbour already visited passes on what it copied, so copies form chains.
+    `choices` (N x H x W) number the neighbours row by row, from -reach to reach - 1 each way.
+    """
+    _, height, width = choices.shape
+    offsets = torch.arange(-reach, reach, dtype=torch.int32, device=choices.device)
+    visited = (slice(None), slice(reach + 1, height - reach + 1), slice(reach + 1, width - reach + 1))
+    steps = torch.zeros_like(choices)
+    steps[visited] = look_up((offsets[:, None] * width + offsets).view(-1), choices)[visited]
+    steps = steps.view(-1)
+    own = torch.arange(len(steps), dtype=torch.int32, device=choices.device)
+    # A chain ends at a pixel whose neighbour is not later in the image, and so still untouched.
+    ends = own + steps.clamp(min=0)
+    while not torch.equal(further := look_up(ends, ends), ends):
+        ends = further
+    return look_up(own + steps, ends)
+
+
+def motion_blur(pixels: Tensor, draws: Draws, radius: int, sigma: float) -> Tensor:
+    return to_pixels(streak(to_planes(pixels), radius, sigma, draws.fractions(1)[:, 0] * 90 - 45))
+
+
+def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float64]) -> Tensor:
+    """ImageMagick's one-sided motion blur of whole grey levels, at one angle per image. It rounds."""
+    count, _, height, width = planes.shape
+    cumulative = bell(2 * radius, sigma)[2 * radius :].cumsum()
+    weights = np.diff(np.rint(cumulative / cumulative[-1] * _STREAK_TOTAL), prepend=0)
+    (distances,) = np.nonzero(weights)
+    angles = np.radians(degrees)
+    down, across = np.ceil(distances[:, None] * np.stack([np.sin(angles), np.cos(angles)])[:, None] - 0.5)
+    above, left = -int(down.min()), -int(across.min())
+    padded = functional.pad(planes, (left, int(across.max()), above, int(down.max())), mode="replicate")
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    corners = np.stack([down + above, across + left], axis=1).astype(np.int64)
+    images = torch.arange(count, device=planes.device)
+    total = torch.zeros_like(planes)
+    for weight, (y, x) in zip(weights[distances], torch.from_numpy(corners).to(planes.device), strict=True):
+        # One image's window is a view, which saves a copy.
+        window = windows[:, :, int(y), int(x)] if count == 1 else windows[images, :, y, x]
+        total.add_(window, alpha=weight)
+    return total.mul_(1 / _STREAK_TOTAL).add_(0.5).floor_()
+
+
+def zoom_blur(pixels: Tensor, _: Draws, stop: float, step: float) -> Tensor:
+    planes = to_planes(pixels)
+    height, width = planes.shape[2:]
+    # Rounding in arange decides both the number of zooms and their crops, so it is kept.
+    factors = np.arange(1, stop, step).tolist()
+    columns_first = planes.mT.contiguous().mT
+    total = planes.mul_(2)  # The first zoom, by 1, is the image again.
+    for factor in factors[1:]:
+        total += mix(columns_first, zoom_taps(height, factor), zoom_taps(width, factor))
+    return to_pixels(total.mul_(1 / (len(factors) + 1)))

@@ -1,0 +1,55 @@
+"""Random numbers that depend on each image's seed alone."""
+
+import math
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import ndtri
+from torch import Tensor
+
+LEVELS = 1 << 16
+
+
+class Draws:
+    """One stream per image. Every result has the images along its first axis.
+
+    Only PCG64's raw bits are used: NumPy keeps those fixed between releases, but not its distributions,
+    and torch's generators differ between devices.
+    """
+
+    def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
+        self._streams = [np.random.PCG64(int(seed)) for seed in seeds]
+        self._device = device
+
+    def fractions(self, *shape: int) -> NDArray[np.float64]:
+        """Uniform in [0, 1), on the host: for the few numbers that set an angle or a position."""
+        return (self._words(math.prod(shape)) >> np.uint64(11)).reshape(-1, *shape) * 2.0**-53
+
+    def levels(self, *shape: int) -> Tensor:
+        """Uniform int32 below LEVELS."""
+        count = math.prod(shape)
+        quarters = self._words(-(-count // 4)).view("<u2")[:, :count]
+        return torch.from_numpy(quarters.astype(np.int32)).to(self._device).reshape(-1, *shape)
+
+    def uniform(self, *shape: int) -> Tensor:
+        """In (-1, 1)."""
+        return self.levels(*shape).float().sub_((LEVELS - 1) / 2).mul_(2 / LEVELS)
+
+    def normal(self, *shape: int) -> Tensor:
+        return look_up(_normal_quantiles(self._device), self.levels(*shape))
+
+    def _words(self, count: int) -> NDArray[np.uint64]:
+        return np.stack([stream.random_raw(count) for stream in self._streams]).astype("<u8", copy=False)
+
+
+def look_up(table: Tensor, indices: Tensor) -> Tensor:
+    """`table[indices]`, several times faster on a CPU."""
+    return table.index_select(0, indices.reshape(-1)).view(indices.shape)
+
+
+@cache
+def _normal_quantiles(device: torch.device) -> Tensor:
+    return torch.from_numpy(ndtri((np.arange(LEVELS) + 0.5) / LEVELS).astype(np.float32)).to(device)

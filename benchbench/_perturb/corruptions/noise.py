@@ -1,0 +1,44 @@
+"""Noises. Each acts on every channel value independently."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from scipy.special import pdtr
+from torch import Tensor
+
+from benchbench._perturb.corruptions.draws import LEVELS, Draws, look_up
+from benchbench._perturb.corruptions.planes import truncate
+
+# The Poisson table has this many quantiles for each grey level, which makes 4 MB.
+_QUANTILE_BITS = 14
+
+
+def gaussian_noise(pixels: Tensor, draws: Draws, sigma: float) -> Tensor:
+    return truncate(draws.normal(*pixels.shape[1:]).mul_(255 * sigma).add_(pixels))
+
+
+def speckle_noise(pixels: Tensor, draws: Draws, sigma: float) -> Tensor:
+    return truncate(draws.normal(*pixels.shape[1:]).mul_(sigma).add_(1).mul_(pixels))
+
+
+def impulse_noise(pixels: Tensor, draws: Draws, share: float) -> Tensor:
+    levels = draws.levels(*pixels.shape[1:])
+    each = round(share * LEVELS / 2)
+    return pixels.masked_fill(levels < each, 0).masked_fill_(levels >= LEVELS - each, 255)
+
+
+def shot_noise(pixels: Tensor, draws: Draws, rate: float) -> Tensor:
+    quantiles = draws.levels(*pixels.shape[1:]).bitwise_and_((1 << _QUANTILE_BITS) - 1)
+    return look_up(_shot_table(rate, pixels.device), quantiles.add_(pixels, alpha=1 << _QUANTILE_BITS))
+
+
+@lru_cache(maxsize=5)
+def _shot_table(rate: int, device: torch.device) -> Tensor:
+    """The output for each grey level and quantile. Counts from `rate` up are all white."""
+    counts = np.arange(rate + 1)
+    outputs = (counts / rate * 255).astype(np.uint8)
+    at_most = pdtr(counts, np.arange(256)[:, None] / 255 * rate)
+    at_most[:, -1] = 1
+    runs = np.diff(np.rint(at_most * (1 << _QUANTILE_BITS)).astype(np.int64), prepend=0)
+    return torch.from_numpy(np.repeat(np.tile(outputs, 256), runs.ravel())).to(device)
