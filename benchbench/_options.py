@@ -62,6 +62,8 @@ def _by_set(example: str) -> BeforeValidator:
     def pairs(value: Any) -> Any:
         if isinstance(value, Mapping):
             return list(value.items())
+        if isinstance(value, tuple) and all(isinstance(item, tuple) for item in value):
+            return value  # As dataclasses.replace hands it back.
         named: dict[str, str] = {}
         for item in value if isinstance(value, list | tuple) else [value]:
             name, separator, text = (part.strip() for part in str(item).partition("="))
@@ -215,7 +217,8 @@ class AnalysisOptions:
     """Most images for the heatmap. Default: 1,000."""
 
     low_pass_radii: Annotated[
-        Annotated[tuple[_Radius, ...], BeforeValidator(_split_commas), Field(min_length=1)] | None, _as_typed("A,B")
+        Annotated[tuple[_Radius, ...], BeforeValidator(_split_commas), Field(min_length=1)] | None,
+        _as_typed("A,B"),
     ] = None
     """Radii to keep, in cycles per image. Default: 20 to 60 in steps of 5 at 224 px."""
 

@@ -28,6 +28,13 @@ def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.delenv("BENCHBENCH_DATA", raising=False)
 
 
+@pytest.fixture(autouse=True)
+def _without_drawing(request, monkeypatch):
+    """Drawing takes a second for each plot, and most runs here make one."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr("benchbench._report.plots._drawn", lambda *_: {})
+
+
 @pytest.fixture
 def cli(capsys):
     """Runs the command in this process; gives the exit code, standard output and standard error."""

@@ -104,7 +104,10 @@ class Derived(Benchmark):
         return super().geometry(Condition(), model, preprocess)
 
     def setup(self, model: ModelInfo, preprocess: Preprocess) -> BenchmarkSetup:
-        own = {"geometry": [str(self.geometry(Condition(), model, preprocess))], "perturbation": self.settings}
+        own = {
+            "geometry": [str(self.geometry(Condition(), model, preprocess))],
+            "perturbation": self.settings,
+        }
         return super().setup(model, preprocess).model_copy(update=own)
 
 

@@ -45,7 +45,9 @@ class Scorebook:
         if (file := self._folder.finished(name)) is None:
             return None
         setup = file.header.setup
-        benchmark = BENCHMARKS[name].as_recorded(setup) if name in BENCHMARKS else Derived.recorded(name, setup)
+        benchmark = (
+            BENCHMARKS[name].as_recorded(setup) if name in BENCHMARKS else Derived.recorded(name, setup)
+        )
         outcomes = Outcomes.of(benchmark, file.table)
         if benchmark.is_clean:
             self._clean[benchmark.name] = outcomes

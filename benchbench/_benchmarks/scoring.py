@@ -46,7 +46,9 @@ def score(outcomes: Outcomes, setup: BenchmarkSetup, clean: Outcomes | None) -> 
 
     reference = setup.perturbation and setup.perturbation.reference
     if reference and reference.data_checksum != setup.data_checksum:
-        scores.warnings.append(f"The reference, {reference.name}, was scored on other images or labels than these.")
+        scores.warnings.append(
+            f"The reference, {reference.name}, was scored on other images or labels than these."
+        )
 
     normaliser = benchmark.manifest.normaliser
     return BenchmarkResult(

@@ -26,7 +26,9 @@ def demo_command(*, out: str | None = None, device: str = "auto", json: bool = F
         device: As for eval.
         json: Print result.json and nothing else.
     """
-    options = Options.from_keywords({"out": out or "reports/demo", "device": device, "fourier_grid": _COARSE_GRID})
+    options = Options.from_keywords(
+        {"out": out or "reports/demo", "device": device, "fourier_grid": _COARSE_GRID}
+    )
     result = run_demo(_MODEL, options)
     if json:
         print(result.to_json(), end="")

@@ -17,7 +17,9 @@ def eval_command(
     data: Annotated[DataOptions | None, Parameter(name="*", group="Data")] = None,
     model: Annotated[ModelOptions | None, Parameter(name="*", group="Model")] = None,
     run: Annotated[RunOptions | None, Parameter(name="*", group="Running")] = None,
-    analysis: Annotated[AnalysisOptions | None, Parameter(name="*", group="Computed from the clean set")] = None,
+    analysis: Annotated[
+        AnalysisOptions | None, Parameter(name="*", group="Computed from the clean set")
+    ] = None,
     json: Annotated[bool, Parameter(group="Running")] = False,
 ) -> None:
     """Run the benchmarks on each model and write its run folder. The same command again resumes.
@@ -28,7 +30,9 @@ def eval_command(
     """
     if not models:
         raise BenchbenchError("Name a model: a checkpoint file, a timm name or file.py:function. See --help.")
-    options = Options(model or ModelOptions(), data or DataOptions(), run or RunOptions(), analysis or AnalysisOptions())
+    options = Options(
+        model or ModelOptions(), data or DataOptions(), run or RunOptions(), analysis or AnalysisOptions()
+    )
     # Model code may print, and standard output is for results alone.
     with redirect_stdout(sys.stderr):
         results = evaluate_all(models, options)

@@ -91,7 +91,12 @@ def _complete_perturbed(
 
 
 def _complete_files(
-    catalogue: Catalogue, stored: StoredRows, store: RowStore, recorder: Recorder, run: _Infer, options: Options
+    catalogue: Catalogue,
+    stored: StoredRows,
+    store: RowStore,
+    recorder: Recorder,
+    run: _Infer,
+    options: Options,
 ) -> tuple[list[SkippedImage], list[FinishedArchive]]:
     entries = stored.remaining_entries(catalogue)
     archives, streams = [], []
@@ -104,13 +109,19 @@ def _complete_files(
     total, reused = None if streams else len(entries), stored.reused
     with progress(catalogue.benchmark.name, total, reused, quiet=options.run.quiet) as advance:
         skipped = run(advance, catalogue.items(entries)) if len(entries) else []
-        archives += [_complete_archive(stream, stored, store, recorder, partial(run, advance)) for stream in streams]
+        archives += [
+            _complete_archive(stream, stored, store, recorder, partial(run, advance)) for stream in streams
+        ]
         advance(0, found_stored=stored.reused - reused)
     return skipped + [item for archive in archives for item in archive.skipped], archives
 
 
 def _complete_archive(
-    stream: Stream, stored: StoredRows, store: RowStore, recorder: Recorder, run: Callable[[Iterable[Item]], list[SkippedImage]]
+    stream: Stream,
+    stored: StoredRows,
+    store: RowStore,
+    recorder: Recorder,
+    run: Callable[[Iterable[Item]], list[SkippedImage]],
 ) -> FinishedArchive:
     before = stored.reused + recorder.rows
     with closing(stream.items()) as items:

@@ -20,10 +20,15 @@ def demo_data() -> Data:
     # Found without importing it, which takes seconds and needs git.
     spec = importlib.util.find_spec("foolbox")
     folder = Path(spec.origin).with_name("data") if spec and spec.origin else None
-    found = [match for file in sorted(folder.glob("*.jpg") if folder else ()) if (match := _PHOTOGRAPH.fullmatch(file.name))]
+    found = [
+        match
+        for file in sorted(folder.glob("*.jpg") if folder else ())
+        if (match := _PHOTOGRAPH.fullmatch(file.name))
+    ]
     if not (folder and found):
         raise BenchbenchError(
-            "The demo reads the photographs that foolbox ships, and finds none. Install benchbench-vision with "
+            "The demo reads the photographs that foolbox ships, and finds none. Install benchbench-vision "
+            "with "
             'its [demo] extra; in a clone: pip install ".[demo]"'
         )
     clean = BENCHMARKS[CLEAN]

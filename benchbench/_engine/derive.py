@@ -30,9 +30,14 @@ def check_one_source(asked: Iterable[Benchmark], fitting: Iterable[Benchmark], m
     for name in {benchmark.name for benchmark in asked if isinstance(benchmark, Derived)}:
         sources = [benchmark.clean for benchmark in fitting if benchmark.name == name]
         if len(sources) != 1:
-            problem = f"could be computed from {' or '.join(sources)}" if sources else f"has no clean set for {model}"
+            problem = (
+                f"could be computed from {' or '.join(sources)}"
+                if sources
+                else f"has no clean set for {model}"
+            )
             raise BenchbenchError(
-                f"{name} {problem}. Name one beside it, as in --benchmarks {(sources or ['imagenet'])[0]},{name}."
+                f"{name} {problem}. Name one beside it, as in --benchmarks "
+                f"{(sources or ['imagenet'])[0]},{name}."
             )
 
 

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 
-from benchbench._data.pixels import refusing_truncated_images
 from benchbench._benchmarks.table import CORRUPTIONS
-from benchbench._perturb.corruptions import check_available
+from benchbench._data.pixels import refusing_truncated_images
 from benchbench._engine.derive import warn_of_unused_settings
 from benchbench._engine.device import check_precision, choose_device
 from benchbench._engine.plan import Data
@@ -13,6 +12,7 @@ from benchbench._engine.run import Run
 from benchbench._errors import BenchbenchError
 from benchbench._models.load import Model, build_model
 from benchbench._options import Options
+from benchbench._perturb.corruptions import check_available
 from benchbench._results.schema import Result
 
 

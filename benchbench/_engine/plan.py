@@ -8,8 +8,17 @@ from itertools import islice
 import numpy as np
 
 from benchbench._benchmarks.coverage import incomplete_warning, missing_conditions
-from benchbench._benchmarks.table import BENCHMARKS, CLEAN, CORRUPTIONS, CUSTOM, DERIVED_NAMES, Benchmark, derived_name, find_benchmark
 from benchbench._benchmarks.derived import Derived
+from benchbench._benchmarks.table import (
+    BENCHMARKS,
+    CLEAN,
+    CORRUPTIONS,
+    CUSTOM,
+    DERIVED_NAMES,
+    Benchmark,
+    derived_name,
+    find_benchmark,
+)
 from benchbench._data.catalogue import Catalogue, Item
 from benchbench._data.discover import Location, data_root, find_under, locate_data
 from benchbench._data.listing import list_images
@@ -44,20 +53,30 @@ def list_data(options: DataOptions) -> Data:
         present = {benchmark.conditions[code] for code in np.unique(catalogue.condition)}
         if not catalogue.streams and (missing := missing_conditions(benchmark, present)):
             log.warning("%s: %s", benchmark.name, incomplete_warning(benchmark, missing))
-    return with_derived(catalogues, derived, {benchmark.name for benchmark in (sets if derived else locations)})
+    return with_derived(
+        catalogues, derived, {benchmark.name for benchmark in (sets if derived else locations)}
+    )
 
 
-def _locate_with_clean_sets(options: DataOptions, sets: list[Benchmark], needed_by: str) -> dict[Benchmark, Location]:
+def _locate_with_clean_sets(
+    options: DataOptions, sets: list[Benchmark], needed_by: str
+) -> dict[Benchmark, Location]:
     """The clean sets among --benchmarks, else among --data, else under the data root."""
     root = data_root(options.data_root)
     named = [find_benchmark(name) for name, _ in options.data or ()]
-    clean = [benchmark for benchmark in sets if benchmark.is_clean] or [item for item in named if item.is_clean]
+    clean = [benchmark for benchmark in sets if benchmark.is_clean] or [
+        item for item in named if item.is_clean
+    ]
     if not clean and root:
-        clean = [benchmark for benchmark in BENCHMARKS.values() if benchmark.is_clean and find_under(root, benchmark)]
+        clean = [
+            benchmark
+            for benchmark in BENCHMARKS.values()
+            if benchmark.is_clean and find_under(root, benchmark)
+        ]
     if not clean:
         raise BenchbenchError(
-            f"{needed_by} is computed from a clean set, and none was found. Give one with --data {CLEAN}=PATH, "
-            f"or as cifar10, cifar100 or {CUSTOM}."
+            f"{needed_by} is computed from a clean set, and none was found. Give one with --data "
+            f"{CLEAN}=PATH, or as cifar10, cifar100 or {CUSTOM}."
         )
     return locate_data(replace(options, benchmarks=tuple(benchmark.name for benchmark in (*sets, *clean))))
 
@@ -70,7 +89,9 @@ def with_derived(catalogues: list[Catalogue], derived: list[str], asked: set[str
         if catalogue.benchmark.name in asked or CORRUPTIONS in derived
     }
     clean = [catalogue for catalogue in catalogues if catalogue.benchmark.is_clean]
-    return data | {Derived.of(name, catalogue.benchmark): catalogue for name in derived for catalogue in clean}
+    return data | {
+        Derived.of(name, catalogue.benchmark): catalogue for name in derived for catalogue in clean
+    }
 
 
 def data_assumptions(data: Data) -> list[str]:

@@ -67,7 +67,10 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
         probed = _after_trials(probed, heads, data, options)
     info = probed.classifier.info
     info = info.model_copy(update={"assumptions": info.assumptions + of_heads + probed.probe.assumptions})
-    runners = {for_model(benchmark, info, options): probed.runner(benchmark, head) for benchmark, head in heads.items()}
+    runners = {
+        for_model(benchmark, info, options): probed.runner(benchmark, head)
+        for benchmark, head in heads.items()
+    }
     return Prepared(built.name, info, probed.probe, runners)
 
 
@@ -95,7 +98,9 @@ def _heads(probed: _Probed, data: Data, options: Options) -> dict[Benchmark, Hea
         return {benchmark: Head() for benchmark in data}
     sets = dict.fromkeys(catalogue.benchmark for catalogue in data.values())
     heads = heads_for(sets, built.name, probed.probe.width, built.class_names, options)
-    return {benchmark: heads[found.benchmark] for benchmark, found in data.items() if found.benchmark in heads}
+    return {
+        benchmark: heads[found.benchmark] for benchmark, found in data.items() if found.benchmark in heads
+    }
 
 
 def _after_trials(probed: _Probed, heads: dict[Benchmark, Head], data: Data, options: Options) -> _Probed:

@@ -37,7 +37,10 @@ class Recorder:
             **outcome,
             "benchmark": [self._benchmark] * count,
             "image": [batch.items[position].image for position in view.positions],
-            **{name: [getattr(condition, name) for condition in view.conditions] for name in _CONDITION_FIELDS},
+            **{
+                name: [getattr(condition, name) for condition in view.conditions]
+                for name in _CONDITION_FIELDS
+            },
             "prediction_r": pa.array(masked, pa.int32(), mask=masked < 0),
             "checksum": [batch.checksums[position] for position in view.positions],
             "stamp": [batch.stamps[position] for position in view.positions],

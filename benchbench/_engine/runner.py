@@ -111,4 +111,6 @@ def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
     try:
         yield
     except torch.OutOfMemoryError as error:
-        raise BenchbenchError(f"{device} ran out of memory. Run again with a smaller --batch-size.") from error
+        raise BenchbenchError(
+            f"{device} ran out of memory. Run again with a smaller --batch-size."
+        ) from error

@@ -115,7 +115,9 @@ def run_trials(
 
 def _best_sample(data: Data) -> tuple[Benchmark, list[Labelled]] | None:
     order = {name: place for place, name in enumerate(_PREFERRED_SETS)}
-    for benchmark in sorted(data, key=lambda benchmark: order.get(data[benchmark].benchmark.name, len(order))):
+    for benchmark in sorted(
+        data, key=lambda benchmark: order.get(data[benchmark].benchmark.name, len(order))
+    ):
         if data[benchmark].benchmark.name in order or benchmark.manifest.corruptions:
             sample = labelled_sample(data[benchmark], LOOKS[-1])
             classes = len({item.label for item in sample})

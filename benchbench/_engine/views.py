@@ -23,7 +23,9 @@ class View(NamedTuple):
     """N x 3 x H x W in 0..1."""
 
 
-def views_of(benchmark: Benchmark, batch: Batch, device: torch.device, layout: torch.memory_format) -> Iterator[View]:
+def views_of(
+    benchmark: Benchmark, batch: Batch, device: torch.device, layout: torch.memory_format
+) -> Iterator[View]:
     if not batch.items:
         return
     pixels = torch.from_numpy(batch.pixels).to(device)

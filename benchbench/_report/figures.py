@@ -36,7 +36,11 @@ def render(draw: Callable[[Figure], None], titles: Sequence[str]) -> dict[str, b
         figure.suptitle("\n".join(lines), fontsize=10)
         for kind in FORMATS:
             stream = io.BytesIO()
-            figure.savefig(stream, format=kind, metadata={"Date": None, "Creator": None} if kind == "svg" else {"Software": None})
+            figure.savefig(
+                stream,
+                format=kind,
+                metadata={"Date": None, "Creator": None} if kind == "svg" else {"Software": None},
+            )
             files[kind] = stream.getvalue()
     return files
 
@@ -68,13 +72,13 @@ def draw_low_pass(rows: Sequence[Row], figure: Figure) -> None:
 def draw_severities(rows: Sequence[Row], panels: Mapping[str, Sequence[str]], figure: Figure) -> None:
     columns = min(len(panels), _PANELS_PER_ROW)
     lines = math.ceil(len(panels) / columns)
-    figure.set_size_inches(max(3.4 * columns, 6), 3 * lines + 0.8)
+    figure.set_size_inches(max(3.4 * columns, 6), 3.3 * lines + 0.8)
     for place, (title, corruptions) in enumerate(panels.items()):
         axes = figure.add_subplot(lines, columns, place + 1)
         for name in corruptions:
             _curve(axes, [row for row in rows if row["corruption"] == name], "severity", "error", name)
         axes.set(title=title, xlabel="Severity", xticks=sorted(set(_column(rows, "severity"))))
-        axes.legend(fontsize=8, framealpha=0.7, edgecolor="none")
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8, frameon=False)
     figure.supylabel("Top-1 error (%), with its 95% interval", fontsize=9)
 
 
@@ -86,11 +90,17 @@ def draw_heatmap(rows: Sequence[Row], figure: Figure) -> None:
     errors = np.reshape(_column(rows, "error"), (len(frequencies), -1))
     half_cell = np.diff(frequencies).mean() / 2 if len(frequencies) > 1 else 0.5
     first, last = frequencies[0] - half_cell, frequencies[-1] + half_cell
-    image = axes.imshow(errors, "RdYlBu_r", vmin=0, vmax=100, extent=(first, last, last, first), interpolation="nearest")
+    image = axes.imshow(
+        errors, "RdYlBu_r", vmin=0, vmax=100, extent=(first, last, last, first), interpolation="nearest"
+    )
     for axis in (axes.xaxis, axes.yaxis):
         if len(frequencies) <= _MOST_TICKS:
-            axis.set_ticks(frequencies[frequencies.tolist().index(0) % 2 :: 2] if len(frequencies) > 9 else frequencies)
+            axis.set_ticks(
+                frequencies[frequencies.tolist().index(0) % 2 :: 2] if len(frequencies) > 9 else frequencies
+            )
         else:
             axis.set_major_locator(MaxNLocator(integer=True, symmetric=True))
-    axes.set(xlabel="v: horizontal frequency (cycles per image)", ylabel="u: vertical frequency (cycles per image)")
+    axes.set(
+        xlabel="v: horizontal frequency (cycles per image)", ylabel="u: vertical frequency (cycles per image)"
+    )
     figure.colorbar(image, label="Top-1 error (%)", shrink=0.85)

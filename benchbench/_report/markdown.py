@@ -57,7 +57,11 @@ def _blocks(result: Result) -> Iterator[str]:
         yield from (f"> **Warning:** {_text(warning)}" for warning in benchmark.warnings)
         if plotted_rows(name, benchmark):
             yield f"![Plot of {name}]({PLOTS_FOLDER}/{name}.png)"
-        for table in (*breakdown_tables(name, benchmark), severity_table(name, benchmark), spectrum_table(name, benchmark)):
+        for table in (
+            *breakdown_tables(name, benchmark),
+            severity_table(name, benchmark),
+            spectrum_table(name, benchmark),
+        ):
             if table:
                 yield from _table(table, 3)
     yield "## Software and hardware"

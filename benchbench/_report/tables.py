@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS
 from benchbench._benchmarks.derived import Derived
-from benchbench._report.series import error_of, top1_of
+from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS
 from benchbench._manifests import EXTRA_GROUP, Manifest, read_manifest
+from benchbench._report.series import error_of, top1_of
 from benchbench._results.schema import BenchmarkResult, Breakdown, Metric, Result
 from benchbench._text import counted
 
@@ -98,7 +98,9 @@ def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
         notes.append(f"Made from the clean images ({settings_of(benchmark)}). {_NOT_RELEASED}")
         notes += [] if benchmark.normaliser else ["For an mCE, name another model's run with --reference."]
     elif benchmark.perturbation:
-        notes.append(f"Means over {counted(len(benchmark.conditions), 'condition')} ({settings_of(benchmark)}).")
+        notes.append(
+            f"Means over {counted(len(benchmark.conditions), 'condition')} ({settings_of(benchmark)})."
+        )
     notes += benchmark.assumptions or []
     return Table(title_of(name, benchmark), ["Metric", "Value", "95% interval", "Better"], rows, notes)
 
@@ -149,5 +151,7 @@ def spectrum_table(name: str, benchmark: BenchmarkResult) -> Table | None:
         worst = sorted(benchmark.conditions, key=lambda item: item.correct / item.images)[:_WORST_CELLS]
         rows = [[f"{item.u}, {item.v}", *_cells(error_of(item))] for item in worst]
         note = "Each stands for its mirror too. Picking the worst of many overstates them."
-        return Table(title_of(name, benchmark, ", worst cells"), ["u, v", "Error", "95% interval"], rows, [note])
+        return Table(
+            title_of(name, benchmark, ", worst cells"), ["u, v", "Error", "95% interval"], rows, [note]
+        )
     return None

@@ -16,7 +16,7 @@ from torch import nn
 from benchbench._errors import BenchbenchError
 from benchbench._models.checkpoint.keys import without_wrappers
 from benchbench._models.checkpoint.metadata import square_side
-from benchbench._models.identify.blank import without_random_weights
+from benchbench._models.identify.blank import without_random_weights, without_weights
 from benchbench._models.identify.library_weights import (
     timm_config,
     timm_tags,
@@ -159,13 +159,14 @@ class Architecture:
             return {}
         return {"input_size": (size, size)} if self.name.startswith("maxvit") else {"image_size": size}
 
+    def _skeleton(self, classes: int, size: int | None) -> nn.Module:
+        for cheaply in (torch.device("meta"), without_weights()):
+            with suppress(RuntimeError, NotImplementedError), cheaply:
+                return self.build(classes, size)
+        return self.build(classes, size)
+
     def shapes(self, classes: int, size: int | None = None) -> Shapes:
-        try:
-            with torch.device("meta"):
-                network = self.build(classes, size)
-        except (RuntimeError, NotImplementedError):
-            # Some constructors read the values of tensors that they make.
-            network = self.build(classes, size)
+        network = self._skeleton(classes, size)
         # A few architectures call a part 'module', and saved keys have lost that word by now.
         return {without_wrappers(key): shape for key, shape in shapes_of(network.state_dict()).items()}
 

@@ -32,5 +32,17 @@ class _BlankParameters(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+class _ParametersOnMeta(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))
+
+
+def without_weights() -> AbstractContextManager[Any]:
+    """For constructors that read tensors of their own making, which the meta device alone would refuse."""
+    return _ParametersOnMeta()
+
+
 def without_random_weights() -> AbstractContextManager[Any]:
     return _BlankParameters()
