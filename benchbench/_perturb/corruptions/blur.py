@@ -30,28 +30,32 @@ def gaussian_blur(pixels: Tensor, _: Draws, sigma: float) -> Tensor:
 
 
 def defocus_blur(pixels: Tensor, _: Draws, radius: float, softness: float) -> Tensor:
-    _count, height, width, _channels = pixels.shape
+    """A disc is a stack of centred runs, so the sums of such runs leave few taps."""
+    count, height, width = pixels.shape[:3]
     reach, taps = _defocus_taps(height, radius, softness)
     columns = torch.from_numpy(padded_indices(width, reach, "reflect")).to(pixels.device)
-    shifts = to_planes(pixels.index_select(2, columns)).unfold(3, width, 1).unbind(3)
-    # The disc is symmetric, so columns at the same distance left and right share their weights.
-    pairs = [shifts[reach - distance] + shifts[reach + distance] for distance in range(1, reach + 1)]
-    return to_pixels(mix_rows(torch.cat([shifts[reach], *pairs], dim=2), taps))
+    shifts = to_planes(pixels).gather(3, columns.expand(count, 3, height, -1)).unfold(3, width, 1).unbind(3)
+    runs = shifts[0].new_empty(count, 3, reach + 1, height, width)
+    runs[:, :, 0] = shifts[reach]
+    for step in range(1, reach + 1):
+        torch.add(runs[:, :, step - 1], shifts[reach - step], out=runs[:, :, step]).add_(shifts[reach + step])
+    return to_pixels(mix_rows(runs.flatten(2, 3), taps))
 
 
 @lru_cache(maxsize=16)
 def _defocus_taps(height: int, radius: float, softness: float) -> tuple[int, Taps]:
-    """How far the kernel reaches, and its taps on the column pairs stacked from the centre outwards."""
+    """How far the kernel reaches, and its taps on the sums of runs, stacked from the shortest."""
     half = max(8, int(radius))
     grid = np.arange(-half, half + 1)
     disc = grid**2 + grid[:, None] ** 2 <= radius**2
     soften = bell(1 if radius <= 8 else 2, softness)
     # Mirroring makes a disc that touches its frame sum to more than 1, as in the original.
     kernel = ndimage.correlate(disc / disc.sum(), np.outer(soften, soften), mode="mirror")
-    kernel_rows, distances = np.nonzero(kernel[:, half:] > 1e-12)
+    run_weights = -np.diff(kernel[:, half:], append=0)
+    kernel_rows, reaches = np.nonzero(np.abs(run_weights) > 1e-12)
     rows = padded_indices(height, half, "reflect")[np.arange(height)[:, None] + kernel_rows]
-    weights = np.tile(kernel[kernel_rows, half + distances], (height, 1))
-    return int(distances.max()), Taps(rows + distances * height, weights)
+    weights = np.tile(run_weights[kernel_rows, reaches], (height, 1))
+    return int(reaches.max()), Taps(rows + reaches * height, weights)
 
 
 def glass_blur(pixels: Tensor, draws: Draws, sigma: float, reach: int, passes: int) -> Tensor:

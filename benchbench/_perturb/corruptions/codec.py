@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
@@ -18,11 +19,18 @@ def jpeg_compression(pixels: Tensor, _: Draws, quality: int) -> Tensor:
 
 
 def pixelate(pixels: Tensor, _: Draws, scale: float) -> Tensor:
-    def coarsen(image: Image.Image) -> Image.Image:
-        small = image.resize((int(image.width * scale), int(image.height * scale)), Image.Resampling.BOX)
-        return small.resize(image.size, Image.Resampling.BOX)
+    size = pixels.shape[2], pixels.shape[1]
+    small = int(size[0] * scale), int(size[1] * scale)
+    enlarge = Image.Resampling.NEAREST if all(map(_nearest_is_box, small, size)) else Image.Resampling.BOX
+    return _each_image(pixels, lambda image: image.resize(small, Image.Resampling.BOX).resize(size, enlarge))
 
-    return _each_image(pixels, coarsen)
+
+@cache
+def _nearest_is_box(small: int, large: int) -> bool:
+    """Nearest is much the faster way to enlarge, but at some sizes it breaks ties differently."""
+    ramp = Image.fromarray(np.arange(small, dtype=np.float32)[None])
+    nearest, box = (ramp.resize((large, 1), way) for way in (Image.Resampling.NEAREST, Image.Resampling.BOX))
+    return nearest.tobytes() == box.tobytes()
 
 
 def through_jpeg(pixels: Tensor, quality: int) -> Tensor:

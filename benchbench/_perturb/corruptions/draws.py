@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -21,12 +21,16 @@ class Draws:
     """
 
     def __init__(self, seeds: Sequence[int], device: torch.device) -> None:
-        self._streams = [np.random.PCG64(int(seed)) for seed in seeds]
+        self._seeds = seeds
         self._device = device
+
+    @cached_property
+    def _streams(self) -> list[np.random.PCG64]:
+        return [np.random.PCG64(int(seed)) for seed in self._seeds]
 
     def fractions(self, *shape: int) -> NDArray[np.float64]:
         """Uniform in [0, 1), on the host: for the few numbers that set an angle or a position."""
-        return (self._words(math.prod(shape)) >> np.uint64(11)).reshape(-1, *shape) * 2.0**-53
+        return (self._words(math.prod(shape)) >> np.uint64(11)).reshape((-1, *shape)) * 2.0**-53
 
     def levels(self, *shape: int) -> Tensor:
         """Uniform int32 below LEVELS."""

@@ -11,7 +11,7 @@ from benchbench._perturb.corruptions.draws import LEVELS, Draws, look_up
 from benchbench._perturb.corruptions.planes import truncate
 
 # The Poisson table has this many quantiles for each grey level, which makes 4 MB.
-_QUANTILE_BITS = 14
+QUANTILES = 1 << 14
 
 
 def gaussian_noise(pixels: Tensor, draws: Draws, sigma: float) -> Tensor:
@@ -29,8 +29,8 @@ def impulse_noise(pixels: Tensor, draws: Draws, share: float) -> Tensor:
 
 
 def shot_noise(pixels: Tensor, draws: Draws, rate: float) -> Tensor:
-    quantiles = draws.levels(*pixels.shape[1:]).bitwise_and_((1 << _QUANTILE_BITS) - 1)
-    return look_up(_shot_table(rate, pixels.device), quantiles.add_(pixels, alpha=1 << _QUANTILE_BITS))
+    quantiles = draws.levels(*pixels.shape[1:]).bitwise_and_(QUANTILES - 1)
+    return look_up(_shot_table(rate, pixels.device), quantiles.add_(pixels, alpha=QUANTILES))
 
 
 @lru_cache(maxsize=5)
@@ -40,5 +40,5 @@ def _shot_table(rate: int, device: torch.device) -> Tensor:
     outputs = (counts / rate * 255).astype(np.uint8)
     at_most = pdtr(counts, np.arange(256)[:, None] / 255 * rate)
     at_most[:, -1] = 1
-    runs = np.diff(np.rint(at_most * (1 << _QUANTILE_BITS)).astype(np.int64), prepend=0)
+    runs = np.diff(np.rint(at_most * QUANTILES).astype(np.int64), prepend=0)
     return torch.from_numpy(np.repeat(np.tile(outputs, 256), runs.ravel())).to(device)
