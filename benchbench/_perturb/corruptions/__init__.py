@@ -14,6 +14,7 @@ from benchbench._errors import BenchbenchError
 from benchbench._perturb.corruptions import codec, frost
 from benchbench._perturb.corruptions.draws import Draws
 from benchbench._perturb.corruptions.table import CORRUPTIONS
+from benchbench._text import suggestion
 
 NAMES = tuple(CORRUPTIONS)
 SEVERITIES = (1, 2, 3, 4, 5)
@@ -59,7 +60,9 @@ def distort(pixels: Tensor, name: str, severity: int, seeds: Sequence[int]) -> T
 
 def check_condition(name: str, severity: int) -> None:
     if name not in CORRUPTIONS:
-        raise BenchbenchError(f"There is no corruption called {name!r}. Choose from {', '.join(NAMES)}.")
+        raise BenchbenchError(
+            f"There is no corruption '{name}'.{suggestion(name, NAMES)} The names are {', '.join(NAMES)}."
+        )
     if severity not in SEVERITIES:
         raise BenchbenchError(f"There is no severity {severity}. Choose from 1 to 5.")
 

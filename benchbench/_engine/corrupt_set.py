@@ -1,0 +1,169 @@
+"""`data corrupt`: a clean set, written out in ImageNet-C's layout."""
+
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from PIL import Image
+
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._data.catalogue import Catalogue, Item
+from benchbench._data.container import checksum
+from benchbench._data.pixels import refusing_truncated_images
+from benchbench._engine.clean_set import all_items, framing, list_clean_set
+from benchbench._engine.corrupt_folder import CorruptFolder, check_apart, file_name
+from benchbench._engine.device import choose_device, usable_cores
+from benchbench._engine.loader import Batch, batches
+from benchbench._engine.plan import unreadable
+from benchbench._engine.progress import progress
+from benchbench._errors import BenchbenchError, log
+from benchbench._options import DataOptions, RunOptions
+from benchbench._perturb import corruptions
+from benchbench._perturb.corruptions.codec import RELEASE_QUALITY, to_jpeg
+from benchbench._perturb.seeds import seed_for
+from benchbench._results.made_set import MadeSet
+from benchbench._text import counted, some_of
+
+_BATCH_SIZE = 32
+# More threads only wait for the interpreter's lock.
+_MOST_WORKERS = 8
+
+
+@dataclass(frozen=True)
+class Written:
+    benchmark: Benchmark
+    images: int
+    files: int
+
+
+def corrupt_set(
+    source: str, conditions: Sequence[Condition], seed: int, data: DataOptions, run: RunOptions
+) -> Written:
+    assert run.out
+    corruptions.check_available()
+    device = choose_device(run.device)
+    location, catalogue = list_clean_set(source, data)
+    check_apart(location, run.out)
+    with refusing_truncated_images():
+        return _Job(catalogue, conditions, seed, CorruptFolder(run.out), device).run(data, run)
+
+
+class _Job:
+    def __init__(
+        self,
+        catalogue: Catalogue,
+        conditions: Sequence[Condition],
+        seed: int,
+        folder: CorruptFolder,
+        device: torch.device,
+    ) -> None:
+        self._catalogue, self._conditions, self._seed = catalogue, conditions, seed
+        self._folder, self._device = folder, device
+        self._geometry = framing(catalogue)
+        self._is_lossless = self._geometry.size == corruptions.CIFAR_SIDE
+        self._classes = catalogue.benchmark.classes
+        self._seen: dict[str, str] = {}
+        """Image ids by file name."""
+
+    def run(self, data: DataOptions, run: RunOptions) -> Written:
+        catalogue, folder = self._catalogue, self._folder
+        names = list(map(self._name, catalogue.ids, catalogue.labels.tolist()))
+        settings = MadeSet(
+            source=catalogue.benchmark.name,
+            geometry=str(self._geometry),
+            seed=self._seed,
+            version=corruptions.VERSION,
+        )
+        workers = min(usable_cores(), _MOST_WORKERS) if run.workers is None else run.workers
+        files = skipped = 0
+        with folder.claimed(settings):
+            total = None if catalogue.streams else sum(sum(self._missing(name)) for name in names)
+            items = self._unfinished(all_items(catalogue))
+            with (
+                progress("corrupt", total, 0, quiet=run.quiet or total == 0) as advance,
+                _pool(workers) as pool,
+                closing(batches(items, {Condition(): self._geometry}, _BATCH_SIZE, workers)) as loaded,
+            ):
+                for batch in loaded:
+                    self._admit(batch, data.skip_unreadable)
+                    skipped += len(batch.unreadable)
+                    pixels = torch.from_numpy(batch.pixels).to(self._device)
+                    for count in pool.map(partial(self._write, batch.items, pixels), self._conditions):
+                        files += count
+                        advance(count)
+        if gone := sorted(folder.sources.keys() - self._seen.values()):
+            log.warning(
+                "%s also holds %s from an earlier run that the clean set lacks: %s.",
+                folder.path,
+                counted(len(gone), "image"),
+                some_of(gone, 3),
+            )
+        if skipped == len(self._seen):
+            raise BenchbenchError(f"No image in {catalogue.where} can be read. Check the copy.")
+        return Written(catalogue.benchmark, len(self._seen) - skipped, files)
+
+    def _name(self, image: str, label: int) -> str:
+        return file_name(image, self._classes[label], ".png" if self._is_lossless else ".JPEG")
+
+    def _missing(self, name: str) -> Iterator[bool]:
+        return (not self._folder.has(f"{condition}/{name}") for condition in self._conditions)
+
+    def _unfinished(self, items: Iterable[Item]) -> Iterator[Item]:
+        """Finished images are read, to see that they are still the same, but not decoded."""
+        ignores_case = self._folder.ignores_case
+        for item in items:
+            name = self._name(item.image, item.label)
+            if (key := name.casefold() if ignores_case else name) in self._seen:
+                raise BenchbenchError(
+                    f"{item.locate()} and an earlier image would both be {name}. Rename one."
+                )
+            self._seen[key] = item.image
+            if not any(self._missing(name)):
+                with suppress(OSError):  # The loader then reports it.
+                    self._folder.check_source(item.image, checksum(item.read()[0]), item.locate())
+                    continue
+            yield item
+
+    def _admit(self, batch: Batch, skip_unreadable: bool) -> None:
+        for item, reason in batch.unreadable:
+            if not skip_unreadable:
+                raise unreadable(item.locate(), reason)
+            log.warning("Skipping %s: %s.", item.locate(), reason)
+        found = list(zip(batch.items, batch.checksums, strict=True))
+        for item, content in found:
+            self._folder.check_source(item.image, content, item.locate())
+        self._folder.record_sources({item.image: content for item, content in found})
+
+    def _write(self, items: list[Item], pixels: torch.Tensor, condition: Condition) -> int:
+        assert condition.corruption
+        assert condition.severity
+        files = [f"{condition}/{self._name(item.image, item.label)}" for item in items]
+        wanted = [index for index, file in enumerate(files) if not self._folder.has(file)]
+        seeds = [seed_for(self._seed, items[index].image, str(condition)) for index in wanted]
+        distorted = corruptions.distort(pixels[wanted], condition.corruption, condition.severity, seeds)
+        for index, image in zip(wanted, distorted.cpu().numpy(), strict=True):
+            self._folder.write(files[index], self._encode(Image.fromarray(image)))
+        return len(wanted)
+
+    def _encode(self, image: Image.Image) -> bytes:
+        if not self._is_lossless:
+            return to_jpeg(image, RELEASE_QUALITY, optimise=True)
+        file = io.BytesIO()
+        image.save(file, "PNG")
+        return file.getvalue()
+
+
+@contextmanager
+def _pool(workers: int) -> Iterator[ThreadPoolExecutor]:
+    """Each thread takes one condition at a time, so torch needs no threads of its own."""
+    before = torch.get_num_threads()
+    pool = ThreadPoolExecutor(max(workers, 1), "benchbench-corrupt", torch.set_num_threads, (1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(before)

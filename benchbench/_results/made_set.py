@@ -1,0 +1,35 @@
+"""The record that `data corrupt` leaves in a set that it made."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from benchbench._errors import BenchbenchError
+from benchbench._results.files import read_versioned_json
+from benchbench._results.record import Record
+
+MADE_SET_FILE = "benchbench-corruptions.json"
+MADE_SET_FORMAT = 1
+
+
+class MadeSet(Record):
+    """Everything besides a source image that decides a file's pixels and name."""
+
+    format: int = MADE_SET_FORMAT
+    source: str
+    """The clean set's name, such as imagenet or custom."""
+    geometry: str
+    seed: int
+    version: int
+    """Of the corruptions."""
+
+
+def read_made_set(folder: Path) -> MadeSet | None:
+    file = folder / MADE_SET_FILE
+    if not file.exists():
+        return None
+    way_out = "Make the set again in another folder."
+    try:
+        return MadeSet.model_validate(read_versioned_json(file, MADE_SET_FORMAT, way_out))
+    except ValidationError:
+        raise BenchbenchError(f"{file} does not describe a set of `data corrupt`. {way_out}") from None
