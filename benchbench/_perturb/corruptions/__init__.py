@@ -1,4 +1,4 @@
-"""The 19 corruptions of ImageNet-C and CIFAR-10-C (Hendrycks and Dietterich 2019), on any device.
+"""The 19 corruptions of ImageNet-C and CIFAR-10-C (Hendrycks and Dietterich 2019).
 
 An image's bytes must not depend on its batch or on the thread count. So the operations use no matrix
 product, convolution or floating-point reduction, whose order of summation varies with both, and no
@@ -23,9 +23,9 @@ SMALLEST_SIDE = 8
 # Raise it with any change that moves the bytes, so that old and new images are never mixed.
 VERSION = 1
 
-# A CPU is fastest on what fits its cache. Elsewhere the limit only bounds the memory.
+# A CPU is fastest on what fits its cache. On a GPU the limit only bounds the memory.
 _CPU_PIXELS = 224 * 224
-_ACCELERATOR_PIXELS = 32 * 224 * 224
+_CUDA_PIXELS = 32 * 224 * 224
 
 
 def check_available() -> None:
@@ -44,10 +44,13 @@ def distort(pixels: Tensor, name: str, severity: int, seeds: Sequence[int]) -> T
     """`corrupt` up to ImageNet-C's JPEG save."""
     check_condition(name, severity)
     _check_batch(pixels, seeds)
+    if pixels.device.type not in ("cpu", "cuda"):
+        # Other backends lack some of the operations in some releases of torch.
+        return distort(pixels.cpu(), name, severity, seeds).to(pixels.device)
     corruption = CORRUPTIONS[name]
     parameters = (corruption.cifar if _is_cifar(pixels) else corruption.imagenet)[severity - 1]
     arguments = parameters if isinstance(parameters, tuple) else (parameters,)
-    budget = _CPU_PIXELS if pixels.device.type == "cpu" else _ACCELERATOR_PIXELS
+    budget = _CPU_PIXELS if pixels.device.type == "cpu" else _CUDA_PIXELS
     step = max(1, budget // (pixels.shape[1] * pixels.shape[2]))
     distorted = torch.empty_like(pixels, memory_format=torch.contiguous_format)
     with torch.autocast(pixels.device.type, enabled=False):

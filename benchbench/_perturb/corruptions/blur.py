@@ -97,7 +97,7 @@ def motion_blur(pixels: Tensor, draws: Draws, radius: int, sigma: float) -> Tens
 
 
 def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float64]) -> Tensor:
-    """ImageMagick's one-sided motion blur of whole grey levels, at one angle per image. It rounds."""
+    """ImageMagick's one-sided motion blur of whole grey levels, at one angle per image."""
     count, _, height, width = planes.shape
     cumulative = bell(2 * radius, sigma)[2 * radius :].cumsum()
     weights = np.diff(np.rint(cumulative / cumulative[-1] * _STREAK_TOTAL), prepend=0)
@@ -114,7 +114,8 @@ def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float6
         # One image's window is a view, which saves a copy.
         window = windows[:, :, int(y), int(x)] if count == 1 else windows[images, :, y, x]
         total.add_(window, alpha=weight)
-    return total.mul_(1 / _STREAK_TOTAL).add_(0.5).floor_()
+    # ImageMagick 6 rounds to 16 bits, and truncates those to 8 as it saves.
+    return total.mul_(1 / _STREAK_TOTAL).add_(0.5 / 257).floor_()
 
 
 def zoom_blur(pixels: Tensor, _: Draws, stop: float, step: float) -> Tensor:

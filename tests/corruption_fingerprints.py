@@ -1,0 +1,34 @@
+"""Three numbers that tell a corrupted image from a slightly different one, and the scenes they are of.
+
+perf/corruption_originals.py wrote the file beside this one by running the original functions on our draws.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+FILE = Path(__file__).with_suffix(".csv")
+
+
+def scenes(height, width=None, count=None):
+    """Ramps with sharp edges and grain, a grey corner and a black one, from whole numbers alone."""
+    shape = (count or (4 if height < 100 else 1), height, width or height, 3)
+    image, y, x, channel = np.indices(shape)
+    grain = np.random.PCG64(0).random_raw(shape) % 23
+    pixels = (x * (channel + 2) + y * (5 - 2 * channel) + 70 * (image + channel)) % 211 + grain.astype(int)
+    pixels[:, :3, :3] = pixels[:, :3, :3, :1]
+    pixels[:, -2:, -2:] = 0
+    return pixels.astype(np.uint8)
+
+
+def distance_and_roughness(pixels, clean):
+    values = pixels.astype(np.int16)
+    roughness = np.mean([np.abs(np.diff(values, axis=axis)).mean() for axis in (1, 2)])
+    return np.abs(values - clean).mean(), roughness
+
+
+def fingerprint(pixels, clean):
+    """The last is a random projection, which moves when the same kind of damage lands elsewhere."""
+    signs = (np.random.PCG64(1).random_raw(clean.shape) % 2).astype(int) * 2 - 1
+    pattern = (signs * (pixels.astype(int) - clean)).sum() / np.sqrt(clean.size) / 10
+    return (*distance_and_roughness(pixels, clean), pattern)
