@@ -14,7 +14,7 @@ from benchbench import BenchbenchError, evaluate
 from benchbench._benchmarks.derived import PROTOCOLS
 from benchbench._perturb import corruptions
 from benchbench._perturb.seeds import seed_for
-from tests.networks import ColourReader, Then
+from tests.networks import ColourReader, Then, seeded
 from tests.samples import (
     C_EXTRA,
     C_NAMES,
@@ -57,6 +57,18 @@ def test_imagenet_gets_the_originals_crop_and_is_never_called_imagenet_c():
     report = Path("run/report.md").read_text()
     assert "not the released files" in report
     assert "ImageNet-C" not in report + result.to_json()
+
+
+def test_a_set_from_data_corrupt_scores_alike_and_says_what_it_is(cli):
+    save(f"val/{val_id(1, 1)}", noise(0, (300, 260)))
+    assert cli("data", "corrupt", "val", "--out=made", "--corruptions=snow,glass_blur", "--seed=3")[0] == 0
+    data = {"imagenet": "val", "imagenet-c": "made"}
+    result = evaluate(seeded(), data, benchmarks="corruptions,imagenet-c", seed=3, out="run")
+    files, direct = (result.predictions(name) for name in ("imagenet-c", "corruptions"))
+    direct = direct[direct["corruption"].isin(["snow", "glass_blur"])]
+    assert files["loss"].tolist() == pytest.approx(direct["loss"].tolist(), abs=1e-5)
+    assert result.benchmarks["imagenet-c"].generated
+    assert "## Generated stand-in for ImageNet-C" in Path("run/report.md").read_text()
 
 
 @pytest.fixture

@@ -67,6 +67,8 @@ class Benchmark:
     own_classes: tuple[str, ...] = ()
     """A custom set's, once its data is listed."""
     variant: str | None = None
+    generated: bool = False
+    """Its files come from `data corrupt`, not from the set's authors."""
 
     @property
     def is_clean(self) -> bool:
@@ -139,13 +141,19 @@ class Benchmark:
             preprocess=preprocess,
             geometry=sorted(rules),
             standard=preprocess == "standard" and model.input_size == self.standard_size,
+            generated=self.generated or None,
             classes=list(self.own_classes) or None,
             variant=self.variant,
         )
 
     def as_recorded(self, setup: BenchmarkSetup) -> "Benchmark":
         """With what its data added, so that a run folder is scored without the data."""
-        return replace(self, own_classes=tuple(setup.classes or ()), variant=setup.variant)
+        return replace(
+            self,
+            own_classes=tuple(setup.classes or ()),
+            variant=setup.variant,
+            generated=bool(setup.generated),
+        )
 
     def source_of(self, image: str) -> str:
         """The photograph behind an image id, whatever suffix or extension a copy gave its name."""

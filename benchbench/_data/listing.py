@@ -20,6 +20,7 @@ from benchbench._data.streams import Stream, warn_of_strays
 from benchbench._data.survey import Group
 from benchbench._errors import BenchbenchError, log
 from benchbench._options import DataOptions
+from benchbench._results.made_set import MADE_SET_FILE
 from benchbench._text import some_of
 
 
@@ -29,6 +30,8 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     if benchmark.name == CUSTOM and options.classes:
         benchmark = replace(benchmark, own_classes=tuple(read_class_list(options.classes)))
     parts = gather(benchmark, location)
+    if benchmark.manifest.corruptions and any(MADE_SET_FILE in part.container.names for part in parts):
+        benchmark = replace(benchmark, generated=True)
     groups = survey.group_images(parts)
     if any(part.is_stream for part in parts) and _needs_whole_listing(benchmark, groups, options):
         parts = hold_whole(benchmark, parts)

@@ -23,7 +23,10 @@ class StoredRows:
         self._all_conditions = benchmark.conditions
         image, names = text_codes(table["image"])
         self._images = {name: code for code, name in enumerate(names)}
-        keys = self._key(condition_codes(benchmark, table).astype(np.int64), image)
+        codes = condition_codes(benchmark, table).astype(np.int64)
+        # Rows of cells and radii that this run lacks are no copies of each other.
+        codes[codes < 0] = -1 - np.flatnonzero(codes < 0)
+        keys = self._key(codes, image)
         self._labels, self._checksums = table["label"].to_numpy(), table["checksum"].to_numpy()
         self._stamps = table["stamp"].to_numpy().copy()
         self._order = np.lexsort((self._labels, self._checksums, keys))

@@ -69,7 +69,8 @@ def title_of(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
     if manifest.variants:
         part = f" {benchmark.variant or 'of unstated variant'}{part}"
     protocol = "" if benchmark.standard else ", non-standard preprocessing"
-    return f"{manifest.title}{part} ({benchmark.coverage}, {extent}{protocol})"
+    title = f"Generated stand-in for {manifest.title}" if benchmark.generated else manifest.title
+    return f"{title}{part} ({benchmark.coverage}, {extent}{protocol})"
 
 
 def describe_model(result: Result) -> str:
@@ -101,6 +102,7 @@ def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
         notes.append(
             f"Means over {counted(len(benchmark.conditions), 'condition')} ({settings_of(benchmark)})."
         )
+    notes += [_NOT_RELEASED] if benchmark.generated else []
     notes += benchmark.assumptions or []
     return Table(title_of(name, benchmark), ["Metric", "Value", "95% interval", "Better"], rows, notes)
 

@@ -118,6 +118,8 @@ class BenchmarkSetup(Record):
     """A custom set's classes. Labels and predictions are positions in this list."""
     variant: str | None = None
     """Which of ImageNetV2's test sets ran; absent when nothing named it."""
+    generated: bool | None = None
+    """True for files that `data corrupt` made. They stand in for the released set, and do not compare with it."""
     perturbation: Perturbation | None = None
     assumptions: list[str] | None = None
     """What nothing stated about the data, and what was taken in its place."""
