@@ -111,6 +111,14 @@ def test_own_classes_get_mean_error_and_retention_and_an_mce_against_a_reference
     assert later.benchmarks["corruptions"] == compared.benchmarks["corruptions"]
 
 
+def test_small_images_of_ones_own_reach_a_model_of_their_size_untouched():
+    for name in "ab":
+        save(f"own/{name}/1.png", noise(0, (32, 32)))
+    reader = ColourReader()
+    read_colours({"custom": "own"}, Then(reader, lambda logits: logits[:, :2]), input_size=32)
+    assert torch.equal(reader.batches[-1][0], transforms.ToTensor()(noise(0, (32, 32))))
+
+
 def test_a_reference_must_be_of_the_same_benchmark(own):
     evaluate(by_brightness(2), own, out="clean only", **UNNORMALISED)
     evaluate(by_brightness(2), own, out="reference", **SMALL)

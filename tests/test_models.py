@@ -61,6 +61,18 @@ def test_loading_is_strict(change, message):
         load_model("model.pt", arch=SMALL)
 
 
+def test_a_lenient_load_state_dict_of_the_networks_own_does_not_count():
+    Path("net.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def load_state_dict(self, state, strict): return super().load_state_dict(state, False)\n"
+        "build = lambda: Net(2, 3)"
+    )
+    torch.save({"other": torch.ones(3, 2)}, "model.pt")
+    with pytest.raises(BenchbenchError, match="2 keys missing"):
+        load_model("model.pt", arch="net.py:build")
+
+
 def test_weights_older_than_batchnorms_counter_load():
     network = seeded(5)
     torch.save(without(network.state_dict(), "num_batches_tracked"), "model.pt")

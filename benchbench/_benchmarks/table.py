@@ -8,6 +8,7 @@ from benchbench._benchmarks.geometry import (
     STANDARD_SIZE,
     Geometry,
     PreCropped,
+    ResizeAndCrop,
     photograph_geometry,
     video_geometry,
 )
@@ -30,6 +31,8 @@ DERIVED_NAMES = (CORRUPTIONS, FOURIER, LOW_PASS)
 
 _CIFAR = ("cifar10", "cifar100")
 _CIFAR_SIZE = 32
+# Sets of small images, such as SVHN and Tiny ImageNet, are scored whole.
+_MOST_UNCROPPED = 64
 _VAL_NAME = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 
 
@@ -130,6 +133,8 @@ class Benchmark:
     def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
         if stored := self.stored_size(condition):
             return PreCropped(model.input_size, model.interpolation, stored)
+        if self.clean == CUSTOM and preprocess == "standard" and model.input_size <= _MOST_UNCROPPED:
+            return ResizeAndCrop(model.input_size, model.interpolation, model.input_size)
         return video_geometry(model) if condition.corruption else photograph_geometry(model, preprocess)
 
     def setup(self, model: ModelInfo, preprocess: Preprocess) -> BenchmarkSetup:

@@ -1,6 +1,6 @@
 """Tying the benchmarks that are computed from a clean set to that set, its images and the model."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import closing
 from dataclasses import fields
 
@@ -59,7 +59,7 @@ class Sources:
         self._chosen: set[str] | None = None
         self.available: int | None = None if catalogue.streams else len(catalogue)
         if most is not None:
-            ids = sorted(item.image for item in self.items())
+            ids = sorted((item.image for item in self.items()) if catalogue.streams else catalogue.ids)
             self._chosen = {ids[position] for position in evenly(len(ids), most)}
             self.available = len(ids)
 
@@ -69,7 +69,7 @@ class Sources:
 
     def items(self) -> Iterator[Item]:
         catalogue, chosen = self._catalogue, self._chosen
-        is_chosen: Sequence[bool] = [chosen is None or image in chosen for image in catalogue.ids]
+        is_chosen = [chosen is None or image in chosen for image in catalogue.ids]
         yield from catalogue.items(np.flatnonzero(np.array(is_chosen, dtype=bool)[catalogue.image]))
         for stream in catalogue.streams:
             with closing(stream.items()) as items:

@@ -49,7 +49,7 @@ def _load(network: nn.Module, state: State, file: Path, arch: str) -> Reading:
 def _converts_it(network: nn.Module, state: State) -> bool:
     """A module may know an older layout of its own keys, as weight normalisation does."""
     with suppress(Exception):
-        network.load_state_dict(state, strict=True)
+        nn.Module.load_state_dict(network, state, strict=True)
         return True
     return False
 

@@ -29,7 +29,8 @@ def load_strictly(network: nn.Module, state: State, file: Path, arch: str) -> No
     # The keys are in today's layout, so no module may convert them from an older one.
     vars(complete).update(vars(own) if isinstance(own, OrderedDict) else {})
     try:
-        network.load_state_dict(complete, strict=True)
+        # Not the network's own method, which may be a lenient one.
+        nn.Module.load_state_dict(network, complete, strict=True)
     except RuntimeError as error:
         raise BenchbenchError(
             f"{file} does not load into {arch} ({describe(error)}). Check --arch."

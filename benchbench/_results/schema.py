@@ -119,7 +119,7 @@ class BenchmarkSetup(Record):
     variant: str | None = None
     """Which of ImageNetV2's test sets ran; absent when nothing named it."""
     generated: bool | None = None
-    """True for files that `data corrupt` made. They stand in for the released set, and do not compare with it."""
+    """True for files that `data corrupt` made. Their figures do not compare with the released set's."""
     perturbation: Perturbation | None = None
     assumptions: list[str] | None = None
     """What nothing stated about the data, and what was taken in its place."""

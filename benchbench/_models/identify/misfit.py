@@ -60,5 +60,6 @@ def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
     listed = "".join(f" {name}: {found}." for name, found in reversed(closest.items()))
     return BenchbenchError(
         f"{file} fits no architecture of timm or torchvision.{listed and f' The nearest are these.{listed}'} "
-        f"{_OWN_CODE} A timm name also takes arguments, as in --arch 'vit_tiny_patch16_224(patch_size=4)'."
+        f"{_OWN_CODE} A timm name also takes arguments, as in --arch 'vit_tiny_patch16_224(patch_size=4)'. "
+        "If the keys hold several networks, --entry PREFIX chooses one."
     )
