@@ -73,6 +73,15 @@ def test_a_lenient_load_state_dict_of_the_networks_own_does_not_count():
         load_model("model.pt", arch="net.py:build")
 
 
+@pytest.mark.parametrize("std", ["wide", [0.5], [1, 0, 1], [float("nan")] * 3])
+def test_a_recorded_std_that_is_no_std(std):
+    network = small()
+    network.pretrained_cfg = {"std": std}
+    with pytest.raises(BenchbenchError, match=r"recorded std.*Give --mean and --std"):
+        load_model(network)
+    assert load_model(network, std="1,1,1").info.std == (1, 1, 1)
+
+
 def test_weights_older_than_batchnorms_counter_load():
     network = seeded(5)
     torch.save(without(network.state_dict(), "num_batches_tracked"), "model.pt")

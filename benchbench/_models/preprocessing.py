@@ -1,6 +1,8 @@
 """Settling a model's mean, std, interpolation and size: the user's flags, then records, then assumptions."""
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -33,7 +35,6 @@ class Hints:
 
 def from_timm_config(config: Mapping[str, Any]) -> dict[str, Any]:
     values = {key: config.get(key) for key in ("mean", "std", "crop_pct", "crop_mode")}
-    values |= {key: tuple(map(float, three)) for key in ("mean", "std") if (three := values[key]) is not None}
     if config.get("interpolation") in get_args(Interpolation):
         values["interpolation"] = config["interpolation"]
     if shape := config.get("input_size"):
@@ -60,10 +61,21 @@ def describe_normalisation(values: Normalisation) -> str:
     return " and ".join(f"{key} {','.join(f'{value:g}' for value in three)}" for key, three in values.items())
 
 
+def _three_numbers(name: str, value: Any) -> tuple[float, ...]:
+    with suppress(TypeError, ValueError):
+        three = tuple(map(float, value))
+        if len(three) == 3 and all(map(math.isfinite, three)) and (name == "mean" or all(three)):
+            return three
+    raise BenchbenchError(
+        f"The model's recorded {name}, {str(value)[:60]}, is not three usable numbers. Give --mean and --std."
+    )
+
+
 def settle(hints: Hints) -> tuple[dict[str, Any], list[str]]:
     """The values to use, and a sentence for each that was assumed."""
     stated = hints.recorded
     values = {**_DEFAULTS, **hints.usual, **stated}
+    values |= {key: _three_numbers(key, values[key]) for key in ("mean", "std")}
 
     assumptions = []
     if unstated := [key for key in ("mean", "std") if key not in stated]:
