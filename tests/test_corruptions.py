@@ -136,6 +136,16 @@ def test_oblong_images_are_filtered_as_the_libraries_do():
         assert gap(run(distort, clean[:, :, :width], "pixelate", 3)[0], coarse) == 0
 
 
+def test_warps_keep_the_axes_of_an_oblong_image_apart():
+    y, x = np.indices((60, 200))
+    ramps = np.stack([x, 4 * y, x], axis=2).astype(np.uint8)[None]
+    # Zooming a ramp about the centre divides each value's distance from the middle by the factor.
+    shrink = np.mean([1, *(1 / np.linspace(1, 1.3, 11))])
+    middle = ramps.mean(axis=(1, 2))
+    assert gap(run(distort, ramps, "zoom_blur", 5), middle + (ramps - middle) * shrink) < 2
+    assert 0 < gap(run(distort, ramps, "elastic_transform", 3), ramps) < 6
+
+
 def test_colours_change_as_through_hsv():
     clean = scenes(9, count=1)
     hsv = [colorsys.rgb_to_hsv(*pixel) for pixel in clean.reshape(-1, 3) / 255]

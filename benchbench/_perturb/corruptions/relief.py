@@ -42,7 +42,7 @@ def _neighbours(
 def _box_sum(planes: Planes) -> Planes:
     padded = np.pad(planes, ((0, 0), (1, 1), (1, 1)), mode="reflect")
     rows = padded[:, :-2] + padded[:, 1:-1] + padded[:, 2:]
-    return rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:]
+    return np.asarray(rows[:, :, :-2] + rows[:, :, 1:-1] + rows[:, :, 2:])
 
 
 def _canny(planes: Planes) -> NDArray[np.bool_]:
