@@ -14,6 +14,7 @@ from benchbench import BenchbenchError, evaluate
 from benchbench._benchmarks.derived import PROTOCOLS
 from benchbench._perturb import corruptions
 from benchbench._perturb.seeds import seed_for
+from tests.containers import as_parquet, encoded
 from tests.networks import ColourReader, Then, seeded
 from tests.samples import (
     C_EXTRA,
@@ -69,6 +70,21 @@ def test_a_set_from_data_corrupt_scores_alike_and_says_what_it_is(cli):
     assert files["loss"].tolist() == pytest.approx(direct["loss"].tolist(), abs=1e-5)
     assert result.benchmarks["imagenet-c"].generated
     assert "## Generated stand-in for ImageNet-C" in Path("run/report.md").read_text()
+
+
+def test_corrupted_cifar_rows_pair_with_their_clean_ones(cli):
+    files = {f"{label}.png": encoded(showing(label, (32, 32))) for label in range(10)}
+    as_parquet("test.parquet", files, list(range(10)), keep_paths=False)
+    assert cli("data", "corrupt", "cifar10=test.parquet", "--out=made")[0] == 0
+    ten = Then(ColourReader(), lambda logits: logits[:, :10])
+    result = read_colours({"cifar10": "test.parquet", "cifar10-c": "made"}, ten, input_size=32)
+    assert result.benchmarks["cifar10-c"].clean.paired
+
+
+def test_one_condition_given_as_a_clean_set_is_pointed_out(caplog):
+    save(f"c/fog/3/{val_id(1, 1)}", showing(1))
+    read_colours({"imagenet": "c/fog/3"})
+    assert "resized and cropped again" in caplog.text
 
 
 @pytest.fixture

@@ -163,7 +163,8 @@ class Benchmark:
     def source_of(self, image: str) -> str:
         """The photograph behind an image id, whatever suffix or extension a copy gave its name."""
         if not self.shows_val_images:
-            return image
+            # A row of CIFAR has no file name until `data corrupt` writes it.
+            return image.removesuffix(".png") if self.is_cifar else image
         wnid, _, file_name = image.partition("/")
         number = _VAL_NAME.search(file_name)
         return f"{wnid}/{number[1] if number else PurePosixPath(file_name).stem}"

@@ -51,12 +51,12 @@ def corrupt_command(
         DataOptions,
         {"labels": labels, "classes": classes, "numbering": numbering, "skip_unreadable": skip_unreadable},
     )
-    run = fill(RunOptions, {"out": out, "device": device, "workers": workers, "quiet": quiet})
+    run = fill(RunOptions, {"out": out, "device": device, "workers": workers, "quiet": quiet, "seed": seed})
 
     from benchbench._engine.corrupt_set import corrupt_set
 
     with without_repeated_warnings():
-        written = corrupt_set(source, conditions, seed, data, run)
+        written = corrupt_set(source, conditions, run.seed, data, run)
     extent = f"{counted(written.images, 'image')} x {counted(len(conditions), 'condition')}"
     print(printable(f"{run.out}: {extent}, {counted(written.files, 'file')} written"))
     if (name := f"{written.benchmark.name}-c") in BENCHMARKS:

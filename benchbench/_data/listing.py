@@ -71,6 +71,15 @@ def _check_name(benchmark: Benchmark, location: Location) -> None:
         and not BENCHMARKS[other].shows_val_images
     ):
         log.warning("%s is being scored as %s, though its name says %s.", location, benchmark.name, other)
+    *_, corruption, severity = ("", "", *location.path.absolute().parts)
+    is_condition = severity.isdecimal() and corruption in BENCHMARKS["imagenet-c"].manifest.corruptions
+    if is_condition and not (benchmark.manifest.corruptions or benchmark.is_cifar):
+        log.warning(
+            "%s looks like one condition of a corruption set. As %s it is resized and cropped again, which "
+            "changes the corruption. Give its top folder as imagenet-c, or use --benchmarks corruptions.",
+            location,
+            benchmark.name,
+        )
     if location.path.is_file() or location.path.name.lower() == "train":
         choose(benchmark, [location.path.name], location)
 
