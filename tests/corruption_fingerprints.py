@@ -1,6 +1,6 @@
 """Three numbers that tell a corrupted image from a slightly different one, and the scenes they are of.
 
-perf/corruption_originals.py wrote the file beside this one by running the original functions on our draws.
+The file beside this one holds them for Hendrycks and Dietterich's original functions, given our draws.
 """
 
 from pathlib import Path
