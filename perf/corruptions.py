@@ -1,7 +1,7 @@
 """CPU time per 224 px image on one core, beside imagecorruptions-imaug.
 
-    pip install --target /tmp/peer imagecorruptions-imaug==1.1.5
-    python perf/corruptions.py VAL_FOLDER --peer /tmp/peer
+    pip install --target PEER imagecorruptions-imaug==1.1.5
+    python perf/corruptions.py VAL_FOLDER --peer PEER
 
 The two take turns on the same images, and each condition keeps its median round. The peer makes no JPEG
 save, so both are timed without it. Ours is timed with it as well, as a benchmark runs it.
