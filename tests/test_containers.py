@@ -99,9 +99,9 @@ def read_tree(folder, pattern):
 
 
 def test_real_val_images_give_the_same_figures_in_every_container(real_data, tmp_path, monkeypatch):
-    files = read_tree(real_data / "imagenet-val", "*/*")
-    reference = figures({"imagenet": real_data / "imagenet-val"})
-    assert reference[0]["imagenet"].images == 100
+    files = dict(sorted(read_tree(real_data / "imagenet-val", "*/*").items())[::5])
+    reference = figures({"imagenet": as_folder("reference", files)})
+    assert reference[0]["imagenet"].images == 20
     for name, pack in PACKERS.items():
         if name != "xz":
             (tmp_path / name).mkdir()

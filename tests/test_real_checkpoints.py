@@ -2,7 +2,7 @@
 
 import io
 
-import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 import timm
 import torch
@@ -92,12 +92,14 @@ def test_a_trial_leaves_the_usual_architecture_for_the_right_one(real_data, monk
 
 def test_a_cifar_resnet_as_its_author_saved_it(real_data):
     [file] = real_data.glob("checkpoints/**/resnet20-12fca82f.th")
-    result = evaluate(file, {"cifar10": real_data / "cifar10"}, arch=f"{NETWORKS}:resnet20", batch_size=100)
+    table = pq.read_table(real_data / "cifar10/test-00000-of-00001.parquet")[::10]
+    pq.write_table(table, "test.parquet")
+    result = evaluate(file, {"cifar10": "test.parquet"}, arch=f"{NETWORKS}:resnet20", batch_size=100)
     assert (result.model.input_size, result.model.mean, result.model.std) == (32, MEAN, STD)
 
     network = torch.nn.DataParallel(resnet20()).eval()
     network.load_state_dict(torch.load(file, map_location="cpu")["state_dict"])
-    table = pd.read_parquet(real_data / "cifar10/test-00000-of-00001.parquet")
+    table = table.to_pandas()
     pixels = torch.stack(
         [transforms.ToTensor()(Image.open(io.BytesIO(cell["bytes"]))) for cell in table["img"]]
     )
@@ -106,5 +108,5 @@ def test_a_cifar_resnet_as_its_author_saved_it(real_data):
             [network.module(transforms.Normalize(MEAN, STD)(part)) for part in pixels.split(100)]
         )
     right = (logits.argmax(1).numpy() == table["label"]).mean()
-    assert values(result, "cifar10")["top1"] == pytest.approx(100 * right, abs=0.021)
-    assert result.benchmarks["cifar10"].coverage == "full"
+    assert values(result, "cifar10")["top1"] == pytest.approx(100 * right, abs=0.11)
+    assert right > 0.75

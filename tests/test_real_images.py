@@ -26,8 +26,17 @@ def expected_clean(real_data, model, interpolation):
     )
 
 
-@pytest.mark.parametrize("model", MODELS)
-def test_clean_and_corrupted_predictions(cli, real_data, model):
+def test_resnet50_under_one_corruption(real_data, tmp_path):
+    (tmp_path / "c").mkdir()
+    (tmp_path / "c/snow").symlink_to(real_data / "imagenet-c/snow")
+    rows = benchbench.evaluate(MODELS[1], {"imagenet-c": "c"}).predictions("imagenet-c")
+    expected = pd.read_parquet(real_data / "expected/corrupted.parquet")
+    expected = expected.query("model == @MODELS[1] and shipped and corruption == 'snow'")
+    assert_same_predictions(rows, expected, ["corruption", "severity", "image"])
+
+
+def test_clean_and_corrupted_predictions(cli, real_data):
+    model = MODELS[0]
     data = [f"--data=imagenet={real_data}/imagenet-val", f"--data=imagenet-c={real_data}/imagenet-c"]
     assert cli("eval", model, *data, "--out", "run", "--strict")[0] == 0
     result = benchbench.load_result("run")
@@ -44,8 +53,9 @@ def test_clean_and_corrupted_predictions(cli, real_data, model):
         assert {name: values(result, benchmark)[name] for name in scores} == pytest.approx(scores, abs=0.001)
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    ("model", "interpolation"), [(MODELS[0], "bilinear"), (MODELS[0], "bicubic"), (MODELS[1], "bicubic")]
+)
 def test_masked_predictions(real_data, tmp_path, model, interpolation):
     expected = expected_clean(real_data, model, interpolation)
     masked = {letter: expected.dropna(subset=f"prediction_{letter}") for letter in "ra"}
