@@ -1,6 +1,7 @@
 """A benchmark's images, as far as they can be known before the run."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -66,6 +67,14 @@ class Catalogue:
                 yield Item(
                     conditions[code], self.ids[image], labels[image], read, partial(container.locate, key)
                 )
+
+    def all_items(self, only: Collection[str] | None = None) -> Generator[Item, None, None]:
+        """The listed images, then the streamed ones. `only` keeps those with these ids."""
+        is_kept = np.array([only is None or image in only for image in self.ids], dtype=bool)
+        yield from self.items(np.flatnonzero(is_kept[self.image]))
+        for stream in self.streams:
+            with closing(stream.items()) as items:
+                yield from (item for item in items if only is None or item.image in only)
 
     def stamp(self, entry: int) -> int | None:
         return self.containers[int(self.container[entry])].stamp(int(self.key[entry]))

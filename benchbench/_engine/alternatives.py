@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._benchmarks.table import Benchmark
 from benchbench._models.built import Built
 from benchbench._models.preprocessing import (
@@ -24,7 +25,6 @@ _CIFAR: tuple[Normalisation, ...] = (
     {"mean": (0.5071, 0.4865, 0.4409), "std": (0.2673, 0.2564, 0.2762)},
 )
 _SMALL_SIZE = 32
-_LARGE_SIZE = 224
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ def plausible_sizes(built: Built, benchmarks: Sequence[Benchmark], options: Mode
     is_open = built.takes_any_size and "input_size" not in with_flags(built.hints, options).recorded
     if not is_open or all(benchmark.is_imagenet for benchmark in benchmarks):
         return [size]
-    large = _LARGE_SIZE if size == _SMALL_SIZE else size
+    large = STANDARD_SIZE if size == _SMALL_SIZE else size
     return (
         [_SMALL_SIZE, large] if all(benchmark.is_cifar for benchmark in benchmarks) else [large, _SMALL_SIZE]
     )
@@ -74,10 +74,10 @@ def alternatives(
         for values in (IMAGENET, HALVES, UNCHANGED, *built.hints.other_normalisations, *cifar):
             if any(tuple(now[name]) != three for name, three in values.items()):
                 yield Alternative.of(with_usual(built, values), options, describe_normalisation(values))
+    kept = {name: now[name] for name in ("mean", "std")}
+    if now["input_size"] == _SMALL_SIZE:
+        kept["input_size"] = _SMALL_SIZE
     for arch, build in built.twins.items():
-        kept = {name: now[name] for name in ("mean", "std")}
-        if now["input_size"] == _SMALL_SIZE:
-            kept["input_size"] = _SMALL_SIZE
         yield Alternative(arch, f"the architecture {arch}", _twin(build, kept))
 
 

@@ -1,15 +1,12 @@
 """The clean set behind a bare path: which one it is, and how it is framed for corruption."""
 
-from collections.abc import Generator
 from contextlib import closing, suppress
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
-
 from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop
 from benchbench._benchmarks.table import BENCHMARKS, CLEAN, CUSTOM, Benchmark, find_benchmark, val_number
-from benchbench._data.catalogue import Catalogue, Item
+from benchbench._data.catalogue import Catalogue
 from benchbench._data.choice import set_named
 from benchbench._data.devkit import read_labels
 from benchbench._data.discover import Location, locate_data
@@ -82,12 +79,6 @@ def _shows_imagenet(location: Location, options: DataOptions) -> bool:
     return 2 * len(wnids) >= len(classes) > 0 or any(val_number(name) for _, _, name, _ in members)
 
 
-def all_items(catalogue: Catalogue) -> Generator[Item, None, None]:
-    yield from catalogue.items(np.arange(len(catalogue)))
-    for stream in catalogue.streams:
-        yield from stream.items()
-
-
 def framing(catalogue: Catalogue) -> Geometry:
     """CIFAR's images, and own ones of that size, stay whole. The rest get the original's crop."""
     if catalogue.benchmark.is_cifar or (catalogue.benchmark.name == CUSTOM and _is_cifar_sized(catalogue)):
@@ -97,7 +88,7 @@ def framing(catalogue: Catalogue) -> Geometry:
 
 def _is_cifar_sized(catalogue: Catalogue) -> bool:
     sizes = set()
-    with closing(all_items(catalogue)) as items:
+    with closing(catalogue.all_items()) as items:
         for item in islice(items, _IMAGES_TO_JUDGE_BY):
             with suppress(OSError, UnreadableImage):  # The main pass reports it.
                 sizes.add(decode(item.read()[0]).size)

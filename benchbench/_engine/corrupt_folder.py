@@ -2,15 +2,13 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-
-import filelock
 
 from benchbench._data.discover import Location
 from benchbench._data.entries import is_clutter, is_image, read_entries
 from benchbench._errors import BenchbenchError
-from benchbench._results.files import explaining_write_errors, write_text
+from benchbench._results.files import explaining_write_errors, locked_folder, write_text
 from benchbench._results.made_set import MADE_SET_FILE, MadeSet, read_made_set
 
 _SOURCES_FILE = ".sources.jsonl"
@@ -44,13 +42,7 @@ class CorruptFolder:
     @contextmanager
     def claimed(self, settings: MadeSet) -> Iterator[None]:
         self._check(settings)
-        with ExitStack() as held:
-            with explaining_write_errors(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                try:
-                    held.enter_context(filelock.FileLock(self.path / ".lock", timeout=0))
-                except filelock.Timeout:
-                    raise BenchbenchError(f"Another process is writing to {self.path}. Let it end.") from None
+        with locked_folder(self.path, "Let it end."):
             if not self._check(settings):
                 write_text(self.path / _SOURCES_FILE, "")
                 write_text(self.path / MADE_SET_FILE, settings.model_dump_json(indent=2) + "\n")

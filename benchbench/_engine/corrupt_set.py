@@ -14,7 +14,7 @@ from benchbench._benchmarks.table import Benchmark, Condition
 from benchbench._data.catalogue import Catalogue, Item
 from benchbench._data.container import checksum
 from benchbench._data.pixels import refusing_truncated_images
-from benchbench._engine.clean_set import all_items, framing, list_clean_set
+from benchbench._engine.clean_set import framing, list_clean_set
 from benchbench._engine.corrupt_folder import CorruptFolder, check_apart, file_name
 from benchbench._engine.device import choose_device, usable_cores
 from benchbench._engine.loader import Batch, batches
@@ -82,7 +82,7 @@ class _Job:
         files = skipped = 0
         with folder.claimed(settings):
             total = None if catalogue.streams else sum(sum(self._missing(name)) for name in names)
-            items = self._unfinished(all_items(catalogue))
+            items = self._unfinished(catalogue.all_items())
             with (
                 progress("corrupt", total, 0, quiet=run.quiet or total == 0) as advance,
                 _pool(workers) as pool,

@@ -1,10 +1,7 @@
 """Tying the benchmarks that are computed from a clean set to that set, its images and the model."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
 from dataclasses import fields
-
-import numpy as np
 
 from benchbench._benchmarks.derived import Derived
 from benchbench._benchmarks.reference import read_reference
@@ -68,9 +65,4 @@ class Sources:
         return self.available if self._chosen is None else len(self._chosen)
 
     def items(self) -> Iterator[Item]:
-        catalogue, chosen = self._catalogue, self._chosen
-        is_chosen = [chosen is None or image in chosen for image in catalogue.ids]
-        yield from catalogue.items(np.flatnonzero(np.array(is_chosen, dtype=bool)[catalogue.image]))
-        for stream in catalogue.streams:
-            with closing(stream.items()) as items:
-                yield from (item for item in items if chosen is None or item.image in chosen)
+        return self._catalogue.all_items(self._chosen)

@@ -69,7 +69,8 @@ def _head(
         if head := _by_description(benchmark, model, names):
             return head
         if by_flag:
-            absent = [name for name in benchmark.shown_classes if name not in set(names)]
+            named = set(names)
+            absent = [name for name in benchmark.shown_classes if name not in named]
             raise _Unfit(
                 f"--head-classes lacks {len(absent):,} of the classes of {benchmark.name} "
                 f"({some_of(absent, 3)}). Write the names as the data has them, or choose other --benchmarks."

@@ -54,7 +54,7 @@ def from_file(file: Path, options: ModelOptions, *, alone: bool = False) -> Buil
         refuse_choices(options, f"{file} is a {kind} file, which")
         if kind == Kind.ONNX:
             return onnx_models.from_file(file, options)
-        return _with_origin(programs.from_archive(file, kind, options), kind, [file])
+        return programs.from_archive(file, kind, options)
     if kind == Kind.JSON and "weight_map" not in read_json(file):
         if file.name in (_CONFIG, clip_models.CONFIG):
             return from_folder(file.parent, options)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._errors import BenchbenchError
 from benchbench._models.built import Built, Graph, Origin
 from benchbench._models.checkpoint.read import Kind, explaining_damage, file_digest
@@ -22,7 +23,6 @@ _INPUT_TYPES = {
     "tensor(double)": torch.float64,
 }
 _ERRORS_ONLY = 4
-_USUAL_SIZE = 224
 
 
 class _Session(nn.Module):
@@ -77,7 +77,7 @@ def from_file(file: Path, options: ModelOptions) -> Built:
     if network.size and options.input_size not in (None, network.size):
         raise BenchbenchError(f"{file} takes only {network.size} px input. Leave --input-size out.")
     parameters = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
-    macs = _macs(onnx, model, network, network.size or options.input_size or _USUAL_SIZE)
+    macs = _macs(onnx, model, network, network.size or options.input_size or STANDARD_SIZE)
     return Built(
         network,
         "ONNX",

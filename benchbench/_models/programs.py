@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from benchbench._errors import BenchbenchError, describe
 from benchbench._models import user_code
-from benchbench._models.built import Built
+from benchbench._models.built import Built, Origin
 from benchbench._models.checkpoint.entries import Entry
 from benchbench._models.checkpoint.metadata import Recorded
 from benchbench._models.checkpoint.read import Kind, check_records, file_digest, kind_of
@@ -39,9 +39,16 @@ def from_archive(file: Path, kind: Kind, options: ModelOptions) -> Built:
             size = network.size
     built = user_code.from_module(network)
     hints = replace(built.hints, recorded={"input_size": size} if isinstance(size, int) else {})
+    digest = file_digest([file])
     # Constants of the graph may be weights, so the whole file is the code.
     return replace(
-        built, arch=arch, name=file.stem, hints=hints, identified_by="file", code_sha256=file_digest([file])
+        built,
+        arch=arch,
+        name=file.stem,
+        hints=hints,
+        identified_by="file",
+        code_sha256=digest,
+        origin=Origin(digest, str(kind)),
     )
 
 

@@ -13,8 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from benchbench._report.series import Row
-
-FORMATS = ("png", "svg")
+from benchbench._results.files import PICTURE_KINDS
 
 # A model's name is the user's text, never maths. The salt keeps the SVG's ids the same on every run.
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "benchbench", "font.size": 9}
@@ -34,7 +33,7 @@ def render(draw: Callable[[Figure], None], titles: Sequence[str]) -> dict[str, b
         width = int(figure.get_figwidth() * _CHARACTERS_PER_INCH)
         lines = [line for title in titles for line in textwrap.wrap(title, width, max_lines=2)]
         figure.suptitle("\n".join(lines), fontsize=10)
-        for kind in FORMATS:
+        for kind in PICTURE_KINDS:
             stream = io.BytesIO()
             figure.savefig(
                 stream,

@@ -8,13 +8,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import filelock
+
 from benchbench._errors import BenchbenchError, describe
 
 RESULT_FILE = "result.json"
 REPORT_FILE = "report.md"
 PREDICTIONS_FOLDER = "predictions"
 PLOTS_FOLDER = "plots"
-PLOT_KINDS = ("csv", "png", "svg")
+PICTURE_KINDS = ("png", "svg")
+PLOT_KINDS = ("csv", *PICTURE_KINDS)
 CACHE_FOLDER = ".benchbench-cache"
 
 
@@ -58,6 +61,22 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
             with suppress(OSError):
                 draft.unlink()
             raise
+
+
+@contextmanager
+def locked_folder(path: Path, way_out: str) -> Iterator[None]:
+    """Makes the folder. The operating system drops the lock when its holder dies, so it is never stale."""
+    lock = filelock.FileLock(path / ".lock", timeout=0)
+    with explaining_write_errors(path):
+        path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except filelock.Timeout:
+            raise BenchbenchError(f"Another process is writing to {path}. {way_out}") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:

@@ -1,11 +1,9 @@
 """A run folder: whose it is, and who may write to it."""
 
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-import filelock
 from pydantic import ValidationError
 
 from benchbench._errors import BenchbenchError
@@ -16,6 +14,7 @@ from benchbench._results.files import (
     REPORT_FILE,
     RESULT_FILE,
     explaining_write_errors,
+    locked_folder,
     plot_path,
     predictions_path,
     read_versioned_json,
@@ -33,23 +32,8 @@ class RunFolder:
         self.path = path
         self.record = record
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """The operating system drops the lock when its holder dies, so it is never stale."""
-        lock = filelock.FileLock(self.path / ".lock", timeout=0)
-        with explaining_write_errors(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            try:
-                lock.acquire()
-            except filelock.Timeout:
-                raise BenchbenchError(
-                    f"Another process is writing to {self.path}. "
-                    "Wait for it to finish, or choose another folder with --out."
-                ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        return locked_folder(self.path, "Wait for it to finish, or choose another folder with --out.")
 
     def check_owner(self, *, overwrite: bool) -> RunRecord | None:
         """The record of this model's earlier run here, if any. Refuses what may not be replaced."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
+from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._models.checkpoint.metadata import Recorded
 from benchbench._models.checkpoint.readings import Reading
 from benchbench._models.identify.architecture import CAFFE_STYLE, TORCHVISION, Architecture, shapes_of
@@ -12,7 +13,6 @@ from benchbench._models.identify.fit import Fit, fit
 from benchbench._models.identify.index import indexed, measured, signature_of, unindexed
 from benchbench._models.identify.signature import Hashed, Signature
 
-_STANDARD_SIZE = 224
 _LARGEST_PATCH = 32
 _NEAREST_TO_BUILD = 8
 # What networks written by hand mostly resemble. Sketches are too coarse to tell among distant ones.
@@ -124,7 +124,7 @@ def _how_usual(found: Fit) -> tuple[int, bool, bool, bool, bool, int, str]:
         found.reading.layout is None,
         architecture.library != "timm",
         not architecture.has_released_weights,
-        architecture.default_size != _STANDARD_SIZE,
+        architecture.default_size != STANDARD_SIZE,
         len(architecture.name),
         architecture.name,
     )
