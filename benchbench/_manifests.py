@@ -40,6 +40,10 @@ class Normaliser(_Fact):
     clean_error: float | None = None
 
 
+class SubsetNormaliser(Normaliser):
+    errors: dict[str, float]
+
+
 class Manifest(_Fact):
     format: Literal[1]
     title: str
@@ -56,6 +60,17 @@ class Manifest(_Fact):
     strength_folders: bool = False
     corruptions: dict[str, Corruption] = {}
     normaliser: Normaliser | None = None
+    subsets: dict[str, SubsetNormaliser] = {}
+
+    def on_subset(self, name: str) -> "Manifest":
+        """With the normaliser that the subset's published figures use, where that is another."""
+        if (normaliser := self.subsets.get(name)) is None:
+            return self
+        corruptions = {
+            key: self.corruptions[key].model_copy(update={"normaliser_error": error})
+            for key, error in normaliser.errors.items()
+        }
+        return self.model_copy(update={"normaliser": normaliser, "corruptions": corruptions})
 
     @property
     def scored_corruptions(self) -> list[str]:

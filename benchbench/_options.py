@@ -125,6 +125,9 @@ class ModelOptions:
     name: Annotated[str | None, Field(min_length=1)] = None
     """What to call the model in results. Default: its timm or file name."""
 
+    trained_on: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas), _as_typed("A,B")] = None
+    """Noise and augmentations in its training, such as speckle,augmix, or none. For the leaderboard."""
+
     strict: bool = False
     """Refuse to run on any assumption about the model or the data."""
 

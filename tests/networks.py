@@ -28,9 +28,13 @@ class ColourReader(nn.Module):
         return logits
 
     @property
+    def scored(self):
+        """The batches after the three that precede a run: two check the model and one counts its cost."""
+        return self.batches[3:]
+
+    @property
     def images_seen(self):
-        """Without the two passes of the check that precedes a run."""
-        return sum(map(len, self.batches[2:]))
+        return sum(map(len, self.scored))
 
 
 def small(classes=1000):

@@ -67,7 +67,7 @@ def noise_seen(**options):
     model = ColourReader()
     options = {"benchmarks": "fourier", "fourier_grid": 3, "out": None, **options}
     result = read_colours(grey_images(8), model, **options)
-    return torch.cat(model.batches[2:]) - 128 / 255, result
+    return torch.cat(model.scored) - 128 / 255, result
 
 
 def test_the_noise_has_yins_strength_and_a_sign_per_image_and_channel():
@@ -156,7 +156,7 @@ def test_radius_0_leaves_the_channel_means_and_a_large_one_the_input():
     save(f"val/{val_id(0, 1)}", noise(0, (256, 256)))
     model = ColourReader()
     read_colours({"imagenet": "val"}, model, benchmarks="imagenet,low-pass", low_pass_radii="1e9,0")
-    clean, flat, whole = model.batches[2:]
+    clean, flat, whole = model.scored
     torch.testing.assert_close(flat, clean.mean((2, 3), keepdim=True).expand_as(clean))
     torch.testing.assert_close(whole, clean)
 

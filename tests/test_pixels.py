@@ -30,7 +30,7 @@ def reaching_model(data, config=None, **options):
     spy = ColourReader()
     spy.pretrained_cfg = config
     benchbench.evaluate(spy, data, **options)
-    return torch.cat(spy.batches[2:])
+    return torch.cat(spy.scored)
 
 
 def through_torchvision(files, *geometry):

@@ -17,12 +17,12 @@ from benchbench._text import counted
 _NOISE_GROUP = "noise"
 
 
-def _normaliser_errors(benchmark: Benchmark) -> Floats:
+def normaliser_errors(benchmark: Benchmark) -> Floats:
     facts = benchmark.manifest.corruptions
     return np.array([facts[str(item.corruption)].normaliser_error for item in benchmark.conditions])
 
 
-def _conditions_of(benchmark: Benchmark, corruptions: Collection[str]) -> Flags:
+def conditions_of(benchmark: Benchmark, corruptions: Collection[str]) -> Flags:
     return np.array([condition.corruption in corruptions for condition in benchmark.conditions])
 
 
@@ -34,14 +34,23 @@ def _groups(benchmark: Benchmark) -> dict[str, list[str]]:
     return groups
 
 
+def corruptions_named(benchmark: Benchmark, name: str) -> list[str]:
+    """The members of a group, or one corruption."""
+    return _groups(benchmark).get(name, [name])
+
+
+def outside_noise(benchmark: Benchmark) -> Flags:
+    return ~conditions_of(benchmark, corruptions_named(benchmark, _NOISE_GROUP))
+
+
 def _breakdown(outcomes: Outcomes, corruptions: list[str], group: str | None = None) -> Breakdown | None:
     """None when a severity is missing: an average over the others would look right and be wrong."""
-    chosen = _conditions_of(outcomes.benchmark, corruptions)
+    chosen = conditions_of(outcomes.benchmark, corruptions)
     if not outcomes.errors.images[chosen].all():
         return None
     ce = None
     if outcomes.benchmark.manifest.normaliser:
-        ce = in_percent(corruption_error(outcomes.errors, chosen, _normaliser_errors(outcomes.benchmark)))
+        ce = in_percent(corruption_error(outcomes.errors, chosen, normaliser_errors(outcomes.benchmark)))
     return Breakdown(error=in_percent(mean_rate(outcomes.errors, chosen).estimate), ce=ce, group=group)
 
 
@@ -60,20 +69,23 @@ def add_corruption_scores(scores: Scores, outcomes: Outcomes, clean: Outcomes | 
     normaliser = benchmark.manifest.normaliser
     scores.metrics["mean_error"] = mean_rate(errors, required).estimate
     if normaliser:
-        scores.metrics["mce"] = corruption_error(errors, required, _normaliser_errors(benchmark))
-        if noise := _groups(benchmark).get(_NOISE_GROUP):
-            others = required & ~_conditions_of(benchmark, noise)
+        scores.metrics["mce"] = corruption_error(errors, required, normaliser_errors(benchmark))
+        if _NOISE_GROUP in _groups(benchmark):
+            others = required & outside_noise(benchmark)
             scores.metrics["mce_without_noise"] = corruption_error(
-                errors, others, _normaliser_errors(benchmark)
+                errors, others, normaliser_errors(benchmark)
             )
     if clean is None:
         return
 
-    errors, clean_error = _pair_with_clean(scores, outcomes, clean)
+    errors, paired = pair_with_clean(scores, outcomes, clean)
+    clean_error = (paired or clean.errors).weighted_sum(np.ones(1))
+    if paired is None:
+        clean_error = Mean(clean_error.estimate, np.zeros(len(outcomes.source_names)))
     if normaliser and normaliser.clean_error is not None:
-        if (_normaliser_errors(benchmark)[required] > normaliser.clean_error).all():
+        if (normaliser_errors(benchmark)[required] > normaliser.clean_error).all():
             scores.metrics["relative_mce"] = relative_corruption_error(
-                errors, required, _normaliser_errors(benchmark), clean_error, normaliser.clean_error
+                errors, required, normaliser_errors(benchmark), clean_error, normaliser.clean_error
             )
         else:
             scores.warnings.append("No relative mCE: some corruption does not raise the reference's error.")
@@ -98,8 +110,10 @@ def _contradictions(outcomes: Outcomes, clean: Outcomes) -> list[str]:
     return [name for name, ours in _class_by_name(outcomes).items() if theirs.get(name, ours) != ours]
 
 
-def _pair_with_clean(scores: Scores, outcomes: Outcomes, clean: Outcomes) -> tuple[ConditionMeans, Mean]:
-    """Corrupted and clean errors over the source images that both sides have."""
+def pair_with_clean(
+    scores: Scores, outcomes: Outcomes, clean: Outcomes
+) -> tuple[ConditionMeans, ConditionMeans | None]:
+    """Corrupted and clean errors over the source images that both sides have. No clean ones if too few."""
     sources = len(outcomes.source_names)
     in_use = np.bincount(outcomes.source[outcomes.required[outcomes.condition]], minlength=sources) > 0
     position = pd.Index(outcomes.source_names).get_indexer(pd.Index(clean.source_names))[clean.source]
@@ -121,7 +135,7 @@ def _pair_with_clean(scores: Scores, outcomes: Outcomes, clean: Outcomes) -> tup
             "Its image names do not match the clean set's, so retention and relative mCE use all "
             "clean images, which may be other photographs."
         )
-        return outcomes.errors, Mean(clean.errors.weighted_sum(np.ones(1)).estimate, np.zeros(sources))
+        return outcomes.errors, None
 
     scores.clean = CleanReference(images=int(shared.sum()), paired=True)
     if shared.sum() < in_use.sum():
@@ -132,4 +146,4 @@ def _pair_with_clean(scores: Scores, outcomes: Outcomes, clean: Outcomes) -> tup
     clean_errors = ConditionMeans(
         ~clean.correct[matched], clean.condition[matched], position[matched], (1, sources)
     )
-    return errors, clean_errors.weighted_sum(np.ones(1))
+    return errors, clean_errors

@@ -33,6 +33,7 @@ class Derived(Benchmark):
             shows_val_images=source.shows_val_images,
             clean=source.name,
             own_classes=source.own_classes,
+            subset=source.subset,
             settings=settings or Perturbation(source=source.name),
         )
 
@@ -109,6 +110,13 @@ class Derived(Benchmark):
             "perturbation": self.settings,
         }
         return super().setup(model, preprocess).model_copy(update=own)
+
+
+def recorded_benchmark(name: str, setup: BenchmarkSetup) -> Benchmark:
+    """As it ran, from a run folder alone."""
+    if name not in BENCHMARKS and name not in PROTOCOLS:
+        raise BenchbenchError(f"This release has no benchmark {name}. Upgrade benchbench.")
+    return BENCHMARKS[name].as_recorded(setup) if name in BENCHMARKS else Derived.recorded(name, setup)
 
 
 def _frequencies(size: int, grid: int | str | None, window: int | None) -> list[int]:

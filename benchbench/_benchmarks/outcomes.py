@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import pandas as pd
@@ -48,6 +49,15 @@ class Outcomes:
         source_of_image = np.zeros(len(names), dtype=np.int32)
         source_of_image[present] = codes
         return cls(benchmark, rows, condition_codes(benchmark, rows), source_of_image[image], list(sources))
+
+    def only(self, rows: Codes) -> "Outcomes":
+        """These rows, in this order."""
+        if len(rows) == len(self.source) and (np.diff(rows) == 1).all():
+            return self
+        is_kept = np.bincount(self.source[rows], minlength=len(self.source_names)) > 0
+        source = (np.cumsum(is_kept, dtype=np.int32) - 1)[self.source[rows]]
+        names = list(compress(self.source_names, is_kept))
+        return Outcomes(self.benchmark, self.rows.take(rows), self.condition[rows], source, names)
 
     @cached_property
     def rank(self) -> Codes:

@@ -1,11 +1,12 @@
 """A run folder's result, worked out from nothing but its finished rows."""
 
-from benchbench._benchmarks.derived import Derived
+from benchbench._benchmarks.derived import recorded_benchmark
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scoring import score
 from benchbench._benchmarks.table import BENCHMARKS, DERIVED_NAMES, Benchmark
 from benchbench._errors import BenchbenchError
 from benchbench._results.folder import RunFolder
+from benchbench._results.rows import data_checksum
 from benchbench._results.schema import RESULT_FORMAT, BenchmarkResult, Result
 
 _NAMES = (*BENCHMARKS, *DERIVED_NAMES)
@@ -45,10 +46,12 @@ class Scorebook:
         if (file := self._folder.finished(name)) is None:
             return None
         setup = file.header.setup
-        benchmark = (
-            BENCHMARKS[name].as_recorded(setup) if name in BENCHMARKS else Derived.recorded(name, setup)
-        )
+        benchmark = recorded_benchmark(name, setup)
         outcomes = Outcomes.of(benchmark, file.table)
         if benchmark.is_clean:
             self._clean[benchmark.name] = outcomes
-        return score(outcomes, setup, self._clean.get(benchmark.clean))
+        scored = score(outcomes, setup, self._clean.get(benchmark.clean))
+        if (is_scored := outcomes.required[outcomes.condition]).all():
+            return scored
+        headline_rows = file.table.select(["checksum", "label"]).filter(is_scored)
+        return scored.model_copy(update={"headline_checksum": data_checksum(headline_rows)})

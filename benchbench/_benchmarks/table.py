@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import PurePosixPath
 
 from benchbench._benchmarks.geometry import (
@@ -16,7 +17,7 @@ from benchbench._errors import BenchbenchError
 from benchbench._manifests import Manifest, imagenet_indices, read_manifest
 from benchbench._options import Preprocess
 from benchbench._results.model_info import ModelInfo
-from benchbench._results.schema import BenchmarkSetup
+from benchbench._results.schema import BenchmarkSetup, Subset
 from benchbench._text import loosely, suggestion
 
 CLEAN = "imagenet"
@@ -72,6 +73,7 @@ class Benchmark:
     variant: str | None = None
     generated: bool = False
     """Its files come from `data corrupt`, not from the set's authors."""
+    subset: Subset | None = None
 
     @property
     def is_clean(self) -> bool:
@@ -85,9 +87,10 @@ class Benchmark:
     def is_cifar(self) -> bool:
         return self.clean in _CIFAR
 
-    @property
+    @cached_property
     def manifest(self) -> Manifest:
-        return read_manifest(self.name)
+        manifest = read_manifest(self.name)
+        return manifest.on_subset(self.subset.name) if self.subset else manifest
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -149,6 +152,7 @@ class Benchmark:
             generated=self.generated or None,
             classes=list(self.own_classes) or None,
             variant=self.variant,
+            subset=self.subset,
         )
 
     def as_recorded(self, setup: BenchmarkSetup) -> "Benchmark":
@@ -157,6 +161,7 @@ class Benchmark:
             self,
             own_classes=tuple(setup.classes or ()),
             variant=setup.variant,
+            subset=setup.subset,
             generated=bool(setup.generated),
         )
 

@@ -1,7 +1,6 @@
 """Looking at a model as a run would, without running a benchmark."""
 
 from benchbench._data.pixels import refusing_truncated_images
-from benchbench._engine.cost import count_macs
 from benchbench._engine.device import choose_device
 from benchbench._engine.plan import Data
 from benchbench._engine.prepare import prepare
@@ -15,10 +14,8 @@ def inspect_model(model: Model, data: Data, options: Options) -> Inspection:
     built = build_model(model, options.model)
     with refusing_truncated_images():
         prepared = prepare(built, data, choose_device(options.run.device), options)
-    macs = built.graph.macs if built.graph else count_macs(prepared.probe.runner)
     return Inspection(
         name=prepared.name,
         outputs=None if isinstance(built.network, ZeroShot) else prepared.probe.width,
-        gmacs=macs and macs / 1e9,
         **prepared.info.model_dump(),
     )

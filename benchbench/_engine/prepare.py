@@ -6,6 +6,7 @@ import torch
 
 from benchbench._benchmarks.table import Benchmark
 from benchbench._engine.alternatives import plausible_sizes, with_usual
+from benchbench._engine.cost import count_macs
 from benchbench._engine.derive import check_one_source, for_model
 from benchbench._engine.heads import Head, heads_for
 from benchbench._engine.plan import Data, check_data, data_assumptions
@@ -66,7 +67,9 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
     if data:
         probed = _after_trials(probed, heads, data, options)
     info = probed.classifier.info
-    info = info.model_copy(update={"assumptions": info.assumptions + of_heads + probed.probe.assumptions})
+    macs = built.graph.macs if built.graph else count_macs(probed.probe.runner)
+    assumed = info.assumptions + of_heads + probed.probe.assumptions
+    info = info.model_copy(update={"assumptions": assumed, "gmacs": macs and macs / 1e9})
     runners = {
         for_model(benchmark, info, options): probed.runner(benchmark, head)
         for benchmark, head in heads.items()

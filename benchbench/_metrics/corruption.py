@@ -15,16 +15,24 @@ def mean_rate(means: ConditionMeans, chosen: Flags) -> Mean:
     return means.weighted_sum(chosen / chosen.sum())
 
 
+def corruption_weights(chosen: Flags, normaliser: Floats) -> Floats:
+    return np.asarray(chosen / chosen.sum() / normaliser)
+
+
+def relative_weights(chosen: Flags, normaliser: Floats, normaliser_clean: float) -> Floats:
+    return corruption_weights(chosen, np.where(chosen, normaliser - normaliser_clean, 1))
+
+
 def corruption_error(errors: ConditionMeans, chosen: Flags, normaliser: Floats) -> Estimate:
     """CE of one corruption, or the mean CE of several."""
-    return errors.weighted_sum(chosen / chosen.sum() / normaliser).estimate
+    return errors.weighted_sum(corruption_weights(chosen, normaliser)).estimate
 
 
 def relative_corruption_error(
     errors: ConditionMeans, chosen: Flags, normaliser: Floats, clean_error: Mean, normaliser_clean: float
 ) -> Estimate:
     """The clean error comes off every severity, not once off their sum."""
-    weights = chosen / chosen.sum() / np.where(chosen, normaliser - normaliser_clean, 1)
+    weights = relative_weights(chosen, normaliser, normaliser_clean)
     corrupted = errors.weighted_sum(weights)
     clean = clean_error.estimate.scaled(float(weights.sum()))
     return difference(corrupted.estimate, clean, corrupted.correlation(clean_error))

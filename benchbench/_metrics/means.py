@@ -30,16 +30,23 @@ class ConditionMeans:
     """
 
     def __init__(self, outcome: Flags, condition: Codes, source: Codes, shape: tuple[int, int]) -> None:
-        self._seen = np.zeros(shape, dtype=bool)
-        self._seen[condition, source] = True
-        self._influence = np.zeros(shape)
-        self._influence[condition, source] = outcome
-        self.images: Codes = self._seen.sum(axis=1)
-        self.hits: Codes = self._influence.sum(axis=1).astype(np.int64)
+        from scipy.sparse import csr_array
+
+        self.images: Codes = np.bincount(condition, minlength=shape[0])
+        self.hits: Codes = np.bincount(condition[outcome], minlength=shape[0])
         self._rates = self.hits / np.maximum(self.images, 1)
-        self._influence -= self._rates[:, None]
-        self._influence *= self._seen
-        self._influence /= np.sqrt(np.maximum(self.images * (self.images - 1), 1))[:, None]
+        # One image shows no spread about its own condition's rate, so it is held against all rows.
+        centres = np.where(self.images == 1, self.hits.sum() / max(len(outcome), 1), self._rates)
+        pull: Floats = outcome - centres[condition]
+        pull /= np.sqrt(np.maximum(self.images * (self.images - 1), 1))[condition]
+        # Sparse, because a sample shows each image under few of the conditions.
+        self._influence = csr_array((pull, (condition, source)), shape=shape)
+
+    def sources(self, used: Flags) -> int:
+        """How many source images these conditions show."""
+        is_shown = np.zeros(self._influence.shape[1], dtype=bool)
+        is_shown[self._influence.indices[np.repeat(used, self.images)]] = True
+        return int(is_shown.sum())
 
     def weighted_sum(self, weights: Floats) -> Mean:
         used = weights > 0
@@ -52,6 +59,6 @@ class ConditionMeans:
         if used.sum() == 1:
             estimate = wilson(share, rows)
         else:
-            sources = int(self._seen[used].any(axis=0).sum())
-            estimate = bounded(share, float(influence @ influence) / total**2, sources, most_trials=rows)
+            variance = float(influence @ influence) / total**2
+            estimate = bounded(share, variance, self.sources(used), most_trials=rows)
         return Mean(estimate.scaled(total), influence)

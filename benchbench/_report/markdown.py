@@ -22,27 +22,27 @@ from benchbench._text import printable
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
 
 
-def _text(text: str) -> str:
+def escaped(text: str) -> str:
     return _MARKUP.sub(lambda match: "\\" + match[0], printable(text))
 
 
-def _bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {_text(item)}" for item in items)
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(f"- {escaped(item)}" for item in items)
 
 
-def _table(table: Table, level: int) -> Iterator[str]:
-    yield f"{'#' * level} {_text(table.title)}"
+def table_blocks(table: Table, level: int) -> Iterator[str]:
+    yield f"{'#' * level} {escaped(table.title)}"
     if table.rows:
-        header, *body = ([_text(cell) for cell in row] for row in (table.columns, *table.rows))
+        header, *body = ([escaped(cell) for cell in row] for row in (table.columns, *table.rows))
         rule = ["---", *["--:"] * (len(header) - 1)]
         yield "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *body))
-    yield from map(_text, table.notes)
+    yield from map(escaped, table.notes)
 
 
 def _blocks(result: Result) -> Iterator[str]:
     model = result.model
-    yield f"# {_text(result.name)}"
-    yield _bullets(
+    yield f"# {escaped(result.name)}"
+    yield bullets(
         [
             f"Model: {describe_model(result)}",
             f"Weights: {model.weights}, SHA-256 of the tensors {model.sha256}",
@@ -52,9 +52,9 @@ def _blocks(result: Result) -> Iterator[str]:
     )
     yield LEGEND
     for name, benchmark in result.benchmarks.items():
-        yield from _table(metrics_table(name, benchmark), 2)
-        yield _text(f"Protocol {benchmark.protocol}. Geometry: {'; '.join(benchmark.geometry)}.")
-        yield from (f"> **Warning:** {_text(warning)}" for warning in benchmark.warnings)
+        yield from table_blocks(metrics_table(name, benchmark), 2)
+        yield escaped(f"Protocol {benchmark.protocol}. Geometry: {'; '.join(benchmark.geometry)}.")
+        yield from (f"> **Warning:** {escaped(warning)}" for warning in benchmark.warnings)
         if plotted_rows(name, benchmark):
             yield f"![Plot of {name}]({PLOTS_FOLDER}/{name}.png)"
         for table in (
@@ -63,9 +63,9 @@ def _blocks(result: Result) -> Iterator[str]:
             spectrum_table(name, benchmark),
         ):
             if table:
-                yield from _table(table, 3)
+                yield from table_blocks(table, 3)
     yield "## Software and hardware"
-    yield _bullets(
+    yield bullets(
         ", ".join(f"{key} {value}" for key, value in facts.items())
         for environment in result.environments
         for facts in (environment.versions, environment.hardware)

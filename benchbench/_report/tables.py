@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from benchbench._benchmarks.derived import Derived
+from benchbench._benchmarks.derived import recorded_benchmark
+from benchbench._benchmarks.meanings import METRICS
 from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS
-from benchbench._manifests import EXTRA_GROUP, Manifest, read_manifest
+from benchbench._manifests import EXTRA_GROUP, Manifest
 from benchbench._report.series import error_of, top1_of
 from benchbench._results.schema import BenchmarkResult, Breakdown, Metric, Result
 from benchbench._text import counted
@@ -13,23 +14,6 @@ LEGEND = "Figures are in percent, with 95% intervals over source images."
 
 _NOT_RELEASED = "These are not the released files, so do not compare the figures with published ones."
 _WORST_CELLS = 5
-
-# Name in result.json: label, and which way is better. Headline metrics come first.
-_METRICS = {
-    "mce": ("mCE", "lower"),
-    "top1": ("top-1", "higher"),
-    "top5": ("top-5", "higher"),
-    "relative_mce": ("relative mCE", "lower"),
-    "mce_without_noise": ("mCE without noise", "lower"),
-    "mean_error": ("mean error", "lower"),
-    "retention": ("retention", "higher"),
-    "imagenet_200_top1": ("ImageNet-200 top-1", "higher"),
-    "imagenet_200_gap": ("ImageNet-200 gap", "lower"),
-    "aurra": ("AURRA", "higher"),
-    "rms_calibration_error": ("RMS calibration error", "lower"),
-    "rms_calibration_error_all_bins": ("RMS calibration error, all bins", "lower"),
-    "ece": ("ECE", "lower"),
-}
 
 
 @dataclass(frozen=True)
@@ -46,7 +30,7 @@ def _cells(metric: Metric) -> list[str]:
 
 
 def manifest_of(name: str, benchmark: BenchmarkResult) -> Manifest:
-    return Derived.recorded(name, benchmark).manifest if benchmark.perturbation else read_manifest(name)
+    return recorded_benchmark(name, benchmark).manifest
 
 
 def settings_of(benchmark: BenchmarkResult) -> str:
@@ -83,7 +67,7 @@ def describe_model(result: Result) -> str:
 def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
     rows = [
         [label, *_cells(benchmark.metrics[key]), better]
-        for key, (label, better) in _METRICS.items()
+        for key, (label, better) in METRICS.items()
         if key in benchmark.metrics
     ]
     notes = []

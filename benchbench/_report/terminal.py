@@ -18,9 +18,13 @@ from benchbench._results.schema import Result
 from benchbench._text import printable
 
 
+def plain_console() -> Console:
+    """Names and paths are the user's text, never markup."""
+    return Console(markup=False, emoji=False, highlight=False)
+
+
 def print_result(result: Result) -> None:
-    # Names and paths are the user's text, never markup.
-    console = Console(markup=False, emoji=False, highlight=False)
+    console = plain_console()
     console.print(printable(f"{result.name}: {describe_model(result)}"), style="bold", soft_wrap=True)
     for name, benchmark in result.benchmarks.items():
         tables = [metrics_table(name, benchmark), *breakdown_tables(name, benchmark)]
@@ -29,12 +33,12 @@ def print_result(result: Result) -> None:
         if spectrum := spectrum_table(name, benchmark):
             tables.append(spectrum)
         for table in tables:
-            _print_table(console, table)
+            print_table(console, table)
     console.print(f"\n{LEGEND}", style="dim", soft_wrap=True)
     console.print(printable(f"Run folder: {result.path}") + "\n", soft_wrap=True)
 
 
-def _print_table(console: Console, table: Table) -> None:
+def print_table(console: Console, table: Table) -> None:
     console.print(f"\n{table.title}", style="bold", soft_wrap=True)
     if table.rows:
         # Folding keeps every digit in a narrow terminal, where an ellipsis would cut some off.

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -40,15 +41,15 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
                 "Free some space and run the same command to resume."
             ) from error
         raise BenchbenchError(
-            f"Cannot write {path}: {error.strerror or error}. Choose a writable folder with --out."
+            f"Cannot write {path}: {error.strerror or error}. Choose a place that can be written to."
         ) from error
 
 
 @contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
+def atomic_file(path: Path, draft_name: str = ".draft") -> Iterator[BinaryIO]:
     # One fixed name is enough under the folder's lock, and a killed write's leftover gets overwritten.
     # The leading dot hides it from Parquet readers.
-    draft = path.with_name(".draft")
+    draft = path.with_name(draft_name)
     with explaining_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
@@ -81,6 +82,22 @@ def locked_folder(path: Path, way_out: str) -> Iterator[None]:
 
 def write_text(path: Path, text: str) -> None:
     with atomic_file(path) as stream:
+        stream.write(text.encode())
+
+
+@contextmanager
+def output_file(path: Path) -> Iterator[BinaryIO]:
+    """For a path that the user names: no lock guards its folder, and it may be a link or /dev/stdout."""
+    if path.exists() and not path.is_file():
+        with explaining_write_errors(path), path.open("wb") as stream:
+            yield stream
+    else:
+        with atomic_file(path.resolve(), f".draft-{uuid.uuid4().hex}") as stream:
+            yield stream
+
+
+def write_output(path: Path, text: str) -> None:
+    with output_file(path) as stream:
         stream.write(text.encode())
 
 

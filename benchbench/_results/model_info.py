@@ -28,6 +28,8 @@ class ModelInfo(Record):
     candidates: list[str] | None = None
     """Every architecture that the weights fit, when there are several."""
     parameters: int
+    gmacs: float | None = None
+    """Billions of multiply-accumulates per image, in convolutions and matrix products."""
     weights: Weights = "raw"
     other_weights: Weights | None = None
     """What else the checkpoint holds, which did not run."""
@@ -38,6 +40,8 @@ class ModelInfo(Record):
     crop_pct: float | None = None
     """The model's own crop, which only native preprocessing uses."""
     crop_mode: str | None = None
+    trained_on: list[str] | None = None
+    """Noise and augmentations in its training, as --trained-on states them."""
     assumptions: list[str] = []
     """What nothing stated, and what was taken in its place."""
     notes: list[str] | None = None
@@ -57,5 +61,3 @@ class Inspection(ModelInfo):
     name: str
     outputs: int | None
     """None for a zero-shot model, which takes each benchmark's classes."""
-    gmacs: float | None
-    """Billions of multiply-accumulates per image, in convolutions and matrix products."""

@@ -1,6 +1,7 @@
 """Per-image rows in Parquet."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final, Literal
@@ -110,16 +111,17 @@ def is_row_file(path: Path) -> bool:
         return False
 
 
-def read_rows(path: Path) -> RowFile:
+def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
+    schema = pa.schema([ROW_SCHEMA.field(name) for name in columns or ROW_SCHEMA.names])
     try:
         with path.open("rb") as stream:
             file = pq.ParquetFile(stream, read_dictionary=_TEXT_COLUMNS, page_checksum_verification=True)
             header = json.loads((file.metadata.metadata or {})[_HEADER_KEY])
             check_format(path, header["format"], ROWS_FORMAT)
-            table = file.read(use_threads=False)
-        for name in set(_CONDITION_COLUMNS) - set(table.column_names):
+            table = file.read(schema.names, use_threads=False)
+        for name in set(_CONDITION_COLUMNS).intersection(schema.names) - set(table.column_names):
             table = table.append_column(name, pa.nulls(len(table), ROW_SCHEMA.field(name).type))
-        return RowFile(RowsHeader.model_validate(header), table.select(ROW_SCHEMA.names).cast(ROW_SCHEMA))
+        return RowFile(RowsHeader.model_validate(header), table.select(schema.names).cast(schema))
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise BenchbenchError(
             f"Cannot read the rows in {path} ({describe(error)}). Running that benchmark computes them again."

@@ -1,5 +1,6 @@
 """result.json. docs/result.schema.json is generated from these classes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
@@ -13,6 +14,7 @@ from benchbench._results.record import Record
 
 if TYPE_CHECKING:
     import pandas as pd
+    import pyarrow as pa
 
 RESULT_FORMAT: Final = 1
 
@@ -104,6 +106,28 @@ class Perturbation(Record):
         return self.source, self.seed, self.eps
 
 
+class Sample(Record):
+    """The plan of --quick or --sample."""
+
+    seed: int
+    passes: int
+    """Rows planned."""
+    drawn_from: int
+    """Source images that the plan chose among."""
+    of_whole_set: bool
+    """Whether those are all of the set's."""
+
+
+class Subset(Record):
+    """The list of --subset."""
+
+    name: str
+    listed: int
+    """Images on the list."""
+    official: bool
+    """Whether it is the published list of that name."""
+
+
 class BenchmarkSetup(Record):
     """What a benchmark's rows cannot say for themselves."""
 
@@ -121,6 +145,8 @@ class BenchmarkSetup(Record):
     generated: bool | None = None
     """True for files that `data corrupt` made. Their figures do not compare with the released set's."""
     perturbation: Perturbation | None = None
+    sample: Sample | None = None
+    subset: Subset | None = None
     assumptions: list[str] | None = None
     """What nothing stated about the data, and what was taken in its place."""
     skipped: list[SkippedImage] = []
@@ -132,6 +158,8 @@ class BenchmarkResult(BenchmarkSetup):
     coverage: Coverage
     images: int
     """Distinct source images."""
+    headline_checksum: str | None = None
+    """As data_checksum, without the extra corruptions. Absent when none of them ran."""
     metrics: dict[str, Metric]
     """Empty when coverage is incomplete."""
     normaliser: str | None = None
@@ -171,19 +199,25 @@ class Result(Record):
 
     def predictions(self, benchmark: str) -> "pd.DataFrame":
         """The benchmark's rows, one per image and condition."""
+        frame: pd.DataFrame = self._rows(benchmark).to_pandas()
+        return frame
+
+    def _has_rows(self, benchmark: str) -> bool:
+        return predictions_path(self._folder, benchmark).exists()
+
+    def _rows(self, benchmark: str, columns: Sequence[str] | None = None) -> "pa.Table":
         from benchbench._results.rows import read_rows
 
         if benchmark not in self.benchmarks:
             raise BenchbenchError(f"This run has no {benchmark}. It has {', '.join(self.benchmarks)}.")
-        file = read_rows(predictions_path(self._folder, benchmark))
+        file = read_rows(predictions_path(self._folder, benchmark), columns)
         scored = self.benchmarks[benchmark].model_dump(include=set(BenchmarkSetup.model_fields))
         if file.header.model != self.identity or not scored.items() <= file.header.setup.model_dump().items():
             raise BenchbenchError(
                 f"A later run replaced the {benchmark} rows in {self._folder}. "
                 "Let that run finish, and read its result with load_result."
             )
-        frame: pd.DataFrame = file.table.to_pandas()
-        return frame
+        return file.table
 
     def _kept_in(self, folder: Path) -> Self:
         self._folder = folder.absolute()

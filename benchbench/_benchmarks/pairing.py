@@ -1,0 +1,166 @@
+"""Two runs of one benchmark, image by image."""
+
+from functools import cached_property
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from benchbench._benchmarks.comparability import describe_images, protocol_differences
+from benchbench._benchmarks.derived import recorded_benchmark
+from benchbench._benchmarks.linearised import linearised
+from benchbench._benchmarks.outcomes import Outcomes
+from benchbench._benchmarks.table import Condition
+from benchbench._errors import BenchbenchError
+from benchbench._metrics.paired import Change, change, changes_by_group
+from benchbench._results.schema import BenchmarkResult, Result
+from benchbench._text import counted
+
+_COLUMNS = ("image", "corruption", "severity", "u", "v", "radius", "label", "rank", "checksum")
+
+
+class NotComparable(BenchbenchError):
+    """The message names the difference."""
+
+
+class Pair:
+    """Changes are the second run's figure less the first's, in points, over the rows that both have."""
+
+    def __init__(self, first: Outcomes, second: Outcomes, *, is_one_model: bool = False) -> None:
+        """Both hold the same rows in the same order."""
+        self.first, self.second = first, second
+        self._is_exact = is_one_model and bool((first.correct == second.correct).all())
+        self.clean: Pair | None = None
+        """With it, retention and relative mCE have changes too."""
+        self.is_narrowed = False
+        """One run has rows beyond the other's sample, so its figures here are not those of its result."""
+
+    @property
+    def images(self) -> int:
+        return self.first.errors.sources(self.first.required)
+
+    def change(self, key: str) -> Change | None:
+        """Of a figure of `figures_of`. None for those, such as ECE, that are no mean over images."""
+        first = linearised(self.first, key, self.clean.first if self.clean else None)
+        second = linearised(self.second, key, self.clean.second if self.clean else None)
+        return change(first, second, is_exact=self._is_exact).in_percent() if first and second else None
+
+    @cached_property
+    def top1_by_condition(self) -> dict[Condition, Change]:
+        first, conditions = self.first, self.first.benchmark.conditions
+        hits = first.correct.astype(np.float64), self.second.correct.astype(np.float64)
+        found = changes_by_group(first.condition, np.ones(len(first.source)), *hits, is_exact=self._is_exact)
+        return {conditions[code]: item.in_percent() for code, item in found.items()}
+
+    @cached_property
+    def top1_by_class(self) -> dict[str, Change]:
+        """Over the rows of the conditions that the headline metrics average."""
+        first = self.first
+        kept = first.required[first.condition]
+        _, starts, source = np.unique(first.source[kept], return_index=True, return_inverse=True)
+        rows, before, after = (
+            np.bincount(source, weights[kept]).astype(np.float64)
+            for weights in (kept, first.correct, self.second.correct)
+        )
+        found = changes_by_group(first.label[kept][starts], rows, before, after, is_exact=self._is_exact)
+        return {first.benchmark.classes[label]: item.in_percent() for label, item in found.items()}
+
+
+def pair_runs(first: Result, second: Result, name: str, *, with_clean: bool = False) -> Pair:
+    """Raises NotComparable. `with_clean` also pairs the clean set, where both runs have it alike."""
+    runs = f"{first.name} and {second.name}"
+    for result in (first, second):
+        check_finished(result, name)
+    if differences := protocol_differences(first, second, name):
+        raise NotComparable(
+            f"The {name} runs of {runs} differ in {' and '.join(differences)}. "
+            "Run both with the same settings and release."
+        )
+    ours, theirs = _outcomes(first, name), _outcomes(second, name)
+    try:
+        shared = _on_shared_rows(ours, theirs, first.benchmarks[name], second.benchmarks[name])
+    except NotComparable as error:
+        raise NotComparable(
+            f"The {name} runs of {runs} are on different images: {error}. "
+            "Run both on one copy of the data, with one --seed."
+        ) from None
+    pair = Pair(*shared, is_one_model=first.identity == second.identity)
+    pair.is_narrowed = _scored_rows(ours) != _scored_rows(theirs)
+    if with_clean and first.benchmarks[name].clean and second.benchmarks[name].clean:
+        try:
+            pair.clean = pair_runs(first, second, ours.benchmark.clean)
+        except NotComparable:
+            pair.clean = None
+    return pair
+
+
+def check_finished(result: Result, name: str) -> None:
+    if name not in result.benchmarks:
+        raise NotComparable(
+            f"The run of {result.name} in {result.path} has no {name}; it has "
+            f"{', '.join(result.benchmarks)}. Run that benchmark too, or leave it out with --benchmarks."
+        )
+    if missing := result.benchmarks[name].missing:
+        example = Condition(**missing[0].model_dump(include=set(type(missing[0]).model_fields)))
+        raise NotComparable(
+            f"The {name} run of {result.name} in {result.path} is incomplete: it lacks "
+            f"{counted(len(missing), 'condition')}, such as {example}. Add them to the data and run again."
+        )
+
+
+def _outcomes(result: Result, name: str) -> Outcomes:
+    if not result._has_rows(name):
+        raise NotComparable(
+            f"Pairing needs the rows of {result.name}, and {result.path} has no predictions/{name}.parquet. "
+            "Keep the whole run folder, not just its result.json."
+        )
+    return Outcomes.of(recorded_benchmark(name, result.benchmarks[name]), result._rows(name, _COLUMNS))
+
+
+def _scored_rows(outcomes: Outcomes) -> int:
+    return int(outcomes.required[outcomes.condition].sum())
+
+
+def _pool(benchmark: BenchmarkResult, outcomes: Outcomes) -> int:
+    """How many source images the run had to choose from."""
+    return benchmark.sample.drawn_from if benchmark.sample else outcomes.errors.sources(outcomes.required)
+
+
+def _on_shared_rows(
+    first: Outcomes, second: Outcomes, ours: BenchmarkResult, theirs: BenchmarkResult
+) -> tuple[Outcomes, Outcomes]:
+    """Only a sample may lack rows that the other run has. The extra corruptions need not match."""
+    names = pd.Index(first.source_names).union(pd.Index(second.source_names))
+
+    def keys(outcomes: Outcomes) -> NDArray[np.int64]:
+        source = names.get_indexer(pd.Index(outcomes.source_names))[outcomes.source]
+        return np.asarray(outcomes.condition.astype(np.int64) * len(names) + source)
+
+    _, *shared = np.intersect1d(keys(first), keys(second), assume_unique=True, return_indices=True)
+    is_scored = first.required[first.condition[shared[0]]]
+    extent = f"{describe_images(ours)} against {describe_images(theirs)}"
+    lacking = [int(is_scored.sum()) < _scored_rows(outcomes) for outcomes in (second, first)]
+    for lacks, benchmark, other, rows in zip(
+        lacking, (ours, theirs), (second, first), shared[::-1], strict=True
+    ):
+        if lacks and (all(lacking) or not benchmark.sample or benchmark.skipped):
+            alone = other.required[other.condition]
+            alone[rows] = False
+            raise NotComparable(f"{extent}, and only one has {_row_name(other, int(alone.argmax()))}")
+    if any(lacking) and _pool(ours, first) != _pool(theirs, second):
+        raise NotComparable(extent)
+
+    is_alike = np.ones(len(is_scored), dtype=bool)
+    for column, what in (("label", "label"), ("checksum", "bytes")):
+        is_alike &= first.rows[column].to_numpy()[shared[0]] == second.rows[column].to_numpy()[shared[1]]
+        if len(unlike := np.flatnonzero(is_scored & ~is_alike)):
+            raise NotComparable(
+                f"they differ in the {what} of {counted(len(unlike), 'file')}, such as "
+                f"{_row_name(first, int(shared[0][unlike[0]]))}"
+            )
+    return first.only(shared[0][is_alike]), second.only(shared[1][is_alike])
+
+
+def _row_name(outcomes: Outcomes, row: int) -> str:
+    condition = outcomes.benchmark.conditions[outcomes.condition[row]]
+    return f"{outcomes.rows['image'][row]}{'' if condition == Condition() else f' under {condition}'}"

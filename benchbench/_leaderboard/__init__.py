@@ -1,0 +1,1 @@
+"""Markdown rankings from a folder of results."""

@@ -1,0 +1,97 @@
+"""Differences between two models that saw the same images, which cancels how hard each image is."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import stdtrit
+
+from benchbench._metrics.means import Codes, ConditionMeans, Floats
+
+CONFIDENCE = 0.95
+# Few disagreements make a variance that is too small, and none make it zero. As Bonett and Price
+# do, count one more in each direction.
+_UNSEEN_DISAGREEMENTS = 2
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """One model's figure, as far as a difference needs it."""
+
+    value: float
+    influence: Floats
+    sources: int
+    step: float
+    """How far one changed row moves it."""
+    span: float
+    """The most that two models can differ by."""
+
+    @classmethod
+    def of(cls, means: ConditionMeans, weights: Floats) -> "Linearised":
+        mean, used, total = means.weighted_sum(weights), weights > 0, float(weights.sum())
+        step = total / int(means.images[used].sum())
+        return cls(mean.estimate.value, mean.influence, means.sources(used), step, total)
+
+    def complement(self) -> "Linearised":
+        return Linearised(1 - self.value, -self.influence, self.sources, self.step, self.span)
+
+    def less(self, other: "Linearised") -> "Linearised":
+        influence, step = self.influence - other.influence, math.hypot(self.step, other.step)
+        return Linearised(self.value - other.value, influence, self.sources, step, self.span + other.span)
+
+    def over(self, other: "Linearised") -> "Linearised":
+        value = self.value / other.value
+        influence = (self.influence - value * other.influence) / other.value
+        step = math.hypot(self.step, value * other.step) / other.value
+        return Linearised(value, influence, self.sources, step, self.span / other.value)
+
+
+@dataclass(frozen=True)
+class Change:
+    """The second model's figure less the first's."""
+
+    first: float
+    second: float
+    standard_error: float
+    sources: int
+    span: float
+
+    @property
+    def value(self) -> float:
+        return self.second - self.first
+
+    def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float]:
+        if self.standard_error == 0:
+            return self.value, self.value
+        quantile = float(stdtrit(self.sources - 1, (1 + confidence) / 2)) if self.sources > 1 else math.inf
+        reach = quantile * self.standard_error
+        return max(-self.span, self.value - reach), min(self.span, self.value + reach)
+
+    def in_percent(self) -> "Change":
+        first, second, error, span = (
+            100 * share for share in (self.first, self.second, self.standard_error, self.span)
+        )
+        return Change(first, second, error, self.sources, span)
+
+
+def change(first: Linearised, second: Linearised, *, is_exact: bool = False) -> Change:
+    """`is_exact` is for one model met twice, which would agree with itself on any other images too."""
+    influence = second.influence - first.influence
+    unseen = 0.0 if is_exact else _UNSEEN_DISAGREEMENTS * max(first.step, second.step) ** 2
+    error = math.sqrt(float(influence @ influence) + unseen)
+    return Change(first.value, second.value, error, first.sources, max(first.span, second.span))
+
+
+def changes_by_group(
+    group: Codes, rows: Floats, first: Floats, second: Floats, *, is_exact: bool = False
+) -> dict[int, Change]:
+    """Of a rate in each group. The arrays hold, for each source image, its rows and each model's hits."""
+    sources, size = np.bincount(group), np.maximum(np.bincount(group, rows), 1)
+    before, after = np.bincount(group, first) / size, np.bincount(group, second) / size
+    squares = np.bincount(group, (second - first - rows * (after - before)[group]) ** 2)
+    unseen = 0 if is_exact else _UNSEEN_DISAGREEMENTS
+    errors = np.sqrt(squares * sources / np.maximum(sources - 1, 1) + unseen) / size
+    return {
+        code: Change(float(before[code]), float(after[code]), float(errors[code]), int(sources[code]), 1.0)
+        for code in np.flatnonzero(sources).tolist()
+    }
