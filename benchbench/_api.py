@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchbench._errors import explaining_os_errors, log, without_repeated_warnings
+from benchbench._errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
 from benchbench._options import ModelOptions, Options, fill, reject_unknown, user_path
 from benchbench._report.markdown import write_report
 from benchbench._report.plots import write_plot
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from benchbench._engine.plan import Data
+    from benchbench._gate.verdict import Verdict
     from benchbench._models.classifier import Classifier
 
 
@@ -54,22 +55,59 @@ def load_result(path: str | os.PathLike[str]) -> Result:
         return read_result(user_path(path))
 
 
+def check(
+    run: str | os.PathLike[str] | Result,
+    baseline: str | os.PathLike[str] | Result | None = None,
+    *,
+    tolerance: float | None = None,
+    require: str | Sequence[str] = (),
+    rules: str | os.PathLike[str] | None = None,
+    benchmarks: str | Sequence[str] | None = None,
+    strict: bool = False,
+) -> "Verdict":
+    """Hold a run to limits and to a baseline. The verdict is true if it passed, and as text says why.
+
+    The arguments are those of `benchbench check`.
+
+    Raises:
+        BenchbenchError: When a rule cannot be checked, as on a missing benchmark or on other images.
+    """
+    from benchbench._gate.judge import judge
+    from benchbench._gate.rules import gather_rules
+
+    def result_of(given: str | os.PathLike[str] | Result, what: str) -> Result:
+        # An unset variable in a CI script must not turn into the current folder, or into no baseline.
+        if given == "":
+            raise BenchbenchError(f"The path of the {what} is empty. Name its run folder.")
+        return given if isinstance(given, Result) else load_result(given)
+
+    with explaining_os_errors():
+        file = None if rules is None else user_path(rules)
+        settled = gather_rules(
+            file, tolerance=tolerance, require=require, benchmarks=benchmarks, strict=strict
+        )
+        against = settled.baseline if baseline is None else baseline
+        return judge(
+            result_of(run, "run"), None if against is None else result_of(against, "baseline"), settled
+        )
+
+
 def inspect_model(model: str, options: Options) -> Inspection:
-    from benchbench._engine.plan import list_data
+    from benchbench._engine.plan import plan_data
 
     with explaining_os_errors(), without_repeated_warnings():
         # Not $BENCHBENCH_DATA alone: looking at a model should not wait for a data set to be listed.
         has_data = options.data.data or options.data.data_root or options.data.benchmarks
-        data = list_data(options.data) if has_data else {}
+        data = plan_data(options) if has_data else {}
         from benchbench._engine import inspection
 
         return inspection.inspect_model(model, data, options)
 
 
 def evaluate_all(models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options) -> list[Result]:
-    from benchbench._engine.plan import list_data
+    from benchbench._engine.plan import plan_data
 
-    return _evaluate_on(partial(list_data, options.data), models, options)
+    return _evaluate_on(partial(plan_data, options), models, options)
 
 
 def run_demo(model: str, options: Options) -> Result:

@@ -20,7 +20,7 @@ Preprocess = Literal["standard", "native"]
 Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
 
 
-def _split_commas(value: Any) -> Any:
+def split_commas(value: Any) -> Any:
     if isinstance(value, str):
         value = [value]
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
@@ -29,7 +29,7 @@ def _split_commas(value: Any) -> Any:
 
 
 def _three_channels(value: Any) -> Any:
-    value = _split_commas(value.tolist() if hasattr(value, "tolist") else value)
+    value = split_commas(value.tolist() if hasattr(value, "tolist") else value)
     if not isinstance(value, list | tuple) or len(value) != 3:
         raise ValueError("give three numbers, as r,g,b")
     return value
@@ -84,6 +84,9 @@ _Channels = Annotated[
 _UserPath = Annotated[Path, BeforeValidator(_path_option)]
 _NamedPaths = Annotated[tuple[tuple[str, _UserPath], ...], _by_set("imagenet-c=PATH, or use --data-root")]
 _NamedNumberings = Annotated[tuple[tuple[str, Numbering], ...], _by_set("imagenet-r=subset")]
+_NamedSubsets = Annotated[
+    tuple[tuple[Literal["robustbench"], _UserPath], ...], _by_set("robustbench=imagenet_test_image_ids.txt")
+]
 
 
 def _as_typed(metavar: str) -> Parameter:
@@ -125,7 +128,7 @@ class ModelOptions:
     name: Annotated[str | None, Field(min_length=1)] = None
     """What to call the model in results. Default: its timm or file name."""
 
-    trained_on: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas), _as_typed("A,B")] = None
+    trained_on: Annotated[tuple[str, ...] | None, BeforeValidator(split_commas), _as_typed("A,B")] = None
     """Noise and augmentations in its training, such as speckle,augmix, or none. For the leaderboard."""
 
     strict: bool = False
@@ -143,8 +146,17 @@ class DataOptions:
     data_root: _UserPath | None = None
     """Folder that holds data sets under their usual names. Default: $BENCHBENCH_DATA."""
 
-    benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(_split_commas), _as_typed("A,B")] = None
+    benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(split_commas), _as_typed("A,B")] = None
     """Benchmarks to run: data sets, and corruptions, fourier or low-pass. Default: every set found."""
+
+    quick: bool = False
+    """Show each source image once, under one condition: 1/75 of ImageNet-C's passes."""
+
+    sample: Annotated[int | None, Field(gt=0)] = None
+    """Forward passes to spend on each benchmark, balanced over conditions and classes."""
+
+    subset: Annotated[_NamedSubsets | None, _as_typed("robustbench=FILE")] = None
+    """Score only the val images on RobustBench's list, and normalise mCE as RobustBench does."""
 
     labels: _UserPath | None = None
     """Labels for images outside class folders: a list, Kaggle's CSV or ImageNet's devkit."""
@@ -160,6 +172,10 @@ class DataOptions:
 
     skip_unreadable: bool = False
     """Record each image that cannot be read and go on."""
+
+    def __post_init__(self) -> None:
+        if self.quick and self.sample:
+            raise BenchbenchError("--quick and --sample both set the number of passes. Keep one.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,7 +199,7 @@ class RunOptions:
     """Threads that read and decode images; 0 uses none. Default: one per core, up to 16."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Of generated corruptions and of the Fourier noise's signs."""
+    """Of the sample, of generated corruptions and of the Fourier noise's signs."""
 
     quiet: bool = False
     """Show no progress. Warnings still appear."""
@@ -220,7 +236,7 @@ class AnalysisOptions:
     """Most images for the heatmap. Default: 1,000."""
 
     low_pass_radii: Annotated[
-        Annotated[tuple[_Radius, ...], BeforeValidator(_split_commas), Field(min_length=1)] | None,
+        Annotated[tuple[_Radius, ...], BeforeValidator(split_commas), Field(min_length=1)] | None,
         _as_typed("A,B"),
     ] = None
     """Radii to keep, in cycles per image. Default: 20 to 60 in steps of 5 at 224 px."""

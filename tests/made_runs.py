@@ -16,6 +16,8 @@ from benchbench._results.model_info import ModelInfo
 from benchbench._results.rows import ROW_SCHEMA, RowsHeader, data_checksum, write_rows
 from benchbench._results.schema import Environment, write_result
 
+FIRST_CHECKSUM = 0
+
 
 def made_run(folder, correct, *, name=None, shown=None, setup=None, **model):
     """`correct` maps benchmarks to flags: one per image, or a row of them for each of the first conditions.
@@ -73,7 +75,7 @@ def _rows(benchmark, flags, is_shown):
         "rank": np.where(right, 1, 9),
         "confidence": np.full(len(image), 0.5),
         "loss": np.full(len(image), 1.0),
-        "checksum": image.astype(np.int64) * 1000 + condition,
+        "checksum": FIRST_CHECKSUM + image.astype(np.int64) * 1000 + condition,
         "stamp": np.zeros_like(image),
     }
     empty = {

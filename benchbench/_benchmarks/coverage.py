@@ -4,6 +4,7 @@ import numpy as np
 
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._metrics.means import Codes
 from benchbench._results.schema import BenchmarkSetup, Coverage
 from benchbench._text import counted, some_of
 
@@ -19,10 +20,45 @@ def incomplete_warning(benchmark: Benchmark, missing: list[Condition]) -> str:
     )
 
 
+def subset_warnings(setup: BenchmarkSetup, images: int) -> list[str]:
+    if not (subset := setup.subset):
+        return []
+    settings, warnings = setup.perturbation, []
+    found = (settings and settings.drawn_from) or (setup.sample.drawn_from if setup.sample else images)
+    if not subset.official:
+        warnings.append(
+            f"The list of {counted(subset.listed, 'image')} is not the one that {subset.name} publishes, so "
+            "these figures do not compare with its own."
+        )
+    if found < subset.listed:
+        warnings.append(f"The data has only {found:,} of the {subset.listed:,} images on the list.")
+    return warnings
+
+
+def _has_official_classes(benchmark: Benchmark, class_sizes: Codes) -> bool:
+    each = benchmark.manifest.images_per_class
+    return len(class_sizes) == len(benchmark.shown_classes) and (
+        each is None or bool((class_sizes == each).all())
+    )
+
+
+def is_official_set(benchmark: Benchmark, class_sizes: Codes) -> bool:
+    """By its counts. A custom set needs an image of each class."""
+    return benchmark.manifest.images in (None, class_sizes.sum()) and _has_official_classes(
+        benchmark, class_sizes
+    )
+
+
 def assess_coverage(outcomes: Outcomes, setup: BenchmarkSetup) -> tuple[Coverage, list[str]]:
     """Coverage of rows in which no required condition is missing, and warnings about it."""
     benchmark, skipped = outcomes.benchmark, len(setup.skipped)
     manifest = benchmark.manifest
+    if sample := setup.sample:
+        absent = 0 if skipped else sample.passes - len(outcomes.source)
+        warnings = (
+            [f"The data lacks {absent:,} of the files planned. Was it unpacked whole?"] if absent else []
+        )
+        return ("sample" if sample.of_whole_set and not skipped and not absent else "subset"), warnings
     if drawn_from := setup.perturbation and setup.perturbation.drawn_from:
         return ("sample" if manifest.images in (None, drawn_from) and not skipped else "subset"), []
     images = outcomes.errors.images
@@ -50,9 +86,7 @@ def assess_coverage(outcomes: Outcomes, setup: BenchmarkSetup) -> tuple[Coverage
             warnings.append(f"These classes have no image: {some_of(empty)}.")
         return ("subset" if empty or skipped else "full"), warnings
 
-    as_official = len(class_sizes) == len(manifest.classes) and (
-        manifest.images_per_class is None or bool((class_sizes == manifest.images_per_class).all())
-    )
+    as_official = _has_official_classes(benchmark, class_sizes)
     all_there = bool((images[outcomes.required] == manifest.images).all())
     if all_there and not as_official:
         warnings.append(

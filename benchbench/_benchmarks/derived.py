@@ -8,7 +8,7 @@ from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
 from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS, Benchmark, Condition
 from benchbench._errors import BenchbenchError
 from benchbench._manifests import Manifest, Normaliser, read_manifest
-from benchbench._options import Options, Preprocess
+from benchbench._options import AnalysisOptions, Options, Preprocess
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import BenchmarkSetup, Perturbation
 
@@ -47,20 +47,23 @@ class Derived(Benchmark):
     def with_settings(self, **values: object) -> "Derived":
         return replace(self, settings=self.settings.model_copy(update=values))
 
+    def most_images(self, chosen: AnalysisOptions) -> int | None:
+        given = {FOURIER: chosen.fourier_images, LOW_PASS: chosen.low_pass_images}.get(self.name)
+        return given or _DEFAULT_IMAGES.get(self.name)
+
     def for_model(self, size: int, options: Options) -> "Derived":
         chosen, seed = options.analysis, options.run.seed
         if self.name == CORRUPTIONS:
             return self.with_settings(size=size, seed=seed)
         if self.name == LOW_PASS:
             radii = sorted(set(chosen.low_pass_radii or spectrum.default_radii(size)))
-            most = chosen.low_pass_images or _DEFAULT_IMAGES[LOW_PASS]
-            return self.with_settings(size=size, radii=radii, most_images=most)
+            return self.with_settings(size=size, radii=radii, most_images=self.most_images(chosen))
         return self.with_settings(
             size=size,
             seed=seed,
             eps=chosen.fourier_eps or spectrum.default_eps(size),
             frequencies=_frequencies(size, chosen.fourier_grid, chosen.fourier_window),
-            most_images=chosen.fourier_images or _DEFAULT_IMAGES[FOURIER],
+            most_images=self.most_images(chosen),
         )
 
     @cached_property

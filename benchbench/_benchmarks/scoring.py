@@ -3,7 +3,12 @@
 from dataclasses import asdict
 
 from benchbench._benchmarks.corruption_sets import add_corruption_scores, by_corruption, by_group
-from benchbench._benchmarks.coverage import assess_coverage, incomplete_warning, missing_conditions
+from benchbench._benchmarks.coverage import (
+    assess_coverage,
+    incomplete_warning,
+    missing_conditions,
+    subset_warnings,
+)
 from benchbench._benchmarks.natural_sets import add_confidence_scores, add_imagenet_200_gap
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scores import Scores, in_percent
@@ -39,6 +44,7 @@ def score(outcomes: Outcomes, setup: BenchmarkSetup, clean: Outcomes | None) -> 
         coverage, warnings = assess_coverage(outcomes, setup)
         scores = Scores(warnings=warnings)
         _add_scores(scores, outcomes, clean)
+    scores.warnings += subset_warnings(setup, len(outcomes.source_names))
     if setup.skipped:
         scores.warnings.append(
             f"Skipped {counted(len(setup.skipped), 'unreadable image')}; result.json names each one."

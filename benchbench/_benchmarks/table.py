@@ -197,6 +197,11 @@ def derived_name(name: str) -> str | None:
     return next((known for known in DERIVED_NAMES if loosely(known) == loosely(name)), None)
 
 
+def benchmark_name(name: str) -> str:
+    """Of a data set or of a benchmark that is computed from one."""
+    return derived_name(name) or find_benchmark(name).name
+
+
 def find_benchmark(name: str) -> Benchmark:
     if derived := derived_name(name):
         raise BenchbenchError(

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
+from benchbench._cli.check import check_command
 from benchbench._cli.data import data_app
 from benchbench._cli.demo import demo_command
 from benchbench._cli.eval import eval_command
@@ -31,6 +32,7 @@ app = App(
 )
 app.command(eval_command, name="eval")
 app.command(inspect_command, name="inspect")
+app.command(check_command, name="check")
 app.command(data_app)
 app.command(demo_command, name="demo")
 

@@ -8,14 +8,16 @@ from cyclopts import App, Parameter
 
 from benchbench._benchmarks.table import BENCHMARKS, Benchmark, find_benchmark
 from benchbench._cli.corrupt import corrupt_command
+from benchbench._cli.pack import pack_command
 from benchbench._errors import BenchbenchError, without_repeated_warnings
 from benchbench._options import DataOptions, fill
 from benchbench._text import counted, in_bytes, printable
 
 _CHECK_FAILED = 1
 
-data_app = App(name="data", help="Find, download, check and corrupt data sets.")
+data_app = App(name="data", help="Find, download, check, pack and corrupt data sets.")
 data_app.command(corrupt_command, name="corrupt")
+data_app.command(pack_command, name="pack")
 
 
 def _options(**keywords: Any) -> DataOptions:

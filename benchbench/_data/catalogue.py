@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -11,10 +11,12 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from benchbench._benchmarks.sampling import Draw, Plan
 from benchbench._benchmarks.table import Benchmark, Condition
 from benchbench._data.container import Container, Read
 from benchbench._errors import BenchbenchError
 from benchbench._metrics.means import Codes
+from benchbench._results.schema import Sample
 
 if TYPE_CHECKING:
     from benchbench._data.streams import Stream
@@ -51,9 +53,39 @@ class Catalogue:
     """Compressed tars, whose images show only as they are read."""
     assumptions: list[str]
     uses_label_file: bool
+    sample: Sample | None = None
+    """Set when the images are a sample's."""
+    plan: Plan | None = None
+    """What chose them in this run."""
+    turn: Codes | None = None
+    """In a pack: each entry's place in the plan that chose it."""
+    draw: Draw | None = None
+    """For a sampled benchmark that is computed from these clean images."""
+    listed: int | None = None
+    """How many images a clean set had before a sample was drawn from it."""
 
     def __len__(self) -> int:
         return len(self.key)
+
+    def only(self, entries: NDArray[np.integer]) -> "Catalogue":
+        """These listed images, and all the streamed ones."""
+        kept, image = np.unique(self.image[entries], return_inverse=True)
+        return replace(
+            self,
+            container=self.container[entries],
+            key=self.key[entries],
+            condition=self.condition[entries],
+            image=image,
+            ids=[self.ids[position] for position in kept.tolist()],
+            labels=self.labels[kept],
+            turn=None if self.turn is None else self.turn[entries],
+        )
+
+    def with_images(self, is_kept: Callable[[str], bool], meaning: object) -> "Catalogue":
+        """`is_kept` judges ids. `meaning` must differ whenever its answers do."""
+        kept = np.array([is_kept(image) for image in self.ids], dtype=bool)
+        streams = [stream.keeping(lambda _, image: is_kept(image), meaning) for stream in self.streams]
+        return replace(self.only(np.flatnonzero(kept[self.image])), streams=streams)
 
     def items(self, entries: NDArray[np.integer]) -> Iterator[Item]:
         """Ascending entries take one pass over each container."""

@@ -16,6 +16,8 @@ from benchbench._data.entries import is_packed, read_entries
 from benchbench._data.gather import Part, gather, hold_whole
 from benchbench._data.labeller import Labeller, nested_folder
 from benchbench._data.layout import Layout
+from benchbench._data.packs import read_pack
+from benchbench._data.parquet import Parquet
 from benchbench._data.streams import Stream, warn_of_strays
 from benchbench._data.survey import Group
 from benchbench._errors import BenchbenchError, log
@@ -30,6 +32,8 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     if benchmark.name == CUSTOM and options.classes:
         benchmark = replace(benchmark, own_classes=tuple(read_class_list(options.classes)))
     parts = gather(benchmark, location)
+    if pack := _only_pack(where, parts):
+        return read_pack(benchmark, pack)
     if benchmark.manifest.corruptions and any(MADE_SET_FILE in part.container.names for part in parts):
         benchmark = replace(benchmark, generated=True)
     groups = survey.group_images(parts)
@@ -59,6 +63,17 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
         if not group.part.is_stream:
             columns.add(group)
     return columns.catalogue(where, streams, assumptions + assumed)
+
+
+def _only_pack(where: str, parts: list[Part]) -> Parquet | None:
+    containers = [part.container for part in parts]
+    packs = [item for item in containers if isinstance(item, Parquet) and item.pack_header]
+    if packs and sum(any(item.images()) for item in containers) > 1:
+        raise BenchbenchError(
+            f"{where} holds the packed sample {packs[0].path.name} beside other images. Name just one of "
+            "them."
+        )
+    return packs[0] if packs else None
 
 
 def _check_name(benchmark: Benchmark, location: Location) -> None:

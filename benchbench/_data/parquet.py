@@ -19,6 +19,8 @@ from benchbench._errors import BenchbenchError
 from benchbench._text import loosely, some_of
 from benchbench._text_files import leading_wnid, whole_number
 
+PACK_KEY = b"benchbench.pack"
+
 _IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp")
 _LABEL_COLUMNS = ("wnid", "synset", "finelabel", "label", "labels", "cls", "class", "classid", "target")
 _NAME_COLUMNS = ("path", "filename", "imagepath", "imageid", "key")
@@ -35,6 +37,7 @@ class Parquet(Container):
             check_member_count(path, file.metadata.num_rows)
             schema = file.schema_arrow
             self._image = _image_column(path, schema)
+            self.pack_header: bytes | None = (schema.metadata or {}).get(PACK_KEY)
             sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             self._group_starts = np.cumsum([0, *sizes])
             if (split := _column(schema, ("split",))) and len(set(map(str, _values(file, split)))) > 1:
@@ -79,7 +82,7 @@ class Parquet(Container):
             _column(schema, ("severity",)),
         )
         if corruption and severity:
-            if not benchmark.manifest.corruptions:
+            if not benchmark.manifest.corruptions and not self.pack_header:
                 raise BenchbenchError(
                     f"{self.path} holds corrupted images, not {benchmark.name}. Check the name."
                 )

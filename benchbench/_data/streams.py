@@ -1,8 +1,9 @@
 """A compressed tar as images: it has no index, so each member is judged as it comes."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from copy import copy
 from functools import lru_cache
 
 from benchbench._benchmarks.table import Condition
@@ -42,6 +43,14 @@ class Stream:
             ascii((part.container.stamp(0), part.prefix, sorted(roots), labeller.digest)).encode()
         )
         """Stays the same while the archive and the meaning of its labels do."""
+        self._filters: list[Callable[[Condition, str], bool]] = []
+
+    def keeping(self, is_kept: Callable[[Condition, str], bool], meaning: object) -> "Stream":
+        """Only some of its images. `meaning` must differ whenever the choice does."""
+        narrowed = copy(self)
+        narrowed._filters = [*self._filters, is_kept]
+        narrowed.stamp = checksum(ascii((self.stamp, meaning)).encode())
+        return narrowed
 
     def items(self) -> Generator[Item, None, None]:
         """One pass. Memory does not grow with the archive."""
@@ -65,6 +74,8 @@ class Stream:
                 counts[condition] += 1
                 check_count(labeller.benchmark, self.path, condition, counts[condition])
                 image, index = labeller.identify(clue, file.name)
+                if not all(is_kept(condition, image) for is_kept in self._filters):
+                    continue
                 yield Item(condition, image, index, already_read(file.content, self.stamp), path.__str__)
         warn_of_strays(strays)
         if self._unknown:

@@ -19,7 +19,7 @@ from benchbench._engine.progress import Advance, progress
 from benchbench._engine.recorder import Recorder
 from benchbench._engine.reuse import StoredRows, in_listing_order
 from benchbench._engine.runner import Runner
-from benchbench._errors import BenchbenchError
+from benchbench._errors import BenchbenchError, log
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
 from benchbench._results.rows import ROWS_FORMAT, FinishedArchive, RowsHeader, data_checksum, join_rows
@@ -33,12 +33,12 @@ def complete_rows(
     runner: Runner, benchmark: Benchmark, data: Data, folder: RunFolder, options: Options
 ) -> None:
     catalogue, record = data[benchmark], folder.record
-    sources = None
+    sources, sample = None, catalogue.sample
     if isinstance(benchmark, Derived):
-        sources = Sources(catalogue, benchmark.settings.most_images)
-        if sources.count != sources.available:
-            benchmark = benchmark.with_settings(drawn_from=sources.available)
-    setup = benchmark.setup(record.model, options.data.preprocess)
+        sources = Sources(benchmark, catalogue)
+        sample = sources.plan.record if sources.plan else None
+        benchmark = benchmark.with_settings(drawn_from=sources.drawn_from)
+    setup = benchmark.setup(record.model, options.data.preprocess).model_copy(update={"sample": sample})
     header = RowsHeader(format=ROWS_FORMAT, model=record.digest, setup=setup)
     store = RowStore(folder.path, benchmark.name, header)
     stored = StoredRows(benchmark, store.load())
@@ -70,20 +70,25 @@ def complete_rows(
     }
     header = header.model_copy(update={"setup": setup.model_copy(update=found), "archives": archives or None})
     store.commit(header, rows, set_aside)
+    if sample and store.rows_before > len(rows):
+        log.warning(
+            "%s: this sample's figures replace those of a larger run in %s. Its rows are kept, and its own "
+            "command brings them back at once; --out keeps the two apart.",
+            benchmark.name,
+            folder.path,
+        )
 
 
 def _complete_perturbed(
     benchmark: Benchmark, sources: Sources, stored: StoredRows, run: _Infer, options: Options
 ) -> list[SkippedImage]:
     """Each image is decoded once, for all the conditions that lack its row."""
-    each = len(benchmark.conditions)
-    total = sources.count and sources.count * each
-    with progress(benchmark.name, total, 0, quiet=options.run.quiet) as advance:
+    with progress(benchmark.name, sources.passes, 0, quiet=options.run.quiet) as advance:
 
         def remaining() -> Iterator[Item]:
             for item in sources.items():
                 conditions = stored.remaining_perturbations(item)
-                advance(0, found_stored=each - len(conditions))
+                advance(0, found_stored=len(item.perturbations) - len(conditions))
                 if conditions:
                     yield item._replace(perturbations=conditions)
 

@@ -38,10 +38,12 @@ def check_one_source(asked: Iterable[Benchmark], fitting: Iterable[Benchmark], m
             )
 
 
-def for_model(benchmark: Benchmark, model: ModelInfo, options: Options) -> Benchmark:
+def for_model(benchmark: Benchmark, catalogue: Catalogue, model: ModelInfo, options: Options) -> Benchmark:
     if not isinstance(benchmark, Derived):
         return benchmark
     benchmark = benchmark.for_model(model.input_size, options)
+    if catalogue.draw:
+        catalogue.draw.plan(benchmark)  # Refuses a small budget before the run.
     if benchmark.name == CORRUPTIONS and (path := options.analysis.reference):
         setup = benchmark.setup(model, options.data.preprocess)
         return benchmark.with_settings(reference=read_reference(path, setup))
@@ -49,20 +51,29 @@ def for_model(benchmark: Benchmark, model: ModelInfo, options: Options) -> Bench
 
 
 class Sources:
-    """The clean images that a benchmark uses: all of them, or some spread evenly over their sorted ids."""
+    """The clean images that a benchmark uses: all, some spread evenly over their sorted ids, or a sample."""
 
-    def __init__(self, catalogue: Catalogue, most: int | None) -> None:
-        self._catalogue = catalogue
+    def __init__(self, benchmark: Derived, catalogue: Catalogue) -> None:
+        self._benchmark, self._catalogue = benchmark, catalogue
         self._chosen: set[str] | None = None
-        self.available: int | None = None if catalogue.streams else len(catalogue)
-        if most is not None:
-            ids = sorted((item.image for item in self.items()) if catalogue.streams else catalogue.ids)
+        self.plan = catalogue.draw.plan(benchmark) if catalogue.draw else None
+        count = available = None if catalogue.streams else len(catalogue)
+        if self.plan:
+            count = len(self.plan.draw)
+        elif (most := benchmark.settings.most_images) is not None:
+            ids = sorted(
+                (item.image for item in catalogue.all_items()) if catalogue.streams else catalogue.ids
+            )
             self._chosen = {ids[position] for position in evenly(len(ids), most)}
-            self.available = len(ids)
-
-    @property
-    def count(self) -> int | None:
-        return self.available if self._chosen is None else len(self._chosen)
+            count, available = len(self._chosen), len(ids)
+        available = catalogue.listed or available
+        self.drawn_from = None if count == available else available
+        self.passes = self.plan.passes if self.plan else count and count * len(benchmark.conditions)
 
     def items(self) -> Iterator[Item]:
-        return self._catalogue.all_items(self._chosen)
+        """Each with the conditions that it is to be shown under."""
+        for item in self._catalogue.all_items(self._chosen):
+            source = self._benchmark.source_of(item.image)
+            yield item._replace(
+                perturbations=self.plan.conditions_of(source) if self.plan else self._benchmark.conditions
+            )

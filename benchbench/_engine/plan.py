@@ -23,14 +23,29 @@ from benchbench._data.catalogue import Catalogue, Item
 from benchbench._data.discover import Location, data_root, find_under, locate_data
 from benchbench._data.listing import list_images
 from benchbench._data.pixels import UnreadableImage, WrongFrameSize, reason_of, to_pixels
+from benchbench._data.sampled import drawn, sampled
+from benchbench._data.subsets import on_subset
 from benchbench._errors import BenchbenchError, log
-from benchbench._options import DataOptions
+from benchbench._options import DataOptions, Options
 from benchbench._results.model_info import ModelInfo
 
 Data = dict[Benchmark, Catalogue]
 
 _MOST_TRIES = 20
 _STREAM_CHECKS = 8
+
+
+def plan_data(options: Options) -> Data:
+    """What is listed, narrowed to what --quick or --sample plans."""
+    data, budget, seed = list_data(options.data), options.data.sample, options.run.seed
+    if not (options.data.quick or budget):
+        return data
+    return {
+        benchmark: drawn(catalogue, benchmark.most_images(options.analysis), budget, seed)
+        if isinstance(benchmark, Derived)
+        else sampled(catalogue, budget, seed)
+        for benchmark, catalogue in data.items()
+    }
 
 
 def list_data(options: DataOptions) -> Data:
@@ -46,6 +61,8 @@ def list_data(options: DataOptions) -> Data:
     catalogues = [list_images(benchmark, location, options) for benchmark, location in locations.items()]
     if options.labels and not any(catalogue.uses_label_file for catalogue in catalogues):
         log.warning("%s is not used: the images have labels of their own.", options.labels)
+    for name, path in options.subset or ():
+        catalogues = on_subset(catalogues, name, path)
     for catalogue in catalogues:
         benchmark = catalogue.benchmark
         for assumption in catalogue.assumptions:

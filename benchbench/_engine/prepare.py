@@ -71,7 +71,7 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
     assumed = info.assumptions + of_heads + probed.probe.assumptions
     info = info.model_copy(update={"assumptions": assumed, "gmacs": macs and macs / 1e9})
     runners = {
-        for_model(benchmark, info, options): probed.runner(benchmark, head)
+        for_model(benchmark, data[benchmark], info, options): probed.runner(benchmark, head)
         for benchmark, head in heads.items()
     }
     return Prepared(built.name, info, probed.probe, runners)

@@ -1,6 +1,6 @@
 """Deciding which stored rows still describe the data. A row needs the same id, label and bytes."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -20,7 +20,6 @@ class StoredRows:
     def __init__(self, benchmark: Benchmark, table: pa.Table) -> None:
         self._table = table
         self._conditions = {condition: code for code, condition in enumerate(benchmark.conditions)}
-        self._all_conditions = benchmark.conditions
         image, names = text_codes(table["image"])
         self._images = {name: code for code, name in enumerate(names)}
         codes = condition_codes(benchmark, table).astype(np.int64)
@@ -85,19 +84,20 @@ class StoredRows:
             else:
                 self._stamps[row] = stamp
 
-    def remaining_perturbations(self, item: Item) -> list[Condition]:
+    def remaining_perturbations(self, item: Item) -> Sequence[Condition]:
         """Reuses what it can of the rows computed from one clean image, and gives the other conditions."""
         if (image := self._images.get(item.image)) is None:
-            return self._all_conditions
+            return item.perturbations
         try:
             content = checksum(item.read()[0])
         except (OSError, UnreadableImage):
-            return self._all_conditions
-        keys = self._key(np.arange(len(self._conditions)), np.array(image))
+            return item.perturbations
+        codes = np.array([self._conditions[condition] for condition in item.perturbations])
+        keys = self._key(codes, np.array(image))
         starts, ends = self._sorted_keys.searchsorted(keys), self._sorted_keys.searchsorted(keys + 1)
         return [
             condition
-            for condition, start, end in zip(self._conditions, starts, ends, strict=True)
+            for condition, start, end in zip(item.perturbations, starts, ends, strict=True)
             if self._use(self._order[start:end], item.label, self._checksums, content) is None
         ]
 

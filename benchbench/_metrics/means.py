@@ -60,5 +60,6 @@ class ConditionMeans:
             estimate = wilson(share, rows)
         else:
             variance = float(influence @ influence) / total**2
-            estimate = bounded(share, variance, self.sources(used), most_trials=rows)
+            # Fixing each condition's share of the rows beats as many free trials, but hardly by half.
+            estimate = bounded(share, variance, self.sources(used), most_trials=2 * rows)
         return Mean(estimate.scaled(total), influence)

@@ -30,6 +30,8 @@ class RowStore:
         self._absorbed: list[Path] = []
         self._displaced: RowFile | None = None
         self._added: list[pa.Table] = []
+        self.rows_before = 0
+        """Behind the result that this run replaces."""
         self.archives: dict[int, FinishedArchive] = {}
         """By stamp, as far as load() has found them."""
 
@@ -39,6 +41,7 @@ class RowStore:
         if finished := read_rows_if_sound(self._predictions):
             if finished.header.same_protocol(self._header):
                 files.append(finished)
+                self.rows_before = len(finished.table)
             else:
                 self._displaced = finished
         for path in sorted(self._cache.glob("*.parquet")):

@@ -1,0 +1,127 @@
+"""The plan of --quick and --sample: an order of all pairs of source image and condition.
+
+A budget takes the start of that order, so a larger one extends a smaller one. Stored samples are
+paired with new ones through it: a change here needs every protocol version raised.
+"""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._errors import BenchbenchError, log
+from benchbench._metrics.means import Codes
+from benchbench._results.schema import Sample
+from benchbench._text import counted
+
+
+def _random(seed: int, purpose: str, name: str = "") -> float:
+    """Uniform in 0..1, and the same on every machine and release."""
+    return xxhash.xxh3_64_intdigest(f"{purpose}\0{name}".encode(), seed) / 2**64
+
+
+def class_of(source: str) -> str:
+    return source.rpartition("/")[0]
+
+
+class Draw:
+    """The source images in an order of which every stretch holds each class in proportion."""
+
+    def __init__(self, sources: Iterable[str], seed: int, budget: int | None, *, of_whole_set: bool) -> None:
+        """No budget stands for --quick."""
+        self.seed, self.budget, self.of_whole_set = seed, budget, of_whole_set
+        by_class: dict[str, list[str]] = {}
+        for source in sorted(set(sources), key=lambda name: (_random(seed, "image", name), name)):
+            by_class.setdefault(class_of(source), []).append(source)
+        self.classes = len(by_class)
+        # Each class is spread evenly round a circle. A random start gives all images the same chances.
+        circle = sorted(
+            ((rank + offset) / len(members), source)
+            for name, members in by_class.items()
+            for offset in [_random(seed, "class", name)]
+            for rank, source in enumerate(members)
+        )
+        start = int(_random(seed, "start") * len(circle))
+        self.positions = {source: place for place, (_, source) in enumerate(circle[start:] + circle[:start])}
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def plan(self, benchmark: Benchmark) -> "Plan":
+        conditions = sorted(
+            benchmark.required_conditions, key=lambda item: _random(self.seed, "turn", str(item))
+        )
+        passes = passes_for(benchmark, self.budget, len(self))
+        if self.budget is None and passes > len(self):
+            log.warning(
+                "%s: %s cannot reach %s at one pass each, so --quick shows some of them again.",
+                benchmark.name,
+                counted(len(self), "image"),
+                counted(passes, "condition"),
+            )
+        return Plan(self, {condition: code for code, condition in enumerate(conditions)}, passes)
+
+
+def passes_for(benchmark: Benchmark, budget: int | None, sources: int) -> int:
+    fewest = len(benchmark.required_conditions)
+    if budget is not None and budget < fewest:
+        raise BenchbenchError(
+            f"--sample {budget} cannot reach the {fewest:,} conditions of {benchmark.name}. "
+            f"The minimum is --sample {fewest}."
+        )
+    return min(budget or max(sources, fewest), sources * fewest)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It sweeps over the images again and again, dealing out the conditions in turn."""
+
+    draw: Draw
+    slots: dict[Condition, int]
+    """Each scored condition's place in the deal."""
+    passes: int
+
+    @property
+    def record(self) -> Sample | None:
+        """None when the budget covers everything."""
+        draw = self.draw
+        if self.passes == len(draw) * len(self.slots):
+            return None
+        return Sample(
+            seed=draw.seed, passes=self.passes, drawn_from=len(draw), of_whole_set=draw.of_whole_set
+        )
+
+    @cached_property
+    def _first_slot(self) -> Codes:
+        """Of each image in the first sweep. The deal skips a place before a class would repeat its slots."""
+        position = np.arange(len(self.draw))
+        return (position + position // math.lcm(self.draw.classes, len(self.slots))) % len(self.slots)
+
+    @cached_property
+    def _sweep_of_shift(self) -> Codes:
+        """Each sweep goes on where the last one stopped, and skips a place before an image would repeat."""
+        sources, slots = len(self.draw), len(self.slots)
+        dealt = np.arange(slots) * sources
+        return np.argsort((dealt + dealt // math.lcm(sources, slots)) % slots)
+
+    def turns(self, position: Codes, slot: Codes) -> Codes:
+        """Each pair's place in the order. Those below `passes` are planned."""
+        sweep = self._sweep_of_shift[(slot - self._first_slot[position]) % len(self.slots)]
+        return np.asarray(sweep * len(self.draw) + position)
+
+    def turn(self, source: str, condition: Condition) -> int | None:
+        """None for a pair that is not planned."""
+        position, slot = self.draw.positions.get(source), self.slots.get(condition)
+        if position is None or slot is None:
+            return None
+        turn = int(self.turns(np.array(position), np.array(slot)))
+        return turn if turn < self.passes else None
+
+    def conditions_of(self, source: str) -> list[Condition]:
+        turns = self.turns(np.array(self.draw.positions[source]), np.arange(len(self.slots)))
+        conditions = list(self.slots)
+        return [conditions[slot] for slot in np.flatnonzero(turns < self.passes)]

@@ -1,0 +1,174 @@
+"""`data pack`: a sample's files, bytes untouched, in one Parquet file that also holds their plan."""
+
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Final, Literal
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from benchbench._benchmarks.outcomes import condition_codes
+from benchbench._benchmarks.table import Benchmark
+from benchbench._data.catalogue import Catalogue, Item
+from benchbench._data.parquet import PACK_KEY, Parquet
+from benchbench._data.pixels import UnreadableImage, decode, reason_of
+from benchbench._data.tars import damaged
+from benchbench._errors import BenchbenchError
+from benchbench._results.files import check_format, output_file
+from benchbench._results.record import Record
+from benchbench._results.schema import Sample, Subset
+from benchbench._text import some_of
+
+PACK_FORMAT: Final = 1
+
+# The Hub's layout, so that other tools open it too.
+_SCHEMA = pa.schema(
+    [
+        ("image", pa.struct([("bytes", pa.binary()), ("path", pa.string())])),
+        ("label", pa.int32()),
+        ("turn", pa.int64()),
+    ]
+)
+_CONDITION_FIELDS = [pa.field("corruption", pa.string()), pa.field("severity", pa.int8())]
+_ROW_GROUP = 256
+
+
+class _Header(Record):
+    format: Literal[1]
+    benchmark: str
+    classes: list[str] = []  # noqa: RUF012 - pydantic copies defaults
+    variant: str | None = None
+    generated: bool = False
+    subset: Subset | None = None
+    sample: Sample | None = None
+    assumptions: list[str] = []  # noqa: RUF012
+
+
+def write_pack(catalogue: Catalogue, path: Path, advance: Callable[[int], None]) -> int:
+    """Returns the number of images."""
+    benchmark = catalogue.benchmark
+    _check_replaceable(catalogue, path)
+    header = _Header(
+        format=PACK_FORMAT,
+        benchmark=benchmark.name,
+        classes=list(benchmark.own_classes),
+        variant=benchmark.variant,
+        generated=benchmark.generated,
+        subset=benchmark.subset,
+        sample=catalogue.sample,
+        assumptions=catalogue.assumptions,
+    )
+    fields = [*_SCHEMA, *(_CONDITION_FIELDS if benchmark.manifest.corruptions else [])]
+    schema = pa.schema(fields, {PACK_KEY: header.model_dump_json(exclude_none=True)})
+    rows, count = _rows(catalogue), 0
+    with (
+        output_file(path) as stream,
+        pq.ParquetWriter(stream, schema, use_dictionary=["corruption"], write_page_checksum=True) as writer,
+    ):
+        while group := list(islice(rows, _ROW_GROUP)):
+            writer.write_table(pa.Table.from_pylist(group, schema))
+            count += len(group)
+            advance(len(group))
+        if not count:
+            raise BenchbenchError(f"{catalogue.where} has none of the images planned. Check the set.")
+    return count
+
+
+def _check_replaceable(catalogue: Catalogue, path: Path) -> None:
+    if not path.exists():
+        return
+    try:
+        is_pack = path.is_file() and PACK_KEY in (pq.read_metadata(path).metadata or {})
+    except (OSError, pa.ArrowException):
+        is_pack = False
+    if not is_pack or any(path.samefile(container.path) for container in catalogue.containers):
+        raise BenchbenchError(
+            f"{path} exists and is {'the data being read' if is_pack else 'no packed sample'}. "
+            "Name another file with --out."
+        )
+
+
+def _rows(catalogue: Catalogue) -> Iterator[dict[str, object]]:
+    for place, item in enumerate(catalogue.all_items()):
+        turn: int | None = place if catalogue.turn is None else int(catalogue.turn[place])
+        if catalogue.plan:
+            turn = catalogue.plan.turn(catalogue.benchmark.source_of(item.image), item.condition)
+        yield {
+            "image": {"bytes": _sound_bytes(catalogue.benchmark, item), "path": item.image},
+            "label": item.label,
+            "turn": turn,
+            "corruption": item.condition.corruption,
+            "severity": item.condition.severity,
+        }
+
+
+def _sound_bytes(benchmark: Benchmark, item: Item) -> bytes:
+    """A broken file is better found now than in every job that uses the pack."""
+    try:
+        content = item.read()[0]
+        decode(content, benchmark.stored_size(item.condition))
+    except (OSError, UnreadableImage) as error:
+        raise BenchbenchError(f"Cannot pack {item.locate()}: {reason_of(error)}. Replace the file.") from None
+    return content
+
+
+def read_pack(benchmark: Benchmark, pack: Parquet) -> Catalogue:
+    """Its ids and labels were settled when it was packed, so nothing is worked out again."""
+    path = pack.path
+    try:
+        facts = json.loads(pack.pack_header or "")
+        check_format(path, facts["format"], PACK_FORMAT)
+        header = _Header.model_validate(facts)
+        benchmark = _as_packed(benchmark, header, path)
+        conditions = [field.name for field in _CONDITION_FIELDS] if benchmark.manifest.corruptions else []
+        with path.open("rb") as stream:
+            file = pq.ParquetFile(stream, read_dictionary=conditions[:1], page_checksum_verification=True)
+            table = file.read(["image.path", "label", "turn", *conditions]).flatten()
+        image, ids = pd.factorize(table["image.path"].to_pandas())
+        labels = np.zeros(len(ids), dtype=np.int32)
+        labels[image] = table["label"].to_numpy()
+        condition = condition_codes(benchmark, table)
+    except (OSError, ValueError, KeyError, TypeError, pa.ArrowException) as error:
+        raise damaged(path, error) from None
+    return Catalogue(
+        benchmark,
+        str(path),
+        [pack],
+        container=np.zeros(len(table), dtype=np.int32),
+        key=np.arange(len(table)),
+        condition=condition,
+        image=image,
+        ids=list(ids),
+        labels=labels,
+        streams=[],
+        assumptions=header.assumptions,
+        uses_label_file=False,
+        sample=header.sample,
+        turn=table["turn"].to_numpy(),
+        listed=header.sample.drawn_from if header.sample else None,
+    )
+
+
+def _as_packed(benchmark: Benchmark, header: _Header, path: Path) -> Benchmark:
+    if header.benchmark != benchmark.name:
+        raise BenchbenchError(
+            f"{path} is a pack of {header.benchmark}, not of {benchmark.name}. "
+            f"Give it as --data {header.benchmark}={path}."
+        )
+    if benchmark.own_classes and list(benchmark.own_classes) != header.classes:
+        raise BenchbenchError(
+            f"{path} was packed with the classes {some_of(header.classes)}, and --classes gives others. "
+            "Leave --classes out, or pack again with it."
+        )
+    return replace(
+        benchmark,
+        own_classes=tuple(header.classes),
+        variant=header.variant,
+        generated=header.generated,
+        subset=header.subset,
+    )

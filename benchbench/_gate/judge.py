@@ -1,0 +1,187 @@
+"""Holding a run to its rules. Whatever keeps a rule from being checked is an error, never a pass."""
+
+from collections.abc import Iterator
+
+from benchbench._benchmarks.meanings import figures_of, headline_metrics, meaning_of
+from benchbench._benchmarks.pairing import Pair, check_finished, pair_runs
+from benchbench._errors import BenchbenchError
+from benchbench._gate.regression import Regression, confidence_for
+from benchbench._gate.rules import DEFAULT_TOLERANCE, Figure, Requirement, Rules
+from benchbench._gate.verdict import Finding, Verdict
+from benchbench._results.files import CACHE_FOLDER
+from benchbench._results.schema import BenchmarkResult, Metric, Result
+from benchbench._text import counted, some_of, suggestion
+
+_NEED_CLEAN = ("retention", "relative_mce")
+
+
+def judge(run: Result, baseline: Result | None, rules: Rules) -> Verdict:
+    if baseline is None and not rules.requirements:
+        raise BenchbenchError(
+            "There is nothing to check. Give --baseline RUN, --require 'imagenet-c.mce<=55' or --rules FILE."
+        )
+    if baseline is None and (rules.tolerance is not None or rules.tolerances):
+        raise BenchbenchError(
+            "A tolerance is set, but no baseline to hold the run against. Give --baseline RUN."
+        )
+    if rules.benchmarks is None:
+        _check_not_interrupted(run)
+    names = list(
+        dict.fromkeys(rules.benchmarks or [*(baseline.benchmarks if baseline else ()), *run.benchmarks])
+    )
+    for name in names:
+        check_finished(run, name)
+    findings = [_absolute(run, requirement) for requirement in rules.requirements]
+    notes = [f"Rules from {rules.file}."] if rules.file else []
+    if baseline:
+        # A benchmark that is new since the baseline is still checked when a requirement names it.
+        required = {finding.benchmark for finding in findings} - {
+            *baseline.benchmarks,
+            *(rules.benchmarks or ()),
+        }
+        notes += [
+            f"The baseline has no {name}, so only its requirements are checked." for name in sorted(required)
+        ]
+        findings += _regressions(
+            run, baseline, [name for name in names if name not in required], rules, notes
+        )
+    for name in dict.fromkeys(finding.benchmark for finding in findings):
+        notes += [f"{name}: {warning}" for warning in run.benchmarks[name].warnings]
+    return Verdict(run.name, baseline.name if baseline else None, rules.strict, tuple(findings), tuple(notes))
+
+
+def _check_not_interrupted(run: Result) -> None:
+    begun = {file.parent.name for file in (run.path / CACHE_FOLDER).glob("*/*.parquet")}
+    if unfinished := sorted(begun - run.benchmarks.keys()):
+        raise BenchbenchError(
+            f"The run in {run.path} is incomplete: {' and '.join(unfinished)} stopped part way. Run its eval "
+            "command again, or check the rest with --benchmarks."
+        )
+
+
+def _figure(result: Result, figure: Figure) -> Metric:
+    check_finished(result, figure.benchmark)
+    figures = figures_of(result.benchmarks[figure.benchmark])
+    if figure.key not in figures:
+        hint = suggestion(figure.key, figures) or f" It has {some_of(figures, 10)}."
+        if figure.key in _NEED_CLEAN and "mean_error" in figures:
+            hint = " That needs the clean set in the same run."
+        raise BenchbenchError(f"The run of {result.name} has no {figure}.{hint}")
+    return figures[figure.key]
+
+
+def _absolute(run: Result, rule: Requirement) -> Finding:
+    metric, benchmark = _figure(run, rule.figure), run.benchmarks[rule.figure.benchmark]
+    holds = rule.holds(metric.value)
+    # 55.004 against a limit of 55 must not read as 55.00.
+    is_close = metric.value != rule.limit and round(metric.value, 2) == round(rule.limit, 2)
+    message = (
+        f"{meaning_of(rule.figure.key).label} is {metric.value:.{6 if is_close else 2}f} "
+        f"({metric.low:.2f} to {metric.high:.2f})."
+    )
+    if rule.holds(metric.low) != rule.holds(metric.high):
+        message += " The limit lies inside that interval."
+    return Finding(
+        rule=str(rule),
+        status="pass" if holds else "fail",
+        benchmark=rule.figure.benchmark,
+        coverage=benchmark.coverage,
+        images=benchmark.images,
+        value=metric.value,
+        baseline=None,
+        low=metric.low,
+        high=metric.high,
+        message=message,
+    )
+
+
+def _regressions(
+    run: Result, baseline: Result, names: list[str], rules: Rules, notes: list[str]
+) -> Iterator[Finding]:
+    usual = DEFAULT_TOLERANCE if rules.tolerance is None else rules.tolerance
+    tolerances = {
+        Figure(name, key): usual for name in names for key in headline_metrics(run.benchmarks[name])
+    }
+    tolerances |= {
+        figure: points
+        for figure, points in rules.tolerances.items()
+        if figure.benchmark in names or rules.benchmarks is None
+    }
+    if not tolerances:
+        raise BenchbenchError(
+            f"{run.name} and its baseline {baseline.name} share no benchmark. Run them alike."
+        )
+    for figure in tolerances:
+        check_finished(baseline, figure.benchmark)
+        _figure(run, figure)
+    confidence = confidence_for(len(tolerances))
+    notes.append(
+        f"Changes have paired {100 * confidence:.4g}% intervals: 95% for {counted(len(tolerances), 'rule')} "
+        "at once."
+    )
+    for name in names:
+        figures = [figure for figure in tolerances if figure.benchmark == name]
+        pair = pair_runs(baseline, run, name, with_clean=any(figure.key in _NEED_CLEAN for figure in figures))
+        if pair.is_narrowed:
+            notes.append(
+                f"{name}: one run is a sample of the other, so both are scored on the rows they share."
+            )
+        smaller = min(run.benchmarks[name], baseline.benchmarks[name], key=_rows)
+        for figure in figures:
+            yield _against_baseline(pair, smaller, figure, tolerances[figure], confidence)
+
+
+def _rows(benchmark: BenchmarkResult) -> int:
+    return sum(condition.images for condition in benchmark.conditions)
+
+
+def _against_baseline(
+    pair: Pair, benchmark: BenchmarkResult, figure: Figure, tolerance: float, confidence: float
+) -> Finding:
+    meaning = meaning_of(figure.key)
+    if (change := pair.change(figure.key)) is None:
+        cause = (
+            "needs the same clean images in both runs"
+            if figure.key in _NEED_CLEAN
+            else "has no paired interval"
+        )
+        raise BenchbenchError(f"{figure} {cause}. Drop its tolerance, or set a limit on it with require.")
+    regression = Regression(change, meaning.better == "higher", tolerance, confidence)
+    low, high = change.interval(confidence)
+    direction = "worse" if regression.loss > 0 else "better" if regression.loss < 0 else "unchanged"
+    message = (
+        f"{meaning.label} went from {change.first:.2f} to {change.second:.2f}: {direction}, "
+        f"{change.value:+.2f} ({low:+.2f} to {high:+.2f})."
+    )
+    needed = None
+    if regression.status == "inconclusive":
+        needed = regression.images_needed
+        message += (
+            f" On {counted(change.sources, 'image')}, that could be no loss or one over {tolerance:g}. "
+        )
+        message += _advice(needed, benchmark, pair.first.benchmark.manifest.images)
+    return Finding(
+        rule=f"{figure} loses at most {tolerance:g}",
+        status=regression.status,
+        benchmark=figure.benchmark,
+        coverage=benchmark.coverage,
+        images=change.sources,
+        value=change.second,
+        baseline=change.first,
+        low=low,
+        high=high,
+        message=message,
+        images_needed=needed,
+    )
+
+
+def _advice(needed: int | None, benchmark: BenchmarkResult, official: int | None) -> str:
+    if needed is None:
+        return "No number of images would tell at this tolerance: raise it."
+    advice = f"About {needed:,} images would tell."
+    if official and needed > official:
+        more_passes = (
+            "try a larger --sample, or " if benchmark.sample and len(benchmark.conditions) > 1 else ""
+        )
+        advice += f" The set has {official:,}, so {more_passes}raise the tolerance."
+    return advice

@@ -1,0 +1,99 @@
+"""A verdict for a terminal, a CI summary, a test report and a script."""
+
+import json
+import re
+from dataclasses import asdict
+from xml.etree import ElementTree
+
+from benchbench._gate.verdict import Finding, Verdict
+from benchbench._report.markdown import bullets, escaped, table_blocks
+from benchbench._report.tables import Table
+from benchbench._report.terminal import plain_console
+from benchbench._text import counted, printable
+
+VERDICT_FORMAT = 1
+
+_SUITE = "benchbench"
+_STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
+_NOT_IN_XML = re.compile("[\ufffe\uffff]")
+
+
+def _extent(finding: Finding) -> str:
+    return f"{finding.coverage}, {counted(finding.images, 'image')}"
+
+
+def print_verdict(verdict: Verdict) -> None:
+    console = plain_console()
+    for finding in verdict.findings:
+        console.print(f"{finding.status:<13}", style=_STYLES[finding.status], end="")
+        console.print(f"{finding.rule} ({_extent(finding)})\n{'':<13}{finding.message}", soft_wrap=True)
+    console.print()
+    for note in verdict.notes:
+        console.print(printable(note), style="dim", soft_wrap=True)
+    console.print(printable(verdict.headline), style="bold", soft_wrap=True)
+
+
+def to_json(verdict: Verdict) -> str:
+    return (
+        json.dumps({"format": VERDICT_FORMAT, "passed": verdict.passed, **asdict(verdict)}, indent=1) + "\n"
+    )
+
+
+def to_markdown(verdict: Verdict) -> str:
+    def row(finding: Finding) -> list[str]:
+        figure, interval = f"{finding.value:.2f}", f"{finding.low:.2f} to {finding.high:.2f}"
+        against = ["", figure, ""]
+        if finding.baseline is not None:
+            interval = f"{finding.low:+.2f} to {finding.high:+.2f}"
+            against = [f"{finding.baseline:.2f}", figure, f"{finding.value - finding.baseline:+.2f}"]
+        status = finding.status.upper() if verdict.fails(finding) else finding.status
+        return [finding.rule, status, *against, interval, _extent(finding)]
+
+    columns = ["Rule", "Outcome", "Baseline", "Run", "Change", "Interval", "Coverage"]
+    blocks = list(table_blocks(Table(verdict.headline, columns, list(map(row, verdict.findings)), []), 3))
+    remarks = [
+        f"{finding.rule}: {finding.message}" for finding in verdict.findings if finding.status != "pass"
+    ]
+    return "\n\n".join(filter(None, [*blocks, bullets([*remarks, *verdict.notes])])) + "\n"
+
+
+def error_markdown(message: str) -> str:
+    return f"### The robustness check could not be made\n\n{escaped(message)}\n"
+
+
+def to_junit(verdict: Verdict) -> str:
+    """An inconclusive rule is a skipped test, or under --strict a failed one."""
+    cases = []
+    for finding in verdict.findings:
+        case = ElementTree.Element("testcase", classname=f"{_SUITE}.{finding.benchmark}", name=finding.rule)
+        text = f"{finding.status}: {finding.message} ({_extent(finding)})"
+        if finding.status != "pass":
+            ElementTree.SubElement(
+                case, "failure" if verdict.fails(finding) else "skipped", message=text
+            ).text = text
+        ElementTree.SubElement(case, "system-out").text = text
+        cases.append(case)
+    return _suite(f"{_SUITE}: {verdict.name}", cases)
+
+
+def error_junit(message: str) -> str:
+    case = ElementTree.Element("testcase", classname=_SUITE, name="the runs can be checked")
+    ElementTree.SubElement(case, "error", message=_xml_text(message)).text = _xml_text(message)
+    return _suite(_SUITE, [case])
+
+
+def _xml_text(text: str) -> str:
+    return _NOT_IN_XML.sub("\ufffd", printable(text))
+
+
+def _suite(name: str, cases: list[ElementTree.Element]) -> str:
+    totals = {
+        total: str(sum(case.find(tag) is not None for case in cases))
+        for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped"))
+    }
+    root = ElementTree.Element("testsuites")
+    ElementTree.SubElement(root, "testsuite", totals, name=_xml_text(name), tests=str(len(cases))).extend(
+        cases
+    )
+    ElementTree.indent(root)
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"

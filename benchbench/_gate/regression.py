@@ -1,0 +1,52 @@
+"""Whether a paired change is a regression."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from scipy.special import ndtri
+
+from benchbench._metrics.paired import CONFIDENCE, Change
+
+Status = Literal["pass", "fail", "inconclusive"]
+
+_POWER = 0.8
+# Means of 0s and 1s miss a round figure in their last digits, and 0.5 is not over a tolerance of 0.5.
+_ROUNDING = 1e-9
+
+
+def confidence_for(rules: int) -> float:
+    """Bonferroni: all the intervals hold together 95 times in 100."""
+    return 1 - (1 - CONFIDENCE) / rules
+
+
+@dataclass(frozen=True)
+class Regression:
+    change: Change
+    higher_is_better: bool
+    tolerance: float
+    confidence: float
+
+    @property
+    def loss(self) -> float:
+        return -self.change.value if self.higher_is_better else self.change.value
+
+    @property
+    def status(self) -> Status:
+        low, high = self.change.interval(self.confidence)
+        least, most = (-high, -low) if self.higher_is_better else (low, high)
+        if least > 0:
+            return "fail" if self.loss > self.tolerance + _ROUNDING else "pass"
+        return "pass" if most <= self.tolerance + _ROUNDING else "inconclusive"
+
+    @property
+    def images_needed(self) -> int | None:
+        """To decide four times in five, if the loss is what it seems. None when no number would."""
+        margin = max(self.loss, self.tolerance - self.loss)
+        if margin <= _ROUNDING:
+            return None
+        reach = float(ndtri((1 + self.confidence) / 2) + ndtri(_POWER)) * self.change.standard_error
+        # On a handful of images, the interval is wide for want of degrees of freedom as well.
+        images = max(self.change.sources * (reach / margin) ** 2, 2 * self.change.sources)
+        step = 10 ** max(0, int(math.log10(images)) - 1)
+        return int(math.ceil(images / step) * step)

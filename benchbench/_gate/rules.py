@@ -1,0 +1,200 @@
+"""What a run is held to, from flags, a rules file or pyproject.toml."""
+
+import operator
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
+
+from benchbench._benchmarks.meanings import METRICS, meaning_of
+from benchbench._benchmarks.table import benchmark_name
+from benchbench._errors import BenchbenchError, log
+from benchbench._options import split_commas, user_path
+from benchbench._results.files import check_format
+from benchbench._text import loosely, suggestion
+from benchbench._toml_files import read_toml, validated
+
+RULES_FORMAT = 1
+DEFAULT_TOLERANCE = 0.5
+
+_PYPROJECT = "pyproject.toml"
+_COMPARISONS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt}
+_SPELLINGS = {"\u2264": "<=", "\u2265": ">=", "=<": "<=", "=>": ">="}
+_REQUIREMENT = re.compile(r"([^<>=]+?)\s*(<=|>=|<|>)\s*(-?(?:[0-9]+(?:[.,][0-9]*)?|\.[0-9]+))\s*(%?)")
+_EXAMPLE = "'imagenet-c.mce<=55'"
+
+
+class Figure(NamedTuple):
+    benchmark: str
+    key: str
+    """As in `figures_of`."""
+
+    def __str__(self) -> str:
+        return f"{self.benchmark}.{self.key}"
+
+    @classmethod
+    def named(cls, text: str) -> "Figure":
+        benchmark, *part, metric = [word.strip() for word in text.split(".")] if "." in text else [text, ""]
+        known = {loosely(name): name for name in (("ce", "error") if part else METRICS)}
+        if len(part) > 1 or loosely(metric) not in known:
+            hint = (
+                suggestion(metric, known.values()) or f" Its last word is one of {', '.join(known.values())}."
+            )
+            raise BenchbenchError(
+                f"'{text}' names no figure, as imagenet-c.mce and imagenet-c.fog.error do.{hint}"
+            )
+        corruption = [re.sub(r"[- ]", "_", word.lower()) for word in part]
+        return cls(benchmark_name(benchmark), ".".join([*corruption, known[loosely(metric)]]))
+
+
+@dataclass(frozen=True)
+class Requirement:
+    figure: Figure
+    comparison: str
+    limit: float
+
+    def __str__(self) -> str:
+        return f"{self.figure} {self.comparison} {self.limit:g}"
+
+    def holds(self, value: float) -> bool:
+        return bool(_COMPARISONS[self.comparison](value, self.limit))
+
+    @classmethod
+    def parse(cls, text: str) -> "Requirement":
+        # Windows' shell passes single quotes on.
+        plain = text.strip().strip("'\"")
+        for spelling, comparison in _SPELLINGS.items():
+            plain = plain.replace(spelling, comparison)
+        if not (found := _REQUIREMENT.fullmatch(plain)):
+            raise BenchbenchError(
+                f"Cannot read the rule '{text}'. Write it as {_EXAMPLE}, with <=, >=, < or >, and in quotes "
+                "so that the shell leaves it alone."
+            )
+        rule = cls(Figure.named(found[1]), found[2], float(found[3].replace(",", ".")))
+        meaning, is_floor = meaning_of(rule.figure.key), ">" in rule.comparison
+        if is_floor and 0 < rule.limit <= 1 and not found[4]:
+            raise BenchbenchError(
+                f"Figures are in percent, so '{text}' would hardly ever fail. Write {100 * rule.limit:g}, or "
+                f"{rule.limit:g}% if that is meant."
+            )
+        if is_floor != (meaning.better == "higher"):
+            log.warning(
+                "%s is better when %s, so '%s' fails the better models.", meaning.label, meaning.better, rule
+            )
+        return rule
+
+
+def _as_list(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _flattened(value: Any) -> Any:
+    """TOML reads an unquoted imagenet-c.mce as one table in another."""
+    if not isinstance(value, Mapping):
+        return value
+    flat: dict[str, Any] = {}
+    for key, item in value.items():
+        inner = _flattened(item)
+        flat |= (
+            {f"{key}.{rest}": leaf for rest, leaf in inner.items()}
+            if isinstance(inner, dict)
+            else {key: item}
+        )
+    return flat
+
+
+_Points = Annotated[FiniteFloat, Field(ge=0, strict=True)]
+
+
+class _Written(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    format: Literal[1] = 1
+    baseline: Annotated[str, Field(min_length=1)] | None = None
+    benchmarks: Annotated[list[str], BeforeValidator(split_commas), Field(min_length=1)] | None = None
+    require: Annotated[list[str], BeforeValidator(_as_list)] = []
+    tolerance: _Points | None = None
+    tolerances: Annotated[dict[str, _Points], BeforeValidator(_flattened)] = {}
+    strict: bool = False
+
+
+class _Tables(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    check: _Written
+
+
+@dataclass(frozen=True)
+class Rules:
+    baseline: Path | None
+    """As the file gives it."""
+    benchmarks: list[str] | None
+    requirements: list[Requirement]
+    tolerance: float | None
+    tolerances: dict[Figure, float]
+    strict: bool
+    file: Path | None
+
+
+def gather_rules(file: Path | None, **given: object) -> Rules:
+    """Requirements add to the file's. Any other setting that is given replaces the file's."""
+    ours = validated(
+        _Written, {key: value for key, value in given.items() if value is not None}, "the options"
+    )
+    file, filed = (file, _read(file)) if file else _from_pyproject()
+    try:
+        requirements = [Requirement.parse(text) for text in filed.require]
+        tolerances = {Figure.named(key): points for key, points in filed.tolerances.items()}
+        benchmarks = filed.benchmarks and [benchmark_name(name) for name in filed.benchmarks]
+    except BenchbenchError as error:
+        raise BenchbenchError(f"In {file}: {error}") from None
+    return Rules(
+        baseline=file.parent / user_path(filed.baseline) if file and filed.baseline else None,
+        benchmarks=[benchmark_name(name) for name in ours.benchmarks] if ours.benchmarks else benchmarks,
+        requirements=list(dict.fromkeys([*requirements, *map(Requirement.parse, ours.require)])),
+        tolerance=filed.tolerance if ours.tolerance is None else ours.tolerance,
+        tolerances=tolerances,
+        strict=ours.strict or filed.strict,
+        file=file,
+    )
+
+
+def _from_pyproject() -> tuple[Path | None, _Written]:
+    """The nearest one, as other tools take it."""
+    files = (folder / _PYPROJECT for folder in (Path.cwd(), *Path.cwd().parents))
+    file = next((file for file in files if file.is_file()), None)
+    if file and (tables := _tool_tables(read_toml(file, "project file"))) is not None:
+        return file, _validated(tables, file, is_nested=True)
+    return None, _Written()
+
+
+def _tool_tables(content: dict[str, Any]) -> object | None:
+    return content["tool"].get("benchbench") if isinstance(content.get("tool"), dict) else None
+
+
+def _read(file: Path) -> _Written:
+    content = read_toml(file, "rules file")
+    tables = _tool_tables(content)
+    if file.name == _PYPROJECT and tables is None:
+        raise BenchbenchError(
+            f"{file} has no [tool.benchbench.check] table. Put the rules under that heading."
+        )
+    if tables is not None and (file.name == _PYPROJECT or content.keys() == {"tool"}):
+        return _validated(tables, file, is_nested=True)
+    return _validated(content, file, is_nested=content.keys() == {"check"})
+
+
+def _validated(content: Any, file: Path, *, is_nested: bool) -> _Written:
+    table = content.get("check") if is_nested and isinstance(content, dict) else content
+    if isinstance(table, dict):
+        check_format(file, table.get("format"), RULES_FORMAT)
+    if not is_nested:
+        return validated(_Written, content, str(file))
+    if isinstance(content, dict) and (misplaced := content.keys() & _Written.model_fields.keys()):
+        raise BenchbenchError(
+            f"In {file}, move {', '.join(sorted(misplaced))} under [tool.benchbench.check]."
+        )
+    return validated(_Tables, content, str(file)).check
