@@ -44,7 +44,8 @@ def main() -> None:
             f"{images} | {budget} | {np.mean(found.half_width):.2f} | {np.mean(found.covered):.1%} | "
             f"{np.mean(found.change_covered):.1%} | {np.mean(found.error):+.3f} "
             f"(se {np.std(found.error) / arguments.trials**0.5:.3f}) | "
-            f"{np.quantile(np.abs(found.off_full), 0.95):.2f} | {false_alarms[0]:.1%}, {false_alarms[1]:.1%} | "
+            f"{np.quantile(np.abs(found.off_full), 0.95):.2f} | "
+            f"{false_alarms[0]:.1%}, {false_alarms[1]:.1%} | "
             f"{points} points: {caught:.1%}",
             flush=True,
         )
