@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from benchbench._engine.plan import Data
+    from benchbench._engine.ranks import Ranks
     from benchbench._gate.verdict import Verdict
     from benchbench._models.classifier import Classifier
 
@@ -104,20 +105,32 @@ def inspect_model(model: str, options: Options) -> Inspection:
         return inspection.inspect_model(model, data, options)
 
 
-def evaluate_all(models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options) -> list[Result]:
+def evaluate_all(
+    models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options, *, joins_torchrun: bool = False
+) -> list[Result]:
+    """Only the command joins torchrun's ranks: a training job may well call `evaluate` on one of its own."""
+    from benchbench._engine.launch import ranks_for
     from benchbench._engine.plan import plan_data
 
-    return _evaluate_on(partial(plan_data, options), models, options)
+    with (
+        explaining_os_errors(),
+        ranks_for(models, options, joins_torchrun=joins_torchrun) as (ranks, options),
+    ):
+        return _evaluate_on(partial(plan_data, options), models, options, ranks)
 
 
 def run_demo(model: str, options: Options) -> Result:
     from benchbench._engine.demo import demo_data
+    from benchbench._engine.ranks import Ranks
 
-    return _evaluate_on(demo_data, [model], options)[0]
+    return _evaluate_on(demo_data, [model], options, Ranks())[0]
 
 
 def _evaluate_on(
-    find_data: "Callable[[], Data]", models: "Sequence[str | os.PathLike[str] | nn.Module]", options: Options
+    find_data: "Callable[[], Data]",
+    models: "Sequence[str | os.PathLike[str] | nn.Module]",
+    options: Options,
+    ranks: "Ranks",
 ) -> list[Result]:
     plotted: dict[tuple[Path, str], BenchmarkResult] = {}
 
@@ -135,4 +148,4 @@ def _evaluate_on(
         # A wrong path is reported before the seconds that importing torch takes.
         from benchbench._engine.evaluation import evaluate_models
 
-        return evaluate_models(models, data, options, report)
+        return evaluate_models(models, data, options, report, ranks)

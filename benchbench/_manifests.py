@@ -62,16 +62,6 @@ class Manifest(_Fact):
     normaliser: Normaliser | None = None
     subsets: dict[str, SubsetNormaliser] = {}
 
-    def on_subset(self, name: str) -> "Manifest":
-        """With the normaliser that the subset's published figures use, where that is another."""
-        if (normaliser := self.subsets.get(name)) is None:
-            return self
-        corruptions = {
-            key: self.corruptions[key].model_copy(update={"normaliser_error": error})
-            for key, error in normaliser.errors.items()
-        }
-        return self.model_copy(update={"normaliser": normaliser, "corruptions": corruptions})
-
     @property
     def scored_corruptions(self) -> list[str]:
         """Those that the headline metrics average over."""
@@ -93,6 +83,19 @@ def read_manifest(name: str) -> Manifest:
     if "classes" in facts:
         facts["classes"] = (_FOLDER / facts["classes"]).read_text(encoding="utf-8").split()
     return Manifest.model_validate(facts)
+
+
+@cache
+def subset_manifest(name: str, subset: str) -> Manifest:
+    """With the normaliser that the subset's published figures use, where that is another."""
+    manifest = read_manifest(name)
+    if (normaliser := manifest.subsets.get(subset)) is None:
+        return manifest
+    corruptions = {
+        key: manifest.corruptions[key].model_copy(update={"normaliser_error": error})
+        for key, error in normaliser.errors.items()
+    }
+    return manifest.model_copy(update={"normaliser": normaliser, "corruptions": corruptions})
 
 
 @cache

@@ -15,6 +15,8 @@ from benchbench._text import suggestion
 
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
+Decoder = Literal["pillow", "nvjpeg"]
+LoaderKind = Literal["auto", "threads", "processes"]
 Weights = Literal["raw", "ema"]
 Preprocess = Literal["standard", "native"]
 Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
@@ -189,14 +191,26 @@ class RunOptions:
     device: Annotated[str, BeforeValidator(str)] = "auto"
     """auto (CUDA, else MPS, else CPU), or a torch device such as cpu or cuda:1."""
 
+    devices: Annotated[int | None, Field(gt=0, le=1024)] = None
+    """How many GPUs of this machine to spread the work over; on a CPU, how many processes."""
+
     precision: Precision = "fp32"
     """Arithmetic of the forward pass."""
 
     batch_size: Annotated[int | None, Field(gt=0)] = None
-    """Images per forward pass. Default: 8 on a CPU, else 64."""
+    """Images per pass; halved if memory runs out. Default: by the cores, or 256 on CUDA."""
+
+    compile: bool = False
+    """Run the model through torch.compile, which takes half a minute or more to start."""
 
     workers: Annotated[int | None, Field(ge=0)] = None
-    """Threads that read and decode images; 0 uses none. Default: one per core, up to 16."""
+    """Threads or processes that read and decode images; 0 uses none. Default: one per core, up to 16."""
+
+    loader: LoaderKind = "auto"
+    """What the workers are. auto takes processes on CUDA, or once threads fall behind."""
+
+    decoder: Decoder = "pillow"
+    """nvjpeg decodes pre-cropped JPEGs on the GPU. Its pixels differ, so the result is non-standard."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Of the sample, of generated corruptions and of the Fourier noise's signs."""

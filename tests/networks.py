@@ -87,12 +87,12 @@ def reader():
 
 
 def stalling():
-    """With STALL_AT set, hangs in that forward pass until a signal comes, and says so by a file."""
+    """With STALL_AT set, hangs in that pass of the run in run/ until a signal, and says so by a file."""
     calls = 0
 
     def after(logits):
         nonlocal calls
-        calls += 1
+        calls += Path("run/run.json").exists()
         stall_at = int(os.environ.get("STALL_AT", 0))
         if calls == stall_at - 1:
             time.sleep(1.1)  # Long enough that this batch is followed by a save.

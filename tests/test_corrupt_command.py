@@ -123,7 +123,7 @@ def test_only_what_is_missing_is_made(make, monkeypatch):
     Path("out", next(iter(first))).write_bytes(b"")
     assert "4 files written" in make(levels="1,2,3")[1]
     assert first.items() <= written().items()
-    monkeypatch.setattr("benchbench._engine.loader.to_pixels", None)
+    monkeypatch.setattr("benchbench._engine.loader.decode_into", None)
     assert "0 files written" in make()[1]
 
 

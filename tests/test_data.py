@@ -214,7 +214,7 @@ def test_a_broken_image_stops_the_run_and_finished_work_stays(damage, monkeypatc
     save(Path("val", val_id(7, 8)), showing(7))
     model = ColourReader()
     assert read_colours(data, model).benchmarks["imagenet"].conditions[0].correct == 10
-    assert model.images_seen == 4
+    assert model.images_seen == 1
 
 
 def test_skipping_records_each_image_and_shifts_no_label():

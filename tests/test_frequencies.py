@@ -8,7 +8,7 @@ from PIL import Image
 from torch import nn
 
 from benchbench import BenchbenchError, evaluate
-from benchbench._engine import loader
+from benchbench._data import decoding
 from benchbench._perturb.frequency import fourier_basis, low_pass
 from tests.containers import as_folder, as_tar, val_files
 from tests.networks import ColourReader, Then, seeded
@@ -156,7 +156,7 @@ def test_radius_0_leaves_the_channel_means_and_a_large_one_the_input():
     save(f"val/{val_id(0, 1)}", noise(0, (256, 256)))
     model = ColourReader()
     read_colours({"imagenet": "val"}, model, benchmarks="imagenet,low-pass", low_pass_radii="1e9,0")
-    clean, flat, whole = model.scored
+    clean, flat, whole = torch.cat(model.scored).split(1)
     torch.testing.assert_close(flat, clean.mean((2, 3), keepdim=True).expand_as(clean))
     torch.testing.assert_close(whole, clean)
 
@@ -204,7 +204,7 @@ def seeded_head(classes):
 def test_each_image_is_decoded_once_and_rows_are_reused_while_they_hold(monkeypatch):
     decoded = []
     monkeypatch.setattr(
-        loader, "to_pixels", lambda *given, run=loader.to_pixels: decoded.append(1) or run(*given)
+        decoding, "decode", lambda *given, run=decoding.decode: decoded.append(1) or run(*given)
     )
 
     def passes(**options):
@@ -222,22 +222,23 @@ def test_each_image_is_decoded_once_and_rows_are_reused_while_they_hold(monkeypa
     assert passes(fourier_window=5) == 13
 
 
-def test_a_stopped_run_resumes_to_the_same_result():
+def test_a_stopped_run_resumes_to_the_same_result(capsys):
     for number in range(5):
         save(f"val/{val_id(number, number)}", noise(number))
     options = {"data": {"imagenet": "val"}, "benchmarks": "fourier", "fourier_grid": 3, "batch_size": 2}
-    calls = []
+    calls, stopped = [], []
 
     def stop_once(logits):
-        calls.append(1)
-        if len(calls) == 10:
+        calls.extend([len(logits)] if Path("broken/run.json").exists() and len(calls) < 5 else [])
+        if len(calls) == 5 and not stopped:
+            stopped.append(True)
             raise KeyboardInterrupt
         return logits
 
     with pytest.raises(KeyboardInterrupt):
         evaluate(Then(seeded(), stop_once), out="broken", **options)
     resumed = evaluate(Then(seeded(), stop_once), out="broken", **options)
-    assert len(calls) == 2 * 2 + 3 * 5 + 1
+    assert "8 stored rows reused" in capsys.readouterr().err
     assert resumed.to_json() == evaluate(Then(seeded(), stop_once), out="whole", **options).to_json()
 
 

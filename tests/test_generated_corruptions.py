@@ -52,7 +52,7 @@ def test_imagenet_gets_the_originals_crop_and_is_never_called_imagenet_c():
     expected = corruptions.corrupt(
         clean, "gaussian_noise", 2, [seed_for(5, val_id(1, 1), "gaussian_noise/2")]
     )
-    assert torch.equal(model.scored[2], expected.permute(0, 3, 1, 2) / 255)
+    assert torch.equal(torch.cat(model.scored)[2:3], expected.permute(0, 3, 1, 2) / 255)
     assert "AlexNet" in found.normaliser
     assert "mce" in found.metrics
     report = Path("run/report.md").read_text()

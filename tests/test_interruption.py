@@ -14,7 +14,7 @@ import pandas as pd
 import pytest
 
 from benchbench import evaluate
-from benchbench._engine import recorder
+from benchbench._engine import recorder, scorer
 from tests.networks import seeded
 from tests.samples import NETWORKS, noise, save, val_id
 
@@ -39,10 +39,10 @@ def assert_same_run(folder, reference):
 
 @contextmanager
 def stalled_run():
-    """Another process, stopped inside its fourth batch (the check takes two passes)."""
+    """Another process, stopped inside its fourth batch."""
     with subprocess.Popen(
         [sys.executable, "-m", "benchbench", *COMMAND, "--out", "run"],
-        env=os.environ | {"STALL_AT": "6"},
+        env=os.environ | {"STALL_AT": "4"},
         stderr=subprocess.PIPE,
         text=True,
         # A shell's background jobs inherit an ignored SIGINT.
@@ -100,6 +100,7 @@ def killed_at_change(monkeypatch, step):
 @pytest.mark.parametrize("earlier", ["nothing", "other images", "another model"])
 def test_a_kill_before_each_change_to_the_disk(monkeypatch, earlier):
     monkeypatch.setattr(recorder, "_MOST_SECONDS_APART", 0)
+    monkeypatch.setattr(scorer, "_READOUT_SECONDS", 0)
     data = {"imagenet": "val", "imagenet-r": "val"}
 
     def run(out):

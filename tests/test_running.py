@@ -84,14 +84,22 @@ def test_a_model_that_stays_random_is_flagged(data, caplog):
     assert "may not repeat" in caplog.text
 
 
-def test_running_out_of_memory_names_the_flag(data):
-    def exhaust(logits):
-        if len(logits) > 2:
-            raise torch.OutOfMemoryError
-        return logits
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])
+def test_the_batch_size_backs_off_when_memory_runs_out(caplog, error):
+    def with_room_for(images):
+        def exhaust(logits):
+            if len(logits) > images:
+                raise error
+            return logits
 
-    with pytest.raises(BenchbenchError, match="smaller --batch-size"):
-        evaluate(Then(small(), exhaust), data)
+        return Then(ColourReader(), exhaust)
+
+    data = {"imagenet": class_folders("val", range(21))}
+    result = read_colours(data, with_room_for(3), batch_size=16)
+    assert result.predictions("imagenet")["prediction"].tolist() == list(range(21))
+    assert "goes on with batches of 2" in caplog.text
+    with pytest.raises(BenchbenchError, match="ran out of memory"):
+        read_colours(data, with_room_for(0), out="other")
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -12,6 +12,7 @@ def protocol_of(result: Result, name: str) -> dict[str, object]:
         "protocol version": benchmark.protocol,
         "preprocessing": benchmark.preprocess,
         "input size": result.model.input_size,
+        "decoder": benchmark.decoder or "pillow",
         "classes": benchmark.classes and tuple(benchmark.classes),
         "variant": benchmark.variant,
         "origin of the files": "generated" if benchmark.generated else "released",

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import PurePosixPath
 
 from benchbench._benchmarks.geometry import (
@@ -14,7 +13,7 @@ from benchbench._benchmarks.geometry import (
     video_geometry,
 )
 from benchbench._errors import BenchbenchError
-from benchbench._manifests import Manifest, imagenet_indices, read_manifest
+from benchbench._manifests import Manifest, imagenet_indices, read_manifest, subset_manifest
 from benchbench._options import Preprocess
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import BenchmarkSetup, Subset
@@ -87,10 +86,9 @@ class Benchmark:
     def is_cifar(self) -> bool:
         return self.clean in _CIFAR
 
-    @cached_property
+    @property
     def manifest(self) -> Manifest:
-        manifest = read_manifest(self.name)
-        return manifest.on_subset(self.subset.name) if self.subset else manifest
+        return subset_manifest(self.name, self.subset.name) if self.subset else read_manifest(self.name)
 
     @property
     def classes(self) -> tuple[str, ...]:

@@ -1,7 +1,10 @@
 """benchbench eval"""
 
+import signal
 import sys
-from contextlib import redirect_stdout
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -10,6 +13,19 @@ from benchbench._api import evaluate_all
 from benchbench._errors import BenchbenchError
 from benchbench._options import AnalysisOptions, DataOptions, ModelOptions, Options, RunOptions
 from benchbench._report.terminal import print_result
+
+
+@contextmanager
+def _saving_when_terminated() -> Iterator[None]:
+    """torchrun and Slurm send SIGTERM, which would otherwise drop the rows that are not yet saved."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def eval_command(
@@ -34,12 +50,12 @@ def eval_command(
         model or ModelOptions(), data or DataOptions(), run or RunOptions(), analysis or AnalysisOptions()
     )
     # Model code may print, and standard output is for results alone.
-    with redirect_stdout(sys.stderr):
-        results = evaluate_all(models, options)
+    with redirect_stdout(sys.stderr), _saving_when_terminated():
+        results = evaluate_all(models, options, joins_torchrun=True)
     if not json:
         for result in results:
             print_result(result)
     elif len(results) == 1:
         print(results[0].to_json(), end="")
-    else:
+    elif results:
         print("[" + ",\n".join(result.to_json().rstrip() for result in results) + "]")

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.sampling import Draw, Plan
 from benchbench._benchmarks.table import Benchmark, Condition
-from benchbench._data.container import Container, Read
+from benchbench._data.container import Container, Read, checksum
 from benchbench._errors import BenchbenchError
 from benchbench._metrics.means import Codes
 from benchbench._results.schema import Sample
@@ -30,8 +30,8 @@ class Item(NamedTuple):
     label: int
     read: Read
     locate: Callable[[], str]
-    perturbations: Sequence[Condition] = ()
-    """For a benchmark that is computed from this clean image: the conditions that still need a row."""
+    wanted: Sequence[Sequence[Condition]] = ()
+    """For each model, the conditions under which it lacks a row. Empty when all lack just this one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +107,14 @@ class Catalogue:
         for stream in self.streams:
             with closing(stream.items()) as items:
                 yield from (item for item in items if only is None or item.image in only)
+
+    def digest(self) -> int:
+        """Equal for two listings that would be cut into the same shards."""
+        columns = b"".join(
+            column.astype("<i4").tobytes() for column in (self.condition, self.image, self.labels)
+        )
+        others = self.ids, [stream.path.name for stream in self.streams], self.sample, self.benchmark.subset
+        return checksum(columns + ascii((others, self.draw and (self.draw.seed, self.draw.budget))).encode())
 
     def stamp(self, entry: int) -> int | None:
         return self.containers[int(self.container[entry])].stamp(int(self.key[entry]))

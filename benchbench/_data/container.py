@@ -6,7 +6,9 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
+from types import FunctionType
 from typing import IO, NamedTuple
 
 import xxhash
@@ -43,13 +45,29 @@ def file_stamp(status: os.stat_result) -> int:
     return checksum(b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
 
 
-def already_read(content: bytes | UnreadableImage, stamp: int) -> Read:
-    def read() -> tuple[bytes, int]:
-        if isinstance(content, UnreadableImage):
-            raise content
-        return content, stamp
+def _held(content: bytes | UnreadableImage, stamp: int) -> tuple[bytes, int]:
+    if isinstance(content, UnreadableImage):
+        raise content
+    return content, stamp
 
-    return read
+
+def already_read(content: bytes | UnreadableImage, stamp: int) -> Read:
+    return partial(_held, content, stamp)
+
+
+def portable(read: Read) -> Read:
+    """For another process. A plain function can run there, but a container's open files stay here."""
+    if isinstance(read, partial) and isinstance(read.func, FunctionType):
+        return read
+    try:
+        return already_read(*read())
+    except (OSError, UnreadableImage) as error:
+        return already_read(UnreadableImage(reason_of(error)), 0)
+
+
+def check_untouched(path: Path | str, file: int, stamp: int) -> None:
+    if file_stamp(os.fstat(file)) != stamp:
+        raise BenchbenchError(f"{path} changed during the run. Run the same command again.")
 
 
 def too_large() -> UnreadableImage:
@@ -99,8 +117,7 @@ class Container(ABC):
         return checksum(b"%d %d" % (self._stamp, key))
 
     def _check_untouched(self, file: IO[bytes]) -> None:
-        if file_stamp(os.fstat(file.fileno())) != self._stamp:
-            raise BenchbenchError(f"{self.path} changed during the run. Run the same command again.")
+        check_untouched(self.path, file.fileno(), self._stamp)
 
     def locate(self, key: int) -> str:
         return f"{joined(self.folders[key], self.names[key])} in {self.path}"

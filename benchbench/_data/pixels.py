@@ -49,9 +49,17 @@ def refusing_truncated_images() -> Iterator[None]:
 
 def to_pixels(content: bytes, geometry: Geometry) -> Pixels:
     """Height x width x RGB."""
+    return framed(decode(content, stored_side(geometry)), geometry)
+
+
+def stored_side(geometry: Geometry) -> int | None:
+    return geometry.stored if isinstance(geometry, PreCropped) else None
+
+
+def framed(image: Image.Image, geometry: Geometry) -> Pixels:
     if isinstance(geometry, PreCropped):
-        return np.asarray(_whole_frame(decode(content, geometry.stored), geometry))
-    return np.asarray(_resize_and_crop(decode(content), geometry))
+        return np.asarray(_whole_frame(image, geometry))
+    return np.asarray(_resize_and_crop(image, geometry))
 
 
 def decode(content: bytes, stored_side: int | None = None) -> Image.Image:

@@ -10,11 +10,19 @@ import zlib
 from array import array
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self
 
 from benchbench._data import limits
-from benchbench._data.container import Container, Read, already_read, check_member_count, too_large
+from benchbench._data.container import (
+    Container,
+    Read,
+    already_read,
+    check_member_count,
+    check_untouched,
+    too_large,
+)
 from benchbench._data.entries import is_image, joined, split_member
 from benchbench._data.pixels import UnreadableImage
 from benchbench._errors import BenchbenchError, describe
@@ -115,9 +123,13 @@ class PlainTar(Container):
                 self._offsets[key], self._sizes[key] = self._offsets[target], self._sizes[target]
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
-        with self.path.open("rb", buffering=0) as stream:
-            for key in keys:
-                yield already_read(self._content(stream, key), self._member_stamp(key))
+        path = str(self.path)
+        for key in keys:
+            size, stamp = self._sizes[key], self._member_stamp(key)
+            if size == _LINK or size > limits.MOST_IMAGE_BYTES:
+                yield already_read(_unfollowed_link() if size == _LINK else too_large(), stamp)
+            else:
+                yield partial(_read_member, path, self._stamp, self._offsets[key], size, stamp)
 
     @contextmanager
     def open(self, key: int) -> Iterator[IO[bytes]]:
@@ -126,15 +138,13 @@ class PlainTar(Container):
         with tarfile.TarFile(self.path) as archive, archive.extractfile(header) or io.BytesIO() as stream:
             yield stream
 
-    def _content(self, stream: IO[bytes], key: int) -> bytes | UnreadableImage:
-        if self._sizes[key] == _LINK:
-            return _unfollowed_link()
-        if self._sizes[key] > limits.MOST_IMAGE_BYTES:
-            return too_large()
-        stream.seek(self._offsets[key])
-        content = stream.read(self._sizes[key])
-        self._check_untouched(stream)
-        return content
+
+def _read_member(path: str, archive_stamp: int, offset: int, size: int, stamp: int) -> tuple[bytes, int]:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - millions of calls
+        file.seek(offset)
+        content = file.read(size)
+        check_untouched(path, file.fileno(), archive_stamp)
+    return content, stamp
 
 
 class StreamedFile(NamedTuple):

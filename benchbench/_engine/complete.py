@@ -1,152 +1,118 @@
-"""Bringing one benchmark's stored rows in line with its data."""
+"""Bringing the stored rows of several models in line with one benchmark's data, on every rank."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
-from functools import partial
 
 import numpy as np
-import pyarrow as pa
 
-from benchbench._benchmarks.derived import Derived
-from benchbench._benchmarks.outcomes import condition_codes, text_codes
-from benchbench._benchmarks.table import Benchmark, Condition
-from benchbench._data.catalogue import Catalogue, Item, check_count, find_twins
+from benchbench._benchmarks.table import Condition
+from benchbench._data.catalogue import Item
 from benchbench._data.streams import Stream
-from benchbench._engine.derive import Sources
-from benchbench._engine.infer import infer
-from benchbench._engine.plan import Data
+from benchbench._engine.infer import Machinery, infer
+from benchbench._engine.job import Job
 from benchbench._engine.progress import Advance, progress
-from benchbench._engine.recorder import Recorder
-from benchbench._engine.reuse import StoredRows, in_listing_order
-from benchbench._engine.runner import Runner
-from benchbench._errors import BenchbenchError, log
-from benchbench._options import Options
-from benchbench._results.folder import RunFolder
-from benchbench._results.rows import ROWS_FORMAT, FinishedArchive, RowsHeader, data_checksum, join_rows
-from benchbench._results.schema import SkippedImage
-from benchbench._results.store import RowStore
-
-_Infer = Callable[[Advance, Iterable[Item]], list[SkippedImage]]
+from benchbench._engine.shards import Turn, archive_turn, shard_size
+from benchbench._engine.waiting import Waiting
+from benchbench._results.rows import FinishedArchive, join_rows
 
 
-def complete_rows(
-    runner: Runner, benchmark: Benchmark, data: Data, folder: RunFolder, options: Options
-) -> None:
-    catalogue, record = data[benchmark], folder.record
-    sources, sample = None, catalogue.sample
-    if isinstance(benchmark, Derived):
-        sources = Sources(benchmark, catalogue)
-        sample = sources.plan.record if sources.plan else None
-        benchmark = benchmark.with_settings(drawn_from=sources.drawn_from)
-    setup = benchmark.setup(record.model, options.data.preprocess).model_copy(update={"sample": sample})
-    header = RowsHeader(format=ROWS_FORMAT, model=record.digest, setup=setup)
-    store = RowStore(folder.path, benchmark.name, header)
-    stored = StoredRows(benchmark, store.load())
-    conditions = catalogue.benchmark.conditions
-    geometries = {item: benchmark.geometry(item, record.model, setup.preprocess) for item in conditions}
-    recorder = Recorder(benchmark.name, store)
-    run = partial(infer, runner, benchmark, geometries, recorder, options)
-    archives: list[FinishedArchive] = []
-    if sources:
-        skipped = _complete_perturbed(benchmark, sources, stored, run, options)
-    else:
-        skipped, archives = _complete_files(catalogue, stored, store, recorder, run, options)
-    codes = {condition: code for code, condition in enumerate(conditions)}
-    skipped.sort(key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))
-
-    rows, set_aside = join_rows([stored.reused_rows(), store.take_added()]), stored.other_rows()
-    if not len(rows):
-        example = f" ({skipped[0].image}: {skipped[0].reason})" if skipped else ""
-        raise BenchbenchError(
-            f"No {benchmark.name} image can be read in {catalogue.where}{example}. Get the set again."
-        )
-    rows = in_listing_order(benchmark, rows)
-    if catalogue.streams:
-        _check_together(benchmark, catalogue, rows)
-    found = {
-        "skipped": skipped,
-        "data_checksum": data_checksum(rows),
-        "assumptions": catalogue.assumptions or None,
-    }
-    header = header.model_copy(update={"setup": setup.model_copy(update=found), "archives": archives or None})
-    store.commit(header, rows, set_aside)
-    if sample and store.rows_before > len(rows):
-        log.warning(
-            "%s: this sample's figures replace those of a larger run in %s. Its rows are kept, and its own "
-            "command brings them back at once; --out keeps the two apart.",
-            benchmark.name,
-            folder.path,
-        )
+def complete_rows(machinery: Machinery, jobs: Sequence[Job]) -> None:
+    machinery.loader.waiting = Waiting()
+    (_complete_perturbed if jobs[0].sources else _complete_files)(machinery, jobs)
+    for job in jobs:
+        job.commit(machinery.ranks)
 
 
-def _complete_perturbed(
-    benchmark: Benchmark, sources: Sources, stored: StoredRows, run: _Infer, options: Options
-) -> list[SkippedImage]:
+def _label(machinery: Machinery, job: Job) -> str:
+    count = machinery.ranks.count
+    return job.benchmark.name + (f" (the first of {count} ranks)" if count > 1 else "")
+
+
+def _unfinished(
+    items: Iterable[Item],
+    jobs: Sequence[Job],
+    planned: Callable[[Job, Item], Sequence[Condition]],
+    lacking: Callable[[Job, Item, Sequence[Condition]], Sequence[Condition]],
+    advance: Advance,
+) -> Iterator[Item]:
+    """For images that show only as they are read: each with the rows that the jobs lack of it."""
+    for item in items:
+        plans = [planned(job, item) for job in jobs]
+        wanted = [plan and lacking(job, item, plan) for job, plan in zip(jobs, plans, strict=True)]
+        advance(0, found_stored=sum(map(len, plans)) - sum(map(len, wanted)))
+        if any(wanted):
+            yield item._replace(wanted=wanted)
+
+
+def _complete_perturbed(machinery: Machinery, jobs: Sequence[Job]) -> None:
     """Each image is decoded once, for all the conditions that lack its row."""
-    with progress(benchmark.name, sources.passes, 0, quiet=options.run.quiet) as advance:
+    ranks, sources = machinery.ranks, {job: job.sources for job in jobs if job.sources}
+    passes = sum(item.passes or 0 for item in sources.values()) // ranks.count or None
+    own = Turn(ranks.index, ranks.count, machinery.batch_size).of_items(sources[jobs[0]].items())
+    with progress(_label(machinery, jobs[0]), passes, 0, quiet=machinery.options.run.quiet) as advance:
+        items = _unfinished(
+            own,
+            jobs,
+            lambda job, item: sources[job].conditions_of(item),
+            lambda job, item, plan: job.stored.remaining_perturbations(item, plan),
+            advance,
+        )
+        infer(machinery, jobs, advance, items, is_compressed=bool(jobs[0].catalogue.streams))
 
-        def remaining() -> Iterator[Item]:
-            for item in sources.items():
-                conditions = stored.remaining_perturbations(item)
-                advance(0, found_stored=len(item.perturbations) - len(conditions))
-                if conditions:
-                    yield item._replace(perturbations=conditions)
 
-        return run(advance, remaining())
+def _complete_files(machinery: Machinery, jobs: Sequence[Job]) -> None:
+    catalogue, ranks = jobs[0].catalogue, machinery.ranks
+    size = shard_size(len(catalogue), ranks.count, machinery.batch_size)
+    own = Turn(ranks.index, ranks.count, size).of_range(len(catalogue))
+    is_lacking = np.stack([job.stored.remaining_entries(catalogue, own) for job in jobs])
+    entries, is_lacking = own[is_lacking.any(0)], is_lacking[:, is_lacking.any(0)]
+    items = catalogue.items(entries)
+    if not is_lacking.all():
+        items = (
+            item._replace(wanted=[[item.condition] if lacks else [] for lacks in flags])
+            for item, flags in zip(items, is_lacking.T, strict=True)
+        )
+    readers = ranks.from_first(_reuse_whole_archives(machinery, jobs) if ranks.is_first else {})
+    total, reused = None if readers else int(is_lacking.sum()), sum(job.stored.reused for job in jobs)
+    with progress(_label(machinery, jobs[0]), total, reused, quiet=machinery.options.run.quiet) as advance:
+        if len(entries):
+            infer(machinery, jobs, advance, items, is_compressed=False)
+        for number, (position, readers_of) in enumerate(readers.items()):
+            if turn := archive_turn(number, len(readers), ranks.index, ranks.count, machinery.batch_size):
+                _complete_archive(machinery, [jobs[job] for job in readers_of], position, turn, advance)
 
 
-def _complete_files(
-    catalogue: Catalogue,
-    stored: StoredRows,
-    store: RowStore,
-    recorder: Recorder,
-    run: _Infer,
-    options: Options,
-) -> tuple[list[SkippedImage], list[FinishedArchive]]:
-    entries = stored.remaining_entries(catalogue)
-    archives, streams = [], []
-    for stream in catalogue.streams:
-        known = store.archives.get(stream.stamp)
-        if known and (options.data.skip_unreadable or not known.skipped) and stored.use_whole(known):
-            archives.append(known)
-        else:
-            streams.append(stream)
-    total, reused = None if streams else len(entries), stored.reused
-    with progress(catalogue.benchmark.name, total, reused, quiet=options.run.quiet) as advance:
-        skipped = run(advance, catalogue.items(entries)) if len(entries) else []
-        archives += [
-            _complete_archive(stream, stored, store, recorder, partial(run, advance)) for stream in streams
-        ]
-        advance(0, found_stored=stored.reused - reused)
-    return skipped + [item for archive in archives for item in archive.skipped], archives
+def _reuse_whole_archives(machinery: Machinery, jobs: Sequence[Job]) -> dict[int, list[int]]:
+    """Gives the other archives, each with the jobs that have to read it."""
+    readers: dict[int, list[int]] = {}
+    may_skip = machinery.options.data.skip_unreadable
+    for position, stream in enumerate(jobs[0].catalogue.streams):
+        for number, job in enumerate(jobs):
+            known = job.store.archives.get(stream.stamp)
+            if known and (may_skip or not known.skipped) and job.stored.use_whole(known):
+                job.share.archives[position] = known
+                job.share.skipped += known.skipped
+            else:
+                readers.setdefault(position, []).append(number)
+    return readers
 
 
 def _complete_archive(
-    stream: Stream,
-    stored: StoredRows,
-    store: RowStore,
-    recorder: Recorder,
-    run: Callable[[Iterable[Item]], list[SkippedImage]],
-) -> FinishedArchive:
-    before = stored.reused + recorder.rows
-    with closing(stream.items()) as items:
-        skipped = run(stored.remaining_items(items, stream.stamp))
-    archive = FinishedArchive(
-        stamp=stream.stamp, rows=stored.reused + recorder.rows - before, skipped=skipped
-    )
-    store.add(join_rows([]), archive)
-    return archive
-
-
-def _check_together(benchmark: Benchmark, catalogue: Catalogue, rows: pa.Table) -> None:
-    """The checks that listed images pass before the run."""
-    conditions = condition_codes(benchmark, rows)
-    image, ids = text_codes(rows["image"])
-    if twins := find_twins(benchmark, conditions, image, ids):
-        raise BenchbenchError(
-            f"{catalogue.where} holds two copies of {ids[image[twins[0]]]} "
-            f"({benchmark.conditions[conditions[twins[0]]]}), which would count twice. Remove one and run "
-            "the same command; finished work is kept."
+    machinery: Machinery, jobs: Sequence[Job], position: int, turn: Turn, advance: Advance
+) -> None:
+    stream: Stream = jobs[0].catalogue.streams[position]
+    before = [(job.rows, len(job.share.skipped)) for job in jobs]
+    with closing(stream.items()) as streamed:
+        items = _unfinished(
+            turn.of_items(streamed),
+            jobs,
+            lambda _, item: [item.condition],
+            lambda job, item, plan: [] if job.stored.use_streamed(item, stream.stamp) else plan,
+            advance,
         )
-    for condition, images in zip(benchmark.conditions, np.bincount(conditions).tolist(), strict=False):
-        check_count(benchmark, catalogue.where, condition, images)
+        infer(machinery, jobs, advance, items, is_compressed=True)
+    for job, (rows, skipped) in zip(jobs, before, strict=True):
+        part = FinishedArchive(stamp=stream.stamp, rows=job.rows - rows, skipped=job.share.skipped[skipped:])
+        job.share.archives[position] = part
+        if turn.count == 1:
+            job.store.add(join_rows([]), part)

@@ -16,8 +16,9 @@ from benchbench._data.container import checksum
 from benchbench._data.pixels import refusing_truncated_images
 from benchbench._engine.clean_set import framing, list_clean_set
 from benchbench._engine.corrupt_folder import CorruptFolder, check_apart, file_name
-from benchbench._engine.device import choose_device, usable_cores
-from benchbench._engine.loader import Batch, batches
+from benchbench._engine.device import choose_device
+from benchbench._engine.host import usable_cores
+from benchbench._engine.loader import Batch, Loader
 from benchbench._engine.plan import unreadable
 from benchbench._engine.progress import progress
 from benchbench._errors import BenchbenchError, log
@@ -86,12 +87,13 @@ class _Job:
             with (
                 progress("corrupt", total, 0, quiet=run.quiet or total == 0) as advance,
                 _pool(workers) as pool,
-                closing(batches(items, {Condition(): self._geometry}, _BATCH_SIZE, workers)) as loaded,
+                closing(Loader(workers)) as loader,
+                closing(loader.batches(items, [{Condition(): self._geometry}], _BATCH_SIZE)) as loaded,
             ):
                 for batch in loaded:
                     self._admit(batch, data.skip_unreadable)
                     skipped += len(batch.unreadable)
-                    pixels = torch.from_numpy(batch.pixels).to(self._device)
+                    pixels = batch.pixels[0].to(self._device)
                     for count in pool.map(partial(self._write, batch.items, pixels), self._conditions):
                         files += count
                         advance(count)
@@ -133,7 +135,7 @@ class _Job:
             if not skip_unreadable:
                 raise unreadable(item.locate(), reason)
             log.warning("Skipping %s: %s.", item.locate(), reason)
-        found = list(zip(batch.items, batch.checksums, strict=True))
+        found = list(zip(batch.items, batch.decoded.checksums, strict=True))
         for item, content in found:
             self._folder.check_source(item.image, content, item.locate())
         self._folder.record_sources({item.image: content for item, content in found})

@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from benchbench._benchmarks.derived import Derived
 from benchbench._benchmarks.reference import read_reference
-from benchbench._benchmarks.table import CORRUPTIONS, DERIVED_NAMES, Benchmark
+from benchbench._benchmarks.table import CORRUPTIONS, DERIVED_NAMES, Benchmark, Condition
 from benchbench._data.catalogue import Catalogue, Item, evenly
 from benchbench._errors import BenchbenchError, log
 from benchbench._options import AnalysisOptions, Options
@@ -71,9 +71,8 @@ class Sources:
         self.passes = self.plan.passes if self.plan else count and count * len(benchmark.conditions)
 
     def items(self) -> Iterator[Item]:
-        """Each with the conditions that it is to be shown under."""
-        for item in self._catalogue.all_items(self._chosen):
-            source = self._benchmark.source_of(item.image)
-            yield item._replace(
-                perturbations=self.plan.conditions_of(source) if self.plan else self._benchmark.conditions
-            )
+        return self._catalogue.all_items(self._chosen)
+
+    def conditions_of(self, item: Item) -> list[Condition]:
+        benchmark = self._benchmark
+        return self.plan.conditions_of(benchmark.source_of(item.image)) if self.plan else benchmark.conditions

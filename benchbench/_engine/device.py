@@ -11,8 +11,10 @@ from typing import Any
 import torch
 from PIL import features
 
+from benchbench._engine.host import usable_cores
+from benchbench._engine.ranks import Ranks
 from benchbench._errors import BenchbenchError, describe
-from benchbench._options import Precision
+from benchbench._options import Decoder, Precision
 from benchbench._results.schema import Environment
 from benchbench._version import __version__
 
@@ -31,6 +33,30 @@ def choose_device(name: str) -> torch.device:
             f"Cannot use the device '{name}' ({describe(error, 120)}). Try --device auto or --device cpu."
         ) from None
     return device
+
+
+def device_of_rank(name: str, ranks: Ranks) -> torch.device:
+    """Each rank on a machine takes its own GPU."""
+    if ranks.local_count == 1 or name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return choose_device(name if ranks.local_count == 1 else "cpu")
+    if name not in ("auto", "cuda"):
+        raise BenchbenchError(
+            f"{ranks.local_count} ranks cannot share --device {name}. Leave it out, and choose the GPUs with "
+            "CUDA_VISIBLE_DEVICES."
+        )
+    if ranks.local_count > (found := torch.cuda.device_count()):
+        raise BenchbenchError(
+            f"{ranks.local_count} ranks need a GPU each, and this machine shows {found}. Start fewer, or add "
+            "--device cpu."
+        )
+    return choose_device(f"cuda:{ranks.local_index}")
+
+
+def check_decoder(device: torch.device, decoder: Decoder) -> None:
+    if decoder == "nvjpeg" and device.type != "cuda":
+        raise BenchbenchError(
+            f"nvJPEG needs a CUDA device, and this run is on {device}. Leave --decoder out."
+        )
 
 
 def check_precision(device: torch.device, precision: Precision) -> None:
@@ -81,8 +107,18 @@ def _tf32(allowed: bool) -> Iterator[None]:
         yield
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+@contextmanager
+def tuned_for(device: torch.device, cores: int) -> Iterator[None]:
+    """torch's settings for one run. It counts the machine's cores, not this container's or this rank's."""
+    with ExitStack() as restore:
+        if torch.get_num_threads() > cores and "OMP_NUM_THREADS" not in os.environ:
+            restore.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(cores)
+        if device.type == "cuda":
+            restore.enter_context(torch.cuda.device(device))
+            restore.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            torch.backends.cudnn.benchmark = True
+        yield
 
 
 def describe_environment(device: torch.device) -> Environment:

@@ -23,7 +23,7 @@ class Probe:
         return len(self.outputs) // 2
 
 
-def _images(size: int) -> Pixels:
+def probe_images(size: int) -> Pixels:
     """Integer arithmetic, so the same everywhere. Stored runs hold outputs for these exact pixels."""
     y, x, channel = np.ogrid[:size, :size, :3]
     ramps = (x * (channel + 1) + y * (3 - channel)) * 64 // size
@@ -33,7 +33,7 @@ def _images(size: int) -> Pixels:
 
 def _outputs(runner: Runner) -> tuple[Tensor, Tensor]:
     """For both images, and for the first one alone."""
-    pixels = _images(runner.classifier.info.input_size)
+    pixels = probe_images(runner.classifier.info.input_size)
     with runner.active():
         logits = torch.cat([runner.logits(pixels), runner.logits(pixels[:1])]).cpu()
     if logits.softmax(1).isnan().any():

@@ -1,13 +1,12 @@
 """From a batch of logits to the columns of its rows."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from benchbench._benchmarks.table import BENCHMARKS, CLEAN, RENDITIONS, Benchmark
+from benchbench._perturb.transfer import to_device
 
 
 class Readout:
@@ -17,9 +16,9 @@ class Readout:
         self._mask = _mask_on(device, benchmark)
         self._rendition_mask = _mask_on(device, BENCHMARKS[RENDITIONS]) if benchmark.name == CLEAN else None
 
-    def __call__(self, logits: Tensor, labels: NDArray[np.int32]) -> dict[str, NDArray[Any]]:
+    def __call__(self, logits: Tensor, labels: NDArray[np.int64]) -> dict[str, Tensor]:
         """Confidence is NaN where the logits give no distribution."""
-        label = torch.from_numpy(labels).to(logits.device, torch.int64)
+        label = to_device(labels, logits.device)
         scores, target = logits, label[:, None]
         if self._mask is not None:
             scores, target = logits[:, self._mask], torch.searchsorted(self._mask, target)
@@ -39,7 +38,7 @@ class Readout:
         if (mask := self._rendition_mask) is not None:
             in_mask = (label[:, None] == mask).any(1)
             columns["prediction_r"] = mask[logits[:, mask].argmax(1)].masked_fill(~in_mask, -1)
-        return {name: column.cpu().numpy() for name, column in columns.items()}
+        return columns
 
 
 def _mask_on(device: torch.device, benchmark: Benchmark) -> Tensor | None:

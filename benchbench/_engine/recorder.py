@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import fields
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.table import Condition
-from benchbench._engine.loader import Batch
-from benchbench._engine.views import View
+from benchbench._engine.views import Shown
 from benchbench._results.rows import ROW_SCHEMA, join_rows
 from benchbench._results.store import RowStore
 
@@ -29,21 +29,20 @@ class Recorder:
         self._unsaved: list[pa.Table] = []
         self._started = self._saved_at = time.monotonic()
 
-    def record(self, batch: Batch, view: View, outcome: dict[str, NDArray[Any]]) -> None:
-        count = len(view.positions)
-        self.rows += count
-        masked = outcome.get("prediction_r", np.full(count, -1))
+    def record(self, rows: list[Shown], outcome: dict[str, NDArray[Any]]) -> None:
+        if not rows:
+            return
+        self.rows += len(rows)
+        images, _, conditions, checksums, stamps, _ = zip(*rows, strict=True)
+        masked = outcome.get("prediction_r", np.full(len(rows), -1))
         columns = {
             **outcome,
-            "benchmark": [self._benchmark] * count,
-            "image": [batch.items[position].image for position in view.positions],
-            **{
-                name: [getattr(condition, name) for condition in view.conditions]
-                for name in _CONDITION_FIELDS
-            },
+            "benchmark": [self._benchmark] * len(rows),
+            "image": images,
+            **{name: list(map(attrgetter(name), conditions)) for name in _CONDITION_FIELDS},
             "prediction_r": pa.array(masked, pa.int32(), mask=masked < 0),
-            "checksum": [batch.checksums[position] for position in view.positions],
-            "stamp": [batch.stamps[position] for position in view.positions],
+            "checksum": checksums,
+            "stamp": stamps,
         }
         self._unsaved.append(pa.table(columns, schema=ROW_SCHEMA))
         now = time.monotonic()

@@ -1,7 +1,8 @@
 """Deciding which stored rows still describe the data. A row needs the same id, label and bytes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,14 @@ from benchbench._data.catalogue import Catalogue, Item
 from benchbench._data.container import checksum
 from benchbench._data.pixels import UnreadableImage
 from benchbench._results.rows import FinishedArchive
+
+
+class Uses(NamedTuple):
+    """The stored rows that one rank has reused."""
+
+    rows: NDArray[np.int32]
+    restamped: NDArray[np.int32]
+    stamps: NDArray[np.int64]
 
 
 class StoredRows:
@@ -48,22 +57,34 @@ class StoredRows:
     def reused(self) -> int:
         return int(self._uses.sum())
 
-    def remaining_entries(self, catalogue: Catalogue) -> NDArray[np.intp]:
-        """Reuses what it can for the listed images, and gives the others."""
-        image = np.array([self._images.get(name, -1) for name in catalogue.ids], dtype=np.int32)
-        keys = self._key(catalogue.condition.astype(np.int64), image[catalogue.image])
+    def uses(self) -> Uses:
+        rows = np.flatnonzero(self._uses).astype(np.int32)
+        restamped = rows[self._stamps[rows] != self._table["stamp"].to_numpy()[rows]]
+        return Uses(np.repeat(rows, self._uses[rows]), restamped, self._stamps[restamped])
+
+    def add_uses(self, uses: Uses | None) -> None:
+        """Those of another rank, which loaded the same rows."""
+        if uses:
+            np.add.at(self._uses, uses.rows, 1)
+            self._stamps[uses.restamped] = uses.stamps
+
+    def remaining_entries(self, catalogue: Catalogue, entries: NDArray[np.integer]) -> NDArray[np.bool_]:
+        """Reuses what it can for these listed images, and marks the others."""
+        done = np.zeros(len(entries), dtype=bool)
+        if not self._images:
+            return ~done
+        known = np.array([self._images.get(name, -1) for name in catalogue.ids], dtype=np.int32)
+        image = catalogue.image[entries]
+        keys = self._key(catalogue.condition[entries].astype(np.int64), known[image])
         starts, ends = self._sorted_keys.searchsorted(keys), self._sorted_keys.searchsorted(keys + 1)
-        labels = catalogue.labels[catalogue.image]
-        done = np.zeros(len(catalogue), dtype=bool)
-        for entry in np.flatnonzero(ends > starts):
-            rows = self._order[starts[entry] : ends[entry]]
-            done[entry] = (
-                self._use(rows, labels[entry], self._stamps, catalogue.stamp(int(entry))) is not None
-            )
+        labels = catalogue.labels[image]
+        for place in np.flatnonzero(ends > starts):
+            rows, stamp = self._order[starts[place] : ends[place]], catalogue.stamp(int(entries[place]))
+            done[place] = self._use(rows, labels[place], self._stamps, stamp) is not None
         touched = np.flatnonzero((ends > starts) & ~done)
-        for entry, item in zip(touched, catalogue.items(touched), strict=True):
-            done[entry] = self._use_if_same_bytes(self._order[starts[entry] : ends[entry]], item) is not None
-        return np.flatnonzero(~done)
+        for place, item in zip(touched, catalogue.items(entries[touched]), strict=True):
+            done[place] = self._use_if_same_bytes(self._order[starts[place] : ends[place]], item) is not None
+        return ~done
 
     def use_whole(self, archive: FinishedArchive) -> bool:
         """Reuses an archive's rows without reading it, if all of them are still here."""
@@ -73,31 +94,31 @@ class StoredRows:
             self._uses[rows] += 1
         return len(rows) == archive.rows
 
-    def remaining_items(self, items: Iterable[Item], stamp: int) -> Iterator[Item]:
-        """Reuses what it can of an archive as it streams past. Those rows take the archive's stamp."""
-        width = len(self._images) + 1
-        for item in items:
-            key = self._conditions[item.condition] * width + self._images.get(item.image, -1) + 1
-            start, end = self._sorted_keys.searchsorted((key, key + 1))
-            if start == end or (row := self._use_if_same_bytes(self._order[start:end], item)) is None:
-                yield item
-            else:
-                self._stamps[row] = stamp
+    def use_streamed(self, item: Item, stamp: int) -> bool:
+        """Reuses a row for an archive's image, if there is one. It takes the archive's stamp."""
+        if (image := self._images.get(item.image)) is None:
+            return False
+        key = self._conditions[item.condition] * (len(self._images) + 1) + image + 1
+        start, end = self._sorted_keys.searchsorted((key, key + 1))
+        if start == end or (row := self._use_if_same_bytes(self._order[start:end], item)) is None:
+            return False
+        self._stamps[row] = stamp
+        return True
 
-    def remaining_perturbations(self, item: Item) -> Sequence[Condition]:
+    def remaining_perturbations(self, item: Item, planned: Sequence[Condition]) -> Sequence[Condition]:
         """Reuses what it can of the rows computed from one clean image, and gives the other conditions."""
         if (image := self._images.get(item.image)) is None:
-            return item.perturbations
+            return planned
         try:
             content = checksum(item.read()[0])
         except (OSError, UnreadableImage):
-            return item.perturbations
-        codes = np.array([self._conditions[condition] for condition in item.perturbations])
+            return planned
+        codes = np.array([self._conditions[condition] for condition in planned])
         keys = self._key(codes, np.array(image))
         starts, ends = self._sorted_keys.searchsorted(keys), self._sorted_keys.searchsorted(keys + 1)
         return [
             condition
-            for condition, start, end in zip(item.perturbations, starts, ends, strict=True)
+            for condition, start, end in zip(planned, starts, ends, strict=True)
             if self._use(self._order[start:end], item.label, self._checksums, content) is None
         ]
 

@@ -1,15 +1,19 @@
-"""One model's run: from checks, through each benchmark, to result.json."""
+"""One model's run: its checks, its folder and its result.json."""
 
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from benchbench._benchmarks.scorebook import Scorebook
-from benchbench._engine.complete import complete_rows
+from benchbench._benchmarks.table import Benchmark
 from benchbench._engine.device import describe_environment
+from benchbench._engine.infer import Machinery
+from benchbench._engine.job import Job
 from benchbench._engine.plan import Data
 from benchbench._engine.prepare import prepare
+from benchbench._engine.runner import explaining_lack_of_memory
+from benchbench._engine.tuning import compiled, default_batch_size, with_folds
 from benchbench._models.built import Built
 from benchbench._models.load import announce
 from benchbench._options import Options
@@ -28,22 +32,39 @@ class Run:
         prepared = prepare(built, data, device, options)
         announce(prepared.name, prepared.info, quiet=options.run.quiet)
         self._data = data
-        self._options = options
-        self._runners = prepared.runners
+        self.device = device = prepared.probe.runner.device
+        self.batch_size = options.run.batch_size or default_batch_size(device, prepared.info.input_size)
+        with explaining_lack_of_memory(device):
+            folds = with_folds(prepared.probe.runner).folds
+            # Under its own key, each benchmark carries the settings for this model's input size.
+            self.runners = {
+                benchmark.name: (benchmark, replace(runner, folds=folds))
+                for benchmark, runner in prepared.runners.items()
+            }
+            for name, (benchmark, runner) in self.runners.items() if options.run.compile else ():
+                self.runners[name] = benchmark, compiled(runner, options.run, self.batch_size)
         record = RunRecord(
             format=RUN_FORMAT,
             name=prepared.name,
             model=prepared.info,
             precision=options.run.precision,
             probe=prepared.probe.outputs,
-            environments=[describe_environment(prepared.probe.runner.device)],
+            environments=[describe_environment(device)],
         )
         out = options.run.out
         self.folder = RunFolder(out if out and alone else (out or _DEFAULT_HOME) / record.folder_name, record)
+        self._scorebook = Scorebook(self.folder)
 
-    def results(self) -> Iterator[Result]:
-        """Writes and yields the result after each benchmark. The folder must be locked and claimed."""
-        scorebook = Scorebook(self.folder)
-        for benchmark, runner in self._runners.items():
-            complete_rows(runner, benchmark, self._data, self.folder, self._options)
-            yield write_result(scorebook.result_with_new_rows(benchmark), self.folder.path)
+    def has(self, benchmark: Benchmark) -> bool:
+        return benchmark.name in self.runners and self.runners[benchmark.name][0] == benchmark
+
+    def job(self, name: str, machinery: Machinery) -> Job:
+        benchmark, runner = self.runners[name]
+        catalogue = self._data[benchmark]
+        return Job(
+            runner, benchmark, catalogue, self.folder, machinery.options, self.batch_size, machinery.ranks
+        )
+
+    def result_after(self, benchmark: Benchmark) -> Result:
+        """Writes it. The folder must be locked and claimed."""
+        return write_result(self._scorebook.result_with_new_rows(benchmark), self.folder.path)

@@ -1,6 +1,6 @@
 """A classifier on a device: uint8 batches in, checked logits out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,14 +11,22 @@ from torch import Tensor
 from benchbench._data.pixels import Pixels
 from benchbench._engine.borrow import borrowed
 from benchbench._engine.device import arithmetic
+from benchbench._engine.folding import Fold, folded
 from benchbench._engine.heads import ABSENT
 from benchbench._errors import BenchbenchError, describe
 from benchbench._models.classifier import Classifier
 from benchbench._options import Precision
 
+# How cuDNN, cuBLAS, MPS and the CPU's allocator say it.
+_LACK_OF_MEMORY = ("STATUS_ALLOC_FAILED", "MPS backend out of memory", "DefaultCPUAllocator: can't allocate")
+
 
 class ForwardFailed(BenchbenchError):
     """The model's own code raised, or gave no row of logits for each image."""
+
+    def __init__(self, message: str, cause: str = "") -> None:
+        super().__init__(message)
+        self.cause = cause or message
 
 
 @dataclass(frozen=True)
@@ -32,34 +40,53 @@ class Runner:
     """How many outputs it must give, once that is known."""
     columns: tuple[int, ...] | None = None
     """The output for each of a benchmark's classes. None takes the outputs as they are."""
+    folds: tuple[Fold, ...] = ()
+    compiled: bool = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with borrowed(self.classifier, self.device, self.layout), arithmetic(self.device, self.precision):
+        with (
+            borrowed(self.classifier, self.device, self.layout),
+            folded(self.folds, self.layout),
+            arithmetic(self.device, self.precision),
+        ):
             yield
 
     def logits(self, pixels: Pixels) -> Tensor:
         """N x H x W x RGB bytes to N x classes float32. Call it inside active()."""
         with explaining_lack_of_memory(self.device):
-            return self.forward(to_unit_floats(torch.from_numpy(pixels).to(self.device), self.layout))
+            return self.forward(torch.from_numpy(pixels).to(self.device))
 
-    def forward(self, pixels: Tensor) -> Tensor:
-        """The same, from N x 3 x H x W floats in 0..1 on the device."""
+    def forward(self, pixels: Tensor, batch_size: int | None = None) -> Tensor:
+        """The same on the device, also from N x 3 x H x W floats in 0..1."""
+        images = len(pixels)
+        if self.compiled and batch_size and images < batch_size:
+            # Another size would be compiled anew.
+            pixels = torch.cat([pixels, pixels[-1:].expand(batch_size - images, -1, -1, -1)])
+        if pixels.dtype == torch.uint8:
+            pixels = to_unit_floats(pixels, self.layout)
         try:
-            output = self.classifier(pixels)
+            output = self._module(pixels.contiguous(memory_format=self.layout))
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
+            if any(sign in str(error) for sign in _LACK_OF_MEMORY):
+                raise torch.OutOfMemoryError(str(error)) from error
             raise ForwardFailed(
                 f"{self.classifier.name} fails on a {' x '.join(map(str, pixels.shape))} "
-                f"batch on {self.device} ({describe(error)}). Check --input-size and the model's code."
+                f"batch on {self.device} ({describe(error)}). Check --input-size and the model's code.",
+                describe(error),
             ) from error
-        logits = self._as_class_scores(output, len(pixels)).float()
+        logits = self._as_class_scores(output, len(pixels))[:images].float()
         if self.gives_probabilities:
             logits = logits.masked_fill(logits == 0, torch.finfo(torch.float32).tiny).log()
         if self.columns is None:
             return logits
         return logits[:, self._columns].masked_fill(self._columns == ABSENT, -torch.inf)
+
+    @cached_property
+    def _module(self) -> Callable[[Tensor], object]:
+        return torch.compile(self.classifier, dynamic=False) if self.compiled else self.classifier
 
     @cached_property
     def _columns(self) -> Tensor:
@@ -112,5 +139,6 @@ def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise BenchbenchError(
-            f"{device} ran out of memory. Run again with a smaller --batch-size."
+            f"{device} ran out of memory. Free some, or run again with a smaller --batch-size or fewer "
+            "models."
         ) from error

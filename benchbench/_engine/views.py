@@ -1,8 +1,9 @@
-"""What the model is shown of one decoded batch: the batch itself, or it under each of many perturbations."""
+"""What the models are shown of one decoded batch: the batch itself, or it under many perturbations."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,46 +14,77 @@ from benchbench._engine.runner import to_unit_floats
 from benchbench._perturb.corruptions import corrupt
 from benchbench._perturb.frequency import add_fourier_noise, low_pass
 from benchbench._perturb.seeds import seed_for
+from benchbench._perturb.transfer import to_device
+
+
+class Shown(NamedTuple):
+    """What a row holds before the model has answered."""
+
+    image: str
+    label: int
+    condition: Condition
+    checksum: int
+    stamp: int
+    locate: Callable[[], str]
 
 
 class View(NamedTuple):
-    positions: list[int]
-    """In the batch."""
-    conditions: list[Condition]
+    rows: list[Shown]
     pixels: Tensor
-    """N x 3 x H x W in 0..1."""
+    """uint8 N x H x W x 3, or floats N x 3 x H x W in 0..1."""
 
 
 def views_of(
-    benchmark: Benchmark, batch: Batch, device: torch.device, layout: torch.memory_format
-) -> Iterator[View]:
-    if not batch.items:
-        return
-    pixels = torch.from_numpy(batch.pixels).to(device)
+    benchmark: Benchmark, batch: Batch, pixels: Tensor, jobs: Sequence[int]
+) -> Iterator[tuple[int, View]]:
+    """The rows that each of these jobs lacks. They have one framing, and so share the perturbing too."""
+    items, checksums, stamps = batch.items, batch.decoded.checksums, batch.decoded.stamps
+
+    def shown(position: int, condition: Condition) -> Shown:
+        item = items[position]
+        return Shown(item.image, item.label, condition, checksums[position], stamps[position], item.locate)
+
     if not isinstance(benchmark, Derived):
-        conditions = [item.condition for item in batch.items]
-        yield View(list(range(len(pixels))), conditions, to_unit_floats(pixels, layout))
+        for job in jobs:
+            if positions := [
+                place for place, item in enumerate(items) if not item.wanted or item.wanted[job]
+            ]:
+                yield (
+                    job,
+                    View(
+                        [shown(place, items[place].condition) for place in positions],
+                        _only(pixels, positions),
+                    ),
+                )
         return
-    wanted: dict[Condition, list[int]] = {condition: [] for condition in benchmark.conditions}
-    for position, item in enumerate(batch.items):
-        for condition in item.perturbations:
-            wanted[condition].append(position)
-    for condition, positions in wanted.items():
-        if positions:
-            chosen = pixels if len(positions) == len(pixels) else pixels[positions]
-            images = [batch.items[position].image for position in positions]
-            perturbed = _perturbed(benchmark, condition, chosen, images, layout)
-            yield View(positions, [condition] * len(positions), perturbed.contiguous(memory_format=layout))
+    wanted: dict[Condition, dict[int, list[int]]] = {}
+    for job in jobs:
+        for position, item in enumerate(items):
+            for condition in item.wanted[job]:
+                wanted.setdefault(condition, {}).setdefault(job, []).append(position)
+    for condition in filter(wanted.__contains__, benchmark.conditions):
+        union = sorted(set().union(*wanted[condition].values()))
+        perturbed = _perturbed(
+            benchmark, condition, _only(pixels, union), [items[place].image for place in union]
+        )
+        for job, positions in wanted[condition].items():
+            own = _only(perturbed, np.searchsorted(union, positions).tolist())
+            yield job, View([shown(place, condition) for place in positions], own)
 
 
-def _perturbed(
-    benchmark: Derived, condition: Condition, pixels: Tensor, images: list[str], layout: torch.memory_format
-) -> Tensor:
+def _only(pixels: Tensor, positions: list[int]) -> Tensor:
+    """They ascend."""
+    if positions[-1] - positions[0] == len(positions) - 1:
+        return pixels[positions[0] : positions[-1] + 1]
+    return pixels.index_select(0, to_device(np.array(positions), pixels.device))
+
+
+def _perturbed(benchmark: Derived, condition: Condition, pixels: Tensor, images: list[str]) -> Tensor:
     if condition.radius is not None:
         return low_pass(to_unit_floats(pixels, torch.contiguous_format), condition.radius)
     settings = benchmark.settings
     seeds = [seed_for(settings.seed or 0, image, str(condition)) for image in images]
     if condition.corruption and condition.severity:
-        return to_unit_floats(corrupt(pixels, condition.corruption, condition.severity, seeds), layout)
+        return corrupt(pixels, condition.corruption, condition.severity, seeds)
     u, v = condition.u or 0, condition.v or 0
-    return add_fourier_noise(to_unit_floats(pixels, layout), u, v, settings.eps or 0.0, seeds)
+    return add_fourier_noise(to_unit_floats(pixels, torch.channels_last), u, v, settings.eps or 0.0, seeds)

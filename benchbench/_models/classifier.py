@@ -35,7 +35,14 @@ class Classifier(nn.Module):
             self.register_buffer(buffer, channels, persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        output: Tensor = self.network((pixels - self._mean) / self._std)
+        mean, std = self._mean, self._std
+        if pixels.dim() == 4 and pixels.stride(1) == 1:
+            # Repeated along a row, they let a CPU work on whole rows and not on three values at a time.
+            row = (1, 3, 1, pixels.shape[3])
+            mean, std = (
+                item.expand(row).contiguous(memory_format=torch.channels_last) for item in (mean, std)
+            )
+        output: Tensor = self.network((pixels - mean).div_(std))
         return output
 
 

@@ -41,7 +41,8 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
                 "Free some space and run the same command to resume."
             ) from error
         raise BenchbenchError(
-            f"Cannot write {path}: {error.strerror or error}. Choose a place that can be written to."
+            f"Cannot write {path}: {error.strerror or error}. Give --out, or the flag that names it, a "
+            "writable place."
         ) from error
 
 

@@ -23,7 +23,7 @@ from benchbench._results.files import (
 from benchbench._results.identity import RUN_FORMAT, RunRecord
 from benchbench._results.rows import RowFile, is_row_file, read_rows_if_sound
 
-_RUN_FILE = "run.json"
+RUN_FILE = "run.json"
 _REPLACE_IT = "Choose another folder with --out, or replace its run with --overwrite."
 
 
@@ -45,11 +45,11 @@ class RunFolder:
             return None
 
     def _earlier_run(self) -> RunRecord | None:
-        file = self.path / _RUN_FILE
+        file = self.path / RUN_FILE
         if not file.exists():
             if found := self._outputs():
                 raise BenchbenchError(
-                    f"{found[0]} exists, and no {_RUN_FILE} says whose run it is. {_REPLACE_IT}"
+                    f"{found[0]} exists, and no {RUN_FILE} says whose run it is. {_REPLACE_IT}"
                 )
             return None
         try:
@@ -75,7 +75,9 @@ class RunFolder:
             added = [item for item in self.record.environments if item not in earlier.environments]
             # Keeping the first probe stops small changes from adding up unnoticed.
             kept = {"environments": earlier.environments + added, "probe": earlier.probe}
-            self.record = self.record.model_copy(update=kept)
+            trained_on = self.record.model.trained_on or earlier.model.trained_on
+            model = self.record.model.model_copy(update={"trained_on": trained_on})
+            self.record = self.record.model_copy(update={**kept, "model": model})
         else:
             # The old record goes last, so that a kill in between never leaves old rows under a new name.
             with explaining_write_errors(self.path):
@@ -83,7 +85,7 @@ class RunFolder:
                     file.unlink()
                 if (cache := self.path / CACHE_FOLDER).exists():
                     shutil.rmtree(cache)
-        write_text(self.path / _RUN_FILE, self.record.model_dump_json(exclude_none=True) + "\n")
+        write_text(self.path / RUN_FILE, self.record.model_dump_json(exclude_none=True) + "\n")
 
     def finished(self, benchmark: str) -> RowFile | None:
         file = read_rows_if_sound(predictions_path(self.path, benchmark))

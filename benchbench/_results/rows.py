@@ -71,7 +71,7 @@ class RowsHeader(Record):
         def key(header: RowsHeader) -> tuple[object, ...]:
             setup = header.setup
             perturbation = setup.perturbation and setup.perturbation.for_reuse()
-            return header.model, setup.protocol, setup.geometry, setup.classes, perturbation
+            return header.model, setup.protocol, setup.geometry, setup.classes, setup.decoder, perturbation
 
         return key(self) == key(other)
 
@@ -93,10 +93,10 @@ def data_checksum(rows: pa.Table) -> str:
     return digest.hexdigest()
 
 
-def write_rows(path: Path, header: RowsHeader, table: pa.Table) -> None:
+def write_rows(path: Path, header: RowsHeader, table: pa.Table, draft_name: str = ".draft") -> None:
     schema = _ON_DISK.with_metadata({_HEADER_KEY: header.model_dump_json(exclude_none=True)})
     with (
-        atomic_file(path) as stream,
+        atomic_file(path, draft_name) as stream,
         pq.ParquetWriter(stream, schema, compression="zstd", write_page_checksum=True) as writer,
     ):
         for start in range(0, len(table), _ROW_GROUP):

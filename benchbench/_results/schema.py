@@ -137,7 +137,7 @@ class BenchmarkSetup(Record):
     geometry: list[str]
     """Each rule that turned files into model input."""
     standard: bool
-    """False for another input size or the model's own crop, which do not compare with published figures."""
+    """False for another input size, crop or decoder, which do not compare with published figures."""
     classes: list[str] | None = None
     """A custom set's classes. Labels and predictions are positions in this list."""
     variant: str | None = None
@@ -145,6 +145,8 @@ class BenchmarkSetup(Record):
     generated: bool | None = None
     """True for files that `data corrupt` made. Their figures do not compare with the released set's."""
     perturbation: Perturbation | None = None
+    decoder: str | None = None
+    """Absent when the pixels are Pillow's."""
     sample: Sample | None = None
     subset: Subset | None = None
     assumptions: list[str] | None = None

@@ -5,6 +5,7 @@ unfinished benchmark, and those set aside because the data or the geometry chang
 """
 
 import uuid
+from collections.abc import Iterable
 from pathlib import Path
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from benchbench._results.rows import (
     RowFile,
     RowsHeader,
     join_rows,
+    read_rows,
     read_rows_if_sound,
     write_rows,
 )
@@ -30,13 +32,17 @@ class RowStore:
         self._absorbed: list[Path] = []
         self._displaced: RowFile | None = None
         self._added: list[pa.Table] = []
+        self.added_files: list[str] = []
         self.rows_before = 0
         """Behind the result that this run replaces."""
         self.archives: dict[int, FinishedArchive] = {}
         """By stamp, as far as load() has found them."""
 
-    def load(self) -> pa.Table:
-        """Every stored row that this model made under this protocol."""
+    def cached_files(self) -> list[str]:
+        return sorted(path.name for path in self._cache.glob("*.parquet"))
+
+    def load(self, cached: Iterable[str]) -> pa.Table:
+        """Every row that this model made under this protocol, of the finished ones and these files'."""
         files = []
         if finished := read_rows_if_sound(self._predictions):
             if finished.header.same_protocol(self._header):
@@ -44,7 +50,7 @@ class RowStore:
                 self.rows_before = len(finished.table)
             else:
                 self._displaced = finished
-        for path in sorted(self._cache.glob("*.parquet")):
+        for path in (self._cache / name for name in cached):
             file = read_rows_if_sound(path)
             if file and not file.header.same_protocol(self._header):
                 continue
@@ -57,7 +63,14 @@ class RowStore:
     def add(self, table: pa.Table, finished: FinishedArchive | None = None) -> None:
         header = self._header.model_copy(update={"archives": [finished] if finished else None})
         self._absorbed.append(self._write_to_cache(header, table))
+        self.added_files.append(self._absorbed[-1].name)
         self._added.append(table)
+
+    def adopt(self, names: Iterable[str]) -> None:
+        """Takes over what another rank has added."""
+        for path in (self._cache / name for name in names):
+            self._added.append(read_rows(path).table)
+            self._absorbed.append(path)
 
     def take_added(self) -> pa.Table:
         added, self._added = self._added, []
@@ -70,7 +83,7 @@ class RowStore:
             self._write_to_cache(self._header, set_aside)
         write_rows(self._predictions, header, rows)
         with explaining_write_errors(self._cache):
-            for path in self._absorbed:
+            for path in (*self._absorbed, *self._cache.glob(".draft*")):
                 path.unlink(missing_ok=True)
             for folder in (self._cache, self._cache.parent):
                 if folder.exists() and not any(folder.iterdir()):
@@ -78,5 +91,6 @@ class RowStore:
 
     def _write_to_cache(self, header: RowsHeader, table: pa.Table) -> Path:
         path = self._cache / f"{uuid.uuid4().hex}.parquet"
-        write_rows(path, header, table)
+        # Several ranks write here at once.
+        write_rows(path, header, table, f".draft-{path.stem}")
         return path

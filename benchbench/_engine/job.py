@@ -1,0 +1,166 @@
+"""One model on one benchmark: the rows that it has, those that it gains, and their final file."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from benchbench._benchmarks.derived import Derived
+from benchbench._benchmarks.outcomes import condition_codes, text_codes
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._data.catalogue import Catalogue, Item, check_count, find_twins
+from benchbench._data.decoding import is_untouched
+from benchbench._engine.derive import Sources
+from benchbench._engine.ranks import Ranks
+from benchbench._engine.recorder import Recorder
+from benchbench._engine.reuse import StoredRows, Uses, in_listing_order
+from benchbench._engine.runner import Runner
+from benchbench._engine.scorer import Scorer
+from benchbench._errors import BenchbenchError, log
+from benchbench._options import Options
+from benchbench._results.folder import RunFolder
+from benchbench._results.rows import ROWS_FORMAT, FinishedArchive, RowsHeader, data_checksum, join_rows
+from benchbench._results.schema import SkippedImage
+from benchbench._results.store import RowStore
+
+
+@dataclass
+class Share:
+    """What one rank did."""
+
+    skipped: list[SkippedImage] = field(default_factory=list)
+    archives: dict[int, FinishedArchive] = field(default_factory=dict)
+    """By position among the catalogue's streams: this rank's part of each."""
+    uses: Uses | None = None
+    files: list[str] = field(default_factory=list)
+
+
+class Job:
+    def __init__(
+        self,
+        runner: Runner,
+        benchmark: Benchmark,
+        catalogue: Catalogue,
+        folder: RunFolder,
+        options: Options,
+        batch_size: int,
+        ranks: Ranks,
+    ) -> None:
+        self.catalogue, self._folder = catalogue, folder.path
+        self.sources, sample, model = None, catalogue.sample, folder.record.model
+        if isinstance(benchmark, Derived):
+            self.sources = Sources(benchmark, catalogue)
+            sample = self.sources.plan.record if self.sources.plan else None
+            benchmark = benchmark.with_settings(drawn_from=self.sources.drawn_from)
+        self.benchmark = benchmark
+        setup = benchmark.setup(model, options.data.preprocess).model_copy(update={"sample": sample})
+        self.framing = {
+            item: benchmark.geometry(item, model, setup.preprocess) for item in catalogue.benchmark.conditions
+        }
+        if options.run.decoder != "pillow" and any(map(is_untouched, self.framing.values())):
+            setup = setup.model_copy(update={"decoder": options.run.decoder, "standard": False})
+        self._header = RowsHeader(format=ROWS_FORMAT, model=folder.record.digest, setup=setup)
+        self.store = RowStore(folder.path, benchmark.name, self._header)
+        # By name, since a network drive may list a folder differently for each node.
+        rows = self.store.load(ranks.from_first(self.store.cached_files()))
+        ranks.check_alike(
+            len(rows), f"stored rows in {folder.path}", "Give --out a folder that all nodes share."
+        )
+        self.stored = StoredRows(benchmark, rows)
+        self.recorder = Recorder(benchmark.name, self.store)
+        self.scorer = Scorer(runner, benchmark, self.recorder, batch_size)
+        self.share = Share()
+
+    @property
+    def rows(self) -> int:
+        return self.stored.reused + self.recorder.rows
+
+    def skip(self, item: Item, reason: str) -> None:
+        self.share.skipped.append(SkippedImage(image=item.image, reason=reason, **asdict(item.condition)))
+
+    def commit(self, ranks: Ranks) -> None:
+        """Every rank calls it, and the first writes the file."""
+        if not ranks.is_first:
+            self.share.uses, self.share.files = self.stored.uses(), self.store.added_files
+        shares = ranks.gather(self.share)
+        if not ranks.is_first:
+            return
+        for share in shares[1:]:
+            self.stored.add_uses(share.uses)
+            self.store.adopt(share.files)
+        self._write(_all_skipped(shares, self.catalogue), _whole_archives(shares))
+
+    def _write(self, skipped: list[SkippedImage], archives: list[FinishedArchive]) -> None:
+        benchmark, catalogue, setup = self.benchmark, self.catalogue, self._header.setup
+        rows, set_aside = (
+            join_rows([self.stored.reused_rows(), self.store.take_added()]),
+            self.stored.other_rows(),
+        )
+        del self.stored  # Its index of a full set is worth a few hundred megabytes.
+        if not len(rows):
+            example = f" ({skipped[0].image}: {skipped[0].reason})" if skipped else ""
+            raise BenchbenchError(
+                f"No {benchmark.name} image can be read in {catalogue.where}{example}. Get the set again."
+            )
+        rows = in_listing_order(benchmark, rows)
+        if catalogue.streams:
+            _check_together(benchmark, catalogue, rows)
+        elif not self.sources and len(rows) + len(skipped) != len(catalogue):
+            raise AssertionError(f"{len(rows)} rows and {len(skipped)} skipped for {len(catalogue)} files")
+        found = {
+            "skipped": skipped,
+            "data_checksum": data_checksum(rows),
+            "assumptions": catalogue.assumptions or None,
+        }
+        final = {"setup": setup.model_copy(update=found), "archives": archives or None}
+        self.store.commit(self._header.model_copy(update=final), rows, set_aside)
+        if setup.sample and self.store.rows_before > len(rows):
+            _warn_of_smaller_sample(benchmark, self._folder)
+
+
+def _all_skipped(shares: list[Share], catalogue: Catalogue) -> list[SkippedImage]:
+    return _in_order([item for share in shares for item in share.skipped], catalogue.benchmark)
+
+
+def _in_order(skipped: list[SkippedImage], benchmark: Benchmark) -> list[SkippedImage]:
+    codes = {condition: code for code, condition in enumerate(benchmark.conditions)}
+    return sorted(skipped, key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))
+
+
+def _whole_archives(shares: list[Share]) -> list[FinishedArchive]:
+    parts: dict[int, list[FinishedArchive]] = {}
+    for share in shares:
+        for position, part in share.archives.items():
+            parts.setdefault(position, []).append(part)
+    return [
+        FinishedArchive(
+            stamp=found[0].stamp,
+            rows=sum(part.rows for part in found),
+            skipped=[item for part in found for item in part.skipped],
+        )
+        for _, found in sorted(parts.items())
+    ]
+
+
+def _warn_of_smaller_sample(benchmark: Benchmark, folder: Path) -> None:
+    log.warning(
+        "%s: this sample's figures replace those of a larger run in %s. Its rows are kept, and its own "
+        "command brings them back at once; --out keeps the two apart.",
+        benchmark.name,
+        folder,
+    )
+
+
+def _check_together(benchmark: Benchmark, catalogue: Catalogue, rows: pa.Table) -> None:
+    """The checks that listed images pass before the run."""
+    conditions = condition_codes(benchmark, rows)
+    image, ids = text_codes(rows["image"])
+    if twins := find_twins(benchmark, conditions, image, ids):
+        raise BenchbenchError(
+            f"{catalogue.where} holds two copies of {ids[image[twins[0]]]} "
+            f"({benchmark.conditions[conditions[twins[0]]]}), which would count twice. Remove one and run "
+            "the same command; finished work is kept."
+        )
+    for condition, images in zip(benchmark.conditions, np.bincount(conditions).tolist(), strict=False):
+        check_count(benchmark, catalogue.where, condition, images)

@@ -1,0 +1,103 @@
+"""One model's side of the loop: full batches in, rows out, and no wait for the device in between."""
+
+import time
+from collections import deque
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._engine.readout import Readout
+from benchbench._engine.recorder import Recorder
+from benchbench._engine.runner import Runner, invalid_logits
+from benchbench._engine.transfer import Download
+from benchbench._engine.views import Shown, View
+from benchbench._errors import log
+
+# Logits are read out many batches at a time, which spreads the fixed costs of that.
+_READOUT_LOGITS = 2_000_000
+_READOUT_SECONDS = 0.5
+
+
+class Scorer:
+    def __init__(self, runner: Runner, benchmark: Benchmark, recorder: Recorder, batch_size: int) -> None:
+        self.runner = runner
+        self.batch_size = batch_size
+        self._recorder = recorder
+        self._readout = Readout(benchmark, runner.device)
+        self._most_rows = _READOUT_LOGITS // len(benchmark.classes)
+        self._waiting = View([], torch.empty(0))
+        """Too few for a batch."""
+        self._rows: list[Shown] = []
+        self._logits: list[Tensor] = []
+        self._read_at = time.monotonic()
+        self._downloads: deque[tuple[list[Shown], Download]] = deque()
+
+    def show(self, view: View) -> None:
+        if self._waiting.rows:
+            view = View(self._waiting.rows + view.rows, torch.cat([self._waiting.pixels, view.pixels]))
+        self._waiting = self._run(view, keeping_rest=True)
+
+    def finish(self) -> None:
+        """Scores what is left, and records everything."""
+        self._waiting = self._run(self._waiting, keeping_rest=False)
+        self.settle()
+
+    def settle(self) -> None:
+        """Records what the model has answered so far."""
+        self._read_out(leaving=0)
+
+    def _run(self, view: View, *, keeping_rest: bool) -> View:
+        rows, pixels = view
+        while rows and (len(rows) >= self.batch_size or not keeping_rest):
+            size = min(self.batch_size, len(rows))
+            if (logits := self._forward(pixels[:size])) is None:
+                continue
+            self._rows += rows[:size]
+            self._logits.append(logits)
+            rows, pixels = rows[size:], pixels[size:]
+            if len(self._rows) >= self._most_rows or time.monotonic() - self._read_at >= _READOUT_SECONDS:
+                # On a GPU the latest is still being computed.
+                self._read_out(leaving=int(self.runner.device.type == "cuda"))
+        return View(rows, pixels)
+
+    def _forward(self, pixels: Tensor) -> Tensor | None:
+        """None after lowering the batch size."""
+        try:
+            # A copy, since a model may write every answer into one buffer.
+            return self.runner.forward(pixels, self.batch_size).clone()
+        except torch.OutOfMemoryError:
+            tried = self.batch_size if self.runner.compiled else len(pixels)
+            if tried == 1:
+                raise
+        # Out here, where the exception no longer holds the failed pass's tensors.
+        self.batch_size = tried // 2
+        log.warning(
+            "%s ran out of memory, so %s goes on with batches of %d.",
+            self.runner.device,
+            self.runner.classifier.name,
+            self.batch_size,
+        )
+        return None
+
+    def _read_out(self, *, leaving: int) -> None:
+        rows, logits, self._rows, self._logits = self._rows, self._logits, [], []
+        if rows:
+            labels = np.array([row.label for row in rows], dtype=np.int64)
+            self._downloads.append(
+                (rows, Download(self._readout(torch.cat(logits), labels), self.runner.device))
+            )
+        self._read_at = time.monotonic()
+        while len(self._downloads) > leaving:
+            self._record(*self._downloads.popleft())
+
+    def _record(self, rows: list[Shown], download: Download) -> None:
+        outcome = download.arrived()
+        invalid = np.isnan(outcome["confidence"])
+        sound = int(invalid.argmax()) if invalid.any() else len(rows)
+        self._recorder.record(rows[:sound], {name: column[:sound] for name, column in outcome.items()})
+        if sound < len(rows):
+            row = rows[sound]
+            under = "" if row.condition == Condition() else f" under {row.condition}"
+            raise invalid_logits(self.runner.classifier.name, row.locate() + under, self.runner.precision)
