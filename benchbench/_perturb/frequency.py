@@ -3,24 +3,27 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from benchbench._perturb.transfer import to_device
 
 
 def fourier_basis(u: int, v: int, size: int, device: torch.device) -> Tensor:
     """The real image of norm 1 with u cycles down and v across, in the phase of Yin et al.'s code."""
-    turns = torch.arange(size, dtype=torch.float64) * (2 * math.pi / size)
+    turns = torch.arange(size, dtype=torch.float64, device="cpu") * (2 * math.pi / size)
     is_own_mirror = 2 * u % size == 0 and 2 * v % size == 0
     wave = turns.cos() if is_own_mirror else math.sqrt(2) * (turns + math.pi / 4).cos()
     # One period is looked up by whole steps, so that every device gets the same values.
     steps = torch.arange(size, device=device)
-    return (wave / size).to(device, torch.float32)[(u * steps[:, None] + v * steps) % size]
+    return to_device((wave / size).float(), device)[(u * steps[:, None] + v * steps) % size]
 
 
 def add_fourier_noise(pixels: Tensor, u: int, v: int, eps: float, seeds: Sequence[int]) -> Tensor:
     """Each image's seed gives the sign in each of its channels."""
     signed = [[eps if seed >> channel & 1 else -eps for channel in range(3)] for seed in seeds]
-    strength = torch.tensor(signed, dtype=torch.float32, device=pixels.device)[:, :, None, None]
+    strength = to_device(np.array(signed, np.float32), pixels.device)[:, :, None, None]
     return (pixels + strength * fourier_basis(u, v, pixels.shape[-1], pixels.device)).clamp_(0, 1)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 def to_device(values: NDArray[Any] | Tensor, device: torch.device) -> Tensor:
     """A copy from ordinary memory would first drain the GPU's queue; one from pinned memory joins it."""
-    tensor = torch.as_tensor(values)
+    tensor = values if isinstance(values, Tensor) else torch.from_numpy(values)
     if device.type == "cuda" and tensor.device.type == "cpu":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)

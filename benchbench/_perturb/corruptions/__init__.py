@@ -3,6 +3,8 @@
 An image's bytes must not depend on its batch or on the thread count. So the operations use no matrix
 product, convolution or floating-point reduction, whose order of summation varies with both, and no
 fused multiply-add (`alpha=`, `lerp`, `addcmul`) unless its result is exact.
+
+Nor may they wait for a GPU: host values go through `to_device`, and only spatter reads a tensor back.
 """
 
 from collections.abc import Sequence
@@ -13,6 +15,7 @@ from torch import Tensor
 from benchbench._errors import BenchbenchError
 from benchbench._perturb.corruptions import codec, frost
 from benchbench._perturb.corruptions.draws import Draws
+from benchbench._perturb.corruptions.planes import images_at_once
 from benchbench._perturb.corruptions.table import CORRUPTIONS
 from benchbench._text import suggestion
 
@@ -22,10 +25,6 @@ CIFAR_SIDE = 32
 SMALLEST_SIDE = 8
 # Raise it with any change that moves the bytes, so that old and new images are never mixed.
 VERSION = 1
-
-# A CPU is fastest on what fits its cache. On a GPU the limit only bounds the memory.
-_CPU_PIXELS = 224 * 224
-_CUDA_PIXELS = 32 * 224 * 224
 
 
 def check_available() -> None:
@@ -44,16 +43,15 @@ def distort(pixels: Tensor, name: str, severity: int, seeds: Sequence[int]) -> T
     """`corrupt` up to ImageNet-C's JPEG save."""
     check_condition(name, severity)
     _check_batch(pixels, seeds)
-    if pixels.device.type not in ("cpu", "cuda"):
+    if pixels.device.type not in ("cpu", "cuda", "meta"):
         # Other backends lack some of the operations in some releases of torch.
         return distort(pixels.cpu(), name, severity, seeds).to(pixels.device)
     corruption = CORRUPTIONS[name]
     parameters = (corruption.cifar if _is_cifar(pixels) else corruption.imagenet)[severity - 1]
     arguments = parameters if isinstance(parameters, tuple) else (parameters,)
-    budget = _CPU_PIXELS if pixels.device.type == "cpu" else _CUDA_PIXELS
-    step = max(1, budget // (pixels.shape[1] * pixels.shape[2]))
+    step = images_at_once(pixels)
     distorted = torch.empty_like(pixels, memory_format=torch.contiguous_format)
-    with torch.autocast(pixels.device.type, enabled=False):
+    with torch.autocast("cuda" if pixels.is_cuda else "cpu", enabled=False):
         for start in range(0, len(pixels), step):
             part = slice(start, start + step)
             draws = Draws(seeds[part], pixels.device)

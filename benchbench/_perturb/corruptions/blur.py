@@ -20,6 +20,7 @@ from benchbench._perturb.corruptions.filters import (
     zoom_taps,
 )
 from benchbench._perturb.corruptions.planes import to_pixels, to_planes, truncate
+from benchbench._perturb.transfer import to_device
 
 # Whole weights that add up to this keep every sum of 8-bit values exact in float32.
 _STREAK_TOTAL = 1 << 16
@@ -33,7 +34,7 @@ def defocus_blur(pixels: Tensor, _: Draws, radius: float, softness: float) -> Te
     """A disc is a stack of centred runs, so the sums of such runs leave few taps."""
     count, height, width = pixels.shape[:3]
     reach, taps = _defocus_taps(height, radius, softness)
-    columns = torch.from_numpy(padded_indices(width, reach, "reflect")).to(pixels.device)
+    columns = to_device(padded_indices(width, reach, "reflect"), pixels.device)
     shifts = to_planes(pixels).gather(3, columns.expand(count, 3, height, -1)).unfold(3, width, 1).unbind(3)
     runs = shifts[0].new_empty(count, 3, reach + 1, height, width)
     runs[:, :, 0] = shifts[reach]
@@ -87,7 +88,12 @@ def glass_sources(choices: Tensor, reach: int) -> Tensor:
     own = torch.arange(len(steps), dtype=torch.int32, device=choices.device)
     # A chain ends at a pixel whose neighbour is not later in the image, and so still untouched.
     ends = own + steps.clamp(min=0)
-    while not torch.equal(further := look_up(ends, ends), ends):
+    # Each link raises x + (reach + 1) y, which bounds a chain, and each round doubles the links followed.
+    for _ in range((width + (reach + 1) * height).bit_length()):
+        further = look_up(ends, ends)
+        # Asking a GPU whether it has finished would wait for it.
+        if ends.is_cpu and torch.equal(further, ends):
+            break
         ends = further
     return look_up(own + steps, ends)
 
@@ -108,11 +114,14 @@ def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float6
     padded = functional.pad(planes, (left, int(across.max()), above, int(down.max())), mode="replicate")
     windows = padded.unfold(2, height, 1).unfold(3, width, 1)
     corners = np.stack([down + above, across + left], axis=1).astype(np.int64)
-    images = torch.arange(count, device=planes.device)
-    total = torch.zeros_like(planes)
-    for weight, (y, x) in zip(weights[distances], torch.from_numpy(corners).to(planes.device), strict=True):
+    if count == 1:
         # One image's window is a view, which saves a copy.
-        window = windows[:, :, int(y), int(x)] if count == 1 else windows[images, :, y, x]
+        shifted = (windows[:, :, y, x] for y, x in corners[..., 0].tolist())
+    else:
+        images = torch.arange(count, device=planes.device)
+        shifted = (windows[images, :, y, x] for y, x in to_device(corners, planes.device))
+    total = torch.zeros_like(planes)
+    for weight, window in zip(weights[distances], shifted, strict=True):
         total.add_(window, alpha=weight)
     # ImageMagick 6 rounds to 16 bits, and truncates those to 8 as it saves.
     return total.mul_(1 / _STREAK_TOTAL).add_(0.5 / 257).floor_()

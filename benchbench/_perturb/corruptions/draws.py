@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
+from benchbench._perturb.transfer import to_device
+
 LEVELS = 1 << 16
 
 
@@ -35,8 +37,9 @@ class Draws:
     def levels(self, *shape: int) -> Tensor:
         """Uniform int32 below LEVELS."""
         count = math.prod(shape)
-        quarters = self._words(-(-count // 4)).view("<u2")[:, :count]
-        return torch.from_numpy(quarters.astype(np.int32)).to(self._device).reshape(-1, *shape)
+        # They travel as 16 bits, and signed because torch does little with uint16.
+        quarters = self._words(-(-count // 4)).view("<i2").astype(np.int16, copy=False)
+        return to_device(quarters, self._device)[:, :count].int().bitwise_and_(LEVELS - 1).reshape(-1, *shape)
 
     def uniform(self, *shape: int) -> Tensor:
         """In (-1, 1)."""
@@ -56,4 +59,4 @@ def look_up(table: Tensor, indices: Tensor) -> Tensor:
 
 @cache
 def _normal_quantiles(device: torch.device) -> Tensor:
-    return torch.from_numpy(ndtri((np.arange(LEVELS) + 0.5) / LEVELS).astype(np.float32)).to(device)
+    return to_device(ndtri((np.arange(LEVELS) + 0.5) / LEVELS).astype(np.float32), device)

@@ -8,6 +8,7 @@ from torch.nn import functional
 from benchbench._perturb.corruptions.draws import Draws
 from benchbench._perturb.corruptions.filters import gaussian
 from benchbench._perturb.corruptions.planes import to_pixels, to_planes
+from benchbench._perturb.transfer import to_device
 
 
 def elastic_transform(
@@ -18,7 +19,7 @@ def elastic_transform(
     length = unit * min(height, width)
     xs = torch.arange(width, dtype=torch.float32, device=pixels.device)
     ys = torch.arange(height, dtype=torch.float32, device=pixels.device)[:, None]
-    by_x, by_y, constant = _random_affine(draws, height, width, jitter * length).to(pixels.device)
+    by_x, by_y, constant = to_device(_random_affine(draws, height, width, jitter * length), pixels.device)
     from_x, from_y = ((by_x * xs + constant) + by_y * ys).unbind(1)
     warped = _sample(to_planes(pixels), from_x, from_y, repeat_edge=False)
     shifts = gaussian(draws.uniform(2, height, width), sigma * length, "symmetric", cut=3)

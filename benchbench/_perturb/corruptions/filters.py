@@ -11,11 +11,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from benchbench._perturb.transfer import to_device
+
 # As numpy.pad names them: aaa|abc, cb|abc and ba|abc.
 Border = Literal["edge", "reflect", "symmetric"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Taps:
     """Output row i is the sum over j of weights[i, j] times input row rows[i, j]."""
 
@@ -28,11 +30,16 @@ def mix_rows(planes: Tensor, taps: Taps) -> Tensor:
     *leading, height, width = planes.shape
     count, device = math.prod(leading), planes.device
     starts = torch.arange(0, count * height, height, device=device).view(-1, 1, 1)
-    rows = (torch.from_numpy(taps.rows).to(device) + starts).flatten(0, 1)
-    weights = torch.from_numpy(taps.weights).float().to(device).repeat(count, 1)
+    rows, weights = _on_device(taps, device)
+    rows, weights = (rows + starts).flatten(0, 1), weights.repeat(count, 1)
     table = planes.contiguous().view(-1, width)
     mixed = functional.embedding_bag(rows, table, per_sample_weights=weights, mode="sum")
     return mixed.view(*leading, -1, width)
+
+
+@lru_cache(maxsize=256)
+def _on_device(taps: Taps, device: torch.device) -> tuple[Tensor, Tensor]:
+    return to_device(taps.rows, device), to_device(taps.weights.astype(np.float32), device)
 
 
 def mix(planes: Tensor, down: Taps, across: Taps) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from benchbench._perturb.corruptions.draws import LEVELS, Draws, look_up
 from benchbench._perturb.corruptions.planes import truncate
+from benchbench._perturb.transfer import to_device
 
 # The Poisson table has this many quantiles for each grey level, which makes 4 MB.
 QUANTILES = 1 << 14
@@ -41,4 +42,4 @@ def _shot_table(rate: int, device: torch.device) -> Tensor:
     at_most = pdtr(counts, np.arange(256)[:, None] / 255 * rate)
     at_most[:, -1] = 1
     runs = np.diff(np.rint(at_most * QUANTILES).astype(np.int64), prepend=0)
-    return torch.from_numpy(np.repeat(np.tile(outputs, 256), runs.ravel())).to(device)
+    return to_device(np.repeat(np.tile(outputs, 256), runs.ravel()), device)

@@ -1,10 +1,22 @@
 """Between uint8 N x H x W x 3 and the float32 N x 3 x H x W, from 0 to 255, that most operations use."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from benchbench._perturb.transfer import to_device
+
 # Keeps a whole number that float32 missed by a rounding error from being truncated to the one below.
 _SLACK = 2.0**-13
+
+# A CPU is fastest on what fits its cache. On a GPU the limit only bounds the memory.
+_CPU_PIXELS = 224 * 224
+_CUDA_PIXELS = 32 * 224 * 224
+
+
+def images_at_once(pixels: Tensor) -> int:
+    budget = _CPU_PIXELS if pixels.is_cpu else _CUDA_PIXELS
+    return max(1, budget // (pixels.shape[1] * pixels.shape[2]))
 
 
 def to_planes(pixels: Tensor) -> Tensor:
@@ -23,4 +35,4 @@ def truncate(values: Tensor) -> Tensor:
 
 
 def per_channel(colour: tuple[float, float, float], device: torch.device) -> Tensor:
-    return torch.tensor(colour, dtype=torch.float32, device=device).view(3, 1, 1)
+    return to_device(np.array(colour, np.float32), device).view(3, 1, 1)

@@ -2,13 +2,13 @@
 
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from benchbench._perturb.corruptions.draws import Draws
 from benchbench._perturb.corruptions.filters import gaussian
 from benchbench._perturb.corruptions.planes import per_channel, to_pixels, to_planes
 from benchbench._perturb.corruptions.relief import relief
+from benchbench._perturb.transfer import to_device
 
 _WATER = (175, 238, 238)
 _MUD = (63, 42, 20)
@@ -33,6 +33,7 @@ def spatter(
         return to_pixels(planes.mul_(1 - cover).add_(cover * per_channel(_MUD, pixels.device)))
     # A depth above 1 wraps round, as in the original.
     drops = depth.mul_(wet).mul_(255).int().bitwise_and_(255)
-    shine = torch.from_numpy(relief(drops[:, 0].cpu().numpy())).to(pixels.device)[:, None].mul(drops).float()
+    # Tracing edges takes as many steps as the data ask for, so it is done on the host, and waits for a GPU.
+    shine = to_device(relief(drops[:, 0].cpu().numpy()), pixels.device)[:, None].mul(drops).float()
     shine /= shine.amax((2, 3), keepdim=True).clamp_(min=1)
     return to_pixels(planes.add_(shine.mul_(strength) * per_channel(_WATER, pixels.device)))
