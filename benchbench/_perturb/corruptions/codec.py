@@ -1,4 +1,4 @@
-"""The steps that Pillow defines. They run on the CPU."""
+"""The steps that Pillow defines. A GPU takes them in tensors, once those have given Pillow's bytes."""
 
 import io
 from collections.abc import Callable
@@ -7,11 +7,18 @@ from functools import cache
 import numpy as np
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
+from benchbench._errors import log
+from benchbench._perturb.corruptions import box, jpeg
 from benchbench._perturb.corruptions.draws import Draws
+from benchbench._perturb.corruptions.planes import images_at_once
+from benchbench._perturb.transfer import to_device
 
 RELEASE_QUALITY = 85
+
+_TENSOR_DEVICES = ("cuda",)
 
 
 def jpeg_compression(pixels: Tensor, _: Draws, quality: int) -> Tensor:
@@ -19,8 +26,44 @@ def jpeg_compression(pixels: Tensor, _: Draws, quality: int) -> Tensor:
 
 
 def pixelate(pixels: Tensor, _: Draws, scale: float) -> Tensor:
+    small = int(pixels.shape[2] * scale), int(pixels.shape[1] * scale)
+    return (_tensor_pixelate if _in_tensors(pixels) else _pillow_pixelate)(pixels, small)
+
+
+def through_jpeg(pixels: Tensor, quality: int) -> Tensor:
+    return (_tensor_jpeg if _in_tensors(pixels) else _pillow_jpeg)(pixels, quality)
+
+
+def to_jpeg(image: Image.Image, quality: int, optimise: bool = False) -> bytes:
+    """Optimising shrinks the file and leaves its pixels as they are."""
+    file = io.BytesIO()
+    image.save(file, "JPEG", quality=quality, optimize=optimise)
+    return file.getvalue()
+
+
+def _in_tensors(pixels: Tensor) -> bool:
+    return len(pixels) > 0 and pixels.device.type in _TENSOR_DEVICES and _matches_pillow(pixels.device)
+
+
+@cache
+def _matches_pillow(device: torch.device) -> bool:
+    """Pillow may be built on another JPEG library. Finding out waits for the device, once."""
+    noise = torch.from_numpy(np.random.PCG64(0).random_raw((2, 38, 53, 3)).astype(np.uint8))
+    sent = to_device(noise, device)
+    pairs = [(_tensor_jpeg(sent, quality), _pillow_jpeg(noise, quality)) for quality in (7, RELEASE_QUALITY)]
+    pairs.append((_tensor_pixelate(sent, (21, 15)), _pillow_pixelate(noise, (21, 15))))
+    if all(torch.equal(ours.cpu(), pillows) for ours, pillows in pairs):
+        return True
+    log.warning("JPEG coding and pixelate on %s differ from this Pillow's, so they run on the CPU.", device)
+    return False
+
+
+def _tensor_pixelate(pixels: Tensor, small: tuple[int, int]) -> Tensor:
+    return box.resize(box.resize(pixels, *small), pixels.shape[2], pixels.shape[1])
+
+
+def _pillow_pixelate(pixels: Tensor, small: tuple[int, int]) -> Tensor:
     size = pixels.shape[2], pixels.shape[1]
-    small = int(size[0] * scale), int(size[1] * scale)
     enlarge = Image.Resampling.NEAREST if all(map(_nearest_is_box, small, size)) else Image.Resampling.BOX
     return _each_image(pixels, lambda image: image.resize(small, Image.Resampling.BOX).resize(size, enlarge))
 
@@ -33,17 +76,25 @@ def _nearest_is_box(small: int, large: int) -> bool:
     return nearest.tobytes() == box.tobytes()
 
 
-def through_jpeg(pixels: Tensor, quality: int) -> Tensor:
-    return _each_image(
-        pixels, lambda image: Image.open(io.BytesIO(to_jpeg(image, quality)), formats=["JPEG"])
-    )
+def _tensor_jpeg(pixels: Tensor, quality: int) -> Tensor:
+    parts = pixels.split(images_at_once(pixels))
+    return torch.cat([jpeg.round_trip(part, *_quantisation(quality)) for part in parts])
 
 
-def to_jpeg(image: Image.Image, quality: int, optimise: bool = False) -> bytes:
-    """Optimising shrinks the file and leaves its pixels as they are."""
-    file = io.BytesIO()
-    image.save(file, "JPEG", quality=quality, optimize=optimise)
-    return file.getvalue()
+@cache
+def _quantisation(quality: int) -> tuple[jpeg.Matrix, jpeg.Matrix]:
+    """The tables for luma and for chroma, from a file that Pillow saves."""
+    tables = list(_reopened(Image.new("RGB", (1, 1)), quality).quantization.values())
+    luma, chroma = (tuple(map(tuple, np.reshape(tables[index], (8, 8)).tolist())) for index in (0, -1))
+    return luma, chroma
+
+
+def _pillow_jpeg(pixels: Tensor, quality: int) -> Tensor:
+    return _each_image(pixels, lambda image: _reopened(image, quality))
+
+
+def _reopened(image: Image.Image, quality: int) -> JpegImageFile:
+    return JpegImageFile(io.BytesIO(to_jpeg(image, quality)))
 
 
 def _each_image(pixels: Tensor, change: Callable[[Image.Image], Image.Image]) -> Tensor:
@@ -51,4 +102,4 @@ def _each_image(pixels: Tensor, change: Callable[[Image.Image], Image.Image]) ->
     changed = np.empty(images.shape, np.uint8)
     for index, image in enumerate(images):
         changed[index] = np.asarray(change(Image.fromarray(image)))
-    return torch.from_numpy(changed).to(pixels.device)
+    return to_device(changed, pixels.device)
