@@ -1,0 +1,65 @@
+"""benchbench leaderboard. Its modules are imported late, to keep --help quick."""
+
+import io
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from benchbench._errors import BenchbenchError
+from benchbench._options import user_path
+from benchbench._results.files import write_output
+from benchbench._text import printable
+
+_USUAL_PAGE = "README.md"
+_STALE = 1
+
+
+def leaderboard_command(
+    folder: Annotated[str, Parameter(name="DIR")],
+    /,
+    *,
+    out: str | None = None,
+    check: bool = False,
+) -> int:
+    """Rank the results in a folder, as Markdown. Only comparable ones share a table.
+
+    Args:
+        folder: Holds run folders or result files, at any depth, and published figures in published/.
+        out: Markdown file to write. Default: standard output.
+        check: Write nothing, and exit 1 if --out (default: DIR/README.md) is stale or absent.
+    """
+    from benchbench._leaderboard.finding import read_folder
+    from benchbench._leaderboard.freshness import staleness
+    from benchbench._leaderboard.page import leaderboard_page
+
+    if "" in (folder, out):
+        raise BenchbenchError(f"The path for {'--out' if folder else 'DIR'} is empty. Write one.")
+    root = user_path(folder)
+    file = _page_path(out) if out else root / _USUAL_PAGE
+    page = leaderboard_page(read_folder(root))
+    if check:
+        if fault := staleness(file, page):
+            command = shlex.join(["benchbench", "leaderboard", str(root), "--out", str(file)])
+            print(printable(f"{file} {fault}. Refresh it with: {command}"), file=sys.stderr)
+            return _STALE
+        print(printable(f"{file} is up to date."))
+    elif out:
+        write_output(file, page)
+    else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # Redirected to a file, it must be the page that --out writes, in any locale.
+            sys.stdout.reconfigure(encoding="utf-8")
+        print(page, end="")
+    return 0
+
+
+def _page_path(out: str) -> Path:
+    path = user_path(out)
+    if path.is_dir() or out.endswith("/"):
+        raise BenchbenchError(f"--out {out} is a folder. Name a file, such as {path / _USUAL_PAGE}.")
+    if path.suffix.lower() in (".json", ".toml"):
+        raise BenchbenchError(f"--out {out} is named like an entry, but the page is Markdown. End it in .md.")
+    return path

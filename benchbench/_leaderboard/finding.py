@@ -1,0 +1,142 @@
+"""The results and the published figures in a folder, at any depth."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from benchbench._benchmarks.derived import recorded_benchmark
+from benchbench._benchmarks.meanings import headline_metrics
+from benchbench._errors import BenchbenchError, describe, log
+from benchbench._leaderboard.published import Source, read_source
+from benchbench._results.files import RESULT_FILE, check_format
+from benchbench._results.schema import RESULT_FORMAT, Result
+
+PUBLISHED_FOLDER = "published"
+
+_RUN_FILE = "run.json"
+_WAY_OUT = "Restore it, run its eval command again, or move it out of the folder."
+# Other programs' files have a name or a format too, and run.json has most of a result's keys.
+_OWN_KEYS = {"identity", "benchmarks"}
+_SHARED_KEYS = {"format", "name", "model", "precision", "environments"}
+_REMAINS_OF_A_RESULT = re.compile(rb'"(format|identity|benchmarks)"|\A(\W*\Z|version https://git-lfs)')
+
+
+@dataclass(frozen=True)
+class Entry:
+    file: Path
+    """For messages. The page never shows it."""
+    result: Result
+
+
+@dataclass(frozen=True)
+class Contents:
+    entries: list[Entry]
+    sources: list[Source]
+
+
+def read_folder(folder: Path) -> Contents:
+    if not folder.is_dir():
+        state = "is not a folder" if folder.exists() else "does not exist"
+        raise BenchbenchError(f"{folder} {state}. Name a folder that holds run folders or result files.")
+    entries, sources = [], []
+    for file in _files_in(folder):
+        if file.suffix.lower() == ".json":
+            entries += [Entry(file, _checked(file, content)) for content in _results_in(file)]
+        elif file.suffix.lower() == ".toml" and _is_published(file):
+            sources.append(read_source(file))
+    if not entries and not sources:
+        raise BenchbenchError(
+            f"{folder} holds no results. Add a run with: benchbench eval MODEL --out {folder / 'NAME'}"
+        )
+    return Contents(entries, sources)
+
+
+def _is_published(file: Path) -> bool:
+    """Elsewhere, TOML files are mostly other things: recipes and rules."""
+    if PUBLISHED_FOLDER in (file.parent.name.lower(), file.parent.resolve().name.lower()):
+        return True
+    stored = _searchable(file.read_bytes())
+    return b"[[tables]]" in stored and b"citation" in stored
+
+
+def _searchable(stored: bytes) -> bytes:
+    """Without its zero bytes, UTF-16 reads as ASCII."""
+    return stored.replace(b"\0", b"")
+
+
+def _files_in(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        raise error
+
+    visited: set[Path] = set()
+    for name, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
+        here = Path(name)
+        if here.resolve() in visited:
+            folders.clear()
+            continue
+        visited.add(here.resolve())
+        folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
+        if _RUN_FILE in files and RESULT_FILE not in files:
+            log.warning(f"{here} has a {_RUN_FILE} and no {RESULT_FILE}. Has its run finished?")
+        for file in (here / file for file in sorted(files) if not file.startswith(".")):
+            if not file.exists():
+                log.warning(f"Left out {file}, a link that leads nowhere.")
+            elif file.is_file():
+                yield file
+
+
+def _results_in(file: Path) -> list[Any]:
+    is_named_so = file.name.lower() == RESULT_FILE
+    stored = file.read_bytes()
+    try:
+        content = json.loads(stored)
+    except (ValueError, RecursionError) as error:
+        if is_named_so or _REMAINS_OF_A_RESULT.search(_searchable(stored)):
+            raise BenchbenchError(f"Cannot read {file} as JSON ({describe(error)}). {_WAY_OUT}") from None
+        log.warning(f"Left out {file}, which is neither valid JSON nor like a result.")
+        return []
+    # `eval --json` prints a list for several models.
+    items = content if isinstance(content, list) and content else [content]
+    return items if is_named_so or any(map(_is_like_a_result, items)) else []
+
+
+def _is_like_a_result(content: object) -> bool:
+    if not isinstance(content, dict):
+        return False
+    own, shared = len(content.keys() & _OWN_KEYS), len(content.keys() & _SHARED_KEYS)
+    is_newer = isinstance(content.get("format"), int) and content["format"] > RESULT_FORMAT
+    return own > 0 and (own + shared >= 4 or is_newer)
+
+
+def _checked(file: Path, content: Any) -> Result:
+    def invalid(cause: str) -> BenchbenchError:
+        return BenchbenchError(f"{file} is not a valid result ({cause}). {_WAY_OUT}")
+
+    if isinstance(content, dict):
+        check_format(file, content.get("format"), RESULT_FORMAT)
+    try:
+        result = Result.model_validate(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise invalid(f"{'.'.join(map(str, first['loc'])) or 'top level'}: {first['msg']}") from None
+    if not result.benchmarks:
+        raise invalid("it has no benchmark")
+    for name, benchmark in result.benchmarks.items():
+        try:
+            recorded_benchmark(name, benchmark)
+        except BenchbenchError as error:
+            raise BenchbenchError(f"{file}: {error}") from None
+        headlines = [benchmark.metrics[key] for key in headline_metrics(benchmark)]
+        if benchmark.coverage != "incomplete" and not headlines:
+            raise invalid(f"{name} has no headline metric")
+        if not all(metric.low <= metric.value <= metric.high for metric in headlines):
+            raise invalid(f"a figure of {name} lies outside its own interval")
+        if not benchmark.data_checksum:
+            raise invalid(f"{name} does not say which images it ran on")
+    return result

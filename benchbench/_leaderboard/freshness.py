@@ -1,0 +1,25 @@
+"""Whether a stored page is the one that its folder gives."""
+
+from itertools import zip_longest
+from pathlib import Path
+
+from benchbench._errors import BenchbenchError
+from benchbench._text_files import decode_text
+
+
+def staleness(path: Path, page: str) -> str | None:
+    """What is wrong with the file, or None when it holds the page."""
+    if not path.exists():
+        return "does not exist"
+    try:
+        stored = _lines(path.read_bytes())
+    except BenchbenchError:
+        return "is not Markdown"
+    pairs = enumerate(zip_longest(stored, _lines(page.encode())), 1)
+    line = next((number for number, (found, wanted) in pairs if found != wanted), None)
+    return None if line is None else f"is stale, from line {line}"
+
+
+def _lines(content: bytes) -> list[str]:
+    """Git and editors change line ends and encodings, which leaves the page as it was."""
+    return decode_text(content, "The page", "page").rstrip().splitlines()

@@ -1,0 +1,105 @@
+"""The leaderboard as Markdown. It depends on what the files hold, never on their names or places."""
+
+import re
+from collections.abc import Iterator
+
+from benchbench._benchmarks.table import BENCHMARKS, DERIVED_NAMES
+from benchbench._leaderboard.boards import (
+    WORDY_COLUMNS,
+    incomplete_table,
+    models_table,
+    published_table,
+    ranking_table,
+)
+from benchbench._leaderboard.entrants import Entrant, entrants_of
+from benchbench._leaderboard.finding import Contents
+from benchbench._leaderboard.published import Source
+from benchbench._leaderboard.ranking import incomplete_rows, rankings_of
+from benchbench._report.markdown import escaped
+from benchbench._report.tables import Table
+
+_OPENING = """\
+# Leaderboard
+
+Written by `benchbench leaderboard`; edits here are lost. Scores are in percent. ↑ means that higher is
+better, and ↓ that lower is.
+
+**Training overlap** flags a model that was trained on noise (⚠⚠) or on other operations (⚠) that resemble
+the test's corruptions. Its figures say less about corruptions that it has not seen. The flag rests on what
+was declared, so "not stated" and "unjudged" do not mean that there is no overlap."""
+
+_MEASURED = """\
+## Measured
+
+Models share a table only when they ran the same protocol on the same images. Brackets hold 95% intervals
+over source images. **Tied with** lists the ranks from which a model cannot be told apart: the interval of
+the difference holds zero. That test is unpaired, and so cautious. `benchbench compare` on two run folders
+gives the paired answer."""
+
+_PUBLISHED = """\
+## Published
+
+Copied from the sources cited, in their order and with their digits. These figures were not measured here,
+have no intervals, and are not ranked."""
+
+_ADDING = """\
+## Add an entry
+
+Put a run folder, or only its `result.json`, anywhere in the leaderboard's folder, `DIR`. Then write this
+page again.
+
+```sh
+benchbench eval MODEL --data-root DATA --trained-on randaugment,mixup --out RUN
+cp RUN/result.json DIR/NAME.json
+benchbench leaderboard DIR --out DIR/README.md
+```
+
+Published figures go in `DIR/published/NAME.toml`. benchbench's `docs/leaderboard.md` gives that format, and
+the words for `--trained-on`."""
+
+
+def leaderboard_page(contents: Contents) -> str:
+    blocks = [_OPENING, *_measured(entrants_of(contents.entries)), *_published(contents.sources), _ADDING]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _measured(entrants: list[Entrant]) -> Iterator[str]:
+    if not entrants:
+        return
+    yield _MEASURED
+    next_number = 1
+    for name in (*BENCHMARKS, *DERIVED_NAMES):
+        siblings = dict(enumerate(rankings_of(name, entrants), next_number))
+        next_number += len(siblings)
+        for number, ranking in siblings.items():
+            yield from _table_blocks(ranking_table(ranking, number, siblings), 3)
+        if unranked := incomplete_rows(name, entrants):
+            yield from _table_blocks(incomplete_table(name, unranked), 3)
+    yield from _table_blocks(models_table(entrants), 3)
+
+
+def _published(sources: list[Source]) -> Iterator[str]:
+    if sources:
+        yield _PUBLISHED
+    distinct = {(source.title, source.model_dump_json()): source for source in sources}
+    for _, source in sorted(distinct.items()):
+        yield f"### {escaped(source.title)}"
+        yield f"Source: {escaped(source.citation)}" + (f" <{source.url}>" if source.url else "")
+        yield from _notes(source.notes)
+        for table in source.tables:
+            yield from _table_blocks(published_table(table), 4)
+
+
+def _table_blocks(table: Table, level: int) -> Iterator[str]:
+    yield f"{'#' * level} {escaped(table.title)}"
+    rule = ["---" if column in WORDY_COLUMNS else "--:" for column in table.columns]
+    lines = [map(escaped, table.columns), rule, *(map(escaped, row) for row in table.rows)]
+    yield "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    yield from _notes(table.notes)
+
+
+def _notes(notes: list[str]) -> Iterator[str]:
+    if notes:
+        # A note may open with a model's name, and one such as "+ ANT" or "1. try" would open a list.
+        lines = (re.sub(r"^(\d*)([-+.)])", r"\1\\\2", escaped(" ".join(note.split()))) for note in notes)
+        yield "\n".join(f"- {line}" for line in lines)

@@ -1,0 +1,95 @@
+"""Figures copied from other people's tables, and the TOML files that hold them."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Final, Literal, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from benchbench._benchmarks.meanings import METRICS, Meaning
+from benchbench._benchmarks.table import BENCHMARKS
+from benchbench._results.files import check_format
+from benchbench._text import suggestion
+from benchbench._toml_files import read_toml, validated
+
+PUBLISHED_FORMAT: Final = 1
+ABSENT = "-"
+
+COSTS = {"parameters": "Parameters (M)", "gmacs": "GMACs"}
+MEANINGS = METRICS | {"error": Meaning("top-1 error", "lower")}
+_SHARES = ("top1", "top5", "error", "mean_error")
+
+
+def _known_column(column: str) -> str:
+    known = [*COSTS, *(f"{benchmark}.{metric}" for benchmark in BENCHMARKS for metric in MEANINGS)]
+    if column not in known:
+        raise ValueError(
+            f"there is no column '{column}'.{suggestion(column, known)} "
+            f"Write {', '.join(COSTS)} or BENCHMARK.METRIC"
+        )
+    return column
+
+
+def _as_printed(figure: object) -> str:
+    """Text, so that 17.90 and 63 keep the digits that their source gave."""
+    if not re.fullmatch(rf"-?[0-9]+(\.[0-9]+)?|{ABSENT}", text := str(figure).strip()):
+        raise ValueError(f'{text} is no figure. Write one such as "54.60", or "{ABSENT}" for none')
+    return text
+
+
+def _web_address(url: str) -> str:
+    if not re.fullmatch(r"https?://[!#-;=?-~]+", url):
+        raise ValueError("write a web address that starts with https://, without spaces")
+    return url
+
+
+_Text = Annotated[str, Field(min_length=1)]
+
+
+class _Written(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
+
+
+class PublishedRow(_Written):
+    model: _Text
+    figures: list[Annotated[str, BeforeValidator(_as_printed)]]
+    trained_on: list[str] = []
+
+
+class PublishedTable(_Written):
+    title: _Text
+    coverage: _Text
+    columns: list[Annotated[str, AfterValidator(_known_column)]] = Field(min_length=1)
+    rows: list[PublishedRow] = Field(min_length=1)
+    notes: list[_Text] = []
+
+    @model_validator(mode="after")
+    def _rows_fit_columns(self) -> Self:
+        if len(set(self.columns)) < len(self.columns):
+            raise ValueError("a column is named twice. Name each once")
+        for row in self.rows:
+            if len(row.figures) != len(self.columns):
+                raise ValueError(
+                    f"{row.model} needs one figure for each of {', '.join(self.columns)}, and has "
+                    f'{len(row.figures)}. Write "{ABSENT}" where there is none'
+                )
+            for column, figure in zip(self.columns, row.figures, strict=True):
+                is_share = column.rpartition(".")[2] in _SHARES
+                if is_share and figure != ABSENT and not 0 <= float(figure) <= 100:
+                    raise ValueError(f"{row.model} has {figure} for {column}. Write a percentage, 0 to 100")
+        return self
+
+
+class Source(_Written):
+    format: Literal[1]
+    title: _Text
+    citation: _Text
+    url: Annotated[str, AfterValidator(_web_address)] | None = None
+    notes: list[_Text] = []
+    tables: list[PublishedTable] = Field(min_length=1)
+
+
+def read_source(path: Path) -> Source:
+    content = read_toml(path, "file of published figures")
+    check_format(path, content.get("format"), PUBLISHED_FORMAT)
+    return validated(Source, content, str(path))

@@ -1,0 +1,132 @@
+"""Which results share a table, their order in it, and which of them the images cannot tell apart."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import get_args
+
+from benchbench._benchmarks.comparability import images_of, protocol_of
+from benchbench._benchmarks.meanings import headline_metrics, meaning_of
+from benchbench._errors import BenchbenchError, log
+from benchbench._leaderboard.entrants import Entrant
+from benchbench._leaderboard.finding import Entry
+from benchbench._metrics.intervals import Estimate, difference
+from benchbench._results.schema import BenchmarkResult, Coverage
+
+# Equal counts, summed in another order, differ in their last bits.
+_DECIMALS = 8
+
+
+@dataclass
+class Row:
+    """One model's figures. Copies of a result share it, whatever they are called."""
+
+    entrants: list[Entrant]
+    entry: Entry
+    benchmark: BenchmarkResult
+    repeat: int | None = None
+    """Numbers the rows of a model whose runs disagree."""
+    rank: int = 0
+    tied_with: list[int] = field(default_factory=list)
+
+    @property
+    def label(self) -> str:
+        names = " = ".join(entrant.label for entrant in self.entrants)
+        return f"{names}, run {self.repeat}" if self.repeat else names
+
+
+@dataclass(frozen=True)
+class Ranking:
+    name: str
+    metrics: list[str]
+    """The first one ranks."""
+    rows: list[Row]
+
+
+def rankings_of(name: str, entrants: list[Entrant]) -> list[Ranking]:
+    """The one nearest to the official benchmark comes first."""
+    groups: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in _rows_of(name, entrants):
+        if row.benchmark.coverage != "incomplete":
+            groups[ascii(protocol_of(row.entry.result, name)), images_of(row.benchmark)].append(row)
+    order = sorted(groups, key=lambda key: (min(map(_distance_from_official, groups[key])), key))
+    return [_ranked(name, _without_copies(groups[key])) for key in order]
+
+
+def incomplete_rows(name: str, entrants: list[Entrant]) -> list[Row]:
+    rows = [row for row in _rows_of(name, entrants) if row.benchmark.coverage == "incomplete"]
+    return list({(row.label, row.benchmark.data_checksum): row for row in rows}.values())
+
+
+def _rows_of(name: str, entrants: list[Entrant]) -> list[Row]:
+    return [
+        Row([entrant], entry, entry.result.benchmarks[name])
+        for entrant in entrants
+        for entry in entrant.entries
+        if name in entry.result.benchmarks
+    ]
+
+
+def _distance_from_official(row: Row) -> tuple[int, ...]:
+    benchmark = row.benchmark
+    return (
+        bool(benchmark.generated),
+        not benchmark.standard,
+        -benchmark.protocol,
+        get_args(Coverage).index(benchmark.coverage),
+        -(benchmark.sample.passes if benchmark.sample else benchmark.images),
+    )
+
+
+def _losses(row: Row) -> tuple[float, ...]:
+    """Its headline figures, signed so that less is better."""
+    return tuple(
+        round(row.benchmark.metrics[key].value, _DECIMALS) * (1 if meaning_of(key).better == "lower" else -1)
+        for key in headline_metrics(row.benchmark)
+    )
+
+
+def _without_copies(rows: list[Row]) -> list[Row]:
+    kept: dict[tuple[str, tuple[float, ...]], Row] = {}
+    for row in rows:
+        (entrant,) = row.entrants
+        first = kept.setdefault((entrant.identity, _losses(row)), row)
+        if not any(entrant is known for known in first.entrants):
+            first.entrants.append(entrant)
+    return list(kept.values())
+
+
+def _ranked(name: str, rows: list[Row]) -> Ranking:
+    metrics = headline_metrics(rows[0].benchmark)
+    if odd := next((row for row in rows if headline_metrics(row.benchmark) != metrics), None):
+        raise BenchbenchError(
+            f"{rows[0].entry.file} and {odd.entry.file} share a protocol for {name} but not its metrics, "
+            "so one was altered. Run its eval command again."
+        )
+    rows = sorted(rows, key=_losses)
+    _number_repeats(name, rows)
+    losses = [_losses(row)[0] for row in rows]
+    figures = [row.benchmark.metrics[metrics[0]] for row in rows]
+    estimates = [Estimate(figure.value, figure.low, figure.high) for figure in figures]
+    for row, loss in zip(rows, losses, strict=True):
+        row.rank = losses.index(loss) + 1
+    for row, ours in zip(rows, estimates, strict=True):
+        others = ((other, theirs) for other, theirs in zip(rows, estimates, strict=True) if other is not row)
+        row.tied_with = sorted({other.rank for other, theirs in others if _is_tie(ours, theirs)})
+    return Ranking(name, metrics, rows)
+
+
+def _is_tie(first: Estimate, second: Estimate) -> bool:
+    gap = difference(first, second)
+    return gap.low <= 0 <= gap.high
+
+
+def _number_repeats(name: str, rows: list[Row]) -> None:
+    by_label: dict[str, list[Row]] = defaultdict(list)
+    for row in rows:
+        by_label[row.label].append(row)
+    for label, repeats in by_label.items():
+        if len(repeats) > 1:
+            files = " and ".join(str(row.entry.file) for row in repeats)
+            log.warning(f"{files} give {label} different figures on the same {name} images. Each is listed.")
+            for number, row in enumerate(repeats, 1):
+                row.repeat = number
