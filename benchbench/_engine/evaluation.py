@@ -18,7 +18,7 @@ from benchbench._errors import BenchbenchError
 from benchbench._models.load import Model, build_model
 from benchbench._options import Options
 from benchbench._perturb.corruptions import check_available
-from benchbench._results.folder import RUN_FILE
+from benchbench._results.files import RUN_FILE
 from benchbench._results.schema import Result
 
 _MOST_WORKERS = 16

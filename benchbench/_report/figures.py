@@ -5,11 +5,13 @@ import math
 import textwrap
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from benchbench._report.series import Row
@@ -19,9 +21,12 @@ from benchbench._results.files import PICTURE_KINDS
 _STYLE = {"text.parse_math": False, "svg.fonttype": "none", "svg.hashsalt": "benchbench", "font.size": 9}
 _DPI = 130
 _PANELS_PER_ROW = 3
-_MARKERS = "os^Dv"
+MARKERS = "os^Dv"
 _MOST_TICKS = 17
 _CHARACTERS_PER_INCH = 12
+
+LOW_PASS_LABELS = {"xlabel": "Radius kept (cycles per image)", "ylabel": "Top-1 (%), with its 95% interval"}
+ACROSS, DOWN = "v: horizontal frequency (cycles per image)", "u: vertical frequency (cycles per image)"
 
 
 def render(draw: Callable[[Figure], None], titles: Sequence[str]) -> dict[str, bytes]:
@@ -48,9 +53,9 @@ def _column(rows: Sequence[Row], name: str) -> list[float]:
     return [float(row[name]) for row in rows]
 
 
-def _curve(axes: Axes, rows: Sequence[Row], across: str, up: str, label: str | None = None) -> None:
-    marker, x = _MARKERS[len(axes.lines) % len(_MARKERS)], _column(rows, across)
-    [line] = axes.plot(x, _column(rows, up), marker=marker, markersize=4, label=label, clip_on=False)
+def curve(axes: Axes, rows: Sequence[Row], across: str, up: str, **style: Any) -> None:
+    marker, x = MARKERS[len(axes.lines) % len(MARKERS)], _column(rows, across)
+    [line] = axes.plot(x, _column(rows, up), markersize=4, clip_on=False, **{"marker": marker, **style})
     low, high = _column(rows, "low"), _column(rows, "high")
     if len(rows) > 1:
         axes.fill_between(x, low, high, color=line.get_color(), alpha=0.13, linewidth=0)
@@ -64,8 +69,8 @@ def _curve(axes: Axes, rows: Sequence[Row], across: str, up: str, label: str | N
 def draw_low_pass(rows: Sequence[Row], figure: Figure) -> None:
     figure.set_size_inches(6, 4.2)
     axes = figure.subplots()
-    _curve(axes, rows, "radius", "top1")
-    axes.set(xlabel="Radius kept (cycles per image)", ylabel="Top-1 (%), with its 95% interval")
+    curve(axes, rows, "radius", "top1")
+    axes.set(**LOW_PASS_LABELS)
 
 
 def draw_severities(rows: Sequence[Row], panels: Mapping[str, Sequence[str]], figure: Figure) -> None:
@@ -75,22 +80,27 @@ def draw_severities(rows: Sequence[Row], panels: Mapping[str, Sequence[str]], fi
     for place, (title, corruptions) in enumerate(panels.items()):
         axes = figure.add_subplot(lines, columns, place + 1)
         for name in corruptions:
-            _curve(axes, [row for row in rows if row["corruption"] == name], "severity", "error", name)
+            curve(axes, [row for row in rows if row["corruption"] == name], "severity", "error", label=name)
         axes.set(title=title, xlabel="Severity", xticks=sorted(set(_column(rows, "severity"))))
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, fontsize=8, frameon=False)
     figure.supylabel("Top-1 error (%), with its 95% interval", fontsize=9)
 
 
-def draw_heatmap(rows: Sequence[Row], figure: Figure) -> None:
-    """Always on 0 to 100%, so that any two heatmaps compare."""
-    figure.set_size_inches(6, 5.4)
-    axes = figure.subplots()
+def heatmap(
+    axes: Axes, rows: Sequence[Row], colours: str = "RdYlBu_r", limits: tuple[float, float] = (0, 100)
+) -> AxesImage:
+    """Errors are always on 0 to 100%, so that any two heatmaps compare."""
     frequencies = np.unique(_column(rows, "v"))
     errors = np.reshape(_column(rows, "error"), (len(frequencies), -1))
     half_cell = np.diff(frequencies).mean() / 2 if len(frequencies) > 1 else 0.5
     first, last = frequencies[0] - half_cell, frequencies[-1] + half_cell
     image = axes.imshow(
-        errors, "RdYlBu_r", vmin=0, vmax=100, extent=(first, last, last, first), interpolation="nearest"
+        errors,
+        colours,
+        vmin=limits[0],
+        vmax=limits[1],
+        extent=(first, last, last, first),
+        interpolation="nearest",
     )
     for axis in (axes.xaxis, axes.yaxis):
         if len(frequencies) <= _MOST_TICKS:
@@ -99,7 +109,12 @@ def draw_heatmap(rows: Sequence[Row], figure: Figure) -> None:
             )
         else:
             axis.set_major_locator(MaxNLocator(integer=True, symmetric=True))
-    axes.set(
-        xlabel="v: horizontal frequency (cycles per image)", ylabel="u: vertical frequency (cycles per image)"
-    )
+    return image
+
+
+def draw_heatmap(rows: Sequence[Row], figure: Figure) -> None:
+    figure.set_size_inches(6, 5.4)
+    axes = figure.subplots()
+    image = heatmap(axes, rows)
+    axes.set(xlabel=ACROSS, ylabel=DOWN)
     figure.colorbar(image, label="Top-1 error (%)", shrink=0.85)

@@ -1,5 +1,7 @@
 """The numbers behind each plot, as rows for its CSV file."""
 
+from collections.abc import Mapping
+
 from benchbench._benchmarks.scores import in_percent
 from benchbench._benchmarks.spectrum import first_of_pair
 from benchbench._metrics.intervals import wilson
@@ -37,11 +39,15 @@ def low_pass_rows(benchmark: BenchmarkResult) -> list[Row]:
 
 
 def heatmap_rows(benchmark: BenchmarkResult) -> list[Row]:
+    ran = {(item.u, item.v): _figures(item, "error", error_of(item)) for item in benchmark.conditions}
+    return on_grid(benchmark, ran)
+
+
+def on_grid(benchmark: BenchmarkResult, ran: Mapping[tuple[int | None, int | None], Row]) -> list[Row]:
     """Every cell of the grid, row by row. A mirror cell repeats the figures of the one that ran."""
     settings = benchmark.perturbation
     if not (settings and settings.frequencies and settings.size):
         return []
-    ran = {(item.u, item.v): _figures(item, "error", error_of(item)) for item in benchmark.conditions}
     return [
         {"u": u, "v": v, **ran[first_of_pair(u, v, settings.size)]}
         for u in settings.frequencies

@@ -1,5 +1,6 @@
 """A result as tables of plain text, for any format to render."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from benchbench._benchmarks.derived import recorded_benchmark
@@ -7,13 +8,14 @@ from benchbench._benchmarks.meanings import METRICS
 from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS
 from benchbench._manifests import EXTRA_GROUP, Manifest
 from benchbench._report.series import error_of, top1_of
-from benchbench._results.schema import BenchmarkResult, Breakdown, Metric, Result
+from benchbench._results.schema import BenchmarkResult, Breakdown, Metric, Result, Subset
 from benchbench._text import counted
 
 LEGEND = "Figures are in percent, with 95% intervals over source images."
 
-_NOT_RELEASED = "These are not the released files, so do not compare the figures with published ones."
+NOT_RELEASED = "These are not the released files, so do not compare the figures with published ones."
 _WORST_CELLS = 5
+_LISTS = {"robustbench": "RobustBench's list"}
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,11 @@ class Table:
 
 
 def _cells(metric: Metric) -> list[str]:
-    return [f"{metric.value:.2f}", f"{metric.low:.2f} to {metric.high:.2f}"]
+    return [f"{metric.value:.2f}", interval_of(metric)]
+
+
+def interval_of(metric: Metric) -> str:
+    return f"{metric.low:.2f} to {metric.high:.2f}"
 
 
 def manifest_of(name: str, benchmark: BenchmarkResult) -> Manifest:
@@ -45,11 +51,20 @@ def settings_of(benchmark: BenchmarkResult) -> str:
     return ", ".join(parts)
 
 
+def list_of(subset: Subset) -> str:
+    listed = _LISTS.get(subset.name, f"the {subset.name} list")
+    return listed if subset.official else f"an unofficial stand-in for {listed}"
+
+
 def title_of(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
     manifest = manifest_of(name, benchmark)
     extent = counted(benchmark.images, "image")
     if manifest.images:
         extent = f"{benchmark.images:,} of {manifest.images:,} images"
+    if benchmark.subset:
+        extent += f", {list_of(benchmark.subset)}"
+    if sample := benchmark.sample:
+        extent += f", {sample.passes:,} {'pass' if sample.passes == 1 else 'passes'} with seed {sample.seed}"
     if manifest.variants:
         part = f" {benchmark.variant or 'of unstated variant'}{part}"
     protocol = "" if benchmark.standard else ", non-standard preprocessing"
@@ -62,6 +77,35 @@ def describe_model(result: Result) -> str:
     return (
         f"{model.arch}, {counted(model.parameters, 'parameter')}, {model.input_size} px, {result.precision}"
     )
+
+
+def model_facts(result: Result) -> list[str]:
+    model = result.model
+    return [
+        f"Model: {describe_model(result)}",
+        f"Weights: {model.weights}, SHA-256 of the tensors {model.sha256}",
+        f"Normalisation: mean {model.mean}, std {model.std}",
+    ]
+
+
+def assumptions_of(result: Result, names: Collection[str]) -> list[str]:
+    """The model's, and those about the data of these benchmarks."""
+    of_data = [
+        text for name, item in result.benchmarks.items() if name in names for text in item.assumptions or ()
+    ]
+    return list(dict.fromkeys(result.model.assumptions + of_data))
+
+
+def environment_facts(result: Result) -> list[str]:
+    return [
+        ", ".join(f"{key} {value}" for key, value in facts.items())
+        for environment in result.environments
+        for facts in (environment.versions, environment.hardware)
+    ]
+
+
+def describe_protocol(benchmark: BenchmarkResult) -> str:
+    return f"Protocol {benchmark.protocol}. Geometry: {'; '.join(benchmark.geometry)}."
 
 
 def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
@@ -80,15 +124,24 @@ def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
         clean = benchmark.perturbation.source if benchmark.perturbation else BENCHMARKS[name].clean
         notes.append(f"Add the {clean} set for {gains}.")
     if name == CORRUPTIONS:
-        notes.append(f"Made from the clean images ({settings_of(benchmark)}). {_NOT_RELEASED}")
+        notes.append(f"Made from the clean images ({settings_of(benchmark)}). {NOT_RELEASED}")
         notes += [] if benchmark.normaliser else ["For an mCE, name another model's run with --reference."]
     elif benchmark.perturbation:
         notes.append(
             f"Means over {counted(len(benchmark.conditions), 'condition')} ({settings_of(benchmark)})."
         )
-    notes += [_NOT_RELEASED] if benchmark.generated else []
+    notes += [NOT_RELEASED] if benchmark.generated else []
     notes += benchmark.assumptions or []
     return Table(title_of(name, benchmark), ["Metric", "Value", "95% interval", "Better"], rows, notes)
+
+
+def detail_tables(name: str, benchmark: BenchmarkResult) -> list[Table]:
+    tables = (
+        *breakdown_tables(name, benchmark),
+        severity_table(name, benchmark),
+        spectrum_table(name, benchmark),
+    )
+    return [table for table in tables if table]
 
 
 def breakdown_tables(name: str, benchmark: BenchmarkResult) -> list[Table]:

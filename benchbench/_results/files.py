@@ -14,7 +14,9 @@ import filelock
 from benchbench._errors import BenchbenchError, describe
 
 RESULT_FILE = "result.json"
+RUN_FILE = "run.json"
 REPORT_FILE = "report.md"
+PAGE_FILE = "report.html"
 PREDICTIONS_FOLDER = "predictions"
 PLOTS_FOLDER = "plots"
 PICTURE_KINDS = ("png", "svg")

@@ -9,10 +9,12 @@ from pydantic import ValidationError
 from benchbench._errors import BenchbenchError
 from benchbench._results.files import (
     CACHE_FOLDER,
+    PAGE_FILE,
     PLOT_KINDS,
     PREDICTIONS_FOLDER,
     REPORT_FILE,
     RESULT_FILE,
+    RUN_FILE,
     explaining_write_errors,
     locked_folder,
     plot_path,
@@ -23,7 +25,6 @@ from benchbench._results.files import (
 from benchbench._results.identity import RUN_FORMAT, RunRecord
 from benchbench._results.rows import RowFile, is_row_file, read_rows_if_sound
 
-RUN_FILE = "run.json"
 _REPLACE_IT = "Choose another folder with --out, or replace its run with --overwrite."
 
 
@@ -65,7 +66,7 @@ class RunFolder:
 
     def _outputs(self) -> list[Path]:
         """What a run writes here. The folder may hold the user's own files too."""
-        files = [self.path / RESULT_FILE, self.path / REPORT_FILE]
+        files = [self.path / name for name in (RESULT_FILE, REPORT_FILE, PAGE_FILE)]
         for rows in filter(is_row_file, sorted((self.path / PREDICTIONS_FOLDER).glob("*.parquet"))):
             files += [*(plot_path(self.path, rows.stem, kind) for kind in PLOT_KINDS), rows]
         return [file for file in files if file.exists()]
