@@ -1,15 +1,17 @@
 """The public functions. Heavy imports wait until one of them needs them."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchbench._errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
 from benchbench._options import ModelOptions, Options, fill, reject_unknown, user_path
+from benchbench._report.compare.comparison import Comparison
 from benchbench._report.markdown import write_report
 from benchbench._report.plots import write_plot
+from benchbench._report.run_page import write_page
 from benchbench._results.model_info import Inspection
 from benchbench._results.schema import BenchmarkResult, Result, read_result
 
@@ -20,6 +22,8 @@ if TYPE_CHECKING:
     from benchbench._engine.ranks import Ranks
     from benchbench._gate.verdict import Verdict
     from benchbench._models.classifier import Classifier
+
+_Run = str | os.PathLike[str] | Result
 
 
 def evaluate(model: "str | os.PathLike[str] | nn.Module", data: Any = None, **options: Any) -> Result:
@@ -57,8 +61,8 @@ def load_result(path: str | os.PathLike[str]) -> Result:
 
 
 def check(
-    run: str | os.PathLike[str] | Result,
-    baseline: str | os.PathLike[str] | Result | None = None,
+    run: _Run,
+    baseline: _Run | None = None,
     *,
     tolerance: float | None = None,
     require: str | Sequence[str] = (),
@@ -76,21 +80,45 @@ def check(
     from benchbench._gate.judge import judge
     from benchbench._gate.rules import gather_rules
 
-    def result_of(given: str | os.PathLike[str] | Result, what: str) -> Result:
-        # An unset variable in a CI script must not turn into the current folder, or into no baseline.
-        if given == "":
-            raise BenchbenchError(f"The path of the {what} is empty. Name its run folder.")
-        return given if isinstance(given, Result) else load_result(given)
-
     with explaining_os_errors():
         file = None if rules is None else user_path(rules)
         settled = gather_rules(
             file, tolerance=tolerance, require=require, benchmarks=benchmarks, strict=strict
         )
         against = settled.baseline if baseline is None else baseline
-        return judge(
-            result_of(run, "run"), None if against is None else result_of(against, "baseline"), settled
-        )
+        return judge(_result_of(run), None if against is None else _result_of(against), settled)
+
+
+def compare(*runs: _Run | Iterable[_Run], benchmarks: str | Iterable[str] | None = None) -> Comparison:
+    """Set runs side by side, with paired differences from the first. This needs neither torch nor the models.
+
+    Runs that cannot be paired keep their own figures and get a warning in place of a difference.
+
+    Args:
+        *runs: Run folders, result.json files or results, one by one or in a list.
+        benchmarks: The ones to compare. Default: all that any run has.
+    """
+    from benchbench._report.compare.findings import examine
+
+    results = [_result_of(run) for group in runs for run in _listed(group)]
+    with explaining_os_errors():
+        comparison = Comparison(examine(results, benchmarks))
+    for warning in comparison.warnings:
+        log.warning("%s", warning)
+    return comparison
+
+
+def _listed(runs: _Run | Iterable[_Run]) -> Iterable[_Run]:
+    return [runs] if isinstance(runs, str | os.PathLike | Result) or not isinstance(runs, Iterable) else runs
+
+
+def _result_of(run: _Run) -> Result:
+    if isinstance(run, Result):
+        return run
+    # An unset variable in a CI script must not turn into the current folder.
+    if not isinstance(run, str | os.PathLike) or run == "":
+        raise BenchbenchError(f"{run!r:.80} is no run. Give a run folder, its result.json or a Result.")
+    return load_result(run)
 
 
 def inspect_model(model: str, options: Options) -> Inspection:
@@ -142,6 +170,7 @@ def _evaluate_on(
                 plotted[result.path, name] = benchmark
             for warning in benchmark.warnings:
                 log.warning("%s: %s", name if len(models) == 1 else f"{result.name}, {name}", warning)
+        write_page(result)
 
     with explaining_os_errors(), without_repeated_warnings():
         data = find_data()

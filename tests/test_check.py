@@ -196,7 +196,7 @@ def test_absolute_rules(rule, holds):
         ({"require": "imagenet.mce<=5"}, "has no imagenet.mce"),
         ({"require": "imagenet-r.top1>=5"}, "has no imagenet-r"),
         ({"require": "imagenet.top1>=5", "tolerance": 1}, "no baseline"),
-        ({"require": "imagenet.top1>=5", "baseline": ""}, "is empty"),
+        ({"require": "imagenet.top1>=5", "baseline": ""}, "is no run"),
         ({"baseline": "run", "tolerance": float("nan")}, "finite"),
         ({"baseline": "run", "tolerance": -1}, "tolerance"),
         ({"baseline": "run", "benchmarks": ""}, "benchmarks"),

@@ -1,5 +1,7 @@
 """The Fourier heatmap and the low-pass curve."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest

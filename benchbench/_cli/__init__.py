@@ -10,10 +10,12 @@ import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
 from benchbench._cli.check import check_command
+from benchbench._cli.compare import compare_command
 from benchbench._cli.data import data_app
 from benchbench._cli.demo import demo_command
 from benchbench._cli.eval import eval_command
 from benchbench._cli.inspect import inspect_command
+from benchbench._cli.leaderboard import leaderboard_command
 from benchbench._errors import BenchbenchError, explaining_os_errors, log
 from benchbench._options import invalid_option
 from benchbench._text import printable
@@ -32,7 +34,9 @@ app = App(
 )
 app.command(eval_command, name="eval")
 app.command(inspect_command, name="inspect")
+app.command(compare_command, name="compare")
 app.command(check_command, name="check")
+app.command(leaderboard_command, name="leaderboard")
 app.command(data_app)
 app.command(demo_command, name="demo")
 

@@ -1,0 +1,40 @@
+"""benchbench compare"""
+
+import io
+import sys
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from benchbench._api import compare
+from benchbench._errors import log
+from benchbench._report.compare.destination import Format
+from benchbench._report.terminal import plain_console, print_document
+
+
+def compare_command(
+    *runs: Annotated[str, Parameter(name="RUN")],
+    format: Format = "table",
+    out: Annotated[str | None, Parameter(metavar="PATH")] = None,
+    benchmarks: Annotated[list[str] | None, Parameter(metavar="A,B")] = None,
+) -> None:
+    """Show runs side by side, with paired differences from the first.
+
+    Args:
+        runs: A run folder, or its result.json.
+        format: What to print.
+        out: A folder for every format and the plots, or one .html, .md, .csv, .tex or .json file.
+        benchmarks: The ones to compare. Default: all that any run has.
+    """
+    comparison = compare(*runs, benchmarks=benchmarks)
+    written = None if out is None else comparison.write(out)
+    if format == "table" and (console := plain_console()).is_terminal:
+        print_document(console, comparison._document)
+    else:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # These are files' contents, whatever the terminal's encoding.
+            sys.stdout.reconfigure(encoding="utf-8")
+        print(comparison.render(format), end="")
+    if written:
+        sys.stdout.flush()
+        log.info("Wrote %s", written)

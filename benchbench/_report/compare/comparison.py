@@ -1,0 +1,88 @@
+"""What `benchbench.compare` returns. Heavy imports wait until a format needs them."""
+
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, get_args
+
+from benchbench._errors import BenchbenchError, explaining_os_errors
+from benchbench._options import user_path
+from benchbench._report.compare.destination import FILES, Format, format_at, remove_earlier_plots
+from benchbench._report.document import Document
+from benchbench._report.markdown import as_markdown
+from benchbench._report.page import as_html
+from benchbench._results.files import output_file, plot_path, write_output
+
+if TYPE_CHECKING:
+    from benchbench._report.compare.findings import Findings
+
+
+class Comparison:
+    """Runs side by side, with paired differences from the first."""
+
+    def __init__(self, findings: "Findings") -> None:
+        self._findings = findings
+
+    @property
+    def warnings(self) -> list[str]:
+        """Why a difference is missing or covers fewer rows, and the runs' own warnings."""
+        return self._findings.warnings
+
+    def render(self, format: Format = "table") -> str:
+        """As table, markdown, csv, latex, html or json. Only html holds the plots."""
+        from benchbench._report.compare.records import as_csv, as_json
+        from benchbench._report.latex import as_latex
+        from benchbench._report.terminal import as_text
+
+        if format not in get_args(Format):
+            raise BenchbenchError(
+                f"There is no format '{format}'. Choose one of {', '.join(get_args(Format))}."
+            )
+        if format in ("csv", "json"):
+            return (as_csv if format == "csv" else as_json)(self._findings)
+        if format == "html":
+            return as_html(self._with_plots)
+        return {"table": as_text, "markdown": as_markdown, "latex": as_latex}[format](self._document)
+
+    def write(self, out: str | os.PathLike[str]) -> Path:
+        """Write every format and the plots to a folder, or one format to a file that ends as it does.
+
+        Returns:
+            The file, or the folder's report.html.
+        """
+        if out == "":
+            raise BenchbenchError("--out is empty. Name a folder or a file.")
+        path = user_path(out)
+        with explaining_os_errors():
+            if format := format_at(path):
+                write_output(path, self.render(format))
+                return path
+            self._write_folder(path)
+        return path / FILES["html"]
+
+    def __str__(self) -> str:
+        return self.render()
+
+    def _write_folder(self, folder: Path) -> None:
+        document = self._with_plots
+        texts = {format: self.render(format) for format in FILES} | {"markdown": as_markdown(document)}
+        remove_earlier_plots(folder)
+        for picture in (picture for section in document.sections for picture in section.pictures):
+            for kind, content in picture.files.items():
+                with output_file(plot_path(folder, picture.name, kind)) as stream:
+                    stream.write(content)
+        for format, name in FILES.items():
+            write_output(folder / name, texts[format])
+
+    @cached_property
+    def _document(self) -> Document:
+        from benchbench._report.compare.outline import outline
+
+        return outline(self._findings)
+
+    @cached_property
+    def _with_plots(self) -> Document:
+        from benchbench._report.compare.outline import outline
+        from benchbench._report.compare.plots import pictures
+
+        return outline(self._findings, list(pictures(self._findings)))

@@ -1,0 +1,74 @@
+"""What --out means, and what it may not write over."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS
+from benchbench._errors import BenchbenchError
+from benchbench._results.files import (
+    PAGE_FILE,
+    PICTURE_KINDS,
+    PLOTS_FOLDER,
+    REPORT_FILE,
+    RESULT_FILE,
+    RUN_FILE,
+    plot_path,
+)
+from benchbench._results.schema import read_result
+
+Format = Literal["table", "markdown", "csv", "latex", "html", "json"]
+
+_JSON_FILE = "comparison.json"
+FILES: dict[Format, str] = {
+    "html": PAGE_FILE,
+    "markdown": REPORT_FILE,
+    "csv": "comparison.csv",
+    "latex": "comparison.tex",
+    "json": _JSON_FILE,
+}
+_FORMATS = {Path(name).suffix: format for format, name in FILES.items()}
+# A folder may have dots in its name, as models do, but hardly these endings.
+_OTHER_FILES = (".txt", ".htm", ".pdf", ".png", ".svg", ".tsv", ".xml", ".xlsx", ".docx")
+
+
+def _is_run_folder(folder: Path) -> bool:
+    return (folder / RUN_FILE).exists() or (folder / RESULT_FILE).exists()
+
+
+def _belongs_to_a_run(file: Path) -> bool:
+    if file.name in (RUN_FILE, RESULT_FILE, REPORT_FILE, PAGE_FILE) and _is_run_folder(file.parent):
+        return True
+    if file.suffix == ".json" and file.is_file():
+        with suppress(BenchbenchError):
+            return bool(read_result(file))
+    return file.parent.name == PLOTS_FOLDER and _is_run_folder(file.parent.parent)
+
+
+def format_at(path: Path) -> Format | None:
+    """The format of the one file that the path names, or None for a folder. Refuses a run's own files."""
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if format := _FORMATS.get(suffix):
+        if _belongs_to_a_run(path.resolve()):
+            raise BenchbenchError(f"{path} is one of a run's own files. Choose another name with --out.")
+        return format
+    if suffix in _OTHER_FILES or (path.exists() and not path.is_dir()):
+        raise BenchbenchError(
+            f"Cannot write a comparison to {path}. "
+            f"Give --out a folder, or a file that ends in {', '.join(_FORMATS)}."
+        )
+    if _is_run_folder(path):
+        raise BenchbenchError(
+            f"{path} is a run folder, with reports of its own. "
+            f"Choose another with --out, such as {path / 'comparison'}."
+        )
+    return None
+
+
+def remove_earlier_plots(folder: Path) -> None:
+    """One that an earlier comparison left would be taken for part of this one."""
+    if (folder / _JSON_FILE).exists():
+        scatters = (f"clean-against-{name}" for name in (*BENCHMARKS, CORRUPTIONS))
+        for name in (*scatters, LOW_PASS, FOURIER, f"{FOURIER}-difference"):
+            for kind in PICTURE_KINDS:
+                plot_path(folder, name, kind).unlink(missing_ok=True)

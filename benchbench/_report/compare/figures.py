@@ -1,0 +1,83 @@
+"""Drawing several runs together."""
+
+import math
+import textwrap
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from matplotlib.artist import Artist
+from matplotlib.figure import Figure
+
+from benchbench._report.figures import ACROSS, DOWN, LOW_PASS_LABELS, MARKERS, curve, heatmap
+from benchbench._report.series import Row
+from benchbench._results.schema import Metric
+
+_COLOURS = 10
+_PANELS_PER_ROW = 4
+_LEGEND_WIDTH, _PANEL_TITLE_WIDTH = 70, 36
+_INCHES_PER_LINE = 0.19
+
+
+class Point(NamedTuple):
+    clean: Metric
+    corrupted: Metric
+    is_paired: bool
+
+
+def _style(place: int) -> dict[str, str]:
+    """By a run's place in the list, so that it looks the same in every plot."""
+    return {"color": f"C{place % _COLOURS}", "marker": MARKERS[(place + place // _COLOURS) % len(MARKERS)]}
+
+
+def _add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
+    wrapped = [textwrap.fill(label, _LEGEND_WIDTH) for label in labels]
+    figure.set_size_inches(6, 4.4 + _INCHES_PER_LINE * sum(label.count("\n") + 1 for label in wrapped))
+    legend = figure.legend(handles, ["run"] * len(labels), loc="outside lower center", frameon=False)
+    # Set afterwards, because matplotlib drops a label that starts with an underscore.
+    for text, label in zip(legend.get_texts(), wrapped, strict=True):
+        text.set_text(label)
+
+
+def draw_points(points: Mapping[tuple[int, str], Point], across: str, up: str, figure: Figure) -> None:
+    axes, handles = figure.subplots(), []
+    for (place, _), (clean, corrupted, is_paired) in points.items():
+        style = _style(place)
+        axes.hlines(corrupted.value, clean.low, clean.high, style["color"], alpha=0.4)
+        axes.vlines(clean.value, corrupted.low, corrupted.high, style["color"], alpha=0.4)
+        [point] = axes.plot(clean.value, corrupted.value, linestyle="none", markersize=7, clip_on=False)
+        point.set(**style, markerfacecolor=style["color"] if is_paired else "white")
+        handles.append(point)
+    left, right, bottom, top = (min(max(limit, 0), 100) for limit in axes.axis())
+    axes.set(xlim=(left, right), ylim=(bottom, top), xlabel=across, ylabel=up)
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    _add_legend(figure, handles, [label for _, label in points])
+
+
+def draw_curves(curves: Mapping[tuple[int, str], Sequence[Row]], figure: Figure) -> None:
+    axes = figure.subplots()
+    for (place, _), rows in curves.items():
+        curve(axes, rows, "radius", "top1", **_style(place))
+    axes.set(**LOW_PASS_LABELS)
+    _add_legend(figure, list(axes.lines), [label for _, label in curves])
+
+
+def draw_heatmaps(
+    panels: Mapping[str, Sequence[Row]], figure: Figure, *, are_differences: bool = False
+) -> None:
+    """All on one scale. That of differences is centred on zero."""
+    lines = math.ceil(len(panels) / _PANELS_PER_ROW)
+    columns = math.ceil(len(panels) / lines)
+    titles = [textwrap.fill(title, _PANEL_TITLE_WIDTH) for title in panels]
+    height = 3 + _INCHES_PER_LINE * max(title.count("\n") + 1 for title in titles)
+    figure.set_size_inches(3.2 * columns + 1.4, height * lines + 0.8)
+    reach = max(1, *(abs(float(row["error"])) for rows in panels.values() for row in rows))
+    for place, (title, rows) in enumerate(zip(titles, panels.values(), strict=True), 1):
+        axes = figure.add_subplot(lines, columns, place)
+        image = heatmap(axes, rows, "RdBu_r", (-reach, reach)) if are_differences else heatmap(axes, rows)
+        axes.set_title(title, fontsize=9)
+        axes.tick_params(labelsize=7)
+    figure.supxlabel(ACROSS, fontsize=9)
+    figure.supylabel(DOWN, fontsize=9)
+    label = "Top-1 error, difference in points (red is worse)" if are_differences else "Top-1 error (%)"
+    figure.colorbar(image, ax=figure.axes, label=label, shrink=0.85)

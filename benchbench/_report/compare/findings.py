@@ -1,0 +1,182 @@
+"""Everything that a comparison knows: the runs, their differences from the first, and why some have none."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from benchbench._benchmarks.comparability import images_of, protocol_differences
+from benchbench._benchmarks.meanings import figures_of
+from benchbench._benchmarks.pairing import NotComparable
+from benchbench._report.compare.differences import Difference, Paired, paired
+from benchbench._report.compare.runs import chosen_benchmarks, with_distinct_names
+from benchbench._report.tables import assumptions_of
+from benchbench._results.schema import BenchmarkResult, Result
+from benchbench._text import counted
+
+_ON_CLEAN_ROWS = ("retention", "relative_mce")
+
+
+@dataclass(frozen=True)
+class Findings:
+    runs: list[Result]
+    """No two have the same name."""
+    benchmarks: list[str]
+    outcomes: dict[tuple[str, str], Paired | str] = field(repr=False)
+    """By the name of each later run and the benchmark: the pairing, or why there is none."""
+
+    @property
+    def first(self) -> Result:
+        return self.runs[0]
+
+    @property
+    def others(self) -> list[Result]:
+        return self.runs[1:]
+
+    def having(self, name: str) -> list[tuple[Result, BenchmarkResult]]:
+        return [(run, run.benchmarks[name]) for run in self.runs if name in run.benchmarks]
+
+    def pairing(self, run: Result, name: str) -> Paired | None:
+        outcome = self.outcomes.get((run.name, name))
+        return outcome if isinstance(outcome, Paired) else None
+
+    def difference(self, run: Result, name: str, key: str) -> Difference | None:
+        pairing = self.pairing(run, name)
+        return pairing.differences.get(key) if pairing else None
+
+    def is_unpaired(self, run: Result, name: str, key: str) -> bool:
+        """Whether this figure stands beside others that it was not shown to be comparable with."""
+        is_beside_others = sum(key in figures_of(benchmark) for _, benchmark in self.having(name)) > 1
+        return is_beside_others and run is not self.first and not self.difference(run, name, key)
+
+    def best(self, name: str, key: str, *, highest: bool) -> set[str]:
+        """Names. None unless all runs with this figure have it over the very same rows, and some differ."""
+        values = {
+            run.name: figures[key].value
+            for run, benchmark in self.having(name)
+            if key in (figures := figures_of(benchmark))
+        }
+        differences = [self.difference(run, name, key) for run in self.others if run.name in values]
+        if len(set(values.values())) < 2 or any(item is None or item.is_narrowed for item in differences):
+            return set()
+        best = max(values.values()) if highest else min(values.values())
+        return {run for run, value in values.items() if value == best}
+
+    def why_no_difference(self, run: Result, name: str, key: str) -> str | None:
+        outcome = self.outcomes.get((run.name, name))
+        if not isinstance(outcome, Paired):
+            return outcome
+        if key in outcome.differences:
+            return None
+        if key not in figures_of(self.first.benchmarks[name]):
+            return f"{self.first.name} lacks some {name} figures of {run.name}, so those have no difference."
+        if key in _ON_CLEAN_ROWS:
+            return (
+                f"Retention and relative mCE on {name} have no difference between {self.first.name} and "
+                f"{run.name}. Run both with one copy of the clean set that its images come from."
+            )
+        if "." in key:
+            return f"{self.first.name} and {run.name} have extra corruptions of {name} on different images."
+        return "This metric has no paired interval."
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys((*self._pairing_warnings(), *self._own_warnings())))
+
+    @property
+    def assumptions(self) -> list[str]:
+        return self._by_text(
+            (run, text) for run in self.runs for text in assumptions_of(run, self.benchmarks)
+        )
+
+    def _pairing_warnings(self) -> Iterator[str]:
+        for run in self.runs:
+            if absent := [name for name in self.benchmarks if name not in run.benchmarks]:
+                yield f"{_lacks(run, absent)} Run what is missing, or choose with --benchmarks."
+        for name in self.benchmarks:
+            for run in self.others:
+                if name not in run.benchmarks or name not in self.first.benchmarks:
+                    continue
+                outcome = self.outcomes[run.name, name]
+                if isinstance(outcome, str):
+                    yield outcome
+                    continue
+                if outcome.is_narrowed:
+                    images = counted(outcome.images, "image")
+                    yield (
+                        f"{self.first.name} and {run.name} cover different amounts of {name}. Their "
+                        f"differences are over the rows that both have, from {images}."
+                    )
+                yield from self._unpaired_parts(run, name)
+            yield from self._unlike_among_unpaired(name)
+
+    def _unpaired_parts(self, run: Result, name: str) -> Iterator[str]:
+        """A benchmark can pair while its clean set or its extra corruptions do not."""
+        for key in figures_of(run.benchmarks[name]):
+            if (key in _ON_CLEAN_ROWS or "." in key) and self.is_unpaired(run, name, key):
+                yield from filter(None, [self.why_no_difference(run, name, key)])
+
+    def _unlike_among_unpaired(self, name: str) -> Iterator[str]:
+        """Without the first run's rows, result.json still tells which figures must not be read together."""
+        finished = [run for run, benchmark in self.having(name) if not benchmark.missing]
+        for run in finished[1:]:
+            if _obstacle(self.first, name) or _obstacle(run, name):
+                causes = protocol_differences(finished[0], run, name)
+                if images_of(finished[0].benchmarks[name]) != images_of(run.benchmarks[name]):
+                    causes.append("their images")
+                if causes:
+                    yield (
+                        f"The {name} runs of {finished[0].name} and {run.name} differ in "
+                        f"{' and '.join(causes)}, so their figures do not compare."
+                    )
+
+    def _own_warnings(self) -> list[str]:
+        return self._by_text(
+            (run, f"{name}: {text}")
+            for name in self.benchmarks
+            for run, benchmark in self.having(name)
+            for text in benchmark.warnings
+        )
+
+    def _by_text(self, said: Iterable[tuple[Result, str]]) -> list[str]:
+        """Each text once, after the runs that it is about."""
+        about: dict[str, dict[str, None]] = {}
+        for run, text in said:
+            about.setdefault(text, {})[run.name] = None
+        return [
+            f"{'All runs' if self.others and len(names) == len(self.runs) else ', '.join(names)}: {text}"
+            for text, names in about.items()
+        ]
+
+
+def _lacks(run: Result, names: list[str]) -> str:
+    return f"{run.name} lacks {', '.join(names)}, so it has no difference there."
+
+
+def _obstacle(run: Result, name: str) -> str | None:
+    """What keeps this run from pairing with any other. Reports travel, so it names no path."""
+    if name not in run.benchmarks:
+        return _lacks(run, [name])
+    if missing := run.benchmarks[name].missing:
+        return (
+            f"The {name} run of {run.name} is incomplete, so it has no differences. Add the "
+            f"{counted(len(missing), 'missing condition')} to the data and run again."
+        )
+    if not run._has_rows(name):
+        return (
+            f"{run.name} has no rows (predictions/), and differences need them. "
+            "Keep the whole run folder, not just its result.json."
+        )
+    return None
+
+
+def _outcome(first: Result, run: Result, name: str) -> Paired | str:
+    try:
+        return _obstacle(first, name) or _obstacle(run, name) or paired(first, run, name)
+    except NotComparable as error:
+        return str(error)
+
+
+def examine(results: Sequence[Result], benchmarks: str | Iterable[str] | None) -> Findings:
+    runs = with_distinct_names(results)
+    names = chosen_benchmarks(runs, benchmarks)
+    outcomes = {(run.name, name): _outcome(runs[0], run, name) for run in runs[1:] for name in names}
+    return Findings(runs, names, outcomes)

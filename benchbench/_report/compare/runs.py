@@ -1,0 +1,48 @@
+"""Which runs and benchmarks a comparison is of."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from benchbench._benchmarks.table import BENCHMARKS, DERIVED_NAMES, derived_name, find_benchmark
+from benchbench._errors import BenchbenchError
+from benchbench._results.schema import Result
+from benchbench._text import composed
+
+
+def _told_apart(names: list[str], hints: list[str]) -> list[str]:
+    uses = Counter(names)
+    return [f"{name} ({hint})" if uses[name] > 1 else name for name, hint in zip(names, hints, strict=True)]
+
+
+def with_distinct_names(results: Sequence[Result]) -> list[Result]:
+    """Runs of one name get their folder's name too, or their place in the list where that is no help."""
+    if not results:
+        raise BenchbenchError("Name a run to compare: a run folder or its result.json.")
+    own = [composed(result.name) for result in results]
+    places = [f"run {place}" for place in range(1, len(own) + 1)]
+    choices = (
+        _told_apart(own, [composed(result.path.resolve().name) for result in results]),
+        _told_apart(own, places),
+        [f"{name} ({place})" for name, place in zip(own, places, strict=True)],
+    )
+    names = next(names for names in choices if len(set(names)) == len(names))
+    return [result.model_copy(update={"name": name}) for result, name in zip(results, names, strict=True)]
+
+
+def chosen_benchmarks(results: Sequence[Result], wanted: str | Iterable[str] | None) -> list[str]:
+    found = [name for result in results for name in result.benchmarks]
+    present = [name for name in dict.fromkeys((*BENCHMARKS, *DERIVED_NAMES, *found)) if name in found]
+    if not present:
+        raise BenchbenchError("These runs hold no benchmark. Run their eval commands again.")
+    if wanted is None:
+        return present
+    words = [
+        word.strip() for item in ([wanted] if isinstance(wanted, str) else wanted) for word in item.split(",")
+    ]
+    names = list(dict.fromkeys(derived_name(word) or find_benchmark(word).name for word in words if word))
+    way_out = f"Choose among {', '.join(present)}."
+    if not names:
+        raise BenchbenchError(f"--benchmarks is empty. {way_out}")
+    if absent := [name for name in names if name not in present]:
+        raise BenchbenchError(f"None of these runs has {' or '.join(absent)}. {way_out}")
+    return names

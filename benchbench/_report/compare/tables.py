@@ -1,0 +1,191 @@
+"""The overview, the differences and the table for each corruption set."""
+
+from collections.abc import Iterable, Iterator
+
+from benchbench._benchmarks.meanings import figures_of, meaning_of
+from benchbench._benchmarks.table import CORRUPTIONS
+from benchbench._manifests import EXTRA_GROUP
+from benchbench._metrics.paired import Change
+from benchbench._report.compare.differences import Difference
+from benchbench._report.compare.findings import Findings
+from benchbench._report.document import BOLD_NOTE, Cell, Grid
+from benchbench._report.headlines import coverage_of, overview_keys, short_title, with_arrow
+from benchbench._report.tables import NOT_RELEASED, interval_of, manifest_of, settings_of, title_of
+from benchbench._results.schema import Result
+
+UNPAIRED, NARROWED, _CLEAR = "†", "‡", "*"
+NARROWED_NOTE = f"{NARROWED} Over the rows that both runs have, so not the gap between their own figures."
+_KEYS = {
+    _CLEAR: f"{_CLEAR} The interval excludes zero, with no allowance for the number of figures.",
+    NARROWED: NARROWED_NOTE,
+    UNPAIRED: f"{UNPAIRED} Not paired with the first run, so it may not compare. See the warnings.",
+}
+
+
+def signed(value: float) -> str:
+    return f"{value:+z.2f}"
+
+
+def paired_interval(change: Change) -> str:
+    return " to ".join(map(signed, change.interval()))
+
+
+def _columns(findings: Findings) -> list[tuple[str, str]]:
+    return [
+        (name, key)
+        for name in findings.benchmarks
+        for key in overview_keys(name, [benchmark for _, benchmark in findings.having(name)])
+    ]
+
+
+def _header(findings: Findings, name: str, key: str) -> Cell:
+    coverage = coverage_of(*(benchmark for _, benchmark in findings.having(name)))
+    return Cell(f"{short_title(name)} {with_arrow(key)}", coverage)
+
+
+def _with_coverage(cell: Cell, findings: Findings, run: Result, name: str) -> Cell:
+    """Where the header cannot say it for all runs."""
+    if cell.detail and len({benchmark.coverage for _, benchmark in findings.having(name)}) > 1:
+        return cell._replace(detail=f"{cell.detail}, {run.benchmarks[name].coverage}")
+    return cell
+
+
+def _figure(findings: Findings, run: Result, name: str, key: str) -> Cell:
+    if not (benchmark := run.benchmarks.get(name)):
+        return Cell("not run")
+    if not (metric := figures_of(benchmark).get(key)):
+        return Cell("incomplete" if benchmark.missing else "none")
+    is_best = run.name in findings.best(name, key, highest=meaning_of(key).better == "higher")
+    flag = UNPAIRED if findings.is_unpaired(run, name, key) else ""
+    return Cell(f"{metric.value:.2f}{flag}", interval_of(metric), "best" if is_best else None)
+
+
+def _difference(difference: Difference | None) -> Cell:
+    if not difference:
+        return Cell("none")
+    flags = (_CLEAR if difference.verdict else "") + (NARROWED if difference.is_narrowed else "")
+    return Cell(
+        signed(difference.change.value) + flags, paired_interval(difference.change), difference.verdict
+    )
+
+
+def _keys(rows: Iterable[list[Cell]]) -> list[str]:
+    """Explains the marks that these rows use."""
+    cells = [cell for row in rows for cell in row[1:]]
+    bold = [BOLD_NOTE] if any(cell.mark == "best" for cell in cells) else []
+    return bold + [note for flag, note in _KEYS.items() if any(flag in cell.text for cell in cells)]
+
+
+def _what_ran(findings: Findings, name: str) -> Iterator[str]:
+    runs_by_text: dict[str, list[str]] = {}
+    for run, benchmark in findings.having(name):
+        text = ", ".join(filter(None, (title_of(name, benchmark), settings_of(benchmark)))) + "."
+        text += f" CE and mCE are normalised by {benchmark.normaliser}." if benchmark.normaliser else ""
+        text += f" {NOT_RELEASED}" if benchmark.generated or name == CORRUPTIONS else ""
+        runs_by_text.setdefault(text, []).append(run.name)
+    for text, runs in runs_by_text.items():
+        yield text if len(runs_by_text) == 1 else f"{', '.join(runs)}: {text}"
+
+
+def overview(findings: Findings) -> Grid:
+    columns = _columns(findings)
+    header = [Cell("Run"), Cell("Params↓", "millions"), Cell("GMACs↓")]
+    rows = [
+        [
+            Cell(run.name),
+            Cell(f"{run.model.parameters / 1e6:{',.1f' if run.model.parameters >= 1e6 else '.2g'}}"),
+            Cell(f"{gmacs:{',.2f' if gmacs >= 0.1 else '.2g'}}" if (gmacs := run.model.gmacs) else "unknown"),
+            *(
+                _with_coverage(_figure(findings, run, name, key), findings, run, name)
+                for name, key in columns
+            ),
+        ]
+        for run in findings.runs
+    ]
+    notes = _keys(rows) + [text for name in findings.benchmarks for text in _what_ran(findings, name)]
+    return Grid(
+        "Each run's own figures", header + [_header(findings, *column) for column in columns], rows, notes
+    )
+
+
+def differences(findings: Findings) -> Grid:
+    columns = _columns(findings)
+    rows = [
+        [
+            Cell(run.name),
+            *(
+                _with_coverage(_difference(findings.difference(run, name, key)), findings, run, name)
+                for name, key in columns
+            ),
+        ]
+        for run in findings.others
+    ]
+    notes = _keys(rows)
+    if any(not findings.difference(run, *column) for run in findings.others for column in columns):
+        notes.append(
+            "None: one of the two runs lacks the figure, or a warning says why they cannot be paired."
+        )
+    return Grid(
+        f"Each run minus {findings.first.name}, in points, with paired 95% intervals",
+        [Cell("Run"), *(_header(findings, *column) for column in columns)],
+        rows,
+        notes,
+    )
+
+
+def verdicts(findings: Findings) -> Iterator[str]:
+    """The table of differences in words."""
+    columns = _columns(findings)
+    for run in findings.others:
+        said: dict[str | None, list[str]] = {"better": [], "worse": [], None: []}
+        for name, key in columns:
+            if difference := findings.difference(run, name, key):
+                said[difference.verdict].append(f"{short_title(name)} {meaning_of(key).label}")
+        parts = [
+            f"{verdict or 'no clear difference'} on {', '.join(found)}"
+            for verdict, found in said.items()
+            if found
+        ]
+        if sum(map(len, said.values())) < len(columns):
+            parts.append("not compared on the rest" if parts else "not compared")
+        yield f"{run.name} against {findings.first.name}: {'; '.join(parts)}."
+
+
+def _corruption_rows(findings: Findings, name: str, kind: str) -> dict[str, str]:
+    """Each row's label and key: the corruptions, their groups, the mean, and then the extras."""
+    benchmarks = [benchmark for _, benchmark in findings.having(name)]
+    facts = manifest_of(name, benchmarks[0]).corruptions
+    groups = dict.fromkeys(item.group for item in facts.values() if item.group not in (None, EXTRA_GROUP))
+    mean = "mce" if kind == "ce" else "mean_error"
+    rows = {
+        **{part: f"{part}.{kind}" for part, item in facts.items() if item.group != EXTRA_GROUP},
+        **{f"all {group}": f"{group}.{kind}" for group in groups},
+        meaning_of(mean).label: mean,
+        **{f"{part} (extra)": f"{part}.{kind}" for part, item in facts.items() if item.group == EXTRA_GROUP},
+    }
+    present = {key for benchmark in benchmarks for key in figures_of(benchmark)}
+    return {label: key for label, key in rows.items() if key in present}
+
+
+def by_corruption(findings: Findings, name: str) -> Grid | None:
+    having = findings.having(name)
+    if not any(benchmark.corruptions for _, benchmark in having):
+        return None
+    kind, metric = (
+        ("ce", "CE↓") if all(benchmark.normaliser for _, benchmark in having) else ("error", "error↓")
+    )
+    keys = _corruption_rows(findings, name, kind)
+    header, rows = [Cell("Corruption")], [[Cell(label)] for label in keys]
+    for run, benchmark in having:
+        header.append(Cell(f"{run.name} {metric}", coverage_of(benchmark)))
+        for row, key in zip(rows, keys.values(), strict=True):
+            row.append(_figure(findings, run, name, key)._replace(detail=""))
+        if findings.pairing(run, name):
+            header.append(Cell(f"{run.name} minus {findings.first.name}, {metric}", "paired 95% interval"))
+            for row, key in zip(rows, keys.values(), strict=True):
+                text, interval, mark = _difference(findings.difference(run, name, key))
+                row.append(Cell(f"{text} ({interval})" if interval else text, mark=mark))
+    notes = [*_keys(rows), *_what_ran(findings, name)]
+    if any(label.endswith("(extra)") for label in keys):
+        notes.append("The extra corruptions are no part of the mean.")
+    return Grid(f"{short_title(name)} by corruption", header, rows, notes)
