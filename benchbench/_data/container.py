@@ -65,8 +65,26 @@ def portable(read: Read) -> Read:
         return already_read(UnreadableImage(reason_of(error)), 0)
 
 
-def check_untouched(path: Path | str, file: int, stamp: int) -> None:
-    if file_stamp(os.fstat(file)) != stamp:
+def read_span(path: str, offset: int = 0, size: int | None = None) -> tuple[bytes, os.stat_result]:
+    """By default the whole file. It makes the fewest system calls, as each one also passes the GIL on."""
+    file = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+    try:
+        status = os.fstat(file)
+        size = status.st_size if size is None else size
+        if size > limits.MOST_IMAGE_BYTES:
+            raise too_large()
+        if offset:
+            os.lseek(file, offset, os.SEEK_SET)
+        content = os.read(file, size)
+        while len(content) < size and (more := os.read(file, size - len(content))):
+            content += more
+        return content, status
+    finally:
+        os.close(file)
+
+
+def check_untouched(path: Path | str, status: os.stat_result, stamp: int) -> None:
+    if file_stamp(status) != stamp:
         raise BenchbenchError(f"{path} changed during the run. Run the same command again.")
 
 
@@ -117,7 +135,7 @@ class Container(ABC):
         return checksum(b"%d %d" % (self._stamp, key))
 
     def _check_untouched(self, file: IO[bytes]) -> None:
-        check_untouched(self.path, file.fileno(), self._stamp)
+        check_untouched(self.path, os.fstat(file.fileno()), self._stamp)
 
     def locate(self, key: int) -> str:
         return f"{joined(self.folders[key], self.names[key])} in {self.path}"

@@ -7,8 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from benchbench._data import limits
-from benchbench._data.container import Container, Read, file_stamp, too_large
+from benchbench._data.container import Container, Read, file_stamp, read_span
 from benchbench._data.entries import joined, read_entries
 
 
@@ -36,11 +35,8 @@ class Folder(Container):
 
 
 def _read_file(path: str) -> tuple[bytes, int]:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - millions of calls
-        status = os.fstat(file.fileno())
-        if status.st_size > limits.MOST_IMAGE_BYTES:
-            raise too_large()
-        return file.read(), file_stamp(status)
+    content, status = read_span(path)
+    return content, file_stamp(status)
 
 
 def walk(top: Path, *, skip_training: bool) -> Iterator[tuple[str, str]]:

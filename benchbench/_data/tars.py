@@ -21,6 +21,7 @@ from benchbench._data.container import (
     already_read,
     check_member_count,
     check_untouched,
+    read_span,
     too_large,
 )
 from benchbench._data.entries import is_image, joined, split_member
@@ -126,8 +127,8 @@ class PlainTar(Container):
         path = str(self.path)
         for key in keys:
             size, stamp = self._sizes[key], self._member_stamp(key)
-            if size == _LINK or size > limits.MOST_IMAGE_BYTES:
-                yield already_read(_unfollowed_link() if size == _LINK else too_large(), stamp)
+            if size == _LINK:
+                yield already_read(_unfollowed_link(), stamp)
             else:
                 yield partial(_read_member, path, self._stamp, self._offsets[key], size, stamp)
 
@@ -140,10 +141,8 @@ class PlainTar(Container):
 
 
 def _read_member(path: str, archive_stamp: int, offset: int, size: int, stamp: int) -> tuple[bytes, int]:
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123 - millions of calls
-        file.seek(offset)
-        content = file.read(size)
-        check_untouched(path, file.fileno(), archive_stamp)
+    content, status = read_span(path, offset, size)
+    check_untouched(path, status, archive_stamp)
     return content, stamp
 
 

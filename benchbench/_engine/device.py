@@ -108,12 +108,24 @@ def _tf32(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
+def at_most_threads(count: int) -> Iterator[None]:
+    """A number that the user has set in the environment stands."""
+    before = torch.get_num_threads()
+    if before <= count or "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+@contextmanager
 def tuned_for(device: torch.device, cores: int) -> Iterator[None]:
     """torch's settings for one run. It counts the machine's cores, not this container's or this rank's."""
     with ExitStack() as restore:
-        if torch.get_num_threads() > cores and "OMP_NUM_THREADS" not in os.environ:
-            restore.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(cores)
+        restore.enter_context(at_most_threads(cores))
         if device.type == "cuda":
             restore.enter_context(torch.cuda.device(device))
             restore.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)

@@ -8,6 +8,7 @@ import torch
 
 from benchbench._benchmarks.derived import Derived
 from benchbench._data.catalogue import Item
+from benchbench._engine.device import at_most_threads
 from benchbench._engine.host import keeping_freed_memory, usable_cores
 from benchbench._engine.job import Job
 from benchbench._engine.loader import Batch, Loader
@@ -16,8 +17,9 @@ from benchbench._engine.progress import Advance
 from benchbench._engine.ranks import Ranks
 from benchbench._engine.runner import explaining_lack_of_memory
 from benchbench._engine.transfer import Uploader
+from benchbench._engine.tuning import threads_for
 from benchbench._engine.views import views_of
-from benchbench._errors import log
+from benchbench._errors import BenchbenchError, log
 from benchbench._options import Options
 
 # Handing a few images from thread to thread costs about as much as decoding them.
@@ -52,6 +54,7 @@ def infer(
     with ExitStack() as stack:
         if machinery.device.type == "cpu":
             stack.enter_context(keeping_freed_memory())
+            stack.enter_context(at_most_threads(threads_for([job.model for job in jobs])))
         stack.enter_context(explaining_lack_of_memory(machinery.device))
         for job in jobs:
             stack.enter_context(job.scorer.runner.active())
@@ -69,8 +72,8 @@ def infer(
                     has_advised = True
             for job in jobs:
                 job.scorer.finish()
-        except BaseException:
-            _keep_finished_work(jobs)
+        except BaseException as error:
+            _keep_finished_work(jobs, is_urgent=not isinstance(error, BenchbenchError))
             raise
     for job in jobs:
         job.recorder.save()
@@ -95,9 +98,12 @@ def _skip_or_stop(batch: Batch, jobs: Sequence[Job], options: Options, advance: 
                 advance(len(conditions))
 
 
-def _keep_finished_work(jobs: Sequence[Job]) -> None:
+def _keep_finished_work(jobs: Sequence[Job], *, is_urgent: bool) -> None:
     """A second failure must not hide the first."""
     for job in jobs:
+        if not is_urgent:
+            with suppress(Exception):
+                job.scorer.finish()
         with suppress(Exception):
             job.scorer.settle()
         with suppress(Exception):

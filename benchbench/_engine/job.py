@@ -53,7 +53,7 @@ class Job:
             self.sources = Sources(benchmark, catalogue)
             sample = self.sources.plan.record if self.sources.plan else None
             benchmark = benchmark.with_settings(drawn_from=self.sources.drawn_from)
-        self.benchmark = benchmark
+        self.benchmark, self.model = benchmark, model
         setup = benchmark.setup(model, options.data.preprocess).model_copy(update={"sample": sample})
         self.framing = {
             item: benchmark.geometry(item, model, setup.preprocess) for item in catalogue.benchmark.conditions

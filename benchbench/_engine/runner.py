@@ -63,10 +63,15 @@ class Runner:
         if self.compiled and batch_size and images < batch_size:
             # Another size would be compiled anew.
             pixels = torch.cat([pixels, pixels[-1:].expand(batch_size - images, -1, -1, -1)])
-        if pixels.dtype == torch.uint8:
-            pixels = to_unit_floats(pixels, self.layout)
+        is_bytes = pixels.dtype == torch.uint8
+        pixels = (
+            to_unit_floats(pixels, self.layout) if is_bytes else pixels.contiguous(memory_format=self.layout)
+        )
         try:
-            output = self._module(pixels.contiguous(memory_format=self.layout))
+            # Floats may be another model's too.
+            output = (
+                self.classifier._consume(pixels) if is_bytes and not self.compiled else self._module(pixels)
+            )
         except torch.OutOfMemoryError:
             raise
         except Exception as error:

@@ -17,6 +17,7 @@ from benchbench._errors import log
 
 # Logits are read out many batches at a time, which spreads the fixed costs of that.
 _READOUT_LOGITS = 2_000_000
+_READOUT_ROWS = 2048
 _READOUT_SECONDS = 0.5
 
 
@@ -26,11 +27,14 @@ class Scorer:
         self.batch_size = batch_size
         self._recorder = recorder
         self._readout = Readout(benchmark, runner.device)
-        self._most_rows = _READOUT_LOGITS // len(benchmark.classes)
+        self._most_rows = min(_READOUT_ROWS, _READOUT_LOGITS // len(benchmark.classes))
+        # One buffer, since many small tensors among the activations would fragment the heap.
+        self._logits = torch.empty(
+            self._most_rows + batch_size, len(benchmark.classes), dtype=torch.float32, device=runner.device
+        )
         self._waiting = View([], torch.empty(0))
         """Too few for a batch."""
         self._rows: list[Shown] = []
-        self._logits: list[Tensor] = []
         self._read_at = time.monotonic()
         self._downloads: deque[tuple[list[Shown], Download]] = deque()
 
@@ -54,8 +58,8 @@ class Scorer:
             size = min(self.batch_size, len(rows))
             if (logits := self._forward(pixels[:size])) is None:
                 continue
+            self._logits[len(self._rows) : len(self._rows) + size] = logits
             self._rows += rows[:size]
-            self._logits.append(logits)
             rows, pixels = rows[size:], pixels[size:]
             if len(self._rows) >= self._most_rows or time.monotonic() - self._read_at >= _READOUT_SECONDS:
                 # On a GPU the latest is still being computed.
@@ -65,8 +69,7 @@ class Scorer:
     def _forward(self, pixels: Tensor) -> Tensor | None:
         """None after lowering the batch size."""
         try:
-            # A copy, since a model may write every answer into one buffer.
-            return self.runner.forward(pixels, self.batch_size).clone()
+            return self.runner.forward(pixels, self.batch_size)
         except torch.OutOfMemoryError:
             tried = self.batch_size if self.runner.compiled else len(pixels)
             if tried == 1:
@@ -82,11 +85,11 @@ class Scorer:
         return None
 
     def _read_out(self, *, leaving: int) -> None:
-        rows, logits, self._rows, self._logits = self._rows, self._logits, [], []
+        rows, self._rows = self._rows, []
         if rows:
             labels = np.array([row.label for row in rows], dtype=np.int64)
             self._downloads.append(
-                (rows, Download(self._readout(torch.cat(logits), labels), self.runner.device))
+                (rows, Download(self._readout(self._logits[: len(rows)], labels), self.runner.device))
             )
         self._read_at = time.monotonic()
         while len(self._downloads) > leaving:

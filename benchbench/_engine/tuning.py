@@ -1,5 +1,6 @@
 """Making a runner fast. Each change must leave its outputs on the probe images as they were."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -10,6 +11,7 @@ from benchbench._engine.probe import probe_images
 from benchbench._engine.runner import ForwardFailed, Runner
 from benchbench._errors import BenchbenchError
 from benchbench._options import RunOptions
+from benchbench._results.model_info import ModelInfo
 
 # As shares of the largest output.
 _FOLDED_TOLERANCE = 1e-4
@@ -18,6 +20,7 @@ _COMPILED_TOLERANCE = {"fp32": 1e-3, "tf32": 2e-2, "fp16": 2e-2, "bf16": 1e-1}
 # A CPU is fastest while a batch's activations fit its cache, which takes about four images a thread.
 _CPU_PIXELS_PER_THREAD = 4 * 224 * 224
 _CPU_BATCHES = (8, 128)
+_DECODING_MACS_PER_PIXEL = 200
 _DEVICE_BATCHES = {"cuda": 256}
 _OTHER_BATCH = 64
 
@@ -27,6 +30,15 @@ def default_batch_size(device: torch.device, side: int) -> int:
         return _DEVICE_BATCHES.get(device.type, _OTHER_BATCH)
     fitting = torch.get_num_threads() * _CPU_PIXELS_PER_THREAD // side**2
     return min(max(fitting, _CPU_BATCHES[0]), _CPU_BATCHES[1])
+
+
+def threads_for(models: Sequence[ModelInfo]) -> int:
+    """The models' share of a CPU. torch's idle threads spin, and would take the decoders' cores."""
+    threads = torch.get_num_threads()
+    if any(model.gmacs is None and model.parameters for model in models):
+        return threads
+    macs = sum((model.gmacs or 0) * 1e9 for model in models)
+    return max(1, round(threads * macs / (macs + _DECODING_MACS_PER_PIXEL * models[0].input_size ** 2)))
 
 
 def _outputs(runner: Runner, batch_size: int | None = None) -> Tensor:

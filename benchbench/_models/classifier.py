@@ -35,15 +35,14 @@ class Classifier(nn.Module):
             self.register_buffer(buffer, channels, persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        mean, std = self._mean, self._std
-        if pixels.dim() == 4 and pixels.stride(1) == 1:
-            # Repeated along a row, they let a CPU work on whole rows and not on three values at a time.
-            row = (1, 3, 1, pixels.shape[3])
-            mean, std = (
-                item.expand(row).contiguous(memory_format=torch.channels_last) for item in (mean, std)
-            )
-        output: Tensor = self.network((pixels - mean).div_(std))
+        output: Tensor = self.network((pixels - self._mean) / self._std)
         return output
+
+    def _consume(self, pixels: Tensor) -> object:
+        """The same outputs in a fraction of the time around the network, by overwriting the pixels."""
+        # Repeated along a row, they let a CPU work on whole rows and not on three values at a time.
+        mean, std = (torch.empty_like(pixels[:1, :, :1]).copy_(item) for item in (self._mean, self._std))
+        return self.network(pixels.sub_(mean).div_(std))
 
 
 def with_classes(classifier: Classifier, classes: Sequence[str]) -> Classifier:

@@ -1,0 +1,137 @@
+"""The four ways to run a model that perf/throughput.py times. Each lives in a process of its own."""
+
+import tempfile
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from unittest.mock import patch
+
+import timm
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, create_dataset, create_loader
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms
+
+SETTINGS = {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD, "interpolation": "bicubic"}
+_WORKERS, _BATCH = 4, 256
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    pretrained: bool
+    benchmark: str
+    data: Path
+    classes: Path
+    """The folder in `data` that holds the class folders."""
+    images: int
+    device: str
+    precision: str
+    compile: bool
+
+
+@dataclass(frozen=True)
+class Timing:
+    seconds: float
+    predictions: list[int] | None = None
+    margins: list[float] | None = None
+    """Between the two top logits."""
+    whole_call: float | None = None
+
+
+@cache
+def _network(name: str, pretrained: bool) -> nn.Module:
+    torch.manual_seed(0)
+    return timm.create_model(name, pretrained=pretrained).eval()
+
+
+def _plain_loop(task: Task, loader: Iterable[tuple[Tensor, Tensor]]) -> Timing:
+    from benchbench._engine.device import arithmetic
+
+    network, best = _network(task.model, task.pretrained).to(task.device), []
+    started = time.perf_counter()
+    with torch.no_grad(), arithmetic(torch.device(task.device), task.precision):
+        for pixels, _ in loader:
+            values, indices = network(pixels.to(task.device)).float().topk(2)
+            best.append((indices[:, 0].cpu(), (values[:, 0] - values[:, 1]).cpu()))
+    seconds = time.perf_counter() - started
+    return Timing(seconds, *(torch.cat(column).tolist() for column in zip(*best, strict=True)))
+
+
+def usual(task: Task) -> Timing:
+    crop = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
+    steps = [transforms.ToTensor(), transforms.Normalize(IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)]
+    images = datasets.ImageFolder(
+        task.classes, transforms.Compose(crop * (task.benchmark == "imagenet") + steps)
+    )
+    return _plain_loop(
+        task, DataLoader(images, _BATCH, num_workers=_WORKERS, pin_memory=task.device != "cpu")
+    )
+
+
+def timms(task: Task) -> Timing:
+    loader = create_loader(
+        create_dataset("", str(task.classes)),
+        input_size=224,
+        batch_size=_BATCH,
+        num_workers=_WORKERS,
+        crop_pct=0.875 if task.benchmark == "imagenet" else 1.0,
+        device=torch.device(task.device),
+        persistent_workers=False,
+        **SETTINGS,
+    )
+    return _plain_loop(task, loader)
+
+
+def ours(task: Task) -> Timing:
+    """`seconds` runs from the first file to the written rows. The rest of the call does not grow with the set."""
+    import benchbench
+    from benchbench._engine import evaluation
+
+    benchbench._errors.log.setLevel("ERROR")
+    spans, score = [], evaluation._score
+
+    def timed(*arguments: object) -> None:
+        spans.append(time.perf_counter())
+        score(*arguments)
+        spans.append(time.perf_counter())
+
+    network = _network(task.model, task.pretrained)
+    options = {"device": task.device, "precision": task.precision, "compile": task.compile, "input_size": 224}
+    with tempfile.TemporaryDirectory() as out, patch.object(evaluation, "_score", timed):
+        started = time.perf_counter()
+        result = benchbench.evaluate(
+            network, {task.benchmark: task.data}, out=out, quiet=True, **options, **SETTINGS
+        )
+        whole_call = time.perf_counter() - started
+        predictions = result.predictions(task.benchmark)["prediction"].tolist()
+    return Timing(spans[1] - spans[0], predictions, whole_call=whole_call)
+
+
+def bare(task: Task) -> Timing:
+    """The network alone, tuned as benchbench tunes it, on one normalised batch that is already on the device."""
+    import benchbench
+    from benchbench._engine.device import tuned_for
+    from benchbench._engine.host import keeping_freed_memory, usable_cores
+    from benchbench._engine.runner import Runner
+    from benchbench._engine.tuning import default_batch_size, with_folds
+
+    device = torch.device(task.device)
+    classifier = benchbench.load_model(_network(task.model, task.pretrained), input_size=224, **SETTINGS)
+    runner = replace(with_folds(Runner(classifier, device, "fp32")), precision=task.precision)
+    network = torch.compile(classifier.network) if task.compile else classifier.network
+    with ExitStack() as stack:
+        for setting in (tuned_for(device, usable_cores()), keeping_freed_memory(), runner.active()):
+            stack.enter_context(setting)
+        size = default_batch_size(device, 224)
+        pixels = torch.randn(size, 3, 224, 224, device=device).contiguous(memory_format=runner.layout)
+        network(pixels).cpu()
+        started, batches = time.perf_counter(), max(1, task.images // size)
+        for _ in range(batches):
+            logits = network(pixels)
+        logits.cpu()
+        return Timing((time.perf_counter() - started) * task.images / (batches * size))
