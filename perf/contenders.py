@@ -88,7 +88,7 @@ def timms(task: Task) -> Timing:
 
 
 def ours(task: Task) -> Timing:
-    """`seconds` runs from the first file to the written rows. The rest of the call does not grow with the set."""
+    """`seconds` runs from the first file to the written rows; listing, checks and report are the rest."""
     import benchbench
     from benchbench._engine import evaluation
 
@@ -113,7 +113,7 @@ def ours(task: Task) -> Timing:
 
 
 def bare(task: Task) -> Timing:
-    """The network alone, tuned as benchbench tunes it, on one normalised batch that is already on the device."""
+    """The network alone, tuned as benchbench tunes it, on one batch that is ready on the device."""
     import benchbench
     from benchbench._engine.device import tuned_for
     from benchbench._engine.host import keeping_freed_memory, usable_cores

@@ -36,9 +36,12 @@ def main() -> None:
         false_alarms = [
             np.mean([gate_fails(item, limit) for item in found.equal]) for limit in (TOLERANCE, 0)
         ]
-        # The loss at which normal theory gives 90%; the rate beside it is simulated.
+        # Normal theory gives a first guess, one simulation corrects it, and a second gives the rate shown.
         error = np.mean([item[0].standard_error for item in found.equal])
-        points = round(max(TOLERANCE, norm.isf(0.05 / 4) * error) + norm.ppf(0.9) * error, 2)
+        threshold = max(TOLERANCE, norm.isf(0.05 / 4) * error)
+        guess = threshold + norm.ppf(0.9) * error
+        rate = catch_rate(errors, images, budget, arguments.trials // 2, guess, TOLERANCE)
+        points = round(guess + (norm.ppf(0.9) - norm.ppf(rate)) * error, 2)
         caught = catch_rate(errors, images, budget, arguments.trials // 2, points, TOLERANCE)
         print(
             f"{images} | {budget} | {np.mean(found.half_width):.2f} | {np.mean(found.covered):.1%} | "

@@ -7,6 +7,13 @@ import torch
 from benchbench._cli import main
 
 
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Each worker has one core, and so have the processes that it starts.
+        os.environ["OMP_NUM_THREADS"] = "1"
+        torch.set_num_threads(1)
+
+
 def pytest_collection_modifyitems(items):
     if not torch.cuda.is_available():
         for item in items:

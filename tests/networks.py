@@ -1,6 +1,7 @@
 """Small networks. Tests import them, and also name them as networks.py:function."""
 
 import os
+import signal
 import time
 from collections import OrderedDict
 from pathlib import Path
@@ -134,3 +135,25 @@ def resnet20():
         )
     layers |= {"pool": nn.AdaptiveAvgPool2d(1), "flatten": nn.Flatten(), "linear": nn.Linear(64, 10)}
     return nn.Sequential(OrderedDict(layers))
+
+
+def logging_reader():
+    """Notes in scored/ each plain image that it sees. The rank in DYING_RANK is killed in its third batch."""
+    batches = 0
+
+    def note(_, inputs, logits):
+        nonlocal batches
+        if inputs[0][:, 2].max() > 0:
+            return  # A probe.
+        batches += 1
+        if os.environ.get("RANK", "") == os.environ.get("DYING_RANK"):
+            time.sleep(1.1 * (batches == 2))  # Long enough that this batch is followed by a save.
+            if batches == 3:
+                os.kill(os.getpid(), signal.SIGKILL)
+        Path("scored").mkdir(exist_ok=True)
+        with Path("scored", str(os.getpid())).open("a") as file:
+            print(*logits.argmax(1).tolist(), file=file)
+
+    reader = ColourReader()
+    reader.register_forward_hook(note)
+    return reader

@@ -42,7 +42,7 @@ class Page(HTMLParser):
 
     @property
     def pictures(self):
-        return [base64.b64decode(item.partition(",")[2]) for item in self.addresses if "image/png" in item]
+        return [base64.b64decode(item.partition(",")[2]) for item in self.addresses if "image/svg" in item]
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_out_writes_a_folder_or_one_file(cli, hostile):
     assert "(plots/clean-against-imagenet-c.png)" in Path("v1.2/report.md").read_text(encoding="utf-8")
     assert any(NAME[:20] in text for text in texts(plot.with_suffix(".svg")))
     page = Page(Path("v1.2/report.html").read_text(encoding="utf-8"))
-    assert page.pictures == [plot.read_bytes()]
+    assert page.pictures == [plot.with_suffix(".svg").read_bytes()]
     assert all(address.startswith(("data:", "#")) for address in page.addresses)
 
     made_run("run", CLEAN)
@@ -183,7 +183,7 @@ def test_every_run_gets_a_page_that_stands_alone():
     result = read_colours(data, benchmarks="imagenet,low-pass", low_pass_radii="30", name=NAME)
     html = Path("run/report.html").read_text(encoding="utf-8")
     page = Page(html)
-    assert page.pictures == [Path("run/plots/low-pass.png").read_bytes()]
+    assert page.pictures == [Path("run/plots/low-pass.svg").read_bytes()]
     assert re.search(r"ImageNet val top-1↑ 66\.67 20\.77 to 93\.85 subset, 3 images", page.text)
     assert all(text in page.text for text in (NAME, *result.model.assumptions))
     assert "script" not in page.tags

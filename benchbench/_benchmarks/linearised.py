@@ -7,6 +7,7 @@ from benchbench._benchmarks.corruption_sets import (
     outside_noise,
     pair_with_clean,
 )
+from benchbench._benchmarks.meanings import ON_CLEAN_ROWS
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scores import Scores
 from benchbench._metrics.corruption import corruption_weights, relative_weights
@@ -30,7 +31,7 @@ def linearised(outcomes: Outcomes, key: str, clean: Outcomes | None) -> Linearis
         return error.complement() if kind == "top1" else error
     if kind == "top5":
         return Linearised.of(outcomes.means(outcomes.rank <= 5), chosen / chosen.sum())
-    return _against_clean(outcomes, kind, clean) if clean and kind in ("retention", "relative_mce") else None
+    return _against_clean(outcomes, kind, clean) if clean and kind in ON_CLEAN_ROWS else None
 
 
 def _against_clean(outcomes: Outcomes, kind: str, clean: Outcomes) -> Linearised | None:

@@ -26,6 +26,7 @@ METRICS = {
     "rms_calibration_error_all_bins": Meaning("RMS calibration error, all bins", "lower"),
     "ece": Meaning("ECE", "lower"),
 }
+ON_CLEAN_ROWS = ("retention", "relative_mce")
 _PARTS = {"ce": "CE", "error": "error"}
 _HEADLINES = ("mce", "top1")
 

@@ -32,28 +32,33 @@ class Scorer:
         self._logits = torch.empty(
             self._most_rows + batch_size, len(benchmark.classes), dtype=torch.float32, device=runner.device
         )
-        self._waiting = View([], torch.empty(0))
-        """Too few for a batch."""
+        self._waiting: list[View] = []
+        """Too few rows for a batch."""
+        self._waiting_rows = 0
         self._rows: list[Shown] = []
         self._read_at = time.monotonic()
         self._downloads: deque[tuple[list[Shown], Download]] = deque()
 
     def show(self, view: View) -> None:
-        if self._waiting.rows:
-            view = View(self._waiting.rows + view.rows, torch.cat([self._waiting.pixels, view.pixels]))
-        self._waiting = self._run(view, keeping_rest=True)
+        self._waiting.append(view)
+        self._waiting_rows += len(view.rows)
+        if self._waiting_rows >= self.batch_size:
+            self._run(keeping_rest=True)
 
     def finish(self) -> None:
         """Scores what is left, and records everything."""
-        self._waiting = self._run(self._waiting, keeping_rest=False)
+        if self._waiting:
+            self._run(keeping_rest=False)
         self.settle()
 
     def settle(self) -> None:
         """Records what the model has answered so far."""
         self._read_out(leaving=0)
 
-    def _run(self, view: View, *, keeping_rest: bool) -> View:
-        rows, pixels = view
+    def _run(self, *, keeping_rest: bool) -> None:
+        views, self._waiting, self._waiting_rows = self._waiting, [], 0
+        rows = [row for view in views for row in view.rows]
+        pixels = torch.cat([view.pixels for view in views]) if views[1:] else views[0].pixels
         while rows and (len(rows) >= self.batch_size or not keeping_rest):
             size = min(self.batch_size, len(rows))
             if (logits := self._forward(pixels[:size])) is None:
@@ -64,7 +69,8 @@ class Scorer:
             if len(self._rows) >= self._most_rows or time.monotonic() - self._read_at >= _READOUT_SECONDS:
                 # On a GPU the latest is still being computed.
                 self._read_out(leaving=int(self.runner.device.type == "cuda"))
-        return View(rows, pixels)
+        if rows:
+            self._waiting, self._waiting_rows = [View(rows, pixels)], len(rows)
 
     def _forward(self, pixels: Tensor) -> Tensor | None:
         """None after lowering the batch size."""

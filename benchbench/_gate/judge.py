@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from benchbench._benchmarks.meanings import figures_of, headline_metrics, meaning_of
+from benchbench._benchmarks.meanings import ON_CLEAN_ROWS, figures_of, headline_metrics, meaning_of
 from benchbench._benchmarks.pairing import Pair, check_finished, pair_runs
 from benchbench._errors import BenchbenchError
 from benchbench._gate.regression import Regression, confidence_for
@@ -11,8 +11,6 @@ from benchbench._gate.verdict import Finding, Verdict
 from benchbench._results.files import CACHE_FOLDER
 from benchbench._results.schema import BenchmarkResult, Metric, Result
 from benchbench._text import counted, some_of, suggestion
-
-_NEED_CLEAN = ("retention", "relative_mce")
 
 
 def judge(run: Result, baseline: Result | None, rules: Rules) -> Verdict:
@@ -64,7 +62,7 @@ def _figure(result: Result, figure: Figure) -> Metric:
     figures = figures_of(result.benchmarks[figure.benchmark])
     if figure.key not in figures:
         hint = suggestion(figure.key, figures) or f" It has {some_of(figures, 10)}."
-        if figure.key in _NEED_CLEAN and "mean_error" in figures:
+        if figure.key in ON_CLEAN_ROWS and "mean_error" in figures:
             hint = " That needs the clean set in the same run."
         raise BenchbenchError(f"The run of {result.name} has no {figure}.{hint}")
     return figures[figure.key]
@@ -121,7 +119,9 @@ def _regressions(
     )
     for name in names:
         figures = [figure for figure in tolerances if figure.benchmark == name]
-        pair = pair_runs(baseline, run, name, with_clean=any(figure.key in _NEED_CLEAN for figure in figures))
+        pair = pair_runs(
+            baseline, run, name, with_clean=any(figure.key in ON_CLEAN_ROWS for figure in figures)
+        )
         if pair.is_narrowed:
             notes.append(
                 f"{name}: one run is a sample of the other, so both are scored on the rows they share."
@@ -142,7 +142,7 @@ def _against_baseline(
     if (change := pair.change(figure.key)) is None:
         cause = (
             "needs the same clean images in both runs"
-            if figure.key in _NEED_CLEAN
+            if figure.key in ON_CLEAN_ROWS
             else "has no paired interval"
         )
         raise BenchbenchError(f"{figure} {cause}. Drop its tolerance, or set a limit on it with require.")

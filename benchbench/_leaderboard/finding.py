@@ -14,12 +14,11 @@ from benchbench._benchmarks.derived import recorded_benchmark
 from benchbench._benchmarks.meanings import headline_metrics
 from benchbench._errors import BenchbenchError, describe, log
 from benchbench._leaderboard.published import Source, read_source
-from benchbench._results.files import RESULT_FILE, check_format
+from benchbench._results.files import RESULT_FILE, RUN_FILE, check_format
 from benchbench._results.schema import RESULT_FORMAT, Result
 
 PUBLISHED_FOLDER = "published"
 
-_RUN_FILE = "run.json"
 _WAY_OUT = "Restore it, run its eval command again, or move it out of the folder."
 # Other programs' files have a name or a format too, and run.json has most of a result's keys.
 _OWN_KEYS = {"identity", "benchmarks"}
@@ -82,8 +81,8 @@ def _files_in(folder: Path) -> Iterator[Path]:
             continue
         visited.add(here.resolve())
         folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
-        if _RUN_FILE in files and RESULT_FILE not in files:
-            log.warning(f"{here} has a {_RUN_FILE} and no {RESULT_FILE}. Has its run finished?")
+        if RUN_FILE in files and RESULT_FILE not in files:
+            log.warning(f"{here} has a {RUN_FILE} and no {RESULT_FILE}. Has its run finished?")
         for file in (here / file for file in sorted(files) if not file.startswith(".")):
             if not file.exists():
                 log.warning(f"Left out {file}, a link that leads nowhere.")

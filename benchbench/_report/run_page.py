@@ -31,14 +31,14 @@ def _card(name: str, benchmark: BenchmarkResult, key: str) -> Card:
 
 
 def _section(result: Result, name: str) -> Section:
-    benchmark, plot = result.benchmarks[name], plot_path(result.path, name, "png")
+    benchmark, plot = result.benchmarks[name], plot_path(result.path, name, "svg")
     metrics = metrics_table(name, benchmark)
     tables = [
         replace(metrics, notes=[*metrics.notes, describe_protocol(benchmark)]),
         *detail_tables(name, benchmark),
     ]
     description = f"Plot of {title_of(name, benchmark)}"
-    pictures = [Picture(name, description, {"png": plot.read_bytes()})] if plot.is_file() else []
+    pictures = [Picture(name, description, {"svg": plot.read_bytes()})] if plot.is_file() else []
     return Section(short_title(name), list(map(Grid.of, tables)), pictures)
 
 

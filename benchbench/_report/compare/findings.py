@@ -4,15 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from benchbench._benchmarks.comparability import images_of, protocol_differences
-from benchbench._benchmarks.meanings import figures_of
+from benchbench._benchmarks.meanings import ON_CLEAN_ROWS, figures_of
 from benchbench._benchmarks.pairing import NotComparable
 from benchbench._report.compare.differences import Difference, Paired, paired
 from benchbench._report.compare.runs import chosen_benchmarks, with_distinct_names
 from benchbench._report.tables import assumptions_of
 from benchbench._results.schema import BenchmarkResult, Result
 from benchbench._text import counted
-
-_ON_CLEAN_ROWS = ("retention", "relative_mce")
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class Findings:
             return None
         if key not in figures_of(self.first.benchmarks[name]):
             return f"{self.first.name} lacks some {name} figures of {run.name}, so those have no difference."
-        if key in _ON_CLEAN_ROWS:
+        if key in ON_CLEAN_ROWS:
             return (
                 f"Retention and relative mCE on {name} have no difference between {self.first.name} and "
                 f"{run.name}. Run both with one copy of the clean set that its images come from."
@@ -111,7 +109,7 @@ class Findings:
     def _unpaired_parts(self, run: Result, name: str) -> Iterator[str]:
         """A benchmark can pair while its clean set or its extra corruptions do not."""
         for key in figures_of(run.benchmarks[name]):
-            if (key in _ON_CLEAN_ROWS or "." in key) and self.is_unpaired(run, name, key):
+            if (key in ON_CLEAN_ROWS or "." in key) and self.is_unpaired(run, name, key):
                 yield from filter(None, [self.why_no_difference(run, name, key)])
 
     def _unlike_among_unpaired(self, name: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from benchbench._benchmarks.table import BENCHMARKS, DERIVED_NAMES, derived_name, find_benchmark
+from benchbench._benchmarks.table import BENCHMARKS, DERIVED_NAMES, benchmark_name
 from benchbench._errors import BenchbenchError
 from benchbench._results.schema import Result
 from benchbench._text import composed
@@ -39,7 +39,7 @@ def chosen_benchmarks(results: Sequence[Result], wanted: str | Iterable[str] | N
     words = [
         word.strip() for item in ([wanted] if isinstance(wanted, str) else wanted) for word in item.split(",")
     ]
-    names = list(dict.fromkeys(derived_name(word) or find_benchmark(word).name for word in words if word))
+    names = list(dict.fromkeys(benchmark_name(word) for word in words if word))
     way_out = f"Choose among {', '.join(present)}."
     if not names:
         raise BenchbenchError(f"--benchmarks is empty. {way_out}")

@@ -1,0 +1,152 @@
+"""What a run does for speed must change neither its answers nor the caller's process."""
+
+import ctypes
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from torch import nn
+
+from benchbench import BenchbenchError, evaluate, load_model
+from benchbench._engine import host
+from benchbench._engine.runner import Runner
+from benchbench._engine.tuning import with_folds
+from tests.networks import ColourReader, Then, seeded, varied
+from tests.samples import UNNORMALISED, class_folders, read_colours
+
+
+class Block(nn.Module):
+    def __init__(self, use):
+        super().__init__()
+        self.conv, self.norm, self.use = nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3), use
+
+    def forward(self, pixels):
+        return self.use(self, pixels).mean((2, 3))
+
+
+def hooked():
+    block = Block(lambda self, x: self.norm(self.conv(x)))
+    block.conv.register_forward_hook(lambda *given: given[-1])
+    return block
+
+
+@pytest.mark.parametrize(
+    ("build", "count"),
+    [
+        (partial(timm.create_model, "resnet10t"), 14),
+        (partial(timm.create_model, "tf_mobilenetv3_small_minimal_100"), 34),
+        (partial(Block, lambda self, x: self.norm(self.conv(x))), 1),
+        (partial(Block, lambda self, x: self.norm(self.conv(x).relu_())), 0),
+        # These uses are too faint for the check of outputs, so only the trace can see them.
+        (partial(Block, lambda self, x: self.norm(y := self.conv(x)) + 1e-9 * y), 0),
+        (partial(Block, lambda self, x: self.norm(self.conv(x)) + 1e-9 * self.conv(x)), 0),
+        (partial(Block, lambda self, x: self.norm(self.conv(x)) + 1e-9 * self.norm(x)), 0),
+        (partial(Block, lambda self, x: self.norm(self.conv(x)) + 1e-9 * self.conv.bias.sum()), 0),
+        (hooked, 0),
+    ],
+)
+def test_batch_norm_folds_where_that_is_sound(build, count):
+    network = varied(build())
+    runner = with_folds(
+        Runner(load_model(network, input_size=32, **UNNORMALISED), torch.device("cpu"), "fp32")
+    )
+    assert len(runner.folds) == count
+    pixels = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+    expected = network(pixels)
+    with runner.active(), torch.profiler.profile() as profile:
+        torch.testing.assert_close(
+            runner.forward(pixels), expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item()
+        )
+    assert any(event.name == "aten::batch_norm" for event in profile.events()) == (count == 0)
+    assert torch.equal(network(pixels), expected)
+
+
+def test_threads_follow_the_cores_and_the_models_cost_and_are_put_back(monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr("benchbench._engine.evaluation.usable_cores", lambda: 2)
+    data, before, used = {"imagenet": class_folders("val", [1])}, torch.get_num_threads(), []
+    torch.set_num_threads(3)
+    try:
+        for name, network, threads in (
+            ("idle", ColourReader(), 1),
+            ("busy", timm.create_model("resnet10t"), 2),
+        ):
+            read_colours(
+                data, Then(network, lambda out: used.append(torch.get_num_threads()) or out), out=name
+            )
+            assert (used[-1], torch.get_num_threads()) == (threads, 3)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("quota", "cores"), [("150000 100000", 2), ("max 100000", 64), ("-1 100000", 64)])
+def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, quota, cores):
+    (tmp_path / "cpu.max").write_text(quota)
+    monkeypatch.setattr(host, "_CPU_QUOTA_FILES", [[tmp_path / "cpu.max"]])
+    monkeypatch.setattr(host.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    assert host.usable_cores.__wrapped__() == cores
+
+
+@pytest.mark.skipif(host.platform.libc_ver()[0] != "glibc", reason="sets glibc's allocator")
+def test_freed_memory_is_kept_only_during_a_run():
+    import resource
+
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, size = ctypes.c_void_p, 200 << 20
+
+    def resident_after_use():
+        ctypes.memset(block := libc.malloc(size), 1, size)
+        libc.free(ctypes.c_void_p(block))
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    with host.keeping_freed_memory():
+        during = resident_after_use()
+    assert during - resident_after_use() > size / 2
+
+
+def test_importing_changes_nothing_in_the_process():
+    script = """if True:
+        import ctypes, os, signal, threading, torch
+        def state():
+            return dict(os.environ), torch.get_num_threads(), threading.active_count(), signal.getsignal(15)
+        before, ctypes.CDLL = state(), None
+        import benchbench, benchbench._engine.host, benchbench._engine.launch, benchbench._engine.loader
+        assert state() == before
+    """
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
+
+
+@pytest.fixture
+def backend(monkeypatch):
+    """Dynamo with a stand-in for Inductor, which needs a compiler and half a minute."""
+    real = torch.compile
+    torch.compiler.reset()
+    return lambda function: monkeypatch.setattr(torch, "compile", partial(real, backend=function))
+
+
+def test_compiling_happens_once_and_gives_the_same_rows(backend):
+    graphs = []
+    backend(lambda graph, _: graphs.append(graph) or graph)
+    data = {name: class_folders(name, range(11)) for name in ("imagenet", "imagenet-sketch")}
+    plain, fast = (
+        evaluate(seeded(), data, compile=flag, batch_size=4, out=str(flag)) for flag in (False, True)
+    )
+    assert len(graphs) == 1
+    for name in data:
+        assert fast.predictions(name)["loss"].tolist() == pytest.approx(
+            plain.predictions(name)["loss"].tolist()
+        )
+
+
+@pytest.mark.parametrize(
+    ("compiler", "message"),
+    [(lambda *_: 1 / 0, "Cannot compile"), (lambda graph, _: lambda *x: [graph(*x)[0] + 1], "other outputs")],
+)
+def test_a_failed_or_wrong_compilation_is_refused(backend, compiler, message):
+    backend(compiler)
+    with pytest.raises(BenchbenchError, match=f"{message}.*Leave --compile out"):
+        evaluate(seeded(), {"imagenet": class_folders("val", [1])}, compile=True)
