@@ -1,0 +1,1 @@
+"""Networks that timm lacks, and variants of those it has. Importing this package registers them with timm."""

@@ -1,0 +1,1 @@
+"""Training: recipes, the loop, augmentations and the adversarial methods."""

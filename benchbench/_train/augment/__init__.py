@@ -1,0 +1,1 @@
+"""The augmentations that a recipe switches on."""
