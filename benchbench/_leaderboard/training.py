@@ -61,6 +61,7 @@ METHODS = (
     Method("augmix", ("posterising",), "originalaugmix|augmixoriginal"),
     Method("timm-augmix", _POLICY, r"augmixtimm|torchvisionaugmix|augmixm\d.*"),
     Method("pixmix", ("posterising", "fractals")),
+    Method("pixmix-generated", ("posterising", "fractals")),
     Method("prime", ("blur", "brightness", "contrast", "warping")),
     Method("deepaugment", ("learnt distortions",), "deepaug"),
     Method("erasing", ("occlusion",), "randomeras(e|ing)|cutout"),

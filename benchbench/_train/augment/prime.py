@@ -1,0 +1,99 @@
+"""PRIME (Modas et al., 2022): mixed chains of random filters, colour maps and warps."""
+
+import math
+import random
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+_CHAINS = 3
+_LONGEST_CHAIN = 3
+_MOST_FILTER_DEVIATION = 4.0
+
+
+class Limits(NamedTuple):
+    frequency: int
+    """The highest, of both the colour map and the warp."""
+    colour_variance: float
+    colour_band: int | None
+    """How many consecutive frequencies a colour map has. Without it, all from 1 up."""
+
+
+PRESETS = {"imagenet": Limits(500, 0.05, 20), "cifar": Limits(100, 0.01, None)}
+
+
+@torch.no_grad()
+def prime(images: Tensor, limits: Limits) -> Tensor:
+    count, device = len(images), images.device
+    original = images.float()
+    chains = original.repeat(_CHAINS, 1, 1, 1)
+    # Rows are chosen on the CPU, so that nothing waits for the device.
+    lengths = torch.randint(1, _LONGEST_CHAIN + 1, (len(chains),))
+    primitives = (_random_filter, _random_colours, _random_warp)
+    with torch.autocast(device.type, enabled=False):
+        for step in range(_LONGEST_CHAIN):
+            choices = torch.randint(len(primitives), (len(chains),))
+            for choice, primitive in enumerate(primitives):
+                rows = ((choices == choice) & (lengths > step)).nonzero()[:, 0].to(device, non_blocking=True)
+                if len(rows):
+                    chains[rows] = primitive(chains[rows], limits)
+    # Normalised exponentials are Dirichlet(1, 1, 1), and Beta(1, 1) is uniform.
+    shares = torch.empty(_CHAINS, count, 1, 1, 1, device=device).exponential_().clamp_(min=1e-20)
+    mixture = (chains.unflatten(0, (_CHAINS, count)) * (shares / shares.sum(0))).sum(0)
+    return original.lerp(mixture, torch.rand(count, 1, 1, 1, device=device)).clamp_(0, 1).to(images.dtype)
+
+
+def filtered(images: Tensor, deviation: float) -> Tensor:
+    """One 3 x 3 kernel for each image, shared by its channels."""
+    kernels = deviation * torch.randn(len(images), 1, 3, 3, device=images.device)
+    kernels[:, :, 1, 1] += 1
+    by_channel = functional.conv2d(images.transpose(0, 1), kernels, padding=1, groups=len(images))
+    return by_channel.transpose(0, 1).clamp(0, 1)
+
+
+def recoloured(images: Tensor, variance: float, frequencies: range) -> Tensor:
+    """One curve for each image and channel."""
+    amplitudes = torch.randn(len(frequencies), *images.shape[:2], 1, 1, device=images.device)
+    result = images.clone()
+    # A frequency at a time: all at once would take up to 100 times the batch's memory.
+    for frequency, amplitude in zip(frequencies, amplitudes * math.sqrt(variance), strict=True):
+        result.addcmul_((images * (math.pi * frequency)).sin_(), amplitude)
+    return result.clamp_(0, 1)
+
+
+def warped(images: Tensor, temperature: float, cutoff: int) -> Tensor:
+    """One smooth displacement field for all the images."""
+    height, width = images.shape[2:]
+    device = images.device
+    frequencies = torch.arange(1, cutoff + 1, dtype=torch.float32, device=device)
+    radii = frequencies.hypot(frequencies[:, None])
+    amplitudes = torch.randn(2, cutoff, cutoff, device=device) * (radii < cutoff + 0.5) / radii
+    down, across = (torch.linspace(0, 1, side, device=device) for side in (height, width))
+    waves_down, waves_across = ((math.pi * axis.outer(frequencies)).sin() for axis in (down, across))
+    fields = math.sqrt(temperature) * waves_down @ amplitudes @ waves_across.T
+    # A field is in units of the side, and the grid runs from 0 to 1 over one pixel less.
+    x = across + fields[0] * (width / max(width - 1, 1))
+    y = down[:, None] + fields[1] * (height / max(height - 1, 1))
+    grid = (2 * torch.stack([x, y], dim=-1) - 1).expand(len(images), -1, -1, -1)
+    return functional.grid_sample(images, grid, padding_mode="border", align_corners=True)
+
+
+def _random_filter(images: Tensor, _: Limits) -> Tensor:
+    return filtered(images, random.uniform(0, _MOST_FILTER_DEVIATION))
+
+
+def _random_colours(images: Tensor, limits: Limits) -> Tensor:
+    frequencies = range(1, random.randint(1, limits.frequency) + 1)
+    if limits.colour_band:
+        frequencies = frequencies[random.randrange(len(frequencies)) :][: limits.colour_band]
+    return recoloured(images, random.uniform(0, limits.colour_variance), frequencies)
+
+
+def _random_warp(images: Tensor, limits: Limits) -> Tensor:
+    cutoff = random.randint(2, random.randint(3, limits.frequency))
+    # From a typical shift of half a pixel to the most that does not fold the image.
+    least = 1 / (math.pi * images.shape[-1] ** 2 * math.log(cutoff))
+    most = 4 / (math.pi**3 * cutoff**2 * math.log(cutoff))
+    return warped(images, random.uniform(least, max(least, most)), cutoff)
