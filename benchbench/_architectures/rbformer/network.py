@@ -1,0 +1,109 @@
+"""The parts put together, behind timm's usual interface."""
+
+from torch import Tensor, nn
+
+from benchbench._architectures.rbformer import layers
+from benchbench._architectures.rbformer.design import Design, StagePlan
+from benchbench._architectures.rbformer.keywords import rate
+from benchbench._architectures.rbformer.layers import chain
+from benchbench._architectures.rbformer.mixers import token_mixer
+from benchbench._errors import BenchbenchError, log
+
+
+def _block(design: Design, stage: StagePlan, index: int, drop_path: float) -> nn.Module:
+    def wrapped(layer: nn.Module) -> nn.Module:
+        # Cut inside the skip, so that drop path still drops whole images.
+        if stage.block_side < stage.side:
+            layer = layers.Blockwise(layer, stage.block_side)
+        branch = chain(norm=nn.LayerNorm(stage.width) if design.norm else None, layer=layer)
+        return layers.Residual(branch, drop_path) if design.skip else branch
+
+    return chain(
+        mixer=wrapped(token_mixer(design, stage, index)),
+        cmlp=None if design.cmlp == "none" else wrapped(layers.channel_mlp(design, stage.width)),
+    )
+
+
+def _stages(design: Design, channels: int, drop_path_rate: float) -> nn.Sequential:
+    total = sum(design.depths)
+    drop_paths = (drop_path_rate * number / max(1, total - 1) for number in range(total))
+    has_positions = design.stacking in ("orivit", "imagepy")
+    stages = nn.Sequential()
+    for level, stage in enumerate(design.stages):
+        entry = layers.downsampling if level else layers.embedding
+        blocks = [_block(design, stage, index, next(drop_paths)) for index in range(stage.depth)]
+        stages.append(
+            chain(
+                entry=entry(design, channels, stage.width),
+                positions=layers.Positions(stage.side, stage.width, design.dropout)
+                if has_positions
+                else None,
+                blocks=nn.Sequential(*blocks),
+            )
+        )
+        channels = stage.width
+    return stages
+
+
+class RBFormer(nn.Module):
+    output_fmt = "NHWC"
+
+    def __init__(
+        self,
+        design: Design,
+        num_classes: int,
+        in_chans: int = 3,
+        global_pool: str = "avg",
+        drop_rate: float | None = None,
+        drop_path_rate: float = 0.0,
+    ) -> None:
+        super().__init__()
+        if rate("drop_path_rate", drop_path_rate) and not design.skip:
+            log.warning("This RBFormer has no skips, so drop_path_rate has no effect.")
+        self.design, self.in_chans = design, in_chans
+        self.num_features = self.head_hidden_size = width = design.stages[-1].width
+        self.stages = _stages(design, in_chans, drop_path_rate)
+        self.pre_logits = chain(
+            norm=None if design.stacking == "cnn" else nn.LayerNorm(width),
+            fc=nn.Linear(width, width) if design.stacking == "orivit" else None,
+            act=nn.GELU() if design.stacking == "orivit" else None,
+            drop=nn.Dropout(design.dropout if drop_rate is None else rate("drop_rate", drop_rate)),
+        )
+        self.reset_classifier(num_classes, global_pool)
+
+    def no_weight_decay(self) -> set[str]:
+        positional = ("pos_embed", "relative_position_bias_table")
+        return {name for name, _ in self.named_parameters() if name.endswith(positional)}
+
+    def get_classifier(self) -> nn.Module:
+        return self.head
+
+    def reset_classifier(self, num_classes: int, global_pool: str | None = None) -> None:
+        if global_pool not in (None, "avg", ""):
+            raise BenchbenchError(f"RBFormer's global_pool must be 'avg' or '', not {global_pool!r}.")
+        if global_pool is not None:
+            self.global_pool = global_pool
+        self.num_classes = num_classes
+        like = next(self.parameters())
+        self.head: nn.Module = (
+            nn.Linear(self.num_features, num_classes, device=like.device, dtype=like.dtype)
+            if num_classes
+            else nn.Identity()
+        )
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        side = self.design.img_size
+        if images.shape[-2:] != (side, side):
+            raise BenchbenchError(
+                f"This RBFormer is built for {side} x {side} px, not {images.shape[-2]} x "
+                f"{images.shape[-1]}. Resize the images, or build it with another img_size."
+            )
+        features: Tensor = self.stages(images.permute(0, 2, 3, 1))
+        return features
+
+    def forward_head(self, features: Tensor, pre_logits: bool = False) -> Tensor:
+        hidden: Tensor = self.pre_logits(features.mean((1, 2)) if self.global_pool else features)
+        return hidden if pre_logits else self.head(hidden)
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(images))
