@@ -149,6 +149,29 @@ def test_prime_blends_each_image_with_its_own_chains_of_one_to_three_steps(monke
     assert steps.mean() == pytest.approx(1, abs=0.05)
 
 
+@pytest.mark.parametrize(("preset", "highest", "variance"), [("imagenet", 500, 0.05), ("cifar", 100, 0.01)])
+def test_prime_draws_its_strengths_within_the_presets_limits(monkeypatch, preset, highest, variance):
+    drawn = {"filtered": [], "recoloured": [], "warped": []}
+    for name, calls in drawn.items():
+        monkeypatch.setattr(prime, name, lambda images, *rest, calls=calls: calls.append(rest) or images)
+    for _ in range(80):
+        perturb(torch.zeros(8, 3, 1, 32), Augment(prime=preset))
+    variances, bands = zip(*drawn["recoloured"], strict=True)
+    temperatures, cutoffs = np.transpose(drawn["warped"])
+    assert np.max(drawn["filtered"]) == pytest.approx(4, rel=0.05)
+    assert max(variances) == pytest.approx(variance, rel=0.05)
+    assert 0.75 * highest < max(band[-1] for band in bands) <= highest
+    assert 0.75 * highest < cutoffs.max() <= highest
+    if preset == "imagenet":
+        assert max(map(len, bands)) == 20
+    else:
+        assert {band[0] for band in bands} == {1}
+    # The typical shift, in pixels, is at least a half.
+    shifts = 32 * np.sqrt(np.pi * temperatures * np.log(cutoffs)) / 2
+    assert shifts.min() == pytest.approx(0.5)
+    assert (shifts <= np.maximum(0.5, 32 / np.pi / cutoffs) + 1e-9).all()
+
+
 @pytest.mark.parametrize("table", MIXING, ids=str)
 def test_mixing_equals_timms(table):
     settings, labels = Augment(label_smoothing=0.1, **table), torch.tensor([0, 3, 3, 1, 4, 2])

@@ -88,4 +88,4 @@ def loss(logits: Tensor, targets: Tensor, settings: Augment) -> Tensor:
 def _by_view(rows: Tensor, settings: Augment) -> Tensor:
     if len(rows) % settings.views:
         raise ValueError(f"{len(rows)} rows are not {settings.views} views of each image.")
-    return rows.unflatten(0, (settings.views, len(rows) // settings.views))
+    return rows.reshape(settings.views, len(rows) // settings.views, *rows.shape[1:])
