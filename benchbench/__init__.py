@@ -1,6 +1,6 @@
 """Measure how robust an image classifier is. The names in __all__ are the whole public API."""
 
-from benchbench._api import check, compare, evaluate, load_model, load_result
+from benchbench._api import check, compare, create_model, evaluate, load_model, load_result
 from benchbench._errors import BenchbenchError
 from benchbench._report.compare.comparison import Comparison
 from benchbench._results.schema import Result
@@ -13,6 +13,7 @@ __all__ = [
     "__version__",
     "check",
     "compare",
+    "create_model",
     "evaluate",
     "load_model",
     "load_result",

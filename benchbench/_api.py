@@ -54,6 +54,25 @@ def load_model(model: "str | os.PathLike[str] | nn.Module", **options: Any) -> "
         return load_classifier(model, fill(ModelOptions, options))
 
 
+def create_model(name: str, overlap: int = 0, conv_ffn: bool = False, **timm_arguments: Any) -> "nn.Module":
+    """Build a bare network as timm does, perhaps with another patch embedding or FFN.
+
+    Args:
+        name: A timm name, or one that benchbench registers, such as pvt_v1_tiny or cvt_13.
+        overlap: Pixels that the patch embedding of a DeiT, ViT or Swin sees on each side of its patch.
+        conv_ffn: Whether each FFN of a DeiT, ViT, Swin or CvT gets a depthwise 3 x 3 convolution.
+        **timm_arguments: Those of `timm.create_model`; `conv_ffn_experts` for the conditional convolution;
+            `without_overlap` for PVTv2 and CvT; `without_conv_ffn` for PVTv2. Given stock weights by
+            `pretrained` or `checkpoint_path`, added layers start so that the logits are unchanged.
+
+    Raises:
+        BenchbenchError: On an unknown name, bad arguments, or an option that the model does not take.
+    """
+    from benchbench import _architectures
+
+    return _architectures.create_model(name, overlap, conv_ffn, **timm_arguments)
+
+
 def load_result(path: str | os.PathLike[str]) -> Result:
     """Read a run folder, or its result.json. This needs neither torch nor the model."""
     with explaining_os_errors():

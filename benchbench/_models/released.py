@@ -26,6 +26,10 @@ HUB_NAME = re.compile(r"hf[-_]hub:(?P<repository>[^@]*)(@(?P<revision>.+))?")
 def from_timm(text: str, options: ModelOptions) -> Built:
     architecture = Architecture.parse(text)
     arch, config = architecture.name, architecture.preprocessing()
+    if architecture.arguments:
+        raise BenchbenchError(
+            f"Released weights take no arguments. For weights of your own: FILE --arch '{architecture}'."
+        )
     if not architecture.has_released_weights:
         raise BenchbenchError(f"timm has no trained weights for {text}. Give your own: FILE --arch {arch}.")
     name = f"{arch}.{config['tag']}" if config.get("tag") else arch
@@ -40,7 +44,8 @@ def from_timm(text: str, options: ModelOptions) -> Built:
     try:
         network = timm.create_model(name, pretrained=True, **arguments)
     except Exception as error:  # The Hub client and the loaders share no base class.
-        raise _unreachable(name, "huggingface.co", error) from error
+        source = config.get("url") if not config.get("hf_hub_id") else None
+        raise _unreachable(name, source or "huggingface.co", error) from error
     if not network.num_classes:
         raise BenchbenchError(f"{name} is a backbone without a classifier head. Choose a fine-tuned tag.")
     class_names = names_in_order(config.get("label_names"))

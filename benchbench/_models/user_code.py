@@ -13,10 +13,12 @@ from types import ModuleType
 
 from torch import nn
 
+from benchbench._architectures.design import options_of
 from benchbench._errors import BenchbenchError, describe
 from benchbench._models.built import Built
 from benchbench._models.checkpoint.keys import normalisations
 from benchbench._models.classifier import Classifier
+from benchbench._models.identify.architecture import Architecture
 from benchbench._models.preprocessing import BYTES, UNCHANGED, Hints, from_timm_config
 from benchbench._options import user_path
 from benchbench._text import suggestion
@@ -40,6 +42,8 @@ def from_module(network: nn.Module) -> Built:
     config = getattr(network, "pretrained_cfg", None)
     config = config if isinstance(config, Mapping) else {}
     arch = config.get("architecture") or type(network).__name__
+    if (options := options_of(network)) and not arch.startswith("robust_"):
+        arch = str(Architecture("timm", arch, arguments=options))
     # timm attaches its default config to any weights, so it shows only what is usual.
     values = from_timm_config(config)
     tree = _ADDRESS.sub("", repr(network))

@@ -13,6 +13,7 @@ import torch
 import torchvision
 from torch import nn
 
+from benchbench._architectures import factory
 from benchbench._errors import BenchbenchError
 from benchbench._models.checkpoint.keys import without_wrappers
 from benchbench._models.checkpoint.metadata import square_side
@@ -143,7 +144,7 @@ class Architecture:
             if self.library == "timm":
                 name = f"{self.name}.{self.tag}" if self.tag else self.name
                 arguments |= {"img_size": size} if size else {}
-                network = timm.create_model(name, **arguments)
+                network = factory.build(name, **arguments)
             else:
                 network = torchvision.models.get_model(
                     self.name, **self._torchvision_arguments(size) | arguments

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from benchbench._architectures.saved_design import OVERLAP_KEY
 from benchbench._models.identify.architecture import Shapes
 from benchbench._models.identify.signature import SPARE_KEY
 from benchbench._text import counted, some_of
@@ -34,7 +35,8 @@ def differences(saved: Shapes, expected: Shapes, *, reshapes: bool = False) -> D
         for shapes in (saved, expected)
     )
     return Differences(
-        missing=[key for key in expected if key not in saved],
+        # Only our own code marks an overlap. A stock network still refuses a file that has the mark.
+        missing=[key for key in expected if key not in saved and key != OVERLAP_KEY],
         unexpected=[key for key in saved if key not in expected],
         misshapen={
             key: (saved[key], shape)

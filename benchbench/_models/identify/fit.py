@@ -91,7 +91,7 @@ def _other_sizes(found: Fit, stated: int | None) -> Iterator[tuple[Architecture,
     architecture, misshapen = found.architecture, found.differences.misshapen
     if not (misshapen and architecture.is_built_for_one_size):
         return
-    if re.match(r"swin_.*_window", architecture.name) and _SWIN_TABLE in misshapen:
+    if re.match(r"(robust_)?swin_.*_window", architecture.name) and _SWIN_TABLE in misshapen:
         window = (math.isqrt(misshapen[_SWIN_TABLE][0][0]) + 1) // 2
         yield architecture.with_arguments({"window_size": window}), stated or window * _SWIN_STRIDE
     if any(pattern_of(key) not in found.signature.sized for key in misshapen):

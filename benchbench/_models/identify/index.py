@@ -1,10 +1,11 @@
 """The signatures of timm's and torchvision's architectures. Building them all would take minutes.
 
 The index only proposes: a match counts once the installed library's own network confirms it.
-`python -m benchbench._models.identify.index` writes it anew.
+`python -m benchbench._models.identify.index` writes it anew. `--add` measures only the names it lacks.
 """
 
 import json
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -24,7 +25,13 @@ _CLASSES, _OTHER_CLASSES = 1000, 1009
 
 
 def installed_names() -> list[str]:
-    return [*timm.list_models(), *(TORCHVISION + name for name in torchvision_names())]
+    searched = [name for name in timm.list_models() if not _needs_naming(name)]
+    return [*searched, *(TORCHVISION + name for name in torchvision_names())]
+
+
+def _needs_naming(name: str) -> bool:
+    """RBFormer's variants differ by skips, which leave no trace in weights, so a search could only guess."""
+    return name.startswith("rbformer")
 
 
 def signature_of(architecture: Architecture) -> Signature:
@@ -88,8 +95,9 @@ def unindexed() -> list[str]:
     return [name for name in installed_names() if name not in _stored() and name not in _index()["headless"]]
 
 
-def _write() -> None:
-    signatures = dict(measured(installed_names()))
+def _write(*, only_new: bool) -> None:
+    known = indexed() | dict(measured(unindexed())) if only_new else dict(measured(installed_names()))
+    signatures = {name: known[name] for name in installed_names() if name in known}
     twins: dict[Signature, list[str]] = defaultdict(list)
     for name, signature in signatures.items():
         twins[signature].append(name)
@@ -104,4 +112,4 @@ def _write() -> None:
 
 
 if __name__ == "__main__":
-    _write()
+    _write(only_new="--add" in sys.argv)

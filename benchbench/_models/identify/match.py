@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
+from benchbench._architectures.saved_design import without_additions
 from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._models.checkpoint.metadata import Recorded
 from benchbench._models.checkpoint.readings import Reading
@@ -49,6 +50,8 @@ def match_any(readings: list[Reading], recorded: Recorded, size: int | None) -> 
     hashed = [(reading, Hashed(shapes_of(reading.state))) for reading in readings]
     tried = _by_signature(hashed, indexed(), recorded, size)
     if not any(found.is_exact or found.lacks_head for found in tried):
+        tried += _with_added_layers(readings, recorded, size)
+    if not any(found.is_exact or found.lacks_head for found in tried):
         tried += _by_signature(hashed, dict(measured(unindexed())), recorded, size)
     if fits := [found for found in tried if found.is_exact]:
         fits = _narrowed(_without_namesakes(sorted(fits, key=_how_usual)), recorded)
@@ -65,8 +68,21 @@ def recorded_architectures(recorded: Recorded) -> Iterator[Architecture]:
                 yield architecture.without_unknown_tag().with_arguments(recorded.arguments)
 
 
+def _with_added_layers(readings: list[Reading], recorded: Recorded, size: int | None) -> list[Fit]:
+    """Stock architectures with an overlapping patch embedding or convolutional FFNs."""
+    options = without_additions(shapes_of(readings[0].state))[1]
+    if not options:
+        return []
+    hashed = [(reading, Hashed(without_additions(shapes_of(reading.state))[0])) for reading in readings]
+    return _by_signature(hashed, indexed(), recorded, size, options)
+
+
 def _by_signature(
-    hashed: list[tuple[Reading, Hashed]], known: Mapping[str, Signature], recorded: Recorded, size: int | None
+    hashed: list[tuple[Reading, Hashed]],
+    known: Mapping[str, Signature],
+    recorded: Recorded,
+    size: int | None,
+    options: Mapping[str, Any] | None = None,
 ) -> list[Fit]:
     tried: list[Fit] = []
     for reading, keys in hashed:
@@ -74,7 +90,7 @@ def _by_signature(
             break
         matching = {signature for signature in set(known.values()) if keys.matches(signature)}
         for name in (name for name, signature in known.items() if signature in matching):
-            architecture = Architecture.named(name)
+            architecture = Architecture.named(name).with_arguments(options or {})
             if any(_rules_out(found, architecture) for found in tried):
                 continue
             if recorded.family and name.startswith(recorded.family):
@@ -116,7 +132,7 @@ def _without_namesakes(fits: list[Fit]) -> list[Fit]:
     return [found for found in fits if found.size is None or any(found is kept for kept in first.values())]
 
 
-def _how_usual(found: Fit) -> tuple[int, bool, bool, bool, bool, int, str]:
+def _how_usual(found: Fit) -> tuple[int, bool, bool, bool, bool, bool, int, str]:
     architecture = found.architecture
     return (
         _changes(found),
@@ -125,6 +141,8 @@ def _how_usual(found: Fit) -> tuple[int, bool, bool, bool, bool, int, str]:
         architecture.library != "timm",
         not architecture.has_released_weights,
         architecture.default_size != STANDARD_SIZE,
+        # These layers were published on DeiT, whose twin ViT is normalised otherwise.
+        bool(architecture.arguments.keys() & {"overlap", "conv_ffn"}) and "deit" not in architecture.name,
         len(architecture.name),
         architecture.name,
     )

@@ -3,8 +3,11 @@
 import re
 from pathlib import Path
 
+from benchbench._architectures.saved_design import without_additions
 from benchbench._errors import BenchbenchError
 from benchbench._models.checkpoint.keys import State
+from benchbench._models.identify.architecture import Architecture, shapes_of
+from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.match import Match
 from benchbench._text import some_of
 
@@ -24,8 +27,6 @@ _SIGNS = {
     r"(.*\.)?(class_embedding|attnpool\.positional_embedding)": (
         f"holds a CLIP image tower without its text tower or a head. {_ADD_A_HEAD}"
     ),
-    r"stage0\.blocks\.0\.attn\.conv_proj_q\..*": f"holds a CvT, which timm and torchvision lack. {_OWN_CODE}",
-    r"pos_embed1": f"holds a PVT of the first version, which timm and torchvision lack. {_OWN_CODE}",
 }
 
 
@@ -43,9 +44,10 @@ def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
             f"{some_of(found.missing, 3)}{in_place}. "
             + (f"If that is a head of your own: {_OWN_CODE}" if found.unexpected else _ADD_A_HEAD)
         )
+    variant = _variant_hint(nearest) if nearest else ""
     if nearest and match.by == "user":
         return BenchbenchError(
-            f"{file} does not fit {nearest.architecture}: {nearest.differences}. "
+            f"{file} does not fit {nearest.architecture}: {nearest.differences}.{variant} "
             "Check --arch, or leave it out to have the architecture found."
         )
     last = [tensor for tensor in state.values() if tensor.dim() >= 2][-1:]
@@ -59,7 +61,18 @@ def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
     }
     listed = "".join(f" {name}: {found}." for name, found in reversed(closest.items()))
     return BenchbenchError(
-        f"{file} fits no architecture of timm or torchvision.{listed and f' The nearest are these.{listed}'} "
+        f"{file} fits no architecture of timm or torchvision.{listed and f' The nearest are these.{listed}'}"
+        f"{variant} "
         f"{_OWN_CODE} A timm name also takes arguments, as in --arch 'vit_tiny_patch16_224(patch_size=4)'. "
         "If the keys hold several networks, --entry PREFIX chooses one."
     )
+
+
+def _variant_hint(nearest: Fit) -> str:
+    if nearest.architecture.name.startswith(("pvt_v2", "cvt_")) and not nearest.differences.unexpected:
+        return " An ablation needs its option, as in --arch 'NAME(without_overlap=True)'."
+    stock, options = without_additions(shapes_of(nearest.reading.state))
+    strangers = nearest.differences.unexpected
+    if not strangers or any(key in stock for key in strangers):
+        return ""
+    return f" Its added layers suggest --arch '{Architecture.named('NAME').with_arguments(options)}'."
