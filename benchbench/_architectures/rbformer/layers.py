@@ -19,7 +19,9 @@ class ChannelsFirst(nn.Sequential):
     """Runs convolutional layers on a map."""
 
     def forward(self, tokens: Tensor) -> Tensor:
-        planes: Tensor = super().forward(tokens.permute(0, 3, 1, 2))
+        planes = tokens.permute(0, 3, 1, 2)
+        for layer in self:
+            planes = layer(planes)
         return planes.permute(0, 2, 3, 1)
 
 
