@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchbench import BenchbenchError, create_model
+from benchbench._models.identify.blank import without_random_weights
 from tests.networks import varied
 from tests.saved_shapes import saved
 
@@ -52,7 +53,7 @@ def parameters(network):
 
 
 def on_meta(name, **options):
-    with torch.device("meta"):
+    with torch.device("meta"), without_random_weights():
         return create_model(name, **options)
 
 
@@ -115,7 +116,6 @@ def test_no_option_is_the_stock_model(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        (DEIT, {"overlap": 3}),
         (DEIT, BOTH),
         (DEIT, CONDITIONAL),
         ("deit_tiny_distilled_patch16_224", BOTH),

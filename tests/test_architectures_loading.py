@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 import timm
-import torch
 
 from benchbench import BenchbenchError, create_model, load_model
 from benchbench._models.checkpoint.metadata import Recorded
@@ -15,6 +14,7 @@ from benchbench._models.identify.match import match_any
 from benchbench._models.preprocessing import IMAGENET
 from tests.networks import varied
 from tests.saved_shapes import prefixed, saved
+from tests.test_architectures import on_meta
 from tests.test_identifying import assert_same_function
 
 TINY = "deit_tiny_patch16_224"
@@ -22,8 +22,7 @@ SHAPE = "depth=1, embed_dim=12, img_size=32"
 
 
 def candidates(name, **arguments):
-    with torch.device("meta"):
-        state = create_model(name, **arguments).state_dict()
+    state = on_meta(name, **arguments).state_dict()
     fits = match_any(readings_of(state, Path("model.pt")), Recorded(), None).fits
     return [(str(found.architecture), found.size) for found in fits]
 
@@ -87,7 +86,7 @@ def test_inspect_takes_an_ablation_by_name(cli):
     saved(create_model("cvt_13", embed_dims=[2, 3, 6], depths=[1, 1, 1], without_overlap=True).state_dict())
     assert "An ablation needs its option" in cli("inspect", "model.pt", "--arch", "cvt_13")[2]
     arch = "cvt_13.in1k(depths=[1, 1, 1], embed_dims=[2, 3, 6], without_overlap=True)"
-    found = json.loads(cli("inspect", "model.pt", "--arch", arch, "--json")[1])
+    found = json.loads(cli("inspect", "model.pt", "--arch", arch, "--input-size", 32, "--json")[1])
     assert (found["arch"], found["interpolation"]) == (arch.replace(".in1k", ""), "bicubic")
     assert found["assumptions"] == []
 

@@ -49,7 +49,7 @@ class ConvAttention(nn.Module):
 
         def by_head(conv: nn.Module, linear: nn.Module) -> Tensor:
             projected: Tensor = linear(torch.cat([prefix, as_tokens(conv(maps))], dim=1))
-            return projected.unflatten(2, (self.heads, -1)).transpose(1, 2)
+            return torch.unflatten(projected, 2, (self.heads, -1)).transpose(1, 2)
 
         mixed = nn.functional.scaled_dot_product_attention(
             by_head(self.conv_proj_q, self.proj_q),

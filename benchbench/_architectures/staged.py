@@ -2,6 +2,7 @@
 
 from typing import cast
 
+import torch
 from timm.layers.drop import DropPath
 from timm.layers.mlp import Mlp
 from torch import Tensor, nn
@@ -74,4 +75,4 @@ def as_tokens(maps: Tensor) -> Tensor:
 
 
 def as_maps(tokens: Tensor, grid: tuple[int, ...]) -> Tensor:
-    return tokens.transpose(1, 2).unflatten(2, grid)
+    return torch.unflatten(tokens.transpose(1, 2), 2, grid)
