@@ -143,8 +143,8 @@ def logging_reader():
 
     def note(_, inputs, logits):
         nonlocal batches
-        if inputs[0][:, 2].max() > 0:
-            return  # A probe.
+        if inputs[0][:, 2].max() > 0 or not inputs[0].any():
+            return  # A probe, or the pass that counts its cost.
         batches += 1
         if os.environ.get("RANK", "") == os.environ.get("DYING_RANK"):
             time.sleep(1.1 * (batches == 2))  # Long enough that this batch is followed by a save.

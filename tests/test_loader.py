@@ -187,12 +187,12 @@ def test_the_advice_fits_the_cause(monkeypatch, waited, loading, workers, is_com
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 def test_the_devices_decoder_is_recorded_and_never_mixed_with_pillow(monkeypatch):
     with pytest.raises(BenchbenchError, match="nvJPEG needs a CUDA device"):
-        seen(KINDS, decoder="nvjpeg", device="cpu")
+        seen(KINDS[:1], decoder="nvjpeg", device="cpu")
     # torchvision takes the same call on a CPU.
     monkeypatch.setattr("benchbench._engine.evaluation.check_decoder", lambda *_: None)
     for files in (KINDS[:2], KINDS):
-        plain = seen(files, device="cpu")[1]
-        pixels, result = seen(files, decoder="nvjpeg", device="cpu")
+        plain = seen(files, device="cpu", out=str(len(files)))[1]
+        pixels, result = seen(files, decoder="nvjpeg", device="cpu", out=str(len(files)))
         assert np.abs(pixels.astype(int) - pillows(files)).mean() < 2
     assert (result.benchmarks["imagenet-c"].decoder, result.benchmarks["imagenet-c"].standard) == (
         "nvjpeg",
