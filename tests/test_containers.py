@@ -1,6 +1,7 @@
 """The same images in any container are the same set; a damaged container is an error."""
 
 import gzip
+import io
 import os
 import random
 import shutil
@@ -14,6 +15,7 @@ import benchbench
 from benchbench import BenchbenchError
 from benchbench._data import limits
 from benchbench._data.pixels import UnreadableImage
+from benchbench._data.tars import PlainTar
 from tests.containers import (
     as_folder,
     as_parquet,
@@ -167,8 +169,24 @@ def test_links_inside_a_tar_are_followed(files):
     assert listed("imagenet", "set.tar") == listed("imagenet", "set")
 
 
+@pytest.mark.parametrize("dialect", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_names_of_any_length_survive_each_dialect_of_tar(dialect):
+    files = {("é" * 30, "n" * length): b"x" * (length - 38) * 256 for length in range(38, 43)}
+    files |= {("f" * 60, "n" * length): b"y" * length for length in range(38, 43)}
+    with tarfile.open("set.tar", "w", format=dialect, encoding="utf-8") as archive:
+        for parts, content in files.items():
+            header = tarfile.TarInfo("/".join(parts))
+            header.size = len(content)
+            archive.addfile(header, io.BytesIO(content))
+    tar = PlainTar(Path("set.tar"))
+    assert list(zip(tar.folders, tar.names, strict=True)) == list(files)
+    assert [read()[0] for read in tar.fetch(range(len(files)))] == list(files.values())
+
+
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
-@pytest.mark.parametrize("damage", ["cut between members", "cut in a header", "zeroed header", "two joined"])
+@pytest.mark.parametrize(
+    "damage", ["cut between members", "cut in a header", "zeroed header", "changed name", "two joined"]
+)
 def test_damage_that_tarfile_takes_for_the_end_is_an_error(files, compress, damage):
     content = as_tar("set.tar", files).read_bytes()
     with tarfile.open("set.tar") as archive:
@@ -177,6 +195,7 @@ def test_damage_that_tarfile_takes_for_the_end_is_an_error(files, compress, dama
         "cut between members": content[:start],
         "cut in a header": content[: start + 100],
         "zeroed header": content[:start] + bytes(512) + content[start + 512 :],
+        "changed name": content[:start] + b"?" + content[start + 1 :],
         "two joined": content + content,
     }[damage]
     Path("set.tar").write_bytes(compress(content))

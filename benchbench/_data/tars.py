@@ -42,6 +42,18 @@ class _StrictHeader(tarfile.TarInfo):
     """tarfile takes a cut-off or damaged header for the archive's end, which would drop images unnoticed."""
 
     @classmethod
+    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
+        """Of an ordinary file's header, only the name and size. Listing is one core's work, for millions."""
+        size, stated = buf[124:136].rstrip(b" \0"), buf[148:156]
+        is_ordinary = len(buf) == tarfile.BLOCKSIZE and buf[156:157] == tarfile.REGTYPE and not buf[345]
+        # The checksum counts its own field as spaces.
+        if not (is_ordinary and size.isdigit() and stated == b"%06o\0 " % (sum(buf) - sum(stated) + 8 * 32)):
+            return super().frombuf(buf, encoding, errors)
+        header = cls(buf[:100].partition(b"\0")[0].decode(encoding, errors))
+        header.size = int(size, 8)
+        return header
+
+    @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> Self:
         try:
             return super().fromtarfile(archive)
