@@ -14,7 +14,6 @@ from tests.simulation import catch_rate, gate_fails, real_errors, simulate
 PLANS = [
     (100, "full"),
     (1000, "full"),
-    (5000, "full"),
     (5000, 75),
     (5000, 300),
     (1000, "quick"),
