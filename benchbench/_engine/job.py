@@ -14,13 +14,20 @@ from benchbench._data.decoding import is_untouched
 from benchbench._engine.derive import Sources
 from benchbench._engine.ranks import Ranks
 from benchbench._engine.recorder import Recorder
-from benchbench._engine.reuse import StoredRows, Uses, in_listing_order
+from benchbench._engine.reuse import StoredRows, Uses, listing_order
 from benchbench._engine.runner import Runner
 from benchbench._engine.scorer import Scorer
 from benchbench._errors import BenchbenchError, log
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
-from benchbench._results.rows import ROWS_FORMAT, FinishedArchive, RowsHeader, data_checksum, join_rows
+from benchbench._results.rows import (
+    ROWS_FORMAT,
+    FinishedArchive,
+    RowsHeader,
+    data_checksum,
+    join_rows,
+    release_freed_rows,
+)
 from benchbench._results.schema import SkippedImage
 from benchbench._results.store import RowStore
 
@@ -94,7 +101,7 @@ class Job:
     def _write(self, skipped: list[SkippedImage], archives: list[FinishedArchive]) -> None:
         benchmark, catalogue, setup = self.benchmark, self.catalogue, self._header.setup
         rows, set_aside = (
-            join_rows([self.stored.reused_rows(), self.store.take_added()]),
+            join_rows([self.stored.reused_rows(), self.store.read_added()]),
             self.stored.other_rows(),
         )
         del self.stored  # Its index of a full set is worth a few hundred megabytes.
@@ -103,7 +110,11 @@ class Job:
             raise BenchbenchError(
                 f"No {benchmark.name} image can be read in {catalogue.where}{example}. Get the set again."
             )
-        rows = in_listing_order(benchmark, rows)
+        if (order := listing_order(benchmark, rows)) is not None:
+            # A column at a time, so that the rows are never held twice.
+            for position, name in enumerate(rows.column_names):
+                release_freed_rows()
+                rows = rows.set_column(position, name, rows[name].unify_dictionaries().take(order))
         if catalogue.streams:
             _check_together(benchmark, catalogue, rows)
         elif not self.sources and len(rows) + len(skipped) != len(catalogue):

@@ -16,6 +16,9 @@ from benchbench._data.container import checksum
 from benchbench._data.pixels import UnreadableImage
 from benchbench._results.rows import FinishedArchive
 
+# Entries that are looked up at once. Each takes some 60 bytes meanwhile.
+_BLOCK = 250_000
+
 
 class Uses(NamedTuple):
     """The stored rows that one rank has reused."""
@@ -70,10 +73,16 @@ class StoredRows:
 
     def remaining_entries(self, catalogue: Catalogue, entries: NDArray[np.integer]) -> NDArray[np.bool_]:
         """Reuses what it can for these listed images, and marks the others."""
-        done = np.zeros(len(entries), dtype=bool)
         if not self._images:
-            return ~done
+            return np.ones(len(entries), dtype=bool)
         known = np.array([self._images.get(name, -1) for name in catalogue.ids], dtype=np.int32)
+        blocks = np.array_split(entries, len(entries) // _BLOCK + 1)
+        return np.concatenate([self._remaining(catalogue, block, known) for block in blocks])
+
+    def _remaining(
+        self, catalogue: Catalogue, entries: NDArray[np.integer], known: NDArray[np.int32]
+    ) -> NDArray[np.bool_]:
+        done = np.zeros(len(entries), dtype=bool)
         image = catalogue.image[entries]
         keys = self._key(catalogue.condition[entries].astype(np.int64), known[image])
         starts, ends = self._sorted_keys.searchsorted(keys), self._sorted_keys.searchsorted(keys + 1)
@@ -145,14 +154,17 @@ class StoredRows:
 
     def other_rows(self) -> pa.Table:
         """Rows of files that are gone or changed. They serve again if the files come back."""
-        rows = np.flatnonzero(~np.isin(self._kind, self._kind[self._uses > 0]))
-        return self._table.take(rows[np.unique(self._kind[rows], return_index=True)[1]])
+        is_used = np.zeros(len(self._kind), dtype=bool)
+        is_used[self._kind[self._uses > 0]] = True
+        rows = np.flatnonzero(~is_used[self._kind])
+        rows = rows[np.unique(self._kind[rows], return_index=True)[1]]
+        # Even to take nothing, Arrow would join each column's chunks.
+        return self._table.take(rows) if len(rows) else self._table.schema.empty_table()
 
 
-def in_listing_order(benchmark: Benchmark, rows: pa.Table) -> pa.Table:
-    """By condition, then image id, however the run was broken up."""
-    rows = rows.unify_dictionaries()
+def listing_order(benchmark: Benchmark, rows: pa.Table) -> NDArray[np.intp] | None:
+    """By condition, then image id, however the run was broken up. None if the rows are in it."""
     image, names = text_codes(rows["image"])
     alphabetical = pd.factorize(pd.Index(names), sort=True)[0]
     key = condition_codes(benchmark, rows).astype(np.int64) * len(names) + alphabetical[image]
-    return rows if (np.diff(key) > 0).all() else rows.take(np.argsort(key, kind="stable"))
+    return None if (key[1:] > key[:-1]).all() else np.argsort(key, kind="stable")

@@ -86,6 +86,11 @@ def join_rows(tables: list[pa.Table]) -> pa.Table:
     return pa.concat_tables(tables or [ROW_SCHEMA.empty_table()])
 
 
+def release_freed_rows() -> None:
+    """Arrow keeps freed memory for itself, and for a full set that is hundreds of megabytes."""
+    pa.default_memory_pool().release_unused()
+
+
 def data_checksum(rows: pa.Table) -> str:
     digest = xxhash.xxh3_128()
     for column in ("checksum", "label"):
@@ -114,11 +119,13 @@ def is_row_file(path: Path) -> bool:
 def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
     schema = pa.schema([ROW_SCHEMA.field(name) for name in columns or ROW_SCHEMA.names])
     try:
+        release_freed_rows()
         with path.open("rb") as stream:
             file = pq.ParquetFile(stream, read_dictionary=_TEXT_COLUMNS, page_checksum_verification=True)
             header = json.loads((file.metadata.metadata or {})[_HEADER_KEY])
             check_format(path, header["format"], ROWS_FORMAT)
             table = file.read(schema.names, use_threads=False)
+        release_freed_rows()
         for name in set(_CONDITION_COLUMNS).intersection(schema.names) - set(table.column_names):
             table = table.append_column(name, pa.nulls(len(table), ROW_SCHEMA.field(name).type))
         return RowFile(RowsHeader.model_validate(header), table.select(schema.names).cast(schema))

@@ -31,7 +31,6 @@ class RowStore:
         self._cache = folder / CACHE_FOLDER / benchmark
         self._absorbed: list[Path] = []
         self._displaced: RowFile | None = None
-        self._added: list[pa.Table] = []
         self.added_files: list[str] = []
         self.rows_before = 0
         """Behind the result that this run replaces."""
@@ -64,17 +63,16 @@ class RowStore:
         header = self._header.model_copy(update={"archives": [finished] if finished else None})
         self._absorbed.append(self._write_to_cache(header, table))
         self.added_files.append(self._absorbed[-1].name)
-        self._added.append(table)
 
     def adopt(self, names: Iterable[str]) -> None:
         """Takes over what another rank has added."""
-        for path in (self._cache / name for name in names):
-            self._added.append(read_rows(path).table)
-            self._absorbed.append(path)
+        for name in names:
+            self.added_files.append(name)
+            self._absorbed.append(self._cache / name)
 
-    def take_added(self) -> pa.Table:
-        added, self._added = self._added, []
-        return join_rows(added)
+    def read_added(self) -> pa.Table:
+        """From the files: rows that were kept in memory all through a run took twice their size."""
+        return join_rows([read_rows(self._cache / name).table for name in self.added_files])
 
     def commit(self, header: RowsHeader, rows: pa.Table, set_aside: pa.Table) -> None:
         if self._displaced:
