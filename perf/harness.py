@@ -1,9 +1,8 @@
 """What benchbench itself costs, with a model that does nothing.
 
-python -m perf.harness [--data TEST_DATA] [--images 1000] [--full-size]
+python -m perf.harness [--data TEST_DATA] [--images 1000]
 
 Times are of the whole `evaluate` call, from listing to report, in a fresh process that has its imports.
---full-size runs all of ImageNet-C's 3,750,000 rows twice, the second time from stored rows, for the memory.
 """
 
 import argparse
@@ -57,7 +56,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path)
     parser.add_argument("--images", type=int, default=1000, help="in each of the 75 conditions")
-    parser.add_argument("--full-size", action="store_true")
     arguments = parser.parse_args()
     cores = len(os.sched_getaffinity(0))
     print(f"torch {torch.__version__}")
@@ -65,11 +63,6 @@ def main() -> None:
         scratch = Path(name)
         files = made_data.source_files(scratch, "imagenet-c", arguments.data)
         print(f"{sum(file.stat().st_size for file in files) / len(files) / 1000:.1f} kB a file")
-        if arguments.full_size:
-            data = made_data.corruption_folders(scratch / "c", files, 50_000)
-            for label in ("fresh", "from stored rows"):
-                measure(label, data, scratch / "run", 75 * 50_000, cores)
-            return
         seconds = {}
         for images in (arguments.images // 10, arguments.images):
             # Fifty images to a class, as in the real set.

@@ -1,0 +1,77 @@
+"""Peak memory of a run on ImageNet val and ImageNet-C at their full size, and of the same from stored rows.
+
+python -m perf.memory [--images 50000]
+
+Only the pixels are left out: each file is read but not decoded, and the model gets 8 x 8 noise. Listing,
+planning, reading out, recording, scoring and the report are the real code, on every row.
+"""
+
+import argparse
+import multiprocessing
+import resource
+import tempfile
+import time
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+
+from benchbench._data import decoding
+from benchbench._engine.loader import Loader
+from perf import made_data
+from perf.harness import SETTINGS
+
+_SIDE = 8
+
+
+class Guesser(nn.Module):
+    """Its answers vary, so that the rows do not compress to nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.logits = 4 * torch.randn(1009, 1000, generator=torch.Generator().manual_seed(0))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.logits[(pixels[:, :, 0].sum((1, 2)) * 1000).long() % len(self.logits)]
+
+
+def _noise(_: Loader, images: int, side: int) -> Tensor:
+    return torch.randint(256, (images, side, side, 3), dtype=torch.uint8)
+
+
+def _peak() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+
+
+def run(data: dict[str, Path], out: Path) -> str:
+    import benchbench._engine.evaluation
+
+    benchbench._errors.log.setLevel("ERROR")
+    options = SETTINGS | {"input_size": _SIDE, "device": "cpu", "workers": 0, "quiet": True}
+    imports, started = _peak(), time.process_time()
+    with patch.object(decoding, "_frame", lambda *_: []), patch.object(Loader, "_empty", _noise):
+        result = benchbench.evaluate(Guesser(), data, out=out, **options)
+    rows = sum(item.images for item in result.benchmarks["imagenet-c"].conditions)
+    return (
+        f"{rows:,} rows, {time.process_time() - started:.0f} s of CPU, peak {_peak():.2f} GB, of which "
+        f"imports {imports:.2f} GB"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--images", type=int, default=50_000, help="in each of the 75 conditions")
+    images = parser.parse_args().images
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        files = made_data.source_files(scratch, "imagenet-c", None)
+        corrupted = made_data.corruption_folders(scratch / "c", files, images)
+        data = {"imagenet": corrupted / made_data.CONDITIONS[0], "imagenet-c": corrupted}
+        for label in ("fresh", "from stored rows"):
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                print(f"{label}: {pool.apply(run, (data, scratch / 'run'))}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
