@@ -10,6 +10,7 @@ from cyclopts import Parameter
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
 from pydantic.dataclasses import dataclass
 
+from benchbench._eps import read_eps
 from benchbench._errors import BenchbenchError
 from benchbench._text import suggestion
 
@@ -19,6 +20,8 @@ Decoder = Literal["pillow", "nvjpeg"]
 LoaderKind = Literal["auto", "threads", "processes"]
 Weights = Literal["raw", "ema"]
 Preprocess = Literal["standard", "native"]
+Norm = Literal["linf", "l2"]
+AttackName = Literal["apgd-ce", "apgd-t", "fab-t", "square"]
 Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
 
 
@@ -149,7 +152,7 @@ class DataOptions:
     """Folder that holds data sets under their usual names. Default: $BENCHBENCH_DATA."""
 
     benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(split_commas), _as_typed("A,B")] = None
-    """Benchmarks to run: data sets, and corruptions, fourier or low-pass. Default: every set found."""
+    """Benchmarks to run: data sets, and those computed from one, such as pgd. Default: every set found."""
 
     quick: bool = False
     """Show each source image once, under one condition: 1/75 of ImageNet-C's passes."""
@@ -213,7 +216,7 @@ class RunOptions:
     """nvjpeg decodes pre-cropped JPEGs on the GPU. Its pixels differ, so the result is non-standard."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Of the sample, of generated corruptions and of the Fourier noise's signs."""
+    """Of the sample, of generated corruptions, of the Fourier noise's signs and of attacks."""
 
     quiet: bool = False
     """Show no progress. Warnings still appear."""
@@ -228,6 +231,23 @@ def _count_or_all(value: Any) -> Any:
     if str(value).lower() != "all" and not (str(value).isdecimal() and int(value) > 0):
         raise ValueError("give the number of cells on a side, or all")
     return int(value) if str(value).isdecimal() else "all"
+
+
+def _fraction(value: Any) -> Any:
+    if isinstance(value, list) and len(value) == 1:
+        [value] = value
+    return read_eps(value) if isinstance(value, str) else value
+
+
+def _one_or_more(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, int | float) else split_commas(value)
+
+
+_Bound = Annotated[FiniteFloat, Field(ge=0), BeforeValidator(_fraction)]
+_Length = Annotated[FiniteFloat, Field(gt=0), BeforeValidator(_fraction)]
+_Bounds = Annotated[tuple[_Bound, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
+_Lengths = Annotated[tuple[_Length, ...], BeforeValidator(_one_or_more), Field(min_length=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -257,6 +277,51 @@ class AnalysisOptions:
 
     low_pass_images: _Count | None = None
     """Most images for the low-pass curve. Default: 5,000."""
+
+    pgd_eps: Annotated[_Bounds | None, _as_typed("A,B")] = None
+    """Bounds on the change of 0..1 pixels. Default: 4/255, or 8/255 up to 64 px; for l2, 3 or 0.5."""
+
+    pgd_norm: Norm | None = None
+    """Norm that eps bounds. Default: linf."""
+
+    pgd_steps: _Count | None = None
+    """Gradient steps. Default: 10."""
+
+    pgd_step_size: Annotated[_Length | None, _as_typed("X")] = None
+    """Length of each step. Default: 2.5 x eps / steps."""
+
+    pgd_images: _Count | None = None
+    """Most images for PGD. Default: all."""
+
+    autoattack_eps: Annotated[_Lengths | None, _as_typed("A,B")] = None
+    """As --pgd-eps, with the same default."""
+
+    autoattack_norm: Norm | None = None
+    """Norm that eps bounds. Default: linf."""
+
+    autoattack_attacks: Annotated[
+        Annotated[tuple[AttackName, ...], BeforeValidator(split_commas), Field(min_length=1)] | None,
+        _as_typed("A,B"),
+    ] = None
+    """Some of apgd-ce, apgd-t, fab-t and square, for a custom version. Default: all four."""
+
+    autoattack_queries: _Count | None = None
+    """Square's budget, for a custom version. Default: 5,000."""
+
+    autoattack_images: _Count | None = None
+    """Most images for AutoAttack. Default: all."""
+
+    lipschitz_eps: Annotated[_Length | None, _as_typed("X")] = None
+    """L-infinity radius to search. Default: 0.005, or 0.031 up to 64 px."""
+
+    lipschitz_steps: _Count | None = None
+    """Gradient steps. Default: 10."""
+
+    lipschitz_step_size: Annotated[_Length | None, _as_typed("X")] = None
+    """Length of each step. Default: 0.003."""
+
+    lipschitz_images: _Count | None = None
+    """Most images for the Lipschitz constant. Default: all."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Whether two results of one benchmark may stand side by side. It needs nothing but result.json."""
 
+from benchbench._benchmarks.attacks import describe_attack
 from benchbench._results.schema import BenchmarkResult, Result
 from benchbench._text import counted, some_of
 
@@ -23,6 +24,7 @@ def protocol_of(result: Result, name: str) -> dict[str, object]:
         "eps": settings and settings.eps,
         "frequencies": settings and settings.frequencies and tuple(settings.frequencies),
         "radii": settings and settings.radii and tuple(settings.radii),
+        "attack": settings and settings.attack and describe_attack(settings.attack),
         "reference errors": settings and settings.reference and tuple(settings.reference.errors.values()),
     }
 

@@ -1,20 +1,39 @@
-"""Benchmarks that are computed from a clean set: generated corruptions, the Fourier heatmap and low-pass."""
+"""Benchmarks that are computed from a clean set: corruptions, the Fourier heatmap, low-pass and attacks."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from benchbench._benchmarks import spectrum
+from benchbench._benchmarks.attacks import attack_for
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
-from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS, Benchmark, Condition
+from benchbench._benchmarks.table import (
+    ATTACK_NAMES,
+    AUTOATTACK,
+    BENCHMARKS,
+    CORRUPTIONS,
+    FOURIER,
+    LIPSCHITZ,
+    LOW_PASS,
+    PGD,
+    Benchmark,
+    Condition,
+)
 from benchbench._errors import BenchbenchError
 from benchbench._manifests import Manifest, Normaliser, read_manifest
 from benchbench._options import AnalysisOptions, Options, Preprocess
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import BenchmarkSetup, Perturbation
 
-PROTOCOLS = {CORRUPTIONS: 1, FOURIER: 1, LOW_PASS: 1}
+PROTOCOLS = {CORRUPTIONS: 1, FOURIER: 1, LOW_PASS: 1, PGD: 1, AUTOATTACK: 1, LIPSCHITZ: 1}
 
-_TITLES = {CORRUPTIONS: "Generated corruptions", FOURIER: "Fourier heatmap", LOW_PASS: "Low-pass curve"}
+_TITLES = {
+    CORRUPTIONS: "Generated corruptions",
+    FOURIER: "Fourier heatmap",
+    LOW_PASS: "Low-pass curve",
+    PGD: "Accuracy under PGD",
+    AUTOATTACK: "Accuracy under AutoAttack",
+    LIPSCHITZ: "Local Lipschitz constant",
+}
 _DEFAULT_GRID = 15
 _EVERY_CELL_UP_TO = 32
 _DEFAULT_IMAGES = {FOURIER: 1000, LOW_PASS: 5000}
@@ -48,13 +67,24 @@ class Derived(Benchmark):
         return replace(self, settings=self.settings.model_copy(update=values))
 
     def most_images(self, chosen: AnalysisOptions) -> int | None:
-        given = {FOURIER: chosen.fourier_images, LOW_PASS: chosen.low_pass_images}.get(self.name)
+        given = {
+            FOURIER: chosen.fourier_images,
+            LOW_PASS: chosen.low_pass_images,
+            PGD: chosen.pgd_images,
+            AUTOATTACK: chosen.autoattack_images,
+            LIPSCHITZ: chosen.lipschitz_images,
+        }.get(self.name)
         return given or _DEFAULT_IMAGES.get(self.name)
 
     def for_model(self, size: int, options: Options) -> "Derived":
         chosen, seed = options.analysis, options.run.seed
         if self.name == CORRUPTIONS:
             return self.with_settings(size=size, seed=seed)
+        if self.name in ATTACK_NAMES:
+            attack = attack_for(self.name, size, len(self.classes), chosen)
+            return self.with_settings(
+                size=size, seed=seed, attack=attack, most_images=self.most_images(chosen)
+            )
         if self.name == LOW_PASS:
             radii = sorted(set(chosen.low_pass_radii or spectrum.default_radii(size)))
             return self.with_settings(size=size, radii=radii, most_images=self.most_images(chosen))
@@ -69,7 +99,8 @@ class Derived(Benchmark):
     @cached_property
     def manifest(self) -> Manifest:
         source = read_manifest(self.clean)
-        facts: dict[str, object] = {"title": f"{_TITLES[self.name]} of {source.title}", "archives": ()}
+        title = f"{_TITLES[self.name]} {'on' if self.name in ATTACK_NAMES else 'of'} {source.title}"
+        facts: dict[str, object] = {"title": title, "archives": ()}
         if self.name == CORRUPTIONS:
             facts |= self._corruption_facts()
         return source.model_copy(update=facts)
@@ -96,6 +127,8 @@ class Derived(Benchmark):
             return [Condition(u=u, v=v) for u, v in cells]
         if self.name == LOW_PASS:
             return [Condition(radius=radius) for radius in settings.radii or ()]
+        if settings.attack:
+            return [Condition(eps=eps) for eps in settings.attack.eps]
         return super().conditions
 
     def stored_size(self, condition: Condition) -> int | None:

@@ -1,5 +1,7 @@
 """A benchmark's figures in the form that a paired difference takes."""
 
+import numpy as np
+
 from benchbench._benchmarks.corruption_sets import (
     conditions_of,
     corruptions_named,
@@ -10,6 +12,7 @@ from benchbench._benchmarks.corruption_sets import (
 from benchbench._benchmarks.meanings import ON_CLEAN_ROWS
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scores import Scores
+from benchbench._eps import read_eps
 from benchbench._metrics.corruption import corruption_weights, relative_weights
 from benchbench._metrics.paired import Linearised
 
@@ -18,7 +21,11 @@ def linearised(outcomes: Outcomes, key: str, clean: Outcomes | None) -> Linearis
     """None for a figure that these rows do not give, or that is no mean over images."""
     benchmark, errors, chosen = outcomes.benchmark, outcomes.errors, outcomes.required
     part, _, kind = key.rpartition(".")
-    if part:
+    if key == "lipschitz":
+        return Linearised.of_values(outcomes.lipschitz) if len(outcomes.source) > 1 else None
+    if part and kind == "top1":
+        chosen = np.array([condition.eps == read_eps(part) for condition in benchmark.conditions])
+    elif part:
         chosen = conditions_of(benchmark, corruptions_named(benchmark, part))
     elif kind == "mce_without_noise":
         chosen = chosen & outside_noise(benchmark)

@@ -2,7 +2,10 @@
 
 from typing import Literal, NamedTuple
 
-from benchbench._results.schema import BenchmarkResult, Metric
+from benchbench._benchmarks.scores import in_percent
+from benchbench._eps import eps_text
+from benchbench._metrics.intervals import wilson
+from benchbench._results.schema import BenchmarkResult, ConditionResult, Metric
 
 
 class Meaning(NamedTuple):
@@ -14,6 +17,8 @@ class Meaning(NamedTuple):
 METRICS = {
     "mce": Meaning("mCE", "lower"),
     "top1": Meaning("top-1", "higher"),
+    "lipschitz": Meaning("Lipschitz constant", "lower"),
+    "clean_top1": Meaning("clean top-1", "higher"),
     "top5": Meaning("top-5", "higher"),
     "relative_mce": Meaning("relative mCE", "lower"),
     "mce_without_noise": Meaning("mCE without noise", "lower"),
@@ -28,7 +33,21 @@ METRICS = {
 }
 ON_CLEAN_ROWS = ("retention", "relative_mce")
 _PARTS = {"ce": "CE", "error": "error"}
-_HEADLINES = ("mce", "top1")
+_HEADLINES = ("mce", "top1", "lipschitz")
+
+
+def is_percent(key: str) -> bool:
+    return key != "lipschitz"
+
+
+def top1_of(condition: ConditionResult) -> Metric:
+    return in_percent(wilson(condition.correct / condition.images, condition.images))
+
+
+def top1_by_eps(benchmark: BenchmarkResult) -> dict[str, Metric]:
+    """Robust accuracy, under keys such as 4/255.top1."""
+    conditions = benchmark.conditions if "top1" in benchmark.metrics else []
+    return {f"{eps_text(item.eps)}.top1": top1_of(item) for item in conditions if item.eps is not None}
 
 
 def headline_metrics(benchmark: BenchmarkResult) -> list[str]:
@@ -37,16 +56,18 @@ def headline_metrics(benchmark: BenchmarkResult) -> list[str]:
 
 
 def figures_of(benchmark: BenchmarkResult) -> dict[str, Metric]:
-    """Its metrics, and those of each corruption and group under keys such as fog.ce and noise.error."""
+    """Its metrics, and those of each corruption, group and eps under keys such as fog.ce and noise.error."""
     parts = {
         f"{name}.{kind}": metric
         for name, breakdown in (benchmark.groups | benchmark.corruptions).items()
         for kind, metric in (("ce", breakdown.ce), ("error", breakdown.error))
         if metric
     }
-    return benchmark.metrics | parts
+    return benchmark.metrics | parts | top1_by_eps(benchmark)
 
 
 def meaning_of(key: str) -> Meaning:
     part, _, kind = key.rpartition(".")
+    if part and kind == "top1":
+        return Meaning(f"top-1 at eps {part}", "higher")
     return Meaning(f"{part} {_PARTS[kind]}", "lower") if part else METRICS[key]

@@ -19,9 +19,9 @@ def text_codes(column: pa.ChunkedArray) -> tuple[Codes, list[str]]:
 
 
 def condition_codes(benchmark: Benchmark, rows: pa.Table) -> Codes:
-    """Each row's position in benchmark.conditions, or -1 for a cell or radius that it no longer has."""
+    """Each row's position in benchmark.conditions, or -1 for a cell, radius or eps that it no longer has."""
     manifest, conditions = benchmark.manifest, benchmark.conditions
-    if fields := [name for name in ("u", "v", "radius") if getattr(conditions[0], name) is not None]:
+    if fields := [name for name in ("u", "v", "radius", "eps") if getattr(conditions[0], name) is not None]:
         known = pd.MultiIndex.from_arrays([[getattr(item, name) for item in conditions] for name in fields])
         found = pd.MultiIndex.from_arrays([rows[name].to_numpy() for name in fields])
         return np.asarray(known.get_indexer(found), dtype=np.int32)
@@ -74,6 +74,10 @@ class Outcomes:
     @property
     def confidence(self) -> Floats:
         return np.asarray(self.rows["confidence"], dtype=np.float64)
+
+    @property
+    def lipschitz(self) -> Floats:
+        return np.asarray(self.rows["lipschitz"], dtype=np.float64)
 
     @cached_property
     def required(self) -> Flags:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from benchbench._benchmarks.comparability import describe_images, protocol_differences
 from benchbench._benchmarks.derived import recorded_benchmark
 from benchbench._benchmarks.linearised import linearised
+from benchbench._benchmarks.meanings import is_percent
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.table import Condition
 from benchbench._errors import BenchbenchError
@@ -16,7 +17,19 @@ from benchbench._metrics.paired import Change, change, changes_by_group
 from benchbench._results.schema import BenchmarkResult, Result
 from benchbench._text import counted
 
-_COLUMNS = ("image", "corruption", "severity", "u", "v", "radius", "label", "rank", "checksum")
+_COLUMNS = (
+    "image",
+    "corruption",
+    "severity",
+    "u",
+    "v",
+    "radius",
+    "eps",
+    "label",
+    "rank",
+    "lipschitz",
+    "checksum",
+)
 
 
 class NotComparable(BenchbenchError):
@@ -43,7 +56,10 @@ class Pair:
         """Of a figure of `figures_of`. None for those, such as ECE, that are no mean over images."""
         first = linearised(self.first, key, self.clean.first if self.clean else None)
         second = linearised(self.second, key, self.clean.second if self.clean else None)
-        return change(first, second, is_exact=self._is_exact).in_percent() if first and second else None
+        if not (first and second):
+            return None
+        found = change(first, second, is_exact=self._is_exact)
+        return found.in_percent() if is_percent(key) else found
 
     @cached_property
     def top1_by_condition(self) -> dict[Condition, Change]:

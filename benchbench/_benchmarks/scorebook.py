@@ -1,13 +1,14 @@
 """A run folder's result, worked out from nothing but its finished rows."""
 
+from benchbench._benchmarks.attack_scores import far_above_autoattack
 from benchbench._benchmarks.derived import recorded_benchmark
 from benchbench._benchmarks.outcomes import Outcomes
 from benchbench._benchmarks.scoring import score
-from benchbench._benchmarks.table import BENCHMARKS, DERIVED_NAMES, Benchmark
+from benchbench._benchmarks.table import AUTOATTACK, BENCHMARKS, DERIVED_NAMES, PGD, Benchmark
 from benchbench._errors import BenchbenchError
 from benchbench._results.folder import RunFolder
 from benchbench._results.rows import data_checksum
-from benchbench._results.schema import RESULT_FORMAT, BenchmarkResult, Result
+from benchbench._results.schema import RESULT_FORMAT, BenchmarkResult, BenchmarkSetup, Result
 
 _NAMES = (*BENCHMARKS, *DERIVED_NAMES)
 
@@ -22,6 +23,8 @@ class Scorebook:
         if changed.is_clean:
             # Retention, relative mCE and the ImageNet-200 gap all rest on the clean rows.
             self._scored.clear()
+        if changed.name == AUTOATTACK:
+            self._scored.pop(PGD, None)
         self._scored.pop(changed.name, None)
         for name in _NAMES:
             if name not in self._scored:
@@ -51,7 +54,23 @@ class Scorebook:
         if benchmark.is_clean:
             self._clean[benchmark.name] = outcomes
         scored = score(outcomes, setup, self._clean.get(benchmark.clean))
+        if name == PGD:
+            scored = scored.model_copy(
+                update={"warnings": scored.warnings + self._against_autoattack(outcomes, scored)}
+            )
         if (is_scored := outcomes.required[outcomes.condition]).all():
             return scored
         headline_rows = file.table.select(["checksum", "label"]).filter(is_scored)
         return scored.model_copy(update={"headline_checksum": data_checksum(headline_rows)})
+
+    def _against_autoattack(self, pgd: Outcomes, setup: BenchmarkSetup) -> list[str]:
+        if (file := self._folder.finished(AUTOATTACK)) is None:
+            return []
+        theirs = file.header.setup
+        autoattack = Outcomes.of(recorded_benchmark(AUTOATTACK, theirs), file.table)
+        return list(far_above_autoattack(pgd, autoattack)) if _threat(setup) == _threat(theirs) else []
+
+
+def _threat(setup: BenchmarkSetup) -> tuple[object, ...]:
+    settings = setup.perturbation
+    return setup.geometry, settings and settings.source, settings and settings.attack and settings.attack.norm

@@ -16,8 +16,10 @@ class Scores:
     clean: CleanReference | None = None
 
 
-def in_percent(estimate: Estimate) -> Metric:
-    value, low, high = (
-        round(100 * share, _DECIMALS) for share in (estimate.value, estimate.low, estimate.high)
-    )
+def as_metric(estimate: Estimate) -> Metric:
+    value, low, high = (round(figure, _DECIMALS) for figure in (estimate.value, estimate.low, estimate.high))
     return Metric(value=value, low=low, high=high)
+
+
+def in_percent(estimate: Estimate) -> Metric:
+    return as_metric(estimate.scaled(100))

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 
+from benchbench._benchmarks.attack_scores import add_attack_scores
 from benchbench._benchmarks.corruption_sets import add_corruption_scores, by_corruption, by_group
 from benchbench._benchmarks.coverage import (
     assess_coverage,
@@ -9,9 +10,10 @@ from benchbench._benchmarks.coverage import (
     missing_conditions,
     subset_warnings,
 )
+from benchbench._benchmarks.meanings import is_percent
 from benchbench._benchmarks.natural_sets import add_confidence_scores, add_imagenet_200_gap
 from benchbench._benchmarks.outcomes import Outcomes
-from benchbench._benchmarks.scores import Scores, in_percent
+from benchbench._benchmarks.scores import Scores, as_metric, in_percent
 from benchbench._benchmarks.table import ADVERSARIAL, FOURIER, LOW_PASS, RENDITIONS
 from benchbench._metrics.calibration import expected_calibration_error
 from benchbench._metrics.corruption import mean_rate
@@ -43,7 +45,10 @@ def score(outcomes: Outcomes, setup: BenchmarkSetup, clean: Outcomes | None) -> 
     else:
         coverage, warnings = assess_coverage(outcomes, setup)
         scores = Scores(warnings=warnings)
-        _add_scores(scores, outcomes, clean)
+        if setup.perturbation and setup.perturbation.attack:
+            add_attack_scores(scores, outcomes, setup.perturbation.attack, setup.perturbation.size or 1)
+        else:
+            _add_scores(scores, outcomes, clean)
     scores.warnings += subset_warnings(setup, len(outcomes.source_names))
     if setup.skipped:
         scores.warnings.append(
@@ -61,7 +66,10 @@ def score(outcomes: Outcomes, setup: BenchmarkSetup, clean: Outcomes | None) -> 
         **dict(setup),
         coverage=coverage,
         images=len(outcomes.source_names),
-        metrics={name: in_percent(estimate) for name, estimate in scores.metrics.items()},
+        metrics={
+            name: (in_percent if is_percent(name) else as_metric)(estimate)
+            for name, estimate in scores.metrics.items()
+        },
         normaliser=normaliser.name if normaliser else None,
         clean=scores.clean,
         groups=by_group(outcomes),

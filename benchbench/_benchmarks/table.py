@@ -12,6 +12,7 @@ from benchbench._benchmarks.geometry import (
     photograph_geometry,
     video_geometry,
 )
+from benchbench._eps import eps_text
 from benchbench._errors import BenchbenchError
 from benchbench._manifests import Manifest, imagenet_indices, read_manifest, subset_manifest
 from benchbench._options import Preprocess
@@ -26,7 +27,11 @@ CUSTOM = "custom"
 CORRUPTIONS = "corruptions"
 FOURIER = "fourier"
 LOW_PASS = "low-pass"
-DERIVED_NAMES = (CORRUPTIONS, FOURIER, LOW_PASS)
+PGD = "pgd"
+AUTOATTACK = "autoattack"
+LIPSCHITZ = "lipschitz"
+ATTACK_NAMES = (PGD, AUTOATTACK, LIPSCHITZ)
+DERIVED_NAMES = (CORRUPTIONS, FOURIER, LOW_PASS, *ATTACK_NAMES)
 """Computed from a clean set, on request. They are no data sets, so BENCHMARKS does not hold them."""
 
 _CIFAR = ("cifar10", "cifar100")
@@ -49,6 +54,7 @@ class Condition:
     u: int | None = None
     v: int | None = None
     radius: float | None = None
+    eps: float | None = None
 
     def __str__(self) -> str:
         """Seeds are made from it, so a change moves figures."""
@@ -56,6 +62,8 @@ class Condition:
             return f"frequency {self.u},{self.v}"
         if self.radius is not None:
             return f"radius {self.radius:g}"
+        if self.eps is not None:
+            return f"eps {eps_text(self.eps)}"
         return f"{self.corruption}/{self.severity}" if self.corruption else "all images"
 
 

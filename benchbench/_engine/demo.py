@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from benchbench._benchmarks.table import BENCHMARKS, CLEAN, DERIVED_NAMES
+from benchbench._benchmarks.table import BENCHMARKS, CLEAN, CORRUPTIONS, FOURIER, LOW_PASS
 from benchbench._data.discover import Location
 from benchbench._data.listing import list_images
 from benchbench._engine.plan import Data, with_derived
@@ -38,4 +38,4 @@ def demo_data() -> Data:
         location = Location(folder, tuple(("", match[0]) for match in found))
         catalogue = list_images(clean, location, DataOptions(labels=labels))
     origin = f"The images are the {len(found)} samples of the foolbox package, standing in for ImageNet val."
-    return with_derived([replace(catalogue, assumptions=[origin])], list(DERIVED_NAMES), {CLEAN})
+    return with_derived([replace(catalogue, assumptions=[origin])], [CORRUPTIONS, FOURIER, LOW_PASS], {CLEAN})

@@ -8,6 +8,7 @@ from benchbench._data.pixels import refusing_truncated_images
 from benchbench._engine.complete import complete_rows
 from benchbench._engine.derive import warn_of_unused_settings
 from benchbench._engine.device import check_decoder, check_precision, device_of_rank, tuned_for
+from benchbench._engine.gradients import check_attacks_installed, outside_inference_mode
 from benchbench._engine.host import usable_cores
 from benchbench._engine.infer import Machinery
 from benchbench._engine.loader import Loader
@@ -38,11 +39,13 @@ def evaluate_models(
     warn_of_unused_settings(options.analysis, data)
     if any(benchmark.name == CORRUPTIONS for benchmark in data):
         check_available()
+    check_attacks_installed(data)
     device = device_of_rank(options.run.device, ranks)
     check_precision(device, options.run.precision)
     check_decoder(device, options.run.decoder)
     cores = max(1, usable_cores() // ranks.local_count)
     with refusing_truncated_images(), tuned_for(device, cores), ExitStack() as stack:
+        stack.enter_context(outside_inference_mode())
         runs = [
             Run(build_model(model, options.model), data, device, options, alone=len(models) == 1)
             for model in models

@@ -11,6 +11,7 @@ from benchbench._benchmarks.outcomes import condition_codes, text_codes
 from benchbench._benchmarks.table import Benchmark, Condition
 from benchbench._data.catalogue import Catalogue, Item, check_count, find_twins
 from benchbench._data.decoding import is_untouched
+from benchbench._engine.attacker import Attacker
 from benchbench._engine.derive import Sources
 from benchbench._engine.ranks import Ranks
 from benchbench._engine.recorder import Recorder
@@ -76,7 +77,11 @@ class Job:
         )
         self.stored = StoredRows(benchmark, rows)
         self.recorder = Recorder(benchmark.name, self.store)
-        self.scorer = Scorer(runner, benchmark, self.recorder, batch_size)
+        self.scorer: Scorer | Attacker = (
+            Attacker(runner, benchmark, self.recorder, batch_size)
+            if isinstance(benchmark, Derived) and benchmark.settings.attack
+            else Scorer(runner, benchmark, self.recorder, batch_size)
+        )
         self.share = Share()
 
     @property

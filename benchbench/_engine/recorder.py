@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.table import Condition
 from benchbench._engine.views import Shown
-from benchbench._results.rows import ROW_SCHEMA, join_rows
+from benchbench._results.rows import ATTACK_COLUMNS, ROW_SCHEMA, join_rows
 from benchbench._results.store import RowStore
 
 _CONDITION_FIELDS = [field.name for field in fields(Condition)]
@@ -36,6 +36,7 @@ class Recorder:
         images, _, conditions, checksums, stamps, _ = zip(*rows, strict=True)
         masked = outcome.get("prediction_r", np.full(len(rows), -1))
         columns = {
+            **{name: pa.nulls(len(rows), ROW_SCHEMA.field(name).type) for name in ATTACK_COLUMNS},
             **outcome,
             "benchmark": [self._benchmark] * len(rows),
             "image": images,

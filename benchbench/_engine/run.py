@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 
 from benchbench._benchmarks.scorebook import Scorebook
-from benchbench._benchmarks.table import Benchmark
+from benchbench._benchmarks.table import ATTACK_NAMES, Benchmark
 from benchbench._engine.device import describe_environment
+from benchbench._engine.gradients import check_gradients, refuse_graph
 from benchbench._engine.infer import Machinery
 from benchbench._engine.job import Job
 from benchbench._engine.plan import Data
@@ -29,6 +30,7 @@ class Run:
         self, built: Built, data: Data, device: torch.device, options: Options, *, alone: bool
     ) -> None:
         """Checks that the data and the model fit. Writes nothing."""
+        refuse_graph(built, data)
         prepared = prepare(built, data, device, options)
         announce(prepared.name, prepared.info, quiet=options.run.quiet)
         self._data = data
@@ -41,8 +43,11 @@ class Run:
                 benchmark.name: (benchmark, replace(runner, folds=folds))
                 for benchmark, runner in prepared.runners.items()
             }
-            for name, (benchmark, runner) in self.runners.items() if options.run.compile else ():
-                self.runners[name] = benchmark, compiled(runner, options.run, self.batch_size)
+            for name, (benchmark, runner) in self.runners.items():
+                if name in ATTACK_NAMES:
+                    check_gradients(runner, name)
+                elif options.run.compile:
+                    self.runners[name] = benchmark, compiled(runner, options.run, self.batch_size)
         record = RunRecord(
             format=RUN_FORMAT,
             name=prepared.name,

@@ -80,6 +80,8 @@ def _only(pixels: Tensor, positions: list[int]) -> Tensor:
 
 
 def _perturbed(benchmark: Derived, condition: Condition, pixels: Tensor, images: list[str]) -> Tensor:
+    if condition.eps is not None:
+        return pixels  # Each model's Attacker does the rest.
     if condition.radius is not None:
         return low_pass(to_unit_floats(pixels, torch.contiguous_format), condition.radius)
     settings = benchmark.settings

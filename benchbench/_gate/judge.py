@@ -2,7 +2,14 @@
 
 from collections.abc import Iterator
 
-from benchbench._benchmarks.meanings import ON_CLEAN_ROWS, figures_of, headline_metrics, meaning_of
+from benchbench._benchmarks.attacks import attack_of, describe_attack
+from benchbench._benchmarks.meanings import (
+    ON_CLEAN_ROWS,
+    figures_of,
+    headline_metrics,
+    is_percent,
+    meaning_of,
+)
 from benchbench._benchmarks.pairing import Pair, check_finished, pair_runs
 from benchbench._errors import BenchbenchError
 from benchbench._gate.regression import Regression, confidence_for
@@ -68,6 +75,10 @@ def _figure(result: Result, figure: Figure) -> Metric:
     return figures[figure.key]
 
 
+def _attack(benchmark: BenchmarkResult) -> str | None:
+    return describe_attack(attack) if (attack := attack_of(benchmark)) else None
+
+
 def _absolute(run: Result, rule: Requirement) -> Finding:
     metric, benchmark = _figure(run, rule.figure), run.benchmarks[rule.figure.benchmark]
     holds = rule.holds(metric.value)
@@ -90,6 +101,7 @@ def _absolute(run: Result, rule: Requirement) -> Finding:
         low=metric.low,
         high=metric.high,
         message=message,
+        attack=_attack(benchmark),
     )
 
 
@@ -146,6 +158,10 @@ def _against_baseline(
             else "has no paired interval"
         )
         raise BenchbenchError(f"{figure} {cause}. Drop its tolerance, or set a limit on it with require.")
+    allowed = f"{tolerance:g}"
+    if not is_percent(figure.key):
+        # It has no scale of its own, so its tolerance is a share of the baseline's.
+        allowed, tolerance = f"{allowed}%", tolerance / 100 * change.first
     regression = Regression(change, meaning.better == "higher", tolerance, confidence)
     low, high = change.interval(confidence)
     direction = "worse" if regression.loss > 0 else "better" if regression.loss < 0 else "unchanged"
@@ -156,12 +172,10 @@ def _against_baseline(
     needed = None
     if regression.status == "inconclusive":
         needed = regression.images_needed
-        message += (
-            f" On {counted(change.sources, 'image')}, that could be no loss or one over {tolerance:g}. "
-        )
+        message += f" On {counted(change.sources, 'image')}, that could be no loss or one over {allowed}. "
         message += _advice(needed, benchmark, pair.first.benchmark.manifest.images)
     return Finding(
-        rule=f"{figure} loses at most {tolerance:g}",
+        rule=f"{figure} loses at most {allowed}",
         status=regression.status,
         benchmark=figure.benchmark,
         coverage=benchmark.coverage,
@@ -172,6 +186,7 @@ def _against_baseline(
         high=high,
         message=message,
         images_needed=needed,
+        attack=_attack(benchmark),
     )
 
 

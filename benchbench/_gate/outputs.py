@@ -19,7 +19,9 @@ _NOT_IN_XML = re.compile("[\ufffe\uffff]")
 
 
 def _extent(finding: Finding) -> str:
-    return f"{finding.coverage}, {counted(finding.images, 'image')}"
+    return f"{finding.coverage}, {counted(finding.images, 'image')}" + (
+        f"; {finding.attack}" if finding.attack else ""
+    )
 
 
 def print_verdict(verdict: Verdict) -> None:

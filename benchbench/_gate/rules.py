@@ -3,14 +3,16 @@
 import operator
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
 
-from benchbench._benchmarks.meanings import METRICS, meaning_of
-from benchbench._benchmarks.table import benchmark_name
+from benchbench._benchmarks.meanings import METRICS, is_percent, meaning_of
+from benchbench._benchmarks.table import AUTOATTACK, PGD, benchmark_name, derived_name
+from benchbench._eps import eps_text, read_eps
 from benchbench._errors import BenchbenchError, log
 from benchbench._options import split_commas, user_path
 from benchbench._results.files import check_format
@@ -38,6 +40,8 @@ class Figure(NamedTuple):
     @classmethod
     def named(cls, text: str) -> "Figure":
         benchmark, *part, metric = [word.strip() for word in text.split(".")] if "." in text else [text, ""]
+        if part and derived_name(benchmark) in (PGD, AUTOATTACK):
+            return cls._at_eps(text, benchmark, ".".join(part), metric)
         known = {loosely(name): name for name in (("ce", "error") if part else METRICS)}
         if len(part) > 1 or loosely(metric) not in known:
             hint = (
@@ -48,6 +52,13 @@ class Figure(NamedTuple):
             )
         corruption = [re.sub(r"[- ]", "_", word.lower()) for word in part]
         return cls(benchmark_name(benchmark), ".".join([*corruption, known[loosely(metric)]]))
+
+    @classmethod
+    def _at_eps(cls, text: str, benchmark: str, eps: str, metric: str) -> "Figure":
+        with suppress(ValueError):
+            if loosely(metric) == "top1":
+                return cls(benchmark_name(benchmark), f"{eps_text(read_eps(eps))}.top1")
+        raise BenchbenchError(f"'{text}' names no figure, as pgd.top1 and pgd.4/255.top1 do.")
 
 
 @dataclass(frozen=True)
@@ -75,7 +86,7 @@ class Requirement:
             )
         rule = cls(Figure.named(found[1]), found[2], float(found[3].replace(",", ".")))
         meaning, is_floor = meaning_of(rule.figure.key), ">" in rule.comparison
-        if is_floor and 0 < rule.limit <= 1 and not found[4]:
+        if is_floor and 0 < rule.limit <= 1 and not found[4] and is_percent(rule.figure.key):
             raise BenchbenchError(
                 f"Figures are in percent, so '{text}' would hardly ever fail. Write {100 * rule.limit:g}, or "
                 f"{rule.limit:g}% if that is meant."

@@ -8,7 +8,7 @@ from benchbench._text import counted
 
 @dataclass(frozen=True)
 class Finding:
-    """One rule's outcome. Figures are in percent."""
+    """One rule's outcome. Figures are in percent, except a Lipschitz constant."""
 
     rule: str
     status: Status
@@ -23,6 +23,8 @@ class Finding:
     """The interval of value - baseline, or of the value where there is no baseline."""
     message: str
     images_needed: int | None = None
+    attack: str | None = None
+    """The norm, eps and steps behind the figure."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,5 +57,8 @@ class Verdict:
         return f"{outcome}: {self.name}{against}. Of {counted(len(statuses), 'rule')}, {', '.join(counts)}."
 
     def __repr__(self) -> str:
-        lines = (f"{finding.status}: {finding.rule}: {finding.message}" for finding in self.findings)
+        lines = []
+        for finding in self.findings:
+            attack = f" ({finding.attack})" if finding.attack else ""
+            lines.append(f"{finding.status}: {finding.rule}{attack}: {finding.message}")
         return "\n".join([self.headline, *lines, *self.notes])

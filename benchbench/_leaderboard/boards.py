@@ -4,14 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
+from benchbench._benchmarks.attacks import attack_of
 from benchbench._benchmarks.comparability import describe_images, images_of, protocol_differences
-from benchbench._benchmarks.meanings import Meaning, meaning_of
+from benchbench._benchmarks.meanings import Meaning, figures_of, meaning_of, top1_by_eps
 from benchbench._leaderboard.entrants import DIGEST_DIGITS, Entrant
 from benchbench._leaderboard.published import COSTS, MEANINGS, PublishedTable
 from benchbench._leaderboard.ranking import Ranking, Row
 from benchbench._leaderboard.training import Training, effects_tested_by
 from benchbench._manifests import read_manifest
-from benchbench._report.tables import Table, manifest_of, settings_of, title_of
+from benchbench._report.tables import Table, attack_note, manifest_of, settings_of, title_of
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import BenchmarkResult, Metric
 from benchbench._text import counted
@@ -20,8 +21,8 @@ OVERLAP = "Training overlap"
 _MODEL_COLUMNS = ["Model", "Architecture", "Input", "Precision", "Trained on", "Identity"]
 WORDY_COLUMNS = {*_MODEL_COLUMNS, "Coverage", "Result", "Tied with", OVERLAP}
 
-# Shown beside the headline metrics. This one shows what is left of a lead that training on noise gave.
-_COMPANIONS = ("mce_without_noise",)
+# Shown beside the headline metrics. The first shows what is left of a lead that training on noise gave.
+_COMPANIONS = ("mce_without_noise", "clean_top1")
 _ARROWS = {"higher": "\N{UPWARDS ARROW}", "lower": "\N{DOWNWARDS ARROW}"}
 
 
@@ -29,15 +30,18 @@ def ranking_table(ranking: Ranking, number: int, siblings: dict[int, Ranking]) -
     """`siblings` are the benchmark's tables by number, with this one."""
     name, rows = ranking.name, ranking.rows
     first = rows[0].benchmark
-    metrics = ranking.metrics + [
-        key for key in _COMPANIONS if all(key in row.benchmark.metrics for row in rows)
-    ]
+    by_eps = list(top1_by_eps(first)) if first.conditions[1:] else []
+    metrics = (
+        ranking.metrics
+        + by_eps
+        + [key for key in _COMPANIONS if all(key in row.benchmark.metrics for row in rows)]
+    )
     tests = manifest_of(name, first).scored_corruptions or [name]
     columns = {
         "Rank": [str(row.rank) for row in rows],
         "Model": [row.label for row in rows],
         **{
-            _heading(meaning_of(key)): [_with_interval(row.benchmark.metrics[key]) for row in rows]
+            _heading(meaning_of(key)): [_with_interval(figures_of(row.benchmark)[key]) for row in rows]
             for key in metrics
         },
         "Tied with": [_as_ranges(row.tied_with) for row in rows],
@@ -151,6 +155,8 @@ def _what_it_is(ranking: Ranking) -> Iterator[str]:
     if benchmark.perturbation:
         conditions = counted(len(benchmark.conditions), "condition")
         yield f"Computed from the clean images, under {conditions} ({settings_of(benchmark)})."
+    if attack_of(benchmark):
+        yield attack_note(ranking.name, benchmark)
     if benchmark.normaliser:
         yield f"mCE is normalised by {benchmark.normaliser}."
     if any(row.repeat for row in ranking.rows):

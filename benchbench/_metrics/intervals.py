@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
 UPPER_QUANTILE = 0.975
@@ -50,6 +52,15 @@ def bounded(share: float, variance: float, sources: int, most_trials: float = ma
         return wilson(share, sources)
     few_sources_penalty = (Z / float(stdtrit(sources - 1, UPPER_QUANTILE))) ** 2
     return wilson(share, min(most_trials, spread / variance * few_sources_penalty))
+
+
+def positive_mean(values: NDArray[np.float64]) -> Estimate:
+    """Student's interval, cut off at zero. One value has none."""
+    mean, count = float(values.mean()), len(values)
+    if count < 2:
+        return Estimate(mean, mean, mean)
+    reach = float(stdtrit(count - 1, UPPER_QUANTILE) * values.std(ddof=1)) / math.sqrt(count)
+    return Estimate(mean, max(0.0, mean - reach), mean + reach)
 
 
 def difference(first: Estimate, second: Estimate, correlation: float = 0.0) -> Estimate:

@@ -32,6 +32,12 @@ class Linearised:
         step = total / int(means.images[used].sum())
         return cls(mean.estimate.value, mean.influence, means.sources(used), step, total)
 
+    @classmethod
+    def of_values(cls, values: Floats) -> "Linearised":
+        """The mean of one unbounded value for each of two images or more."""
+        mean, count = float(values.mean()), len(values)
+        return cls(mean, (values - mean) / math.sqrt(count * (count - 1)), count, 0.0, math.inf)
+
     def complement(self) -> "Linearised":
         return Linearised(1 - self.value, -self.influence, self.sources, self.step, self.span)
 

@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
+from benchbench._eps import eps_text
 from benchbench._report.series import Row
 from benchbench._results.files import PICTURE_KINDS
 
@@ -71,6 +72,14 @@ def draw_low_pass(rows: Sequence[Row], figure: Figure) -> None:
     axes = figure.subplots()
     curve(axes, rows, "radius", "top1")
     axes.set(**LOW_PASS_LABELS)
+
+
+def draw_eps(rows: Sequence[Row], figure: Figure) -> None:
+    figure.set_size_inches(6, 4.2)
+    axes, bounds = figure.subplots(), _column(rows, "eps")
+    curve(axes, rows, "eps", "top1")
+    axes.set_xticks(bounds, list(map(eps_text, bounds)), rotation=45)
+    axes.set(xlabel="eps", ylabel="Robust top-1 (%), with its 95% interval")
 
 
 def draw_severities(rows: Sequence[Row], panels: Mapping[str, Sequence[str]], figure: Figure) -> None:

@@ -4,10 +4,10 @@ import csv
 import io
 from functools import partial
 
-from benchbench._benchmarks.table import FOURIER, LOW_PASS
+from benchbench._benchmarks.table import ATTACK_NAMES, FOURIER, LOW_PASS
 from benchbench._report import series
 from benchbench._report.tables import manifest_of, settings_of, title_of
-from benchbench._results.files import atomic_file, plot_path, write_text
+from benchbench._results.files import PLOT_KINDS, atomic_file, plot_path, write_text
 from benchbench._results.schema import BenchmarkResult, Result
 from benchbench._text import printable
 
@@ -16,12 +16,17 @@ _LINES_PER_PANEL = 4
 
 def plotted_rows(name: str, benchmark: BenchmarkResult) -> list[series.Row]:
     """Empty for a benchmark that has no plot."""
+    if name in ATTACK_NAMES:
+        return series.eps_rows(benchmark)
     rows_of = {FOURIER: series.heatmap_rows, LOW_PASS: series.low_pass_rows}.get(name, series.severity_rows)
     return rows_of(benchmark)
 
 
 def write_plot(result: Result, name: str) -> None:
     if not (rows := plotted_rows(name, result.benchmarks[name])):
+        # An earlier run may have had several eps.
+        for kind in PLOT_KINDS if name in ATTACK_NAMES else ():
+            plot_path(result.path, name, kind).unlink(missing_ok=True)
         return
     text = io.StringIO()
     writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
@@ -41,6 +46,8 @@ def _drawn(result: Result, name: str, rows: list[series.Row]) -> dict[str, bytes
         draw = partial(figures.draw_heatmap, rows)
     elif name == LOW_PASS:
         draw = partial(figures.draw_low_pass, rows)
+    elif name in ATTACK_NAMES:
+        draw = partial(figures.draw_eps, rows)
     else:
         draw = partial(figures.draw_severities, rows, _panels(name, benchmark))
     titles = [printable(result.name), title_of(name, benchmark), settings_of(benchmark)]

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from benchbench._benchmarks.meanings import figures_of
 from benchbench._report.document import Card, Document, Grid, Picture, Section
-from benchbench._report.headlines import ARROWS, coverage_of, overview_keys, short_title, with_arrow
+from benchbench._report.headlines import ARROWS, coverage_of, overview_keys, short_title, titled, with_arrow
 from benchbench._report.page import as_html
 from benchbench._report.tables import (
     LEGEND,
@@ -23,9 +24,9 @@ from benchbench._text import counted
 
 
 def _card(name: str, benchmark: BenchmarkResult, key: str) -> Card:
-    label = f"{short_title(name)} {with_arrow(key)}"
+    label = titled(name, with_arrow(key))
     extent = f"{coverage_of(benchmark)}, {counted(benchmark.images, 'image')}"
-    if metric := benchmark.metrics.get(key):
+    if metric := figures_of(benchmark).get(key):
         return Card(label, f"{metric.value:.2f}", [interval_of(metric), extent])
     return Card(label, "none", [extent])
 

@@ -2,16 +2,13 @@
 
 from collections.abc import Mapping
 
+from benchbench._benchmarks.meanings import top1_of
 from benchbench._benchmarks.scores import in_percent
 from benchbench._benchmarks.spectrum import first_of_pair
 from benchbench._metrics.intervals import wilson
 from benchbench._results.schema import BenchmarkResult, ConditionResult, Metric
 
 Row = dict[str, str | int | float]
-
-
-def top1_of(condition: ConditionResult) -> Metric:
-    return in_percent(wilson(condition.correct / condition.images, condition.images))
 
 
 def error_of(condition: ConditionResult) -> Metric:
@@ -35,6 +32,16 @@ def low_pass_rows(benchmark: BenchmarkResult) -> list[Row]:
         {"radius": item.radius, **_figures(item, "top1", top1_of(item))}
         for item in benchmark.conditions
         if item.radius is not None
+    ]
+
+
+def eps_rows(benchmark: BenchmarkResult) -> list[Row]:
+    """One eps makes no curve."""
+    conditions = benchmark.conditions if benchmark.conditions[1:] else []
+    return [
+        {"eps": item.eps, **_figures(item, "top1", top1_of(item))}
+        for item in conditions
+        if item.eps is not None
     ]
 
 

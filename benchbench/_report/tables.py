@@ -3,17 +3,22 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from benchbench._benchmarks.attacks import attack_of, describe_attack
 from benchbench._benchmarks.derived import recorded_benchmark
-from benchbench._benchmarks.meanings import METRICS
-from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LOW_PASS
+from benchbench._benchmarks.meanings import METRICS, top1_of
+from benchbench._benchmarks.table import BENCHMARKS, CORRUPTIONS, FOURIER, LIPSCHITZ, LOW_PASS
+from benchbench._eps import eps_text
 from benchbench._manifests import EXTRA_GROUP, Manifest
-from benchbench._report.series import error_of, top1_of
+from benchbench._report.series import error_of
 from benchbench._results.schema import BenchmarkResult, Breakdown, Metric, Result, Subset
 from benchbench._text import counted
 
 LEGEND = "Figures are in percent, with 95% intervals over source images."
 
 NOT_RELEASED = "These are not the released files, so do not compare the figures with published ones."
+NOT_PERCENT = (
+    "The Lipschitz constant is no percentage: it is a lower bound that grows with the scale of the logits."
+)
 _WORST_CELLS = 5
 _LISTS = {"robustbench": "RobustBench's list"}
 
@@ -69,7 +74,17 @@ def title_of(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
         part = f" {benchmark.variant or 'of unstated variant'}{part}"
     protocol = "" if benchmark.standard else ", non-standard preprocessing"
     title = f"Generated stand-in for {manifest.title}" if benchmark.generated else manifest.title
+    if attack := attack_of(benchmark):
+        protocol += f"; {describe_attack(attack)}"
     return f"{title}{part} ({benchmark.coverage}, {extent}{protocol})"
+
+
+def attack_note(name: str, benchmark: BenchmarkResult) -> str:
+    """What the figures of an attack's benchmark are."""
+    if name == LIPSCHITZ:
+        return NOT_PERCENT
+    mean = f", as a mean over the {count} eps" if (count := len(benchmark.conditions)) > 1 else ""
+    return f"Top-1 counts the images that are right both clean and attacked{mean}."
 
 
 def describe_model(result: Result) -> str:
@@ -126,6 +141,8 @@ def metrics_table(name: str, benchmark: BenchmarkResult) -> Table:
     if name == CORRUPTIONS:
         notes.append(f"Made from the clean images ({settings_of(benchmark)}). {NOT_RELEASED}")
         notes += [] if benchmark.normaliser else ["For an mCE, name another model's run with --reference."]
+    elif attack_of(benchmark):
+        notes.append(f"{attack_note(name, benchmark)} Run at {settings_of(benchmark)}.")
     elif benchmark.perturbation:
         notes.append(
             f"Means over {counted(len(benchmark.conditions), 'condition')} ({settings_of(benchmark)})."
@@ -182,7 +199,15 @@ def severity_table(name: str, benchmark: BenchmarkResult) -> Table | None:
 
 
 def spectrum_table(name: str, benchmark: BenchmarkResult) -> Table | None:
-    """The whole low-pass curve, or the heatmap's worst cells."""
+    """The whole low-pass curve, each of several eps, or the heatmap's worst cells."""
+    if attack_of(benchmark) and benchmark.conditions[1:]:
+        rows = [
+            [eps_text(item.eps or 0), f"{item.images:,}", *_cells(top1_of(item))]
+            for item in benchmark.conditions
+        ]
+        return Table(
+            title_of(name, benchmark, " by eps"), ["eps", "Images", "Top-1", "95% interval"], rows, []
+        )
     if name == LOW_PASS:
         rows = [[f"{item.radius:g}", *_cells(top1_of(item))] for item in benchmark.conditions]
         return Table(title_of(name, benchmark, " by radius"), ["Radius", "Top-1", "95% interval"], rows, [])

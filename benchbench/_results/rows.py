@@ -28,18 +28,23 @@ _ON_DISK = pa.schema(
         ("u", pa.int16()),
         ("v", pa.int16()),
         ("radius", pa.float64()),
+        ("eps", pa.float64()),
         ("label", pa.int32()),
         ("prediction", pa.int32()),
         ("rank", pa.int32()),
         ("confidence", pa.float32()),
         ("loss", pa.float32()),
         ("prediction_r", pa.int32()),
+        ("broken_by", pa.string()),
+        ("flaw", pa.string()),
+        ("lipschitz", pa.float32()),
         ("checksum", pa.int64()),
         ("stamp", pa.int64()),
     ]
 )
+ATTACK_COLUMNS = ("broken_by", "flaw", "lipschitz")
 # A file may lack those of benchmarks that came after it.
-_CONDITION_COLUMNS = ("u", "v", "radius")
+_LATER_COLUMNS = ("u", "v", "radius", "eps", *ATTACK_COLUMNS)
 _TEXT_COLUMNS = [field.name for field in _ON_DISK if field.type == pa.string()]
 # Millions of rows repeat the same ids, so text is dictionary-coded in memory.
 ROW_SCHEMA = pa.schema(
@@ -121,12 +126,16 @@ def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
     try:
         release_freed_rows()
         with path.open("rb") as stream:
-            file = pq.ParquetFile(stream, read_dictionary=_TEXT_COLUMNS, page_checksum_verification=True)
+            metadata = pq.read_metadata(stream)
+            coded = [name for name in _TEXT_COLUMNS if name in metadata.schema.names]
+            file = pq.ParquetFile(
+                stream, metadata=metadata, read_dictionary=coded, page_checksum_verification=True
+            )
             header = json.loads((file.metadata.metadata or {})[_HEADER_KEY])
             check_format(path, header["format"], ROWS_FORMAT)
             table = file.read(schema.names, use_threads=False)
         release_freed_rows()
-        for name in set(_CONDITION_COLUMNS).intersection(schema.names) - set(table.column_names):
+        for name in set(_LATER_COLUMNS).intersection(schema.names) - set(table.column_names):
             table = table.append_column(name, pa.nulls(len(table), ROW_SCHEMA.field(name).type))
         return RowFile(RowsHeader.model_validate(header), table.select(schema.names).cast(schema))
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Self
 from pydantic import Field, PrivateAttr, ValidationError
 
 from benchbench._errors import BenchbenchError
-from benchbench._options import Precision, Preprocess
+from benchbench._options import Norm, Precision, Preprocess
 from benchbench._results.files import RESULT_FILE, predictions_path, read_versioned_json, write_text
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.record import Record
@@ -22,7 +22,7 @@ Coverage = Literal["full", "sample", "subset", "incomplete"]
 
 
 class Metric(Record):
-    """A figure in percent, with its 95% interval over source images."""
+    """A figure with its 95% interval over source images. All but `lipschitz` are in percent."""
 
     value: float
     low: float
@@ -46,6 +46,8 @@ class ConditionRecord(Record):
     v: int | None = None
     """Signed horizontal frequency."""
     radius: float | None = None
+    eps: float | None = None
+    """An attack's bound, for pixels in 0..1."""
 
 
 class ConditionResult(ConditionRecord):
@@ -85,6 +87,22 @@ class Reference(Record):
     clean_error: float | None = None
 
 
+class Attack(Record):
+    """The search behind pgd, autoattack or lipschitz."""
+
+    norm: Norm
+    eps: list[float]
+    """One condition each."""
+    steps: int
+    step_size: float | None = None
+    """Absent where it follows eps: PGD's is then 2.5 x eps / steps."""
+    version: Literal["standard", "custom"] | None = None
+    attacks: list[str] | None = None
+    """Those of AutoAttack that ran, in order."""
+    queries: int | None = None
+    """Square's budget."""
+
+
 class Perturbation(Record):
     """How a benchmark was computed from a clean set. Settings that it does not have are left out."""
 
@@ -96,6 +114,7 @@ class Perturbation(Record):
     frequencies: list[int] | None = None
     """Of the heatmap's rows, and of its columns."""
     radii: list[float] | None = None
+    attack: Attack | None = None
     most_images: int | None = None
     drawn_from: int | None = None
     """How many images the clean set had, when that is more."""
@@ -103,7 +122,7 @@ class Perturbation(Record):
 
     def for_reuse(self) -> tuple[object, ...]:
         """What changes a row. The others only choose or score rows."""
-        return self.source, self.seed, self.eps
+        return self.source, self.seed, self.eps, self.attack and self.attack.model_dump(exclude={"eps"})
 
 
 class Sample(Record):

@@ -3,14 +3,21 @@
 from collections.abc import Iterable, Iterator
 
 from benchbench._benchmarks.meanings import figures_of, meaning_of
-from benchbench._benchmarks.table import CORRUPTIONS
+from benchbench._benchmarks.table import CORRUPTIONS, LIPSCHITZ
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.paired import Change
 from benchbench._report.compare.differences import Difference
 from benchbench._report.compare.findings import Findings
 from benchbench._report.document import BOLD_NOTE, Cell, Grid
-from benchbench._report.headlines import coverage_of, overview_keys, short_title, with_arrow
-from benchbench._report.tables import NOT_RELEASED, interval_of, manifest_of, settings_of, title_of
+from benchbench._report.headlines import coverage_of, overview_keys, short_title, titled, with_arrow
+from benchbench._report.tables import (
+    NOT_PERCENT,
+    NOT_RELEASED,
+    interval_of,
+    manifest_of,
+    settings_of,
+    title_of,
+)
 from benchbench._results.schema import Result
 
 UNPAIRED, NARROWED, _CLEAR = "†", "‡", "*"
@@ -40,7 +47,7 @@ def _columns(findings: Findings) -> list[tuple[str, str]]:
 
 def _header(findings: Findings, name: str, key: str) -> Cell:
     coverage = coverage_of(*(benchmark for _, benchmark in findings.having(name)))
-    return Cell(f"{short_title(name)} {with_arrow(key)}", coverage)
+    return Cell(titled(name, with_arrow(key)), coverage)
 
 
 def _with_coverage(cell: Cell, findings: Findings, run: Result, name: str) -> Cell:
@@ -82,6 +89,7 @@ def _what_ran(findings: Findings, name: str) -> Iterator[str]:
         text = ", ".join(filter(None, (title_of(name, benchmark), settings_of(benchmark)))) + "."
         text += f" CE and mCE are normalised by {benchmark.normaliser}." if benchmark.normaliser else ""
         text += f" {NOT_RELEASED}" if benchmark.generated or name == CORRUPTIONS else ""
+        text += f" {NOT_PERCENT}" if name == LIPSCHITZ else ""
         runs_by_text.setdefault(text, []).append(run.name)
     for text, runs in runs_by_text.items():
         yield text if len(runs_by_text) == 1 else f"{', '.join(runs)}: {text}"
@@ -140,7 +148,7 @@ def verdicts(findings: Findings) -> Iterator[str]:
         said: dict[str | None, list[str]] = {"better": [], "worse": [], None: []}
         for name, key in columns:
             if difference := findings.difference(run, name, key):
-                said[difference.verdict].append(f"{short_title(name)} {meaning_of(key).label}")
+                said[difference.verdict].append(titled(name, meaning_of(key).label))
         parts = [
             f"{verdict or 'no clear difference'} on {', '.join(found)}"
             for verdict, found in said.items()
