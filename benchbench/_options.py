@@ -324,6 +324,42 @@ class AnalysisOptions:
     """Most images for the Lipschitz constant. Default: all."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions:
+    data: _UserPath | None = None
+    """Folder, archive or hf:owner/name that holds a train split, and a val or test split."""
+
+    val_data: _UserPath | None = None
+    """The held-out images, where they lie apart from --data."""
+
+    out: _UserPath | None = None
+    """Folder for last.pt, the metrics log and the plots."""
+
+    set: Annotated[tuple[str, ...], _as_typed("KEY=VALUE")] = ()
+    """Change a key of the recipe, as in max_steps=100 or augment.mixup=0. Repeat for more."""
+
+    labels: _UserPath | None = None
+    """Labels for images outside class folders: a list, Kaggle's CSV or ImageNet's devkit."""
+
+    classes: _UserPath | None = None
+    """A custom set's classes, in the order of the model's outputs. Default: sorted folder names."""
+
+    numbering: Annotated[_NamedNumberings | None, _as_typed("NAME=KIND")] = None
+    """What the set's label numbers mean, as in eval."""
+
+    overwrite: bool = False
+    """Start again, replacing the training in --out."""
+
+    device: str = "auto"
+    """auto (CUDA, else MPS, else CPU), or a torch device such as cpu or cuda:1."""
+
+    workers: Annotated[int | None, Field(ge=0)] = None
+    """Processes of each rank that read and augment images. Default: one per core up to 16; fewer on a CPU."""
+
+    quiet: bool = False
+    """Show no progress. Warnings still appear."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     model: ModelOptions

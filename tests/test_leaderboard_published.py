@@ -27,10 +27,10 @@ def test_the_manuals_example_keeps_its_order_and_digits_and_has_no_rank(cli, fil
     (table,) = tables_in(out)
     assert [list(table.rows[0]), *(list(row.values()) for row in table.rows)] == [
         ["Model", "Parameters (M)", "ImageNet val top-1 ↑", "ImageNet-C mCE ↓", "Training overlap"],
-        ["Sturdy-S", "22.1", "79.80", "54.6", "⚠ brightness, contrast, sharpness"],
-        ["Sturdy-B", "-", "81.8", "48.5", "not stated"],
+        ["Model-S", "22.1", "79.80", "54.6", "⚠ brightness, contrast, sharpness"],
+        ["Model-B", "-", "81.8", "48.5", "not stated"],
     ]
-    assert "Sturdy Networks, 2024. <https://example.org/sturdy>" in out
+    assert "Sturdy Networks, 2024. <https://example.org/paper>" in out
 
 
 @pytest.mark.parametrize(
@@ -41,11 +41,11 @@ def test_the_manuals_example_keeps_its_order_and_digits_and_has_no_rank(cli, fil
         ("trained_on", "trained", "Did you mean trained_on?"),
         ("imagenet-c.mce", "imagenet-c.mCE", "Did you mean imagenet-c.mce"),
         ('"parameters"', '"imagenet.top1"', "named twice"),
-        ('"-", ', "", "Sturdy-B needs one figure for each"),
+        ('"-", ', "", "Model-B needs one figure for each"),
         ('"79.80"', '"79,80"', "79,80 is no figure"),
         ('"79.80"', "nan", "nan is no figure"),
         ('"79.80"', "798", "0 to 100"),
-        ("https://example.org/sturdy", "https://a><b>", "web address"),
+        ("https://example.org/paper", "https://a><b>", "web address"),
     ],
 )
 def test_mistakes_in_a_file_are_named(cli, old, new, said):

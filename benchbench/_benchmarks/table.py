@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
+from typing import Literal
 
 from benchbench._benchmarks.geometry import (
     STANDARD_SIZE,
@@ -81,6 +82,8 @@ class Benchmark:
     generated: bool = False
     """Its files come from `data corrupt`, not from the set's authors."""
     subset: Subset | None = None
+    split: Literal["train", "val"] | None = None
+    """Set when a clean set is listed for training: the images to learn from, or those held out."""
 
     @property
     def is_clean(self) -> bool:

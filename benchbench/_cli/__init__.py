@@ -16,6 +16,7 @@ from benchbench._cli.demo import demo_command
 from benchbench._cli.eval import eval_command
 from benchbench._cli.inspect import inspect_command
 from benchbench._cli.leaderboard import leaderboard_command
+from benchbench._cli.train import train_command
 from benchbench._errors import BenchbenchError, explaining_os_errors, log
 from benchbench._options import invalid_option
 from benchbench._text import printable
@@ -37,6 +38,7 @@ app.command(inspect_command, name="inspect")
 app.command(compare_command, name="compare")
 app.command(check_command, name="check")
 app.command(leaderboard_command, name="leaderboard")
+app.command(train_command, name="train")
 app.command(data_app)
 app.command(demo_command, name="demo")
 

@@ -143,7 +143,7 @@ def find_twins(
 
 def check_count(benchmark: Benchmark, where: object, condition: Condition, images: int) -> None:
     manifest = benchmark.manifest
-    if manifest.images and images > manifest.images:
+    if manifest.images and images > manifest.images and benchmark.split != "train":
         raise BenchbenchError(
             f"{where} holds {images:,} images or more{f' of {condition}' if condition.corruption else ''}, "
             f"and {manifest.title} has only {manifest.images:,}. Check that this is the right set, not the "

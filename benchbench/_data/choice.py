@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from benchbench._benchmarks.table import BENCHMARKS, CLEAN, Benchmark
+from benchbench._benchmarks.table import BENCHMARKS, Benchmark
 from benchbench._data.entries import unpacked_name
 from benchbench._errors import BenchbenchError, log
 from benchbench._text import loosely, some_of
@@ -58,6 +58,10 @@ def choose(benchmark: Benchmark, paths: Iterable[str], where: object) -> list[st
         kept = [path for path in kept if variant_named(benchmark, path) == usual]
 
     splits = {split_named(path) for path in kept}
+    if benchmark.split == "train":
+        return [path for path in kept if split_named(path) == ("train" if "train" in splits else None)]
+    if splits == {"train"} and benchmark.split == "val":
+        return []
     if splits == {"train"}:
         # The Hub calls a set's only split train, but these sets really have one.
         if benchmark.is_clean and benchmark.manifest.images:
@@ -66,10 +70,16 @@ def choose(benchmark: Benchmark, paths: Iterable[str], where: object) -> list[st
             log.warning("%s has only a split named train. Figures on training images are too good.", where)
         return kept
     unwanted = {"train"}
-    if {"val", "test"} <= splits and benchmark.manifest.images:
+    if {"val", "test"} <= splits and (benchmark.manifest.images or benchmark.split):
         # ImageNet's test split has no public labels, and CIFAR has no official val split.
-        unwanted.add("test" if benchmark.clean == CLEAN else "val")
+        unwanted.add("val" if benchmark.is_cifar else "test")
     return [path for path in kept if split_named(path) not in unwanted]
+
+
+def is_other_split(benchmark: Benchmark, path: str) -> bool:
+    """Whether the name says training where held-out images are wanted, or the reverse."""
+    split = split_named(path)
+    return split is not None and (split == "train") != (benchmark.split == "train")
 
 
 def only_training_images(benchmark: Benchmark, where: object, paths: Iterable[str]) -> BenchbenchError:

@@ -1,6 +1,7 @@
-"""CIFAR's own files: the test batch as a pickle or in binary, and CIFAR-C's NumPy arrays."""
+"""CIFAR's own files: batches as pickles or in binary, and CIFAR-C's NumPy arrays."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,12 +21,14 @@ _SIDE = 32
 _IMAGE_BYTES = _SIDE * _SIDE * 3
 # As PPM files, raw pixels take the same way through decoding and checksums as any other image.
 _PPM_HEADER = b"P6 32 32 255\n"
-_BATCHES = {"cifar10": ("test_batch", "test_batch.bin"), "cifar100": ("test", "test.bin")}
+_TEST_BATCHES = {"cifar10": r"test_batch(\.bin)?", "cifar100": r"test(\.bin)?"}
+_TRAINING_BATCHES = {"cifar10": r"data_batch_[1-5](\.bin)?", "cifar100": r"train(\.bin)?"}
+_CIFAR_FILE = re.compile("|".join([r".*\.npy", *_TEST_BATCHES.values(), *_TRAINING_BATCHES.values()]))
 _LABELS = "labels.npy"
 
 
 def is_cifar_file(name: str) -> bool:
-    return name.lower().endswith(".npy") or any(name.lower() in names for names in _BATCHES.values())
+    return bool(_CIFAR_FILE.fullmatch(name.lower()))
 
 
 def cifar_tables(files: Container, benchmark: Benchmark) -> list[Container]:
@@ -33,8 +36,9 @@ def cifar_tables(files: Container, benchmark: Benchmark) -> list[Container]:
     if not benchmark.is_cifar:
         return []
     if benchmark.is_clean:
-        keys = [key for key, name in enumerate(files.names) if name.lower() in _BATCHES[benchmark.name]]
-        return [TestBatch(files, key, benchmark) for key in keys]
+        batch = (_TRAINING_BATCHES if benchmark.split == "train" else _TEST_BATCHES)[benchmark.name]
+        keys = [key for key, name in enumerate(files.names) if re.fullmatch(batch, name.lower())]
+        return [Batch(files, key, benchmark) for key in keys]
     known = {f"{loosely(name)}.npy" for name in benchmark.manifest.corruptions}
     return [
         Corrupted(files, key, benchmark) for key, name in enumerate(files.names) if loosely(name) in known
@@ -76,15 +80,18 @@ class _Rows(Container):
         return f"row {key} of {self._where}"
 
 
-class TestBatch(_Rows):
+class Batch(_Rows):
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key)
         has_coarse_labels = benchmark.name == "cifar100"
-        with _explaining(self._where, f"the test batch of {benchmark.manifest.title}"):
+        is_training = benchmark.split == "train"
+        most = limits.MOST_PICKLE_BYTES * (2 if is_training else 1)
+        kind = "a training" if is_training else "the test"
+        with _explaining(self._where, f"{kind} batch of {benchmark.manifest.title}"):
             with files.open(key) as stream:
-                content = stream.read(limits.MOST_PICKLE_BYTES + 1)
-            if len(content) > limits.MOST_PICKLE_BYTES:
-                raise ValueError(f"it is over the limit of {in_bytes(limits.MOST_PICKLE_BYTES)}")
+                content = stream.read(most + 1)
+            if len(content) > most:
+                raise ValueError(f"it is over the limit of {in_bytes(most)}")
             # The binary form starts with a label, which is never that high.
             if content.startswith(b"\x80"):
                 batch = load_array_pickle(content)

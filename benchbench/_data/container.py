@@ -24,6 +24,14 @@ Read = Callable[[], tuple[bytes, int]]
 """Gives a member's bytes and stamp, in any thread. Raises OSError or UnreadableImage."""
 
 
+class Span(NamedTuple):
+    """Where a member's bytes lie, unchanged, in a file."""
+
+    path: str
+    offset: int = 0
+    size: int | None = None
+
+
 class Member(NamedTuple):
     """An image as its container knows it."""
 
@@ -122,6 +130,10 @@ class Container(ABC):
     @abstractmethod
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         """One for each key. Ascending keys are read in one pass."""
+
+    def span(self, key: int) -> Span | None:
+        """None where members cannot be read in any order and from any process."""
+        return None
 
     def open(self, key: int) -> AbstractContextManager[IO[bytes]]:
         """For a member that is no image, and may be large."""

@@ -46,7 +46,7 @@ def locate_data(options: DataOptions) -> dict[Benchmark, Location]:
         if asked and benchmark not in asked:
             continue
         if benchmark in named:
-            found[benchmark] = _named_location(benchmark, named[benchmark])
+            found[benchmark] = named_location(benchmark, named[benchmark])
         elif location := root and find_under(root, benchmark):
             found[benchmark] = location
         elif asked:
@@ -66,7 +66,7 @@ def data_root(given: Path | None) -> Path | None:
     return given or (user_path(value) if value else None)
 
 
-def _named_location(benchmark: Benchmark, path: Path) -> Location:
+def named_location(benchmark: Benchmark, path: Path) -> Location:
     if not is_hub_name(path):
         return Location(path) if path.exists() else _shards(path) or Location(path)
     folder, files = fetch_hub_files(benchmark, path.as_posix())

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
-from benchbench._data.container import Container, Read, file_stamp, read_span
+from benchbench._data.container import Container, Read, Span, file_stamp, read_span
 from benchbench._data.entries import joined, read_entries
 
 
@@ -23,6 +23,9 @@ class Folder(Container):
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         return (partial(_read_file, self.locate(key)) for key in keys)
+
+    def span(self, key: int) -> Span:
+        return Span(self.locate(key))
 
     def open(self, key: int) -> AbstractContextManager[IO[bytes]]:
         return Path(self.locate(key)).open("rb")

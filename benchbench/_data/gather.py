@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchbench._benchmarks.table import Benchmark
 from benchbench._data import limits
-from benchbench._data.choice import choose
-from benchbench._data.cifar import TestBatch, cifar_tables, is_cifar_file
+from benchbench._data.choice import choose, is_other_split
+from benchbench._data.cifar import Batch, cifar_tables, is_cifar_file
 from benchbench._data.container import Container
 from benchbench._data.discover import Location
 from benchbench._data.entries import is_image, is_packed, joined, unpacked_name
@@ -55,7 +55,7 @@ def gather(benchmark: Benchmark, location: Location) -> list[Part]:
         raise BenchbenchError(f"The {benchmark.name} data {path} does not exist. Check the path.")
     if not path.is_dir():
         return _single_file(benchmark, path)
-    files = location.files or walk(path, skip_training=benchmark.is_imagenet)
+    files = location.files or walk(path, skip_training=benchmark.is_imagenet and benchmark.split != "train")
     loose = Folder(path, files)
     if tables := cifar_tables(loose, benchmark):
         return [Part(table) for table in tables]
@@ -91,7 +91,7 @@ def _single_file(benchmark: Benchmark, path: Path) -> list[Part]:
             return [Part(table) for table in tables]
         if benchmark.is_clean:
             choose(benchmark, [path.name.replace("data_batch", "train")], path)
-            return [Part(TestBatch(files, 0, benchmark))]
+            return [Part(Batch(files, 0, benchmark))]
     return _open(benchmark, path, path.name)
 
 
@@ -138,7 +138,10 @@ def _not_yet_unpacked(benchmark: Benchmark, loose: Folder, packed: list[str]) ->
     files = [
         (folder, name) for folder, name in zip(loose.folders, loose.names, strict=True) if is_image(name)
     ]
-    places = [layout.place(folder) for folder in {folder for folder, _ in files}]
+    by_folder = {folder: layout.place(folder) for folder in {folder for folder, _ in files}}
+    if benchmark.split:
+        files = [file for file in files if not is_other_split(benchmark, by_folder[file[0]].root)]
+    places = [by_folder[folder] for folder in {folder for folder, _ in files}]
     facts = benchmark.manifest.corruptions
     if unpacked := {place.corruption for place in places if place.corruption}:
         others = {name for key, fact in facts.items() for name in (key, fact.group) if name}

@@ -25,6 +25,8 @@ from benchbench._options import DataOptions
 from benchbench._results.made_set import MADE_SET_FILE
 from benchbench._text import some_of
 
+SPLITS_NEEDED = "--data must hold a split named train, and one named val or test unless --val-data gives it."
+
 
 def list_images(benchmark: Benchmark, location: Location, options: DataOptions) -> Catalogue:
     where = str(location)
@@ -183,6 +185,9 @@ class _Columns:
 
 
 def _no_images(benchmark: Benchmark, location: Location, parts: list[Part]) -> str:
+    if benchmark.split:
+        kind = "training" if benchmark.split == "train" else "held-out"
+        return f"No {kind} images of {benchmark.name} in {location}. {SPLITS_NEEDED}"
     example = f"{benchmark.shown_classes[0] if benchmark.classes else 'CLASS'}/IMAGE"
     if benchmark.manifest.corruptions:
         example = f"{benchmark.conditions[0]}/{example}"

@@ -18,6 +18,7 @@ from benchbench._data import limits
 from benchbench._data.container import (
     Container,
     Read,
+    Span,
     already_read,
     check_member_count,
     check_untouched,
@@ -143,6 +144,10 @@ class PlainTar(Container):
                 yield already_read(_unfollowed_link(), stamp)
             else:
                 yield partial(_read_member, path, self._stamp, self._offsets[key], size, stamp)
+
+    def span(self, key: int) -> Span | None:
+        size = self._sizes[key]
+        return None if size == _LINK else Span(str(self.path), self._offsets[key], size)
 
     @contextmanager
     def open(self, key: int) -> Iterator[IO[bytes]]:

@@ -31,7 +31,7 @@ def _is_watched(console: Console) -> bool:
 
 
 @contextmanager
-def _display(label: str) -> Iterator[Callable[[int, int | None, str], None]]:
+def display(label: str) -> Iterator[Callable[[int, int | None, str], None]]:
     """Yields the function to call with the amount done, the total and a status."""
     console = Console(stderr=True)
     watched = _is_watched(console)
@@ -54,7 +54,7 @@ def _display(label: str) -> Iterator[Callable[[int, int | None, str], None]]:
 
 @contextmanager
 def download_progress(label: str) -> Iterator[Callable[[int, int | None], None]]:
-    with _display(label) as show:
+    with display(label) as show:
         yield lambda done, total: show(
             done, total, in_bytes(done) + (f" of {in_bytes(total)}" if total else "")
         )
@@ -72,7 +72,7 @@ def progress(label: str, total: int | None, reused: int, *, quiet: bool) -> Iter
         yield lambda images, found_stored=0: None
         return
     started, done = time.monotonic(), 0
-    with _display(label) as show:
+    with display(label) as show:
 
         def advance(images: int, *, found_stored: int = 0) -> None:
             nonlocal done, reused, total

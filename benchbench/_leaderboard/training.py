@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benchbench._benchmarks.table import FOURIER, LOW_PASS
+from benchbench._benchmarks.table import ATTACK_NAMES, FOURIER, LOW_PASS
 from benchbench._text import composed, loosely
 
 NOT_STATED = "not stated"
@@ -33,6 +33,7 @@ EFFECTS: dict[str, tuple[str, ...]] = {
     "occlusion": ("checkerboard_cutout",),
     "fractals": ("plasma_noise",),
     "learnt distortions": (*_NOISES, *_BLURS),
+    "attacks": ATTACK_NAMES,
 }
 
 
@@ -52,6 +53,7 @@ METHODS = (
     Method("noise", ("noise",), "(shot|impulse|uniform|patch)noise|patch(gaussian|uniform)|noisymix"),
     Method("ant", ("noise",), _ANT),
     Method("conditional-ant", ("noise",), f"(gaussian|speckle)?cond(itional)?{_ANT}"),
+    Method("pgd", ("attacks",), "pgdat|fgsm|trades|adversarialtraining"),
     # timm names its policies as in rand-m9-mstd0.5-inc1 and augmix-m5-w3-d2.
     Method("randaugment", _POLICY, r"randaug|rand(augment)?m\d.*"),
     Method("autoaugment", _POLICY, "autoaug"),

@@ -43,6 +43,8 @@ class Built:
     graph: Graph | None = None
     class_names: tuple[str, ...] | None = None
     """Of its outputs, in order."""
+    trained_on: tuple[str, ...] = ()
+    """As its checkpoint records it."""
     twins: Mapping[str, Callable[[], "Built"]] = field(default_factory=dict)
     """Other architectures that take the same weights, each built on demand."""
     takes_any_size: bool = True

@@ -76,7 +76,7 @@ def classifier_of(built: Built, options: ModelOptions, sha256: str | None = None
         parameters=graph.parameters if graph else sum(tensor.numel() for tensor in network.parameters()),
         identified_by=built.identified_by,
         candidates=[built.arch, *built.twins] if built.twins else None,
-        trained_on=list(options.trained_on) if options.trained_on else None,
+        trained_on=list(options.trained_on or built.trained_on) or None,
         assumptions=built.assumptions + assumed,
         notes=notes or None,
         **asdict(built.origin),

@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from benchbench._errors import BenchbenchError
-from benchbench._models import clip_models, onnx_models, programs, transformers_models
+from benchbench._models import clip_models, onnx_models, programs, trained, transformers_models
 from benchbench._models.built import Built
 from benchbench._models.checkpoint import limits, producers
 from benchbench._models.checkpoint.metadata import Recorded
@@ -69,6 +69,8 @@ def from_file(file: Path, options: ModelOptions, *, alone: bool = False) -> Buil
         return _with_origin(built, "transformers", parts)
 
     content = read_content(file, kind) if parts == [file] else read_shards(file, kind, parts)
+    if trained.is_ours(content):
+        return _with_origin(trained.from_training(content, file, options), "benchbench train", parts)
     if "architecture" in config:
         recorded = producers.from_timm_config(config)
     else:

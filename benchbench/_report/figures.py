@@ -30,7 +30,9 @@ LOW_PASS_LABELS = {"xlabel": "Radius kept (cycles per image)", "ylabel": "Top-1 
 ACROSS, DOWN = "v: horizontal frequency (cycles per image)", "u: vertical frequency (cycles per image)"
 
 
-def render(draw: Callable[[Figure], None], titles: Sequence[str]) -> dict[str, bytes]:
+def render(
+    draw: Callable[[Figure], None], titles: Sequence[str], kinds: Sequence[str] = PICTURE_KINDS
+) -> dict[str, bytes]:
     files = {}
     # A glyph that the font lacks is only a warning, and the SVG keeps the character.
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings(action="ignore"):
@@ -39,7 +41,7 @@ def render(draw: Callable[[Figure], None], titles: Sequence[str]) -> dict[str, b
         width = int(figure.get_figwidth() * _CHARACTERS_PER_INCH)
         lines = [line for title in titles for line in textwrap.wrap(title, width, max_lines=2)]
         figure.suptitle("\n".join(lines), fontsize=10)
-        for kind in PICTURE_KINDS:
+        for kind in kinds:
             stream = io.BytesIO()
             figure.savefig(
                 stream,

@@ -41,7 +41,7 @@ class ModelInfo(Record):
     """The model's own crop, which only native preprocessing uses."""
     crop_mode: str | None = None
     trained_on: list[str] | None = None
-    """Noise and augmentations in its training, as --trained-on states them."""
+    """Noise and augmentations in its training, as --trained-on or its checkpoint states them."""
     assumptions: list[str] = []
     """What nothing stated, and what was taken in its place."""
     notes: list[str] | None = None

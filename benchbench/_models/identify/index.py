@@ -25,13 +25,7 @@ _CLASSES, _OTHER_CLASSES = 1000, 1009
 
 
 def installed_names() -> list[str]:
-    searched = [name for name in timm.list_models() if not _needs_naming(name)]
-    return [*searched, *(TORCHVISION + name for name in torchvision_names())]
-
-
-def _needs_naming(name: str) -> bool:
-    """RBFormer's variants differ by skips, which leave no trace in weights, so a search could only guess."""
-    return name.startswith("rbformer")
+    return [*timm.list_models(), *(TORCHVISION + name for name in torchvision_names())]
 
 
 def signature_of(architecture: Architecture) -> Signature:

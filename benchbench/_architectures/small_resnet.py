@@ -1,0 +1,66 @@
+"""A residual network for 32 px images that trains in minutes on a CPU."""
+
+from typing import Any
+
+from timm.models import generate_default_cfgs, register_model, resolve_pretrained_cfg
+from torch import Tensor, nn
+
+from benchbench._architectures.config import imagenet_config
+from benchbench._errors import BenchbenchError
+
+_NAME = "cifar_resnet8"
+
+# timm looks for this name.
+default_cfgs = generate_default_cfgs(
+    {f"{_NAME}.untrained": imagenet_config(num_classes=10, input_size=(3, 32, 32), crop_pct=1.0)}
+)
+
+
+def _convolution(inputs: int, outputs: int, *, halves: bool = False) -> nn.Sequential:
+    pool = nn.MaxPool2d(2) if halves else nn.Identity()
+    return nn.Sequential(
+        nn.Conv2d(inputs, outputs, 3, padding=1, bias=False),
+        pool,
+        nn.BatchNorm2d(outputs),
+        nn.ReLU(inplace=True),
+    )
+
+
+class _Stage(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.down = _convolution(inputs, outputs, halves=True)
+        self.residual = nn.Sequential(_convolution(outputs, outputs), _convolution(outputs, outputs))
+
+    def forward(self, maps: Tensor) -> Tensor:
+        maps = self.down(maps)
+        joined: Tensor = maps + self.residual(maps)
+        return joined
+
+
+class SmallResNet(nn.Module):
+    def __init__(self, num_classes: int = 10, width: int = 24) -> None:
+        super().__init__()
+        self.num_classes = num_classes
+        self.stem = _convolution(3, width, halves=True)
+        self.stages = nn.Sequential(_Stage(width, 2 * width), _Stage(2 * width, 4 * width))
+        self.head = nn.Linear(4 * width, num_classes)
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.head(self.stages(self.stem(images)).mean((2, 3)))
+        return logits
+
+
+@register_model
+def cifar_resnet8(pretrained: bool = False, **arguments: Any) -> nn.Module:
+    config = resolve_pretrained_cfg(
+        _NAME, arguments.pop("pretrained_cfg", None), arguments.pop("pretrained_cfg_overlay", None)
+    )
+    if pretrained:
+        raise BenchbenchError(
+            f"No weights of {_NAME} are released. benchbench train cifar10-plain makes some."
+        )
+    arguments.pop("cache_dir", None)
+    network = SmallResNet(**arguments)
+    vars(network)["pretrained_cfg"] = config.to_dict()
+    return network

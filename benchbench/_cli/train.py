@@ -1,0 +1,52 @@
+"""benchbench train. Its modules are imported late, to keep --help quick."""
+
+import sys
+from contextlib import redirect_stdout
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from benchbench._errors import BenchbenchError
+from benchbench._options import TrainOptions
+from benchbench._text import printable
+
+
+def train_command(
+    recipe: Annotated[str | None, Parameter(name="RECIPE")] = None,
+    /,
+    *,
+    options: Annotated[TrainOptions | None, Parameter(name="*")] = None,
+    list_recipes: Annotated[bool, Parameter(name="--list")] = False,
+    show: bool = False,
+) -> None:
+    """Train a model by a recipe, and write last.pt. The same command again resumes.
+
+    Args:
+        recipe: A name from --list, or a TOML file.
+        list_recipes: List the recipes that come with benchbench.
+        show: Print the whole recipe, with its bases and --set applied, and train nothing.
+    """
+    from benchbench._train.recipe_files import as_toml, load_recipe, shipped_names
+
+    if list_recipes:
+        width = max(map(len, shipped_names()))
+        for name in shipped_names():
+            print(f"{name:{width}}  {load_recipe(name).description}")
+        return
+    if not recipe:
+        raise BenchbenchError("Name a recipe: a TOML file, or one from benchbench train --list.")
+    options = options or TrainOptions()
+    loaded = load_recipe(recipe, options.set)
+    if show:
+        print(as_toml(loaded), end="")
+        return
+    if not (options.data and options.out):
+        raise BenchbenchError("Training needs --data DIR and --out DIR. See benchbench train --help.")
+
+    from benchbench._train.run import train
+
+    # Model code may print, and standard output is for results alone.
+    with redirect_stdout(sys.stderr):
+        summary = train(loaded, options.data, options.out, options)
+    if summary:
+        print(printable(summary))

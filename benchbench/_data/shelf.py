@@ -1,0 +1,103 @@
+"""A listed set's images by position, in any order and from any process."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+from PIL import Image
+
+from benchbench._benchmarks.table import Condition
+from benchbench._data.catalogue import Catalogue
+from benchbench._data.container import read_span
+from benchbench._data.pixels import UnreadableImage, decode, reason_of
+from benchbench._errors import BenchbenchError, log
+from benchbench._results.files import atomic_file
+from benchbench._text import in_bytes
+
+_WHOLE_FILE = -1
+_WORTH_SAYING = 10**9
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """Arrays and no lists, since each worker process would end up with its own copy of a list."""
+
+    paths: pa.Array
+    offsets: NDArray[np.int64]
+    sizes: NDArray[np.int64]
+    labels: NDArray[np.int64]
+    places: pa.Array
+    """What to call each image in a message."""
+    side: int | None
+    """That all must have, in a set of fixed size."""
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def image(self, position: int) -> Image.Image:
+        size = int(self.sizes[position])
+        path = self.paths[position].as_py().decode(errors="surrogateescape")
+        try:
+            content, _ = read_span(path, int(self.offsets[position]), None if size == _WHOLE_FILE else size)
+            return decode(content, self.side)
+        except (OSError, UnreadableImage) as error:
+            raise _unreadable(self.places[position].as_py().decode(errors="replace"), error) from None
+
+
+def _unreadable(place: str, error: OSError | UnreadableImage) -> BenchbenchError:
+    return BenchbenchError(f"Cannot read {place}: {reason_of(error)}. Replace the image.")
+
+
+def _in_place(catalogue: Catalogue) -> list[tuple[str, int, int]] | None:
+    spans = []
+    for container, key in zip(catalogue.container.tolist(), catalogue.key.tolist(), strict=True):
+        if (span := catalogue.containers[container].span(key)) is None:
+            return None
+        spans.append((span.path, span.offset, _WHOLE_FILE if span.size is None else span.size))
+    return spans
+
+
+def copy_if_needed(catalogue: Catalogue, copy: Path) -> list[int] | None:
+    """Parquet, zip and the like read well only in order, so their images' bytes go into one flat file.
+
+    Returns each image's size, or None where the images are read in place.
+    """
+    if _in_place(catalogue) is not None:
+        return None
+    most = sum(path.stat().st_size for path in {item.path for item in catalogue.containers} if path.is_file())
+    if most > _WORTH_SAYING:
+        free = in_bytes(shutil.disk_usage(copy.parent.parent).free)
+        log.info("Copying about %s to %s (%s free), to shuffle it.", in_bytes(most), copy, free)
+    sizes = []
+    with atomic_file(copy) as stream:
+        for item in catalogue.items(np.arange(len(catalogue))):
+            try:
+                sizes.append(stream.write(item.read()[0]))
+            except UnreadableImage as error:
+                raise _unreadable(item.locate(), error) from None
+    return sizes
+
+
+def shelve(catalogue: Catalogue, copy: Path, copied_sizes: Sequence[int] | None) -> Shelf:
+    if copied_sizes is None:
+        paths, offsets, sizes = zip(*_in_place(catalogue) or (), strict=True)
+    else:
+        paths, sizes = (str(copy),) * len(copied_sizes), tuple(copied_sizes)
+        offsets = (0, *np.cumsum(sizes)[:-1].tolist())
+    return Shelf(
+        _as_bytes(paths),
+        np.array(offsets, np.int64),
+        np.array(sizes, np.int64),
+        catalogue.labels[catalogue.image].astype(np.int64),
+        _as_bytes([catalogue.locate(entry) for entry in range(len(catalogue))]),
+        catalogue.benchmark.stored_size(Condition()),
+    )
+
+
+def _as_bytes(texts: Sequence[str]) -> pa.Array:
+    """A file's name need not be valid Unicode."""
+    return pa.array([text.encode(errors="surrogateescape") for text in texts], pa.large_binary())

@@ -1,0 +1,64 @@
+"""Listing a clean set's training images and its held-out ones."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from benchbench._benchmarks.table import Benchmark, find_benchmark
+from benchbench._data.catalogue import Catalogue
+from benchbench._data.discover import named_location
+from benchbench._data.listing import SPLITS_NEEDED, list_images
+from benchbench._errors import BenchbenchError, log
+from benchbench._options import DataOptions, TrainOptions
+from benchbench._text import counted, some_of
+
+
+class Splits(NamedTuple):
+    train: Catalogue
+    val: Catalogue
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.train.benchmark.classes
+
+
+def list_splits(name: str, data: Path, options: TrainOptions) -> Splits:
+    reading = DataOptions(labels=options.labels, classes=options.classes, numbering=options.numbering)
+    train = _listed(replace(find_benchmark(name), split="train"), data, reading)
+    val = _listed(replace(train.benchmark, split="val"), options.val_data or data, reading)
+    if shared := _shared_image(train, val):
+        raise BenchbenchError(f"{shared} would be both trained and validated on. {SPLITS_NEEDED}")
+    shown = set(train.labels.tolist())
+    if absent := [name for label, name in enumerate(train.benchmark.classes) if label not in shown]:
+        log.warning("%s has no training image of %s.", train.where, some_of(absent))
+    # The order of a custom set's classes is ours to choose here, so it is no assumption.
+    if train.benchmark.manifest.classes:
+        for assumption in dict.fromkeys([*train.assumptions, *val.assumptions]):
+            log.warning("%s", assumption)
+    log.info("%s to train on, and %s held out.", counted(len(train), "image"), f"{len(val):,}")
+    return Splits(train, val)
+
+
+def _listed(benchmark: Benchmark, path: Path, options: DataOptions) -> Catalogue:
+    catalogue = list_images(benchmark, named_location(benchmark, path), options)
+    if catalogue.streams:
+        raise BenchbenchError(
+            f"{catalogue.streams[0].path} is compressed and too large to shuffle in memory. Unpack it."
+        )
+    if catalogue.sample:
+        raise BenchbenchError(f"{path} is a packed sample, which is for eval. Name the set itself.")
+    return catalogue
+
+
+def _shared_image(train: Catalogue, val: Catalogue) -> str | None:
+    def members(catalogue: Catalogue) -> dict[tuple[str, int], int]:
+        # By stamp, which is the same under any path or link to a file.
+        return {
+            (catalogue.ids[catalogue.image[entry]], catalogue.stamp(entry) or -entry): entry
+            for entry in range(len(catalogue))
+            if catalogue.ids[catalogue.image[entry]] in both
+        }
+
+    both = set(train.ids) & set(val.ids)
+    held_out = members(val)
+    return next((train.locate(entry) for key, entry in members(train).items() if key in held_out), None)

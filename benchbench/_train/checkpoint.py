@@ -1,0 +1,99 @@
+"""last.pt: all that a run needs to go on, in plain values and tensors."""
+
+import io
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchbench._errors import BenchbenchError, describe
+from benchbench._models.checkpoint.read import kind_of, read_content
+from benchbench._models.trained import CARD, EMA, FORMAT, FORMAT_KEY, RAW, Card, card_of, is_ours
+from benchbench._results.files import atomic_file
+from benchbench._text import some_of
+from benchbench._toml_files import validated
+from benchbench._train.learner import Learner
+from benchbench._train.logbook import Logbook
+from benchbench._train.methods.plain import Plain
+from benchbench._train.recipe import Recipe
+from benchbench._train.step import Diverged
+
+CHECKPOINT_FILE = "last.pt"
+START_AGAIN = "Give another --out, or add --overwrite to start again."
+
+
+@dataclass
+class Training:
+    recipe: Recipe
+    data_digest: int
+    card: Card
+    learner: Learner
+    method: Plain
+    logbook: Logbook
+    step: int = 0
+
+    def save(self, file: Path) -> None:
+        learner, method = self.learner, self.method.state()
+        weights = [*learner.network.parameters(), *method.get("generator", {}).values()]
+        if not all(weight.isfinite().all() for weight in weights):
+            raise Diverged("a weight is no longer finite")
+        content = {
+            FORMAT_KEY: FORMAT,
+            CARD: self.card.model_copy(update={"step": self.step}).model_dump_json(),
+            "recipe": self.recipe.model_dump_json(),
+            "data_digest": self.data_digest,
+            RAW: learner.network.state_dict(),
+            **({EMA: learner.ema.module.state_dict()} if learner.ema else {}),
+            "learner": learner.state(),
+            "method": method,
+            "log": self.logbook.state(),
+        }
+        # Through memory, since torch would turn a full disk into an error that names no cause.
+        torch.save(content, buffer := io.BytesIO())
+        with atomic_file(file) as stream:
+            stream.write(buffer.getbuffer())
+
+    def restore(self, saved: "Saved") -> None:
+        content, learner = saved.content, self.learner
+        try:
+            learner.network.load_state_dict(content[RAW])
+            if learner.ema:
+                learner.ema.module.load_state_dict(content[EMA])
+            learner.restore(content["learner"])
+            self.method.restore(content["method"])
+            self.logbook.restore(content["log"])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise BenchbenchError(
+                f"Cannot resume from {saved.file} ({describe(error)}). {START_AGAIN}"
+            ) from error
+        self.step = saved.card.step
+
+
+@dataclass(frozen=True)
+class Saved:
+    file: Path
+    content: dict[str, Any]
+    card: Card
+
+    def check_same_run(self, recipe: Recipe, data_digest: int) -> None:
+        stored = validated(Recipe, json.loads(self.content.get("recipe", "{}")), f"the recipe in {self.file}")
+        before, now = stored.what_is_learnt(), recipe.what_is_learnt()
+        changes = [
+            f"{key} was {before.get(key, 'unset')!r}, not {now.get(key, 'unset')!r}"
+            for key in before | now
+            if before.get(key) != now.get(key)
+        ]
+        if changes:
+            raise BenchbenchError(f"{self.file} is from another recipe: {some_of(changes, 3)}. {START_AGAIN}")
+        if self.content.get("data_digest") != data_digest:
+            raise BenchbenchError(f"{self.file} was trained on other images or labels. {START_AGAIN}")
+
+
+def read_saved(file: Path) -> Saved:
+    """With the reader that `eval` uses, which checks the file's CRCs and runs no code."""
+    content = read_content(file, kind_of(file))
+    if not is_ours(content):
+        raise BenchbenchError(f"{file} was not written by benchbench train. {START_AGAIN}")
+    return Saved(file, content, card_of(content, file))

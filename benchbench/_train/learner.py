@@ -1,0 +1,138 @@
+"""The classifier, with what trains it."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from timm.optim._optim_factory import create_optimizer_v2
+from timm.utils.model_ema import ModelEmaV3
+from torch import Tensor, nn
+from torch.amp.grad_scaler import GradScaler
+
+from benchbench._engine.device import arithmetic, check_precision
+from benchbench._errors import BenchbenchError, describe
+from benchbench._models.trained import Card
+from benchbench._options import Precision
+from benchbench._train.recipe import Recipe
+from benchbench._train.team import Team
+
+
+def _precision(recipe: Recipe, device: torch.device) -> Precision:
+    if recipe.precision != "auto":
+        check_precision(device, recipe.precision)
+        return recipe.precision
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.get_device_capability(device) >= (8, 0) else "fp16"
+
+
+class Learner:
+    def __init__(self, network: nn.Module, card: Card, recipe: Recipe, team: Team) -> None:
+        self.team, self.classes = team, len(card.classes)
+        self.precision = _precision(recipe, team.device)
+        self.network = network.to(team.device).train()
+        self._mean, self._std = (
+            torch.tensor(values, device=team.device).view(1, 3, 1, 1) for values in (card.mean, card.std)
+        )
+        self._layout = self._working_layout(card)
+        self._settings = settings = recipe.optimiser
+        # timm leaves biases, norms, position terms and the class token out of the decay.
+        self.optimiser = create_optimizer_v2(
+            network,
+            settings.kind if settings.kind == "adamw" else "momentum",
+            settings.lr,
+            settings.weight_decay,
+            settings.momentum,
+        )
+        self.scaler = self.new_scaler()
+        self.ema = ModelEmaV3(network, settings.ema_decay) if settings.ema_decay else None
+        self._parallel = team.parallel(network)
+
+    def _working_layout(self, card: Card) -> torch.memory_format:
+        """Channels-last is faster, but some networks cannot take it."""
+        failure: Exception | None = None
+        for self._layout in (torch.channels_last, torch.contiguous_format):
+            images = torch.rand(2, 3, card.input_size, card.input_size, device=self.team.device)
+            try:
+                self.network.to(memory_format=self._layout)
+                with self.judging():
+                    logits = self.logits(images.requires_grad_())
+                torch.autograd.grad(logits.sum(), images)
+            except Exception as error:  # A network raises what it likes.
+                failure = error
+                continue
+            if logits.shape != (2, self.classes):
+                raise BenchbenchError(
+                    f"{card.arch} gives {' x '.join(map(str, logits.shape[1:]))} outputs, and the data has "
+                    f"{self.classes} classes. Give it a head of that size."
+                )
+            return self._layout
+        assert failure
+        raise BenchbenchError(
+            f"{card.arch} does not run on {card.input_size} px images ({describe(failure)}). Check "
+            "model.size and model.arguments."
+        )
+
+    def new_scaler(self) -> GradScaler:
+        return GradScaler(self.team.device.type, enabled=self.precision == "fp16")
+
+    def normalised(self, images: Tensor) -> Tensor:
+        return (images - self._mean) / self._std
+
+    def _run(self, network: nn.Module, inputs: Tensor) -> Tensor:
+        with arithmetic(self.team.device, self.precision):
+            logits: Tensor = network(inputs.contiguous(memory_format=self._layout))
+        return logits.float()
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Of 0..1 images, for attacks and validation: no other rank takes part."""
+        return self._run(self.network, self.normalised(images))
+
+    def training_logits(self, inputs: Tensor) -> Tensor:
+        return self._run(self._parallel, inputs)
+
+    @contextmanager
+    def judging(self) -> Iterator[None]:
+        """No dropout, and BatchNorm's statistics stay as they are."""
+        self.network.eval()
+        try:
+            yield
+        finally:
+            self.network.train()
+
+    def accumulating(self, *, is_last: bool) -> AbstractContextManager[None]:
+        """The ranks exchange gradients only after a step's last pass."""
+        if is_last or not isinstance(self._parallel, nn.parallel.DistributedDataParallel):
+            return nullcontext()
+        no_sync: AbstractContextManager[None] = self._parallel.no_sync()
+        return no_sync
+
+    def clip(self) -> Tensor:
+        """Returns the gradient's norm before clipping."""
+        self.scaler.unscale_(self.optimiser)
+        parameters = list(self.network.parameters())
+        norm = nn.utils.get_total_norm([item.grad for item in parameters if item.grad is not None])
+        if self._settings.clip_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self._settings.clip_norm, norm)
+        return norm
+
+    def update(self, lr: float) -> None:
+        for group in self.optimiser.param_groups:
+            group["lr"] = lr
+        self.scaler.step(self.optimiser)
+        self.scaler.update()
+        self.optimiser.zero_grad()
+        # So that the first rank's checkpoint is every rank's state.
+        statistics = [buffer for name, buffer in self.network.named_buffers() if ".running_" in f".{name}"]
+        self.team.average(statistics)
+        if self.ema:
+            self.ema.update(self.network)
+
+    def state(self) -> dict[str, Any]:
+        return {"optimiser": self.optimiser.state_dict(), "scaler": self.scaler.state_dict()}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.optimiser.load_state_dict(state["optimiser"])
+        if state["scaler"]:
+            self.scaler.load_state_dict(state["scaler"])

@@ -1,0 +1,141 @@
+"""The training loop: step, log, validate, save."""
+
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from benchbench._engine.progress import display
+from benchbench._errors import BenchbenchError
+from benchbench._text import printable
+from benchbench._train.checkpoint import CHECKPOINT_FILE, Training
+from benchbench._train.feed import Feed, Share
+from benchbench._train.logbook import Row
+from benchbench._train.pictures import write_pictures
+from benchbench._train.schedule import Schedule
+from benchbench._train.step import Diverged, take_step
+from benchbench._train.validation import validate
+
+_SECONDS_BETWEEN_PICTURES = 60
+
+
+@contextmanager
+def _stop_requests() -> Iterator[threading.Event]:
+    """A step that is cut in two could not be saved, so the first signal only asks. A second one stops."""
+    asked = threading.Event()
+
+    def ask(*_: object) -> None:
+        if asked.is_set():
+            raise KeyboardInterrupt
+        asked.set()
+
+    signals = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, ask) for number in signals}
+    try:
+        yield asked
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler or signal.SIG_DFL)
+
+
+def describe_validation(row: Row) -> str:
+    return (
+        f"held-out top-1 of {row['val_top1']:.2f} ({row['val_top1_low']:.2f} to {row['val_top1_high']:.2f})"
+    )
+
+
+@dataclass
+class Loop:
+    training: Training
+    schedule: Schedule
+    feed: Feed
+    held_out: Feed
+    folder: Path
+    quiet: bool
+
+    def __post_init__(self) -> None:
+        self._is_first = self.feed.team.ranks.is_first
+        self._drawn_at = time.monotonic()
+        self._saved_step, self._saved_at = self.training.step, time.monotonic()
+
+    def run(self) -> None:
+        try:
+            self._run()
+        except Diverged as error:
+            raise BenchbenchError(
+                f"Training diverged after step {self.training.step:,}: {error}. "
+                f"{self.folder / CHECKPOINT_FILE} still holds step {self._saved_step:,}. Resume with --set "
+                "precision=fp32, or start again with a lower optimiser.lr or with optimiser.clip_norm."
+            ) from None
+        except torch.OutOfMemoryError:
+            raise BenchbenchError(
+                f"{self.feed.team.device} ran out of memory. Add --set accumulate="
+                f"{2 * self.training.recipe.accumulate}, which halves each pass and keeps the batch."
+            ) from None
+
+    def _run(self) -> None:
+        training, last = self.training, self.schedule.last_step
+        first, started = training.step, time.monotonic()
+        bar = nullcontext(lambda *_: None) if self.quiet else display(printable(training.card.name))
+        with _stop_requests() as asked, bar as show, closing(self.feed.steps(self.schedule, first)) as steps:
+            while training.step < last:
+                began = time.monotonic()
+                loss = self._step(next(steps))
+                training.logbook.note(loss, time.monotonic() - began)
+                pace = (time.monotonic() - started) / (training.step - first)
+                show(training.step, last, self._status(loss, pace))
+                self._record()
+                if self.feed.team.any(asked.is_set()):
+                    self._save()
+                    # torchrun ends all ranks as soon as one exits.
+                    self.feed.team.ranks.gather(None)
+                    raise KeyboardInterrupt
+
+    def _step(self, shares: list[Share]) -> float:
+        training = self.training
+        epoch, within = divmod(training.step, self.schedule.steps_per_epoch)
+        if epoch and not within:
+            training.method.before_epoch(epoch, partial(self.feed.steps, self.schedule, 0, f"spare {epoch}"))
+        loss = take_step(training.learner, training.method, shares, self.schedule.lr(training.step))
+        training.step += 1
+        return loss
+
+    def _status(self, loss: float, pace: float) -> str:
+        step, last = self.training.step, self.schedule.last_step
+        rate, left = self.training.recipe.batch_size / pace, timedelta(seconds=round((last - step) * pace))
+        return f"step {step:,}/{last:,}, loss {loss:.3f}, {rate:,.0f} images/s, {left} left"
+
+    def _record(self) -> None:
+        training, schedule, recipe = self.training, self.schedule, self.training.recipe
+        step, logbook = training.step, training.logbook
+        validates = step % schedule.steps_per_epoch == 0 or step == schedule.last_step
+        if validates or step % recipe.log_every == 0:
+            size = recipe.batch_size // (self.feed.team.ranks.count * recipe.accumulate)
+            scores = validate(training.learner, self.held_out, size) if validates else {}
+            row = logbook.end_row(
+                step=step, epoch=step / schedule.steps_per_epoch, lr=schedule.lr(step - 1), **scores
+            )
+            if validates and not self.quiet:
+                where = f"epoch {row['epoch']:.4g}/{recipe.epochs}: loss {row['loss']:.3f}"
+                print(f"{where}, {describe_validation(row)}", file=sys.stderr, flush=True)
+            if self._is_first:
+                logbook.write(self.folder)
+        if validates or time.monotonic() - self._saved_at >= 60 * recipe.save_minutes:
+            self._save()
+        is_due = step == schedule.last_step or time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_PICTURES
+        if validates and is_due and self._is_first:
+            write_pictures(training, self.held_out, self.folder)
+            self._drawn_at = time.monotonic()
+
+    def _save(self) -> None:
+        if self._is_first:
+            self.training.save(self.folder / CHECKPOINT_FILE)
+        self._saved_step, self._saved_at = self.training.step, time.monotonic()

@@ -1,0 +1,73 @@
+"""The noise generator of Rusak et al., and its conditional form of Tian et al."""
+
+import math
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from benchbench._train.methods.projection import project
+from benchbench._train.recipe import Ant
+
+_WIDTHS = (3, 20, 20, 20, 3)
+_STANDARD_VALUES = 3 * 224 * 224
+_INITIAL_STD = 0.01
+
+
+class ExpertConvolution(nn.Module):
+    """Each image has its own kernel and bias: the experts', weighted by its routing. No padding."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: int, experts: int, std: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(experts, outputs, inputs, kernel, kernel) * std)
+        self.bias = nn.Parameter(torch.zeros(experts, outputs))
+
+    def forward(self, maps: Tensor, routing: Tensor) -> Tensor:
+        weight, bias = torch.tensordot(routing, self.weight, 1), routing @ self.bias
+        if weight.shape[-1] == 1:
+            # Far faster than a grouped convolution.
+            flat = torch.baddbmm(bias[..., None], weight.flatten(2), maps.flatten(2))
+            return flat.unflatten(2, maps.shape[2:])  # type: ignore[no-any-return]
+        joined = functional.conv2d(maps.flatten(0, 1), weight.flatten(0, 1), bias.flatten(), groups=len(maps))
+        return joined.unflatten(0, (len(maps), -1))  # type: ignore[no-any-return]
+
+
+class NoiseGenerator(nn.Module):
+    """From 0..1 images to noisy ones. In float32, since at first it changes its input by a millionth."""
+
+    def __init__(self, settings: Ant, *, is_conditional: bool) -> None:
+        super().__init__()
+        self._settings = settings
+        self._margin = settings.kernel // 2
+        experts = settings.experts if is_conditional else 1
+        self.router = nn.Linear(3, experts) if is_conditional else None
+        # Experts that are weighted about a half each add up to the plain generator's spread.
+        std = 2 * _INITIAL_STD / math.sqrt(experts) if is_conditional else _INITIAL_STD
+        self.layers = nn.ModuleList(
+            ExpertConvolution(inputs, outputs, settings.kernel if index == 1 else 1, experts, std)
+            for index, (inputs, outputs) in enumerate(pairwise(_WIDTHS))
+        )
+
+    def routing(self, images: Tensor) -> Tensor:
+        if self.router is None:
+            return images.new_ones(len(images), 1)
+        return torch.sigmoid(self.router(images.mean((2, 3))))
+
+    def shaped(self, noise: Tensor, routing: Tensor) -> Tensor:
+        """`noise` has a margin for the 3 x 3 kernel."""
+        maps = noise
+        for layer in self.layers[:-1]:
+            maps = layer(maps, routing).relu()
+        margin = self._margin
+        inner = noise[..., margin:-margin, margin:-margin] if margin else noise
+        direction: Tensor = inner + self.layers[-1](maps, routing)
+        return direction
+
+    def forward(self, images: Tensor) -> Tensor:
+        padded = functional.pad(images, [self._margin] * 4, mode="replicate") if self._margin else images
+        noise = torch.randn_like(padded)
+        if self._settings.noise == "speckle":
+            noise *= padded
+        eps = self._settings.eps * math.sqrt(images[0].numel() / _STANDARD_VALUES)
+        return project(images, self.shaped(noise, self.routing(images)), eps)

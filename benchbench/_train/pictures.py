@@ -1,0 +1,67 @@
+"""curves.png, and noise.png for a run that has a generator."""
+
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from benchbench._data.catalogue import evenly
+from benchbench._models.seeding import seeded_randomness
+from benchbench._report.figures import render
+from benchbench._results.files import atomic_file
+from benchbench._text import printable
+from benchbench._train.checkpoint import Training
+from benchbench._train.feed import Feed
+from benchbench._train.logbook import Logbook, Row
+from benchbench._train.methods.noisy import Noisy
+
+CURVES_FILE, NOISE_FILE = "curves.png", "noise.png"
+_SHOWN_IMAGES = 8
+
+
+def write_pictures(training: Training, held_out: Feed, folder: Path) -> None:
+    drawings = {CURVES_FILE: partial(_draw_curves, training.logbook)}
+    if isinstance(method := training.method, Noisy):
+        positions = evenly(len(held_out.shelf), _SHOWN_IMAGES)
+        pixels = np.concatenate([held_out.views(held_out.shelf.image(position)) for position in positions])
+        clean = torch.from_numpy(pixels).to(held_out.team.device).permute(0, 3, 1, 2) / 255
+        with torch.no_grad(), seeded_randomness(clean.device):
+            drawings[NOISE_FILE] = partial(_draw_noise, clean.cpu(), method.generator(clean).cpu())
+    title = f"{printable(training.card.name)} after {training.step:,} steps"
+    for name, draw in drawings.items():
+        with atomic_file(folder / name) as stream:
+            stream.write(render(draw, [title], kinds=["png"])["png"])
+
+
+def _columns(rows: list[Row], *names: str) -> list[list[float]]:
+    return [[row[name] for row in rows] for name in ("epoch", *names)]
+
+
+def _draw_curves(logbook: Logbook, figure: Figure) -> None:
+    figure.set_size_inches(10, 3.2)
+    loss, top1, rate = figure.subplots(1, 3)
+    few = {"marker": "."} if len(logbook.rows) == 1 else {}
+    loss.plot(*_columns(logbook.rows, "loss"), label="Training, augmented", **few)
+    loss.plot(*_columns(logbook.validated, "val_loss"), marker=".", label="Held out, clean")
+    loss.legend(frameon=False)
+    top1.plot(*_columns(logbook.validated, "val_top1"), marker=".", color="C1")
+    top1.fill_between(
+        *_columns(logbook.validated, "val_top1_low", "val_top1_high"), color="C1", alpha=0.2, lw=0
+    )
+    rate.plot(*_columns(logbook.rows, "lr"), **few)
+    for axes, label in ((loss, "Loss"), (top1, "Held-out top-1 (%), 95% interval"), (rate, "Learning rate")):
+        axes.set(xlabel="Epoch", ylabel=label, xlim=(0, None))
+        axes.grid(alpha=0.3)
+
+
+def _draw_noise(clean: Tensor, noisy: Tensor, figure: Figure) -> None:
+    figure.set_size_inches(max(4, 1.2 * len(clean) + 0.4), 4)
+    rows = {"Clean": clean, "Noise (grey is 0)": (0.5 + noisy - clean).clamp(0, 1), "Noisy": noisy}
+    grid = figure.subplots(len(rows), len(clean), squeeze=False, subplot_kw={"xticks": [], "yticks": []})
+    for line, (label, images) in zip(grid, rows.items(), strict=True):
+        line[0].set_ylabel(label)
+        for axes, image in zip(line, images, strict=True):
+            axes.imshow(image.permute(1, 2, 0).numpy(), interpolation="nearest")

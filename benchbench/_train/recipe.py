@@ -1,0 +1,148 @@
+"""What a recipe holds. docs/training.md describes each key."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+
+from benchbench._eps import read_eps
+from benchbench._options import Interpolation
+from benchbench._train.augment.settings import Augment
+
+FORMAT = 1
+
+_Count = Annotated[int, Field(gt=0)]
+_Whole = Annotated[int, Field(ge=0)]
+_Positive = Annotated[float, Field(gt=0)]
+_Amount = Annotated[float, Field(ge=0)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+_Three = Field(min_length=3, max_length=3)
+
+
+def _pixel_distance(value: Any) -> Any:
+    if isinstance(value, str):
+        value = read_eps(value)
+    if isinstance(value, int | float) and value >= 1:
+        raise ValueError(f'pixels are on a 0..1 scale here, so write "{value:g}/255"')
+    return value
+
+
+_Distance = Annotated[float, BeforeValidator(_pixel_distance), Field(gt=0)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Network(_Table):
+    arch: Annotated[str, Field(min_length=1)]
+    arguments: dict[str, JsonValue] = {}
+    size: Annotated[int, Field(gt=0, le=4096)] = 224
+    mean: Annotated[list[_Share], _Three] | None = None
+    std: Annotated[list[Annotated[float, Field(gt=0, le=1)]], _Three] | None = None
+    interpolation: Interpolation = "bicubic"
+    weights: str = ""
+    """To start from: a MODEL as `eval` takes it."""
+    first_recipe: str = ""
+    """Trains the weights to start from, where `weights` gives none."""
+
+
+class Optimiser(_Table):
+    kind: Literal["adamw", "sgd"] = "adamw"
+    lr: _Positive = 5e-4
+    lr_batch_size: _Whole = 0
+    """The batch size that `lr` is for. 0 takes it as it is."""
+    warmup_epochs: _Amount = 0
+    warmup_lr: _Amount = 0
+    final_lr: _Amount = 0
+    scale_ends: bool = False
+    """Whether `warmup_lr` and `final_lr` scale with the batch as `lr` does."""
+    weight_decay: _Amount = 0.05
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    clip_norm: _Amount = 0
+    ema_decay: Annotated[float, Field(ge=0, lt=1)] = 0
+
+
+class Ant(_Table):
+    noise: Literal["gaussian", "speckle"] = "gaussian"
+    kernel: Literal[1, 3] = 1
+    eps: _Positive = 80
+    """At 224 px. Other sizes get the same noise per pixel."""
+    generator_lr: _Positive = 8e-5
+    objective: Literal["true_label", "random_target"] = "true_label"
+    mixing: Literal["early", "full", "separate"] = "separate"
+    duplicate: bool = False
+    experts: _Count = 16
+    history_momentum: _Share | None = None
+    restart_steps: _Whole = 0
+    restart_lr: _Positive = 5e-4
+
+
+class Pgd(_Table):
+    eps: _Distance = 8 / 255
+    steps: _Count = 10
+    step_size: _Distance = 0.01
+
+
+class Recipe(_Table):
+    format: Literal[1] = 1
+    name: Annotated[str, Field(min_length=1)]
+    description: str = ""
+    data: Literal["imagenet", "cifar10", "cifar100", "custom"]
+    method: Literal["plain", "ant", "conditional-ant", "pgd"] = "plain"
+    epochs: _Count
+    batch_size: _Count
+    accumulate: _Count = 1
+    max_steps: _Whole = 0
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    log_every: _Count = 50
+    save_minutes: _Amount = 10
+    model: Network
+    optimiser: Optimiser = Optimiser()
+    augment: Augment = Augment()
+    ant: Ant = Ant()
+    pgd: Pgd = Pgd()
+
+    @model_validator(mode="after")
+    def _is_possible(self) -> Self:
+        if self.optimiser.warmup_epochs >= self.epochs:
+            raise ValueError(
+                f"the warm-up of {self.optimiser.warmup_epochs:g} epochs fills all {self.epochs}. Lower "
+                "optimiser.warmup_epochs, or cut the run short with max_steps"
+            )
+        if self.method != "plain" and self.augment.views > 1:
+            raise ValueError(f"{self.method} takes one view of each image. Set augment.jsd to 0")
+        if self.method == "conditional-ant" and self.ant.objective != "true_label":
+            raise ValueError(
+                "conditional ANT shares the classifier's loss, so ant.objective must be true_label"
+            )
+        if self.method == "conditional-ant" and self.ant.restart_steps:
+            raise ValueError("only plain ANT restarts its generator. Set ant.restart_steps to 0")
+        return self
+
+    @property
+    def uses_ant(self) -> bool:
+        return self.method in ("ant", "conditional-ant")
+
+    def trained_on(self) -> list[str]:
+        """In the leaderboard's words."""
+        own = f"{self.ant.noise}-{self.method}" if self.uses_ant else self.method
+        return [*([] if self.method == "plain" else [own]), *self.augment.trained_on()]
+
+    def what_is_learnt(self) -> dict[str, Any]:
+        """By dotted key, the settings that a run cannot change when it resumes."""
+        free = {"name", "description", "accumulate", "precision", "log_every", "save_minutes"}
+        # A first recipe that was cut short is not taken up again.
+        free |= set() if self.model.first_recipe and not self.model.weights else {"max_steps"}
+        return _dotted(self.model_dump(exclude=free | self.unused_tables))
+
+    @property
+    def unused_tables(self) -> set[str]:
+        return {"ant", "pgd"} - {"ant" if self.uses_ant else self.method}
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        flat |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

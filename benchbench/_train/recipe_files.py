@@ -1,0 +1,116 @@
+"""Finding recipe files, and laying them over their bases and --set over them."""
+
+import tomllib
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel
+
+from benchbench._errors import BenchbenchError, log
+from benchbench._options import user_path
+from benchbench._results.files import check_format
+from benchbench._text import composed, suggestion
+from benchbench._toml_files import read_toml, validated
+from benchbench._train.recipe import FORMAT, Recipe
+
+_SHIPPED = Path(__file__).with_name("recipes")
+_TABLES: dict[str, type[BaseModel]] = {
+    name: field.annotation
+    for name, field in Recipe.model_fields.items()
+    if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
+}
+_NOT_INHERITED = ("name", "description")
+
+
+def shipped_names() -> list[str]:
+    return sorted(file.stem for file in _SHIPPED.glob("*.toml"))
+
+
+def load_recipe(name_or_path: str, settings: Sequence[str] = ()) -> Recipe:
+    file = _find(name_or_path, Path())
+    content = {"name": composed(file.stem)} | _with_bases(file, ())
+    changes = [_setting(text) for text in settings]
+    for path, value in changes:
+        for key in reversed(path):
+            value = {key: value}
+        content = _over(content, value)
+    recipe = validated(Recipe, content, f"the recipe {name_or_path}{' with --set' if settings else ''}")
+    for path, _ in changes:
+        if path[0] in recipe.unused_tables:
+            log.warning("--set %s does nothing, since the method is %s.", ".".join(path), recipe.method)
+    return recipe
+
+
+def as_toml(recipe: Recipe) -> str:
+    return tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True, exclude=recipe.unused_tables))
+
+
+def _find(name: str, folder: Path) -> Path:
+    if name in shipped_names():
+        return _SHIPPED / f"{name}.toml"
+    if (file := folder / user_path(name)).is_file():
+        return file
+    raise BenchbenchError(
+        f"There is no recipe or file '{name}'.{suggestion(name, shipped_names())} "
+        "benchbench train --list shows the recipes."
+    )
+
+
+def _with_bases(file: Path, above: tuple[Path, ...]) -> dict[str, Any]:
+    if file.resolve() in above:
+        raise BenchbenchError(f"The recipe {file} is its own base. Change its 'base'.")
+    content = read_toml(file, "recipe")
+    check_format(file, content.get("format"), FORMAT)
+    if not isinstance(base := content.pop("base", ""), str):
+        raise BenchbenchError(f'The base of {file} must be a name or a path, as in base = "deit-s".')
+    inherited = _with_bases(_find(base, file.parent), (*above, file.resolve())) if base else {}
+    return _over({key: value for key, value in inherited.items() if key not in _NOT_INHERITED}, content)
+
+
+def _over(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Tables merge key by key. An empty one clears its base's."""
+    merged = dict(base)
+    for key, value in changes.items():
+        is_merged = value and isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _over(base[key], value) if is_merged else value
+    return merged
+
+
+def _setting(text: str) -> tuple[list[str], Any]:
+    key, separator, value = (part.strip() for part in text.partition("="))
+    if not (key and separator):
+        raise BenchbenchError(f"Cannot read --set {text}. Write KEY=VALUE, as in --set max_steps=100.")
+    path = key.replace("-", "_").split(".")
+    if path[0] not in Recipe.model_fields:
+        path = [_table_with(path[0]), *path]
+    owner = _TABLES.get(path[0], Recipe) if len(path) > 1 else Recipe
+    field = owner.model_fields.get(path[-1]) if len(path) <= 2 else None
+    parsed = _value(value)
+    return path, value if field and field.annotation is str and not isinstance(parsed, str) else parsed
+
+
+def _table_with(key: str) -> str:
+    """A key needs its table's name only where two tables have it."""
+    tables = [name for name, table in _TABLES.items() if key in table.model_fields]
+    if len(tables) == 1:
+        return tables[0]
+    if tables:
+        raise BenchbenchError(
+            f"--set {key} is ambiguous. Write {' or '.join(f'{name}.{key}' for name in tables)}."
+        )
+    known = [*Recipe.model_fields, *(name for table in _TABLES.values() for name in table.model_fields)]
+    hint = suggestion(key, set(known)) or " --show prints the keys."
+    raise BenchbenchError(f"--set names an unknown key, '{key}'.{hint}")
+
+
+def _value(text: str) -> Any:
+    """As in TOML, though a shell has usually eaten the quotes and brackets."""
+    for form in (text, text.lower(), f"[{text}]" if "," in text else text):
+        with suppress(tomllib.TOMLDecodeError, RecursionError):
+            return tomllib.loads(f"value = {form}")["value"]
+    with suppress(ValueError):
+        return float(text)
+    return text

@@ -1,0 +1,147 @@
+"""Setting a training up in its folder, afresh or from its checkpoint."""
+
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+
+from benchbench._data.catalogue import Catalogue
+from benchbench._data.container import checksum
+from benchbench._data.shelf import Shelf, copy_if_needed, shelve
+from benchbench._data.splits import Splits, list_splits
+from benchbench._engine.device import tuned_for
+from benchbench._engine.host import keeping_freed_memory, usable_cores
+from benchbench._errors import BenchbenchError, log
+from benchbench._options import TrainOptions
+from benchbench._results.files import locked_folder, write_text
+from benchbench._train.augment.pictures import PictureAugmenter
+from benchbench._train.checkpoint import CHECKPOINT_FILE, START_AGAIN, Saved, Training, read_saved
+from benchbench._train.feed import Feed
+from benchbench._train.learner import Learner
+from benchbench._train.logbook import METRICS_FILE, Logbook
+from benchbench._train.loop import Loop, describe_validation
+from benchbench._train.methods.table import METHODS
+from benchbench._train.pictures import CURVES_FILE, NOISE_FILE
+from benchbench._train.recipe import Recipe
+from benchbench._train.recipe_files import as_toml, load_recipe
+from benchbench._train.schedule import Schedule, check_split
+from benchbench._train.seeds import reseed, seed_at
+from benchbench._train.start import blank_network, first_network
+from benchbench._train.team import Team, joined_team, lost_rank
+from benchbench._train.validation import standard_view
+
+RECIPE_FILE = "recipe-used.toml"
+_FIRST_FOLDER = "first"
+_COPIES_FOLDER = ".benchbench-images"
+_DERIVED_FILES = (RECIPE_FILE, METRICS_FILE, CURVES_FILE, NOISE_FILE)
+_MOST_WORKERS = 16
+# On a CPU, the network needs nearly all of the cores.
+_CORES_PER_CPU_WORKER = 4
+
+
+def train(recipe: Recipe, data: Path, folder: Path, options: TrainOptions) -> str | None:
+    """Returns a summary, on the first rank."""
+    with ExitStack() as stack:
+        team = stack.enter_context(joined_team(options.device))
+        check_split(recipe, team.ranks.count)
+        splits = list_splits(recipe.data, data, options)
+        cores = max(1, usable_cores() // team.ranks.local_count)
+        stack.enter_context(tuned_for(team.device, cores))
+        stack.enter_context(keeping_freed_memory())
+        spare = cores // _CORES_PER_CPU_WORKER if team.device.type == "cpu" else cores
+        workers = min(spare, _MOST_WORKERS) if options.workers is None else options.workers
+        try:
+            training = _train_in(folder, recipe, splits, team, workers, options)
+        except RuntimeError as error:
+            if team.ranks.count > 1 and ("gloo" in str(error) or "NCCL" in str(error)):
+                raise lost_rank() from error
+            raise
+    if not team.ranks.is_first:
+        return None
+    card = training.card.model_copy(update={"step": training.step})
+    rows = [row for row in training.logbook.validated if row["step"] == training.step]
+    scores = [f"It reached a {describe_validation(row)}." for row in rows]
+    return " ".join([f"{folder / CHECKPOINT_FILE}: {card.history}", *scores])
+
+
+def _train_in(
+    folder: Path, recipe: Recipe, splits: Splits, team: Team, workers: int, options: TrainOptions
+) -> Training:
+    schedule = Schedule(recipe, len(splits.train))
+    digest = checksum(ascii((splits.train.digest(), splits.classes)).encode())
+    team.ranks.check_alike((recipe, digest), "recipe or data", "Give all of them the same command and files.")
+    with ExitStack() as stack:
+        if team.ranks.is_first:
+            stack.enter_context(locked_folder(folder, "Wait for it, or give another --out."))
+        saved = None if options.overwrite else _saved_in(folder, recipe, digest)
+        team.ranks.check_alike(saved and saved.card, "checkpoint", "Give an --out that all of them see.")
+        if saved:
+            card = saved.card.model_copy(update={"name": recipe.name})
+            network = blank_network(card.arch, card.arguments, len(card.classes))
+        else:
+            weights = recipe.model.weights
+            if recipe.model.first_recipe and not weights:
+                _train_in(folder / _FIRST_FOLDER, _first_recipe(recipe), splits, team, workers, options)
+                weights = str(folder / _FIRST_FOLDER / CHECKPOINT_FILE)
+            network, card = first_network(recipe, splits.classes, schedule.steps, weights)
+        views = PictureAugmenter(recipe.augment, card.input_size, card.interpolation, card.mean)
+        learner = Learner(network, card, recipe, team)
+        reseed(seed_at(recipe.seed, "method"))
+        training = Training(
+            recipe, digest, card, learner, METHODS[recipe.method](learner, schedule), Logbook()
+        )
+        if saved:
+            training.restore(saved)
+            del saved
+            if training.step >= schedule.last_step:
+                return training
+            log.info("Resuming after step %s.", f"{training.step:,}")
+
+        if team.ranks.is_first:
+            stack.callback(shutil.rmtree, folder / _COPIES_FOLDER, ignore_errors=True)
+        feed = Feed(_shelf(splits.train, folder, team), views, team, workers)
+        held_out = Feed(
+            _shelf(splits.val, folder, team), standard_view(splits.val.benchmark, card), team, workers
+        )
+        if team.ranks.is_first:
+            _begin(folder, training)
+        Loop(training, schedule, feed, held_out, folder, options.quiet or not team.ranks.is_first).run()
+        team.ranks.gather(None)  # The last checkpoint is written before any rank goes on.
+    return training
+
+
+def _saved_in(folder: Path, recipe: Recipe, digest: int) -> Saved | None:
+    if not (folder / CHECKPOINT_FILE).exists():
+        if others := [name for name in _DERIVED_FILES if (folder / name).exists()]:
+            raise BenchbenchError(f"{folder} holds {others[0]}, which training would replace. {START_AGAIN}")
+        return None
+    saved = read_saved(folder / CHECKPOINT_FILE)
+    if saved.card.step == 0:
+        return None
+    saved.check_same_run(recipe, digest)
+    return saved
+
+
+def _first_recipe(recipe: Recipe) -> Recipe:
+    """It runs on the same data and machines, and is cut as short."""
+    first = load_recipe(recipe.model.first_recipe)
+    if first.model.first_recipe:
+        raise BenchbenchError(f"{first.name} has a first recipe of its own. Train it, and set model.weights.")
+    shared = recipe.model_dump(include={"data", "batch_size", "accumulate", "max_steps", "precision", "seed"})
+    log.info("Training %s first. model.weights would start from a finished run instead.", first.name)
+    return first.model_copy(update=shared)
+
+
+def _shelf(catalogue: Catalogue, folder: Path, team: Team) -> Shelf:
+    copy = folder / _COPIES_FOLDER / str(catalogue.benchmark.split)
+    sizes = copy_if_needed(catalogue, copy) if team.ranks.is_first else None
+    return shelve(catalogue, copy, team.ranks.from_first(sizes))
+
+
+def _begin(folder: Path, training: Training) -> None:
+    if not training.step:
+        # It marks the folder as a training's, and takes the place of an overwritten run's.
+        training.save(folder / CHECKPOINT_FILE)
+        for name in _DERIVED_FILES:
+            (folder / name).unlink(missing_ok=True)
+    write_text(folder / RECIPE_FILE, as_toml(training.recipe))
+    training.logbook.write(folder)

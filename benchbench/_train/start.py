@@ -1,0 +1,150 @@
+"""The network that a training begins with, and the card that describes it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import timm
+from torch import nn
+
+from benchbench._architectures import create_model
+from benchbench._architectures.design import OPTIONS, Design, redesign
+from benchbench._errors import BenchbenchError, log
+from benchbench._models import user_code
+from benchbench._models.built import Built
+from benchbench._models.identify.architecture import Architecture
+from benchbench._models.load import build_model
+from benchbench._models.preprocessing import IMAGENET, settle
+from benchbench._models.strict_loading import differences_from, load_strictly
+from benchbench._models.trained import Card
+from benchbench._options import ModelOptions, user_path
+from benchbench._train.recipe import Network, Recipe
+from benchbench._train.seeds import reseed, seed_at
+
+# The leaderboard does not know this word, so it shows that part of the training as unjudged.
+_UNKNOWN_PAST = "pretraining"
+
+
+@dataclass(frozen=True)
+class _Past:
+    """What the first weights bring with them."""
+
+    normalisation: dict[str, Any]
+    name: str | None = None
+    trained_on: list[str] = field(default_factory=list)
+
+
+def blank_network(arch: str, arguments: dict[str, Any], classes: int) -> nn.Module:
+    if not user_code.names_a_function(arch):
+        return create_model(arch, **arguments, num_classes=classes)
+    if arguments:
+        raise BenchbenchError(f"{arch} is called without arguments. Add --set 'model.arguments={{}}'.")
+    return user_code.from_function(arch).network
+
+
+def first_network(
+    recipe: Recipe, classes: tuple[str, ...], steps: int, weights: str
+) -> tuple[nn.Module, Card]:
+    model, arguments = recipe.model, _arguments(recipe.model)
+    source = _source(weights, model, arguments) if weights else None
+    reseed(seed_at(recipe.seed, "weights"))
+    network = blank_network(model.arch, arguments, len(classes))
+    past = _Past({**IMAGENET, **getattr(network, "pretrained_cfg", {})})
+    if source:
+        network = _filled(network, source, model.arch, arguments, classes)
+        values, assumed = settle(source.hints)
+        for assumption in [] if model.mean and model.std else assumed:
+            if "--mean" in assumption:
+                log.warning(
+                    "%s: %s. Set model.mean and model.std to change it.", weights, assumption.split(". ")[0]
+                )
+        if not all(weight.isfinite().all() for weight in network.parameters()):
+            raise BenchbenchError(
+                f"{weights} holds weights that are not finite. Start from an earlier checkpoint."
+            )
+        past = _Past(values, source.name, list(source.trained_on) or [_UNKNOWN_PAST])
+    return network, Card.model_validate(
+        {
+            "name": recipe.name,
+            "arch": model.arch,
+            "arguments": arguments,
+            "mean": model.mean or past.normalisation["mean"],
+            "std": model.std or past.normalisation["std"],
+            "interpolation": model.interpolation,
+            "input_size": model.size,
+            "data": recipe.data,
+            "classes": classes,
+            "trained_on": list(dict.fromkeys([*recipe.trained_on(), *past.trained_on])),
+            "start": past.name,
+            "steps": steps,
+        }
+    )
+
+
+def _arguments(model: Network) -> dict[str, Any]:
+    """Just those that `eval` will build the network with again."""
+    if user_code.names_a_function(model.arch):
+        return model.arguments
+    architecture = Architecture.parse(model.arch)
+    if architecture.arguments or architecture.library != "timm" or architecture.tag:
+        raise BenchbenchError(
+            f"model.arch must be a plain timm name or file.py:function, not {model.arch}. Its arguments go "
+            "in model.arguments, and released weights in model.weights."
+        )
+    architecture = architecture.with_arguments(model.arguments)
+    if refused := [
+        key for key in model.arguments if key == "num_classes" or key not in architecture.arguments
+    ]:
+        raise BenchbenchError(
+            f"model.arguments cannot hold {refused[0]}. The data gives the classes, and model.weights the "
+            "weights to start from."
+        )
+    needs_size = architecture.is_built_for_one_size and architecture.default_size != model.size
+    return {**({"img_size": model.size} if needs_size else {}), **model.arguments}
+
+
+def _source(weights: str, model: Network, arguments: dict[str, Any]) -> Built:
+    try:
+        return build_model(weights, ModelOptions())
+    except BenchbenchError:
+        if not user_path(weights).is_file():
+            raise
+    # A state dict that fits nothing known may still fit the recipe's network.
+    arch = (
+        str(Architecture.named(model.arch).with_arguments(arguments))
+        if timm.is_model(model.arch)
+        else model.arch
+    )
+    return build_model(weights, ModelOptions(arch=arch))
+
+
+def _filled(
+    network: nn.Module, source: Built, arch: str, arguments: dict[str, Any], classes: tuple[str, ...]
+) -> nn.Module:
+    options = {key: value for key, value in arguments.items() if key in OPTIONS}
+    state = _with_fitting_head(network, source, classes)
+    if not (found := differences_from(network, state)):
+        load_strictly(network, state, Path(source.name), arch)
+        return network
+    if options and not (design := Design(**options)).removes_layers:
+        others = {key: value for key, value in arguments.items() if key not in options}
+        if not differences_from(stock := blank_network(arch, others, len(classes)), state):
+            load_strictly(stock, state, Path(source.name), arch)
+            redesign(stock, arch, design, keep_function=True)
+            return stock
+    raise BenchbenchError(
+        f"The weights of {source.name} ({source.arch}) do not fit {arch}: {found}. Check model.weights, "
+        "model.arguments and model.size."
+    )
+
+
+def _with_fitting_head(network: nn.Module, source: Built, classes: tuple[str, ...]) -> dict[str, Any]:
+    state, own = dict(source.network.state_dict()), network.state_dict()
+    named = getattr(network, "pretrained_cfg", {}).get("classifier", ())
+    heads = tuple(f"{name}." for name in ([named] if isinstance(named, str) else named))
+    head = {key: value for key, value in own.items() if key.startswith(heads) and key in state}
+    if source.class_names in (None, classes) and all(state[key].shape == own[key].shape for key in head):
+        return state
+    if head:
+        log.info("The head of %s is for other classes, so it starts afresh.", source.name)
+    return state | head

@@ -1,0 +1,70 @@
+"""The ranks of one training, and the tensors that they share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed
+from torch import Tensor, nn
+
+from benchbench._engine.device import device_of_rank
+from benchbench._engine.ranks import Ranks, torchrun_ranks, under_torchrun
+from benchbench._errors import BenchbenchError, log
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    ranks: Ranks = field(default_factory=Ranks)
+    group: Any = None
+
+    def average(self, tensors: Sequence[Tensor]) -> None:
+        """In place, in one message."""
+        if self.ranks.count == 1 or not tensors:
+            return
+        flat = torch.cat([tensor.flatten() for tensor in tensors])
+        try:
+            torch.distributed.all_reduce(flat, group=self.group)
+        except RuntimeError as error:
+            raise lost_rank() from error
+        parts = flat.div_(self.ranks.count).split([tensor.numel() for tensor in tensors])
+        for tensor, part in zip(tensors, parts, strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+    def average_gradients(self, module: nn.Module) -> None:
+        self.average([parameter.grad for parameter in module.parameters() if parameter.grad is not None])
+
+    def any(self, is_true: bool) -> bool:
+        if self.ranks.count == 1:
+            return is_true
+        self.average([share := torch.tensor(float(is_true), device=self.device)])
+        return bool(share)
+
+    def parallel(self, network: nn.Module) -> nn.Module:
+        if self.ranks.count == 1:
+            return network
+        return nn.parallel.DistributedDataParallel(network, process_group=self.group)
+
+
+def lost_rank() -> BenchbenchError:
+    return BenchbenchError("Another rank has stopped; its own message says why. The same command resumes.")
+
+
+@contextmanager
+def joined_team(device_name: str) -> Iterator[Team]:
+    if not under_torchrun():
+        yield Team(device_of_rank(device_name, Ranks()))
+        return
+    with ExitStack() as stack:
+        ranks = stack.enter_context(torchrun_ranks())
+        device = device_of_rank(device_name, ranks)
+        if device.type == "cuda":
+            stack.enter_context(torch.cuda.device(device))
+        if not ranks.is_first:
+            stack.callback(log.setLevel, log.level)
+            log.setLevel("ERROR")
+        yield Team(
+            device, ranks, torch.distributed.new_group(backend="nccl" if device.type == "cuda" else "gloo")
+        )

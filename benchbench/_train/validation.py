@@ -1,0 +1,54 @@
+"""Clean accuracy on the held-out images, framed as `eval` frames them."""
+
+import math
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch.nn import functional
+
+from benchbench._benchmarks.geometry import Geometry
+from benchbench._benchmarks.table import Benchmark, Condition
+from benchbench._data.pixels import framed
+from benchbench._metrics.intervals import wilson
+from benchbench._models.trained import Card
+from benchbench._results.model_info import ModelInfo
+from benchbench._train.feed import Feed, Order, Views
+from benchbench._train.learner import Learner
+from benchbench._train.logbook import Row
+from benchbench._train.step import Diverged
+
+
+def _one_view(geometry: Geometry, image: Image.Image) -> NDArray[np.uint8]:
+    return framed(image, geometry)[None]
+
+
+def standard_view(benchmark: Benchmark, card: Card) -> Views:
+    model = ModelInfo(arch=card.arch, sha256="", parameters=0, **card.preprocessing)
+    return partial(_one_view, benchmark.geometry(Condition(), model, "standard"))
+
+
+def validate(learner: Learner, feed: Feed, batch_size: int) -> Row:
+    """Each image counts once, whatever the number of ranks."""
+    ranks, images = learner.team.ranks, len(feed.shelf)
+    own = np.arange(ranks.index, images, ranks.count)
+    orders = [Order(own[start : start + batch_size]) for start in range(0, len(own), batch_size)]
+    sums = torch.zeros(2, device=learner.team.device)
+    with learner.judging(), torch.no_grad(), closing(feed.shares(orders)) as shares:
+        for share in shares:
+            logits = learner.logits(share.images)
+            sums[0] += functional.cross_entropy(logits, share.labels, reduction="sum")
+            sums[1] += (logits.argmax(1) == share.labels).sum()
+    loss, correct = map(sum, zip(*ranks.gather(sums.tolist()), strict=True))
+    if not math.isfinite(loss):
+        raise Diverged(f"the validation loss is {loss}")
+    top1 = wilson(correct / images, images)
+    return {
+        "val_loss": loss / images,
+        "val_top1": 100 * top1.value,
+        "val_top1_low": 100 * top1.low,
+        "val_top1_high": 100 * top1.high,
+    }
