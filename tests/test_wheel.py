@@ -7,17 +7,19 @@ from pathlib import Path
 
 from hatchling.builders.wheel import WheelBuilder
 
+from benchbench._train.recipe_files import shipped_names
 from tests.samples import NETWORKS, class_folders
 
 ROOT = Path(__file__).parents[1]
 
 
-def test_the_wheel_ships_the_manifests_and_runs_outside_the_checkout(tmp_path):
+def test_the_wheel_ships_the_manifests_and_recipes_and_runs_outside_the_checkout(tmp_path):
     (wheel,) = WheelBuilder(str(ROOT)).build(directory="dist", versions=["standard"])
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall("site")
     for file in (ROOT / "data_manifests").rglob("*.*"):
         assert Path("site/benchbench", file.relative_to(ROOT)).read_bytes() == file.read_bytes()
+    assert sorted(file.stem for file in Path("site").rglob("recipes/*.toml")) == shipped_names()
 
     script = "import sys, benchbench._cli as cli; assert sys.argv.pop(1) in cli.__file__; exit(cli.main())"
     command = ["eval", f"{NETWORKS}:reader", "--mean=0,0,0", "--std=1,1,1", "--json"]
