@@ -1,5 +1,6 @@
 """TOML files that users write, with one clear message for each mistake."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any, TypeVar, get_args
@@ -28,13 +29,13 @@ def validated(model: type[_Model], content: object, where: str) -> _Model:
     except ValidationError as error:
         # A misspelt key also shows as a missing one, which says less.
         first = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-    key = ".".join(map(str, first["loc"]))
+    key, subject = ".".join(map(str, first["loc"])), re.sub(r"^the ", "The ", where)
     if first["type"] == "extra_forbidden":
         known = _keys_at(model, first["loc"][:-1])
         hint = suggestion(str(first["loc"][-1]), known) or f" The keys are {', '.join(known)}."
-        raise BenchbenchError(f"{where} has an unknown key, '{key}'.{hint}")
+        raise BenchbenchError(f"{subject} has an unknown key, '{key}'.{hint}")
     if first["type"] == "missing":
-        raise BenchbenchError(f"{where} lacks the key '{key}'. Add it.")
+        raise BenchbenchError(f"{subject} lacks the key '{key}'. Add it.")
     cause = first["msg"].removeprefix("Value error, ")
     raise BenchbenchError(f"Bad value{f' for {key}' if key else ''} in {where}: {cause}.")
 

@@ -51,13 +51,17 @@ def bare_state(name: str, *, changed: bool) -> dict[str, torch.Tensor]:
     return {}
 
 
+def is_ours(name: str) -> bool:
+    return timm.is_model(name) and timm.model_entrypoint(name).__module__.startswith("benchbench.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--changed", action="store_true")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
-    names = options.names or installed_names()
+    names = options.names or [name for name in installed_names() if not is_ours(name)]
     seconds, among, first, alone = {}, 0, 0, 0
     for name in names:
         state = bare_state(name, changed=options.changed)

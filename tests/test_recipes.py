@@ -1,5 +1,6 @@
 """Recipe files, --set, and the schedule. Expected settings are those of the papers and their code."""
 
+import io
 import tomllib
 from collections import Counter
 from itertools import pairwise
@@ -10,6 +11,7 @@ import timm
 import torch
 
 from benchbench import BenchbenchError, create_model
+from benchbench._cli import main
 from benchbench._leaderboard.training import Training
 from benchbench._train.augment.pictures import PictureAugmenter
 from benchbench._train.recipe import Recipe
@@ -94,12 +96,14 @@ def test_a_file_lies_over_its_bases_and_set_over_it():
         "randaugment=",
         "max-steps = 5",
         "description=7",
+        "noise_levels=0.5",
     ]
     recipe = load_recipe("mine/second.toml", settings)
     assert (recipe.name, recipe.description, recipe.epochs, recipe.max_steps) == ("second", "7", 9, 5)
     assert recipe.model.arguments == {"drop_path_rate": 0.1, "overlap": 2, "conv_ffn": True}
     assert (recipe.optimiser.lr, recipe.model.mean) == (0.002, [0.5, 0.5, 0.25])
     augment = recipe.augment
+    assert augment.noise_levels == (0.5,)
     assert (augment.mixup, augment.cutmix, augment.flip, augment.randaugment) == (0.1, 1, False, "")
 
 
@@ -125,6 +129,12 @@ def test_mistakes_are_named(text, settings, message):
     Path("r.toml").write_text(f'base = "cifar10-plain"\n{text}')
     with pytest.raises(BenchbenchError, match=message):
         load_recipe("r.toml", settings)
+
+
+def test_show_writes_utf8_in_any_locale(monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert main(["train", "cifar10-plain", "--show", "--set", "name=caf\u00e9"]) == 0
+    assert tomllib.loads(written.getvalue().decode())["name"] == "caf\u00e9"
 
 
 def test_unknown_and_circular_bases_are_refused():

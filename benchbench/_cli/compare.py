@@ -1,12 +1,12 @@
 """benchbench compare"""
 
-import io
 import sys
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from benchbench._api import compare
+from benchbench._cli.printing import print_file
 from benchbench._errors import log
 from benchbench._report.compare.destination import Format
 from benchbench._report.terminal import plain_console, print_document
@@ -31,10 +31,7 @@ def compare_command(
     if format == "table" and (console := plain_console()).is_terminal:
         print_document(console, comparison._document)
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            # These are files' contents, whatever the terminal's encoding.
-            sys.stdout.reconfigure(encoding="utf-8")
-        print(comparison.render(format), end="")
+        print_file(comparison.render(format))
     if written:
         sys.stdout.flush()
         log.info("Wrote %s", written)

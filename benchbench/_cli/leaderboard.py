@@ -1,6 +1,5 @@
 """benchbench leaderboard. Its modules are imported late, to keep --help quick."""
 
-import io
 import shlex
 import sys
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from benchbench._cli.printing import print_file
 from benchbench._errors import BenchbenchError
 from benchbench._options import user_path
 from benchbench._results.files import write_output
@@ -49,10 +49,7 @@ def leaderboard_command(
     elif out:
         write_output(file, page)
     else:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            # Redirected to a file, it must be the page that --out writes, in any locale.
-            sys.stdout.reconfigure(encoding="utf-8")
-        print(page, end="")
+        print_file(page)
     return 0
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from benchbench._cli.printing import print_file
 from benchbench._errors import BenchbenchError
 from benchbench._options import TrainOptions
 from benchbench._text import printable
@@ -38,7 +39,7 @@ def train_command(
     options = options or TrainOptions()
     loaded = load_recipe(recipe, options.set)
     if show:
-        print(as_toml(loaded), end="")
+        print_file(as_toml(loaded))
         return
     if not (options.data and options.out):
         raise BenchbenchError("Training needs --data DIR and --out DIR. See benchbench train --help.")

@@ -4,7 +4,7 @@ import tomllib
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 import tomli_w
 from pydantic import BaseModel
@@ -89,6 +89,8 @@ def _setting(text: str) -> tuple[list[str], Any]:
     owner = _TABLES.get(path[0], Recipe) if len(path) > 1 else Recipe
     field = owner.model_fields.get(path[-1]) if len(path) <= 2 else None
     parsed = _value(value)
+    if field and get_origin(field.annotation) is tuple and not isinstance(parsed, list):
+        return path, [parsed]
     return path, value if field and field.annotation is str and not isinstance(parsed, str) else parsed
 
 
