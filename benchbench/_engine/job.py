@@ -118,8 +118,9 @@ class Job:
         if (order := listing_order(benchmark, rows)) is not None:
             # A column at a time, so that the rows are never held twice.
             for position, name in enumerate(rows.column_names):
-                release_freed_rows()
-                rows = rows.set_column(position, name, rows[name].unify_dictionaries().take(order))
+                if rows[name].null_count < len(rows):
+                    release_freed_rows()
+                    rows = rows.set_column(position, name, rows[name].unify_dictionaries().take(order))
         if catalogue.streams:
             _check_together(benchmark, catalogue, rows)
         elif not self.sources and len(rows) + len(skipped) != len(catalogue):

@@ -17,6 +17,8 @@ from benchbench._results.store import RowStore
 _CONDITION_FIELDS = [field.name for field in fields(Condition)]
 _LEAST_SECONDS_APART = 1.0
 _MOST_SECONDS_APART = 30.0
+# Unsaved columns lie among freed logits and keep the heap from reusing those, at kilobytes for each row.
+_MOST_UNSAVED_ROWS = 50_000
 
 
 class Recorder:
@@ -48,9 +50,8 @@ class Recorder:
         self._unsaved.append(pa.table(columns, schema=ROW_SCHEMA))
         now = time.monotonic()
         # Often at first, so that a short run is covered; seldom later, so that a long one makes few files.
-        if now - self._saved_at >= min(
-            _MOST_SECONDS_APART, max(_LEAST_SECONDS_APART, (now - self._started) / 10)
-        ):
+        pause = min(_MOST_SECONDS_APART, max(_LEAST_SECONDS_APART, (now - self._started) / 10))
+        if now - self._saved_at >= pause or sum(map(len, self._unsaved)) >= _MOST_UNSAVED_ROWS:
             self.save()
 
     def save(self) -> None:

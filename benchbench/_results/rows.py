@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Final, Literal
 
@@ -121,6 +122,32 @@ def is_row_file(path: Path) -> bool:
         return False
 
 
+def _empty_columns(metadata: pq.FileMetaData) -> set[str]:
+    """Most benchmarks leave most of them null, and read out they would be a third of the rows."""
+
+    def nulls_in(column: int) -> int:
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        return sum(getattr(group.column(column).statistics, "null_count", 0) or 0 for group in groups)
+
+    names = metadata.schema.names
+    return {
+        name
+        for name in _LATER_COLUMNS
+        if name not in names or nulls_in(names.index(name)) == metadata.num_rows
+    }
+
+
+@cache
+def _null_block(kind: pa.DataType) -> pa.Array:
+    return pa.nulls(_ROW_GROUP, kind)
+
+
+def _nulls(count: int, kind: pa.DataType) -> pa.ChunkedArray:
+    """Views of one block, which take no memory of their own."""
+    starts = range(0, count or 1, _ROW_GROUP)
+    return pa.chunked_array([_null_block(kind)[: count - start] for start in starts], kind)
+
+
 def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
     schema = pa.schema([ROW_SCHEMA.field(name) for name in columns or ROW_SCHEMA.names])
     try:
@@ -133,10 +160,11 @@ def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
             )
             header = json.loads((file.metadata.metadata or {})[_HEADER_KEY])
             check_format(path, header["format"], ROWS_FORMAT)
-            table = file.read(schema.names, use_threads=False)
+            empty = _empty_columns(metadata).intersection(schema.names)
+            table = file.read([name for name in schema.names if name not in empty], use_threads=False)
         release_freed_rows()
-        for name in set(_LATER_COLUMNS).intersection(schema.names) - set(table.column_names):
-            table = table.append_column(name, pa.nulls(len(table), ROW_SCHEMA.field(name).type))
+        for name in empty:
+            table = table.append_column(name, _nulls(len(table), ROW_SCHEMA.field(name).type))
         return RowFile(RowsHeader.model_validate(header), table.select(schema.names).cast(schema))
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise BenchbenchError(
