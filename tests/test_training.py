@@ -68,7 +68,9 @@ def test_a_run_learns_and_eval_needs_no_flags(cli):
     assert files == {"last.pt", "metrics.csv", "recipe-used.toml", "curves.png", "noise.png"}
     assert all(len(Image.open(f"out/{name}.png").getcolors(10**6)) > 100 for name in ("curves", "noise"))
 
-    code, out, _ = cli("eval", "out/last.pt", "--data", "custom=data/val", "--out", "run", "--json")
+    code, out, _ = cli(
+        "eval", "out/last.pt", "--data", "custom=data/val", "--out", "run", "--json", "--strict"
+    )
     result = json.loads(out)
     model = result["model"]
     assert (code, result["name"], model["assumptions"]) == (0, "$x$", [])

@@ -15,6 +15,8 @@ from benchbench._text import composed, some_of
 from benchbench._text_files import is_wnid, whole_number
 
 _ORIGINS: tuple[Origin, ...] = ("folder names", "label column", "label file")
+# Packs store assumptions as text, so this wording is how theirs is known.
+_ORDER_TAKEN = "Took the model's outputs, unless it names them, to be in the order"
 
 
 def find_clues(benchmark: Benchmark, data: Path, groups: list[Group], options: DataOptions) -> Clues:
@@ -78,11 +80,13 @@ def with_own_classes(
             f"{where} has fewer than two classes. Name the folder that holds one folder per class, or give "
             "--labels."
         )
-    assumption = (
-        f"Took the model's outputs, unless it names them, to be in the order {some_of(classes)}. "
-        "Say so with --classes FILE."
-    )
+    assumption = f"{_ORDER_TAKEN} {some_of(classes)}. Say so with --classes FILE."
     return replace(benchmark, own_classes=classes), [assumption]
+
+
+def apart_from_class_order(assumptions: list[str]) -> list[str]:
+    """For uses in which no model's outputs have to be guessed at."""
+    return [text for text in assumptions if not text.startswith(_ORDER_TAKEN)]
 
 
 def make_labeller(

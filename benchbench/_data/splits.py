@@ -8,6 +8,7 @@ from benchbench._benchmarks.table import Benchmark, find_benchmark
 from benchbench._data.catalogue import Catalogue
 from benchbench._data.discover import named_location
 from benchbench._data.listing import SPLITS_NEEDED, list_images
+from benchbench._data.settle import apart_from_class_order
 from benchbench._errors import BenchbenchError, log
 from benchbench._options import DataOptions, TrainOptions
 from benchbench._text import counted, some_of
@@ -31,10 +32,8 @@ def list_splits(name: str, data: Path, options: TrainOptions) -> Splits:
     shown = set(train.labels.tolist())
     if absent := [name for label, name in enumerate(train.benchmark.classes) if label not in shown]:
         log.warning("%s has no training image of %s.", train.where, some_of(absent))
-    # The order of a custom set's classes is ours to choose here, so it is no assumption.
-    if train.benchmark.manifest.classes:
-        for assumption in dict.fromkeys([*train.assumptions, *val.assumptions]):
-            log.warning("%s", assumption)
+    for assumption in dict.fromkeys(apart_from_class_order([*train.assumptions, *val.assumptions])):
+        log.warning("%s", assumption)
     log.info("%s to train on, and %s held out.", counted(len(train), "image"), f"{len(val):,}")
     return Splits(train, val)
 

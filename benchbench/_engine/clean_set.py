@@ -13,6 +13,7 @@ from benchbench._data.discover import Location, locate_data
 from benchbench._data.gather import gather
 from benchbench._data.listing import list_images
 from benchbench._data.pixels import UnreadableImage, decode
+from benchbench._data.settle import apart_from_class_order
 from benchbench._errors import BenchbenchError, log
 from benchbench._manifests import imagenet_indices
 from benchbench._options import DataOptions, fill, user_path
@@ -41,9 +42,8 @@ def list_clean_set(source: str, options: DataOptions) -> tuple[Location, Catalog
     else:
         catalogue = _list_by_guess(benchmark, location, options)
     # The order of own classes decides no file's name or pixels.
-    for assumption in catalogue.assumptions:
-        if "--classes" not in assumption:
-            log.warning("%s", assumption)
+    for assumption in apart_from_class_order(catalogue.assumptions):
+        log.warning("%s", assumption)
     if options.labels and not catalogue.uses_label_file:
         log.warning("%s is not used: the images have labels of their own.", options.labels)
     return location, catalogue

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from benchbench._benchmarks.table import Benchmark
+from benchbench._data.settle import apart_from_class_order
 from benchbench._engine.alternatives import plausible_sizes, with_usual
 from benchbench._engine.cost import count_macs
 from benchbench._engine.derive import check_one_source, for_model
@@ -62,7 +63,10 @@ def prepare(built: Built, data: Data, device: torch.device, options: Options) ->
         probed = _probe_likeliest_size(built, list(data), device, options, first.sha256)
     of_heads = list(dict.fromkeys(head.assumption for head in heads.values() if head.assumption))
     assumed = probed.classifier.info.assumptions + of_heads + probed.probe.assumptions
-    refuse_if_strict(built.name, assumed + data_assumptions(data), options.model)
+    of_data, named = data_assumptions(data), set(built.class_names or ())
+    if all(named == set(classes) for found in data.values() if (classes := found.benchmark.own_classes)):
+        of_data = apart_from_class_order(of_data)
+    refuse_if_strict(built.name, assumed + of_data, options.model)
 
     if data:
         probed = _after_trials(probed, heads, data, options)

@@ -106,9 +106,9 @@ def _arguments(model: Network) -> dict[str, Any]:
 def _source(weights: str, model: Network, arguments: dict[str, Any]) -> Built:
     try:
         return build_model(weights, ModelOptions())
-    except BenchbenchError:
+    except BenchbenchError as error:
         if not user_path(weights).is_file():
-            raise
+            raise BenchbenchError(f"{error} (Here, --set model.weights=FILE gives a file.)") from error
     # A state dict that fits nothing known may still fit the recipe's network.
     arch = (
         str(Architecture.named(model.arch).with_arguments(arguments))
