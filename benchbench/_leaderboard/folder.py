@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._leaderboard.published import Source, read_source
+from benchbench._leaderboard.seed_groups import SEED_GROUPS_FILE, SeedGroup, read_seed_groups
 from benchbench._results.files import RESULT_FILE, RUN_FILE, check_format, read_json
 from benchbench._results.result import RESULT_FORMAT, Result
 from benchbench._results.unfinished import read_unfinished
@@ -41,10 +42,11 @@ class ResultFile:
 
 @dataclass(frozen=True)
 class Contents:
-    """This holds the results and the sources of published figures that a folder contains."""
+    """This holds the results, the sources of published figures and the seed groups that a folder contains."""
 
     results: list[ResultFile]
     sources: list[Source]
+    groups: list[SeedGroup]
 
 
 def read_folder(folder: Path) -> Contents:
@@ -52,17 +54,19 @@ def read_folder(folder: Path) -> Contents:
     if not folder.is_dir():
         state = "is not a folder" if folder.exists() else "does not exist"
         raise BenchbenchError(f"{folder} {state}. Name a folder that holds run folders or result files.")
-    results, sources = [], []
+    results, sources, groups = [], [], []
     for file in _files_in(folder):
         if file.suffix.lower() == ".json":
             results += [ResultFile(file, _checked(file, content)) for content in _results_in(file)]
+        elif file.name.lower() == SEED_GROUPS_FILE:
+            groups += read_seed_groups(file)
         elif file.suffix.lower() == ".toml" and _is_published(file):
             sources.append(read_source(file))
     if not results and not sources:
         raise BenchbenchError(
             f"{folder} holds no results. Add a run with: benchbench eval MODEL --out {folder / 'NAME'}"
         )
-    return Contents(results, sources)
+    return Contents(results, sources, groups)
 
 
 def _is_published(file: Path) -> bool:

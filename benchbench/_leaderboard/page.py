@@ -8,11 +8,14 @@ from collections.abc import Iterator
 
 from benchbench._benchmarks.registry import in_order
 from benchbench._leaderboard.folder import Contents
+from benchbench._leaderboard.group_means import check_groups, group_rows
 from benchbench._leaderboard.models import ListedModel, listed_models
 from benchbench._leaderboard.published import Source
 from benchbench._leaderboard.ranking import incomplete_rows, rankings_of
+from benchbench._leaderboard.seed_groups import SeedGroup
 from benchbench._leaderboard.tables import (
     WORDY_COLUMNS,
+    groups_table,
     incomplete_table,
     models_table,
     published_table,
@@ -63,11 +66,13 @@ the words for `--trained-on`."""
 
 def leaderboard_page(contents: Contents) -> str:
     """Return the whole leaderboard page for a folder's contents."""
-    blocks = [_OPENING, *_measured(listed_models(contents.results)), *_published(contents.sources), _ADDING]
+    models = listed_models(contents.results)
+    check_groups(contents.groups, models)
+    blocks = [_OPENING, *_measured(models, contents.groups), *_published(contents.sources), _ADDING]
     return "\n\n".join(blocks) + "\n"
 
 
-def _measured(models: list[ListedModel]) -> Iterator[str]:
+def _measured(models: list[ListedModel], groups: list[SeedGroup]) -> Iterator[str]:
     if not models:
         return
     yield _MEASURED
@@ -79,6 +84,8 @@ def _measured(models: list[ListedModel]) -> Iterator[str]:
         next_number += len(siblings)
         for number, ranking in siblings.items():
             yield from _table_blocks(ranking_table(ranking, number, siblings), 3)
+            if averaged := group_rows(ranking, groups, models):
+                yield from _table_blocks(groups_table(ranking, number, averaged), 4)
         if unranked := incomplete_rows(name, models):
             yield from _table_blocks(incomplete_table(name, unranked), 3)
     yield from _table_blocks(models_table(models), 3)

@@ -7,6 +7,7 @@ from itertools import groupby
 from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
 from benchbench._benchmarks.display import describe_settings
 from benchbench._benchmarks.registry import DATA_SETS, recorded_benchmark
+from benchbench._leaderboard.group_means import GroupRow
 from benchbench._leaderboard.models import DIGEST_DIGITS, ListedModel
 from benchbench._leaderboard.published import COSTS, MEANINGS, PublishedTable
 from benchbench._leaderboard.ranking import Ranking, Row
@@ -36,8 +37,12 @@ _FRAMINGS = {
     "transform": "each model's own transform",
 }
 _MODEL_COLUMNS = ["Model", "Architecture", "Input", "Precision", "Trained on", "Identity"]
-WORDY_COLUMNS = {*_MODEL_COLUMNS, "Coverage", "Result", "Tied with", OVERLAP}
+WORDY_COLUMNS = {*_MODEL_COLUMNS, "Coverage", "Group", "Result", "Tied with", OVERLAP}
 
+_SPREAD = (
+    "Each figure is the mean and the sample standard deviation over a group's models, best first. "
+    "The order is not a test: benchbench compare --group gives intervals for the differences."
+)
 _ARROWS = {"higher": "\N{UPWARDS ARROW}", "lower": "\N{DOWNWARDS ARROW}"}
 
 
@@ -45,12 +50,7 @@ def ranking_table(ranking: Ranking, number: int, siblings: dict[int, Ranking]) -
     """Return one ranking as a table. `siblings` holds all rankings of its benchmark, by table number."""
     name, rows = ranking.name, ranking.rows
     first = rows[0].benchmark
-    by_eps = list(top1_by_eps(first)) if first.conditions[1:] else []
-    metrics = (
-        ranking.metrics
-        + by_eps
-        + [key for key in metrics_of(first) if key not in ranking.metrics and _is_shown(key, rows)]
-    )
+    metrics = _shown_metrics(ranking)
     tests = manifest_of(name, first).scored_corruptions or [recorded_benchmark(name, first).resembles]
     columns = {
         "Rank": [str(row.rank) for row in rows],
@@ -69,6 +69,31 @@ def ranking_table(ranking: Ranking, number: int, siblings: dict[int, Ranking]) -
     notes += [*_what_sets_it_apart(ranking, number, siblings), *_cautions(rows)]
     body = [list(cells) for cells in zip(*columns.values(), strict=True)]
     return Table(f"Table {number}: {title_of(name, first)}", list(columns), body, notes)
+
+
+def groups_table(ranking: Ranking, number: int, groups: list[GroupRow]) -> Table:
+    """Return the mean and spread of each seed group in the ranking that has this table number."""
+    metrics, first = _shown_metrics(ranking), ranking.rows[0].benchmark
+    body, notes = [], [_SPREAD]
+    for group in groups:
+        runs = f"{len(group.rows)}" + (f" of {group.members}" if len(group.rows) < group.members else "")
+        figures = [group.mean_and_sd(key) for key in metrics]
+        cells = [
+            f"{figure[0]:.2f} \N{PLUS-MINUS SIGN} {figure[1]:.2f}" if figure else "none" for figure in figures
+        ]
+        body.append([group.name, runs, *cells])
+        runs_of = [row.stored.result for row in group.rows]
+        if len({(run.model.arch, run.model.parameters, run.precision) for run in runs_of}) > 1:
+            notes.append(f"The models of {group.name} differ in architecture or precision, not only in seed.")
+    columns = ["Group", "Runs", *(_heading(metric_of(key, first)) for key in metrics)]
+    return Table(f"Table {number}, averaged over seeds", columns, body, notes)
+
+
+def _shown_metrics(ranking: Ranking) -> list[str]:
+    first = ranking.rows[0].benchmark
+    by_eps = list(top1_by_eps(first)) if first.conditions[1:] else []
+    others = [key for key in metrics_of(first) if key not in ranking.metrics and _is_shown(key, ranking.rows)]
+    return ranking.metrics + by_eps + others
 
 
 def _is_shown(key: str, rows: list[Row]) -> bool:

@@ -292,3 +292,63 @@ def test_the_committed_page_is_what_a_process_without_torch_prints_in_any_locale
     ).stdout
     stored = (REPOSITORY / "leaderboard/README.md").read_text(encoding="utf-8")
     assert printed == stored, "Run: benchbench leaderboard leaderboard --out leaderboard/README.md"
+
+
+def seeds(entry, name, figures, **changes):
+    for seed, figure in enumerate(figures):
+        model = {"sha256": f"{name}{seed}", **changes.get("model", {})}
+        entry(f"{name}-seed-{seed}.json", figure, **changes | {"model": model})
+
+
+def grouped(*lines, file="seed-groups.toml", start="format = 1\n[groups]"):
+    Path("board", file).parent.mkdir(exist_ok=True)
+    Path("board", file).write_text("\n".join([start, *lines]), encoding="utf-8")
+
+
+@pytest.mark.parametrize(("on", "heading", "best"), [("imagenet-c", "mCE ↓", 1), ("imagenet", "top-1 ↑", -1)])
+def test_seed_groups_get_their_mean_and_sample_deviation_best_first(entry, page, on, heading, best):
+    seeds(entry, "a", [50, 52, 57], on=on)
+    seeds(entry, "b", [40, 60], on=on)
+    entry("other.json", 10, on=on)
+    entry("copy.json", 50, on=on, name="a-seed-0", weights="a-seed-0.json", model={"sha256": "a0"})
+    before = tables_in(page())
+    grouped('"<b>a</b> | all" = "A-Seed-*"', 'b = "b-seed-?"')
+    ranking, means, models = tables_in(page())
+    assert [ranking, models] == before
+    assert means.title == "Table 1, averaged over seeds"
+    # The variances are (9 + 1 + 16) / 2 = 13 and 200.
+    expected = [("b", "2", "50.00 ± 14.14"), ("<b>a</b> | all", "3", "53.00 ± 3.61")]
+    assert [(row["Group"], row["Runs"], row[heading]) for row in means.rows] == expected[::best]
+
+
+def test_a_seed_group_is_averaged_only_within_a_table_and_says_who_is_missing(entry, page):
+    seeds(entry, "a", [50, 52])
+    entry("a-seed-2.json", 90, model={"sha256": "a2"}, data_checksum="other images")
+    entry("a-seed-3.json", 54, model={"sha256": "a3", "arch": "another"})
+    grouped('a = "a-*"')
+    [means] = [table for table in tables_in(page()) if "averaged" in table.title]
+    assert (means.rows[0]["Runs"], means.rows[0]["mCE ↓"]) == ("3 of 4", "52.00 ± 2.00")
+    assert "differ in architecture" in means.notes
+
+
+@pytest.mark.parametrize(
+    ("lines", "start", "message"),
+    [
+        (['a = "x-*"'], "format = 1\n[groups]", "matches no model"),
+        (['a = "a-seed-0"'], "format = 1\n[groups]", "only the weights of a-seed-0"),
+        (['a = "*"'], "format = 1\n[groups]", "have the same weights"),
+        (['first = "a-*"'], "format = 1\n[groups]", "both define first"),
+        (["a = 3"], "format = 1\n[groups]", "groups.a"),
+        (['a = "a-*"'], "format = 1\n[group]", "group"),
+        (['a = "a-*"'], "format = 2\n[groups]", "Upgrade benchbench"),
+    ],
+)
+def test_a_bad_seed_group_is_refused_with_its_cause(entry, cli, lines, start, message):
+    seeds(entry, "a", [50, 52])
+    entry("half-precision.json", 51, precision="fp16", model={"sha256": "a0"})
+    grouped('first = "a-*"', file="inner/seed-groups.toml")
+    grouped(*lines, start=start)
+    code, _, errors = cli("leaderboard", "board")
+    assert code == 2
+    assert message in errors
+    assert "seed-groups.toml" in errors
