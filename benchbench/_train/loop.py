@@ -8,14 +8,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 from benchbench._runtime.device import is_out_of_memory
 from benchbench._train.checkpoint import CHECKPOINT_FILE, TrainingState
 from benchbench._train.data.loader import BatchLoader, MicroBatch
 from benchbench._train.metrics_log import MetricsRow
-from benchbench._train.plots import write_plots
+from benchbench._train.plots import example_images, write_plots
 from benchbench._train.schedule import Schedule
 from benchbench._train.step import Diverged, take_step
 from benchbench._train.validation import validate
@@ -66,6 +66,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._is_first = self.loader.group.ranks.is_first
+        self._examples = cache(partial(example_images, self.held_out))
         self._drawn_at = time.monotonic()
         self._saved_step, self._saved_at = self.training.step, time.monotonic()
 
@@ -113,7 +114,7 @@ class Loop:
     def _step(self, micro_batches: list[MicroBatch]) -> float:
         training = self.training
         epoch, within = divmod(training.step, self.schedule.steps_per_epoch)
-        if epoch and not within:
+        if not within:
             training.method.before_epoch(
                 epoch, partial(self.loader.steps, self.schedule, 0, f"spare {epoch}")
             )
@@ -134,6 +135,7 @@ class Loop:
         if validates or step % recipe.log_every == 0:
             size = recipe.batch_size // (self.loader.group.ranks.count * recipe.accumulate)
             scores = validate(training.trainer, self.held_out, size) if validates else {}
+            scores |= training.method.diagnostics(self._examples)
             row = metrics_log.add_row(
                 step=step, epoch=step / schedule.steps_per_epoch, lr=schedule.lr(step - 1), **scores
             )

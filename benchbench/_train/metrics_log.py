@@ -39,12 +39,18 @@ class MetricsLog:
     @property
     def validated(self) -> list[MetricsRow]:
         """Return the rows that have held-out figures."""
-        return [row for row in self.rows if "val_top1" in row]
+        return self.having("val_top1")
+
+    def having(self, column: str) -> list[MetricsRow]:
+        """Return the rows that have a value in `column`."""
+        return [row for row in self.rows if column in row]
 
     def write(self, folder: Path) -> None:
         """Write metrics.csv in `folder`."""
         text = io.StringIO()
-        writer = csv.DictWriter(text, _COLUMNS, lineterminator="\n")
+        # A method's own columns come last, so that the others are in the same place for every method.
+        columns = dict.fromkeys([*_COLUMNS, *(key for row in self.rows for key in row)])
+        writer = csv.DictWriter(text, list(columns), lineterminator="\n")
         writer.writeheader()
         for row in self.rows:
             writer.writerow({key: value if key == "step" else f"{value:.6g}" for key, value in row.items()})

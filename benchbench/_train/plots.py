@@ -11,7 +11,6 @@ from torch import Tensor
 from benchbench._data.index import evenly
 from benchbench._report.figures import render
 from benchbench._results.files import atomic_file
-from benchbench._runtime.device import seeded_randomness, tf32
 from benchbench._train.checkpoint import TrainingState
 from benchbench._train.data.loader import BatchLoader
 from benchbench._train.methods.ant import NoiseTraining
@@ -22,15 +21,19 @@ CURVES_FILE, NOISE_FILE = "curves.png", "noise.png"
 SHOWN_IMAGES = 8
 
 
+def example_images(held_out: BatchLoader) -> Tensor:
+    """Return the few held-out images, in 0..1, on which a generator's noise is shown and measured."""
+    positions = evenly(len(held_out.dataset), SHOWN_IMAGES)
+    pixels = np.concatenate([held_out.views(held_out.dataset.image(position)) for position in positions])
+    return torch.from_numpy(pixels).to(held_out.group.device).permute(0, 3, 1, 2) / 255
+
+
 def write_plots(training: TrainingState, held_out: BatchLoader, folder: Path) -> None:
     """Write curves.png, and also noise.png if the method has a noise generator."""
     drawings = {CURVES_FILE: partial(_draw_curves, training.metrics_log)}
     if isinstance(method := training.method, NoiseTraining):
-        positions = evenly(len(held_out.dataset), SHOWN_IMAGES)
-        pixels = np.concatenate([held_out.views(held_out.dataset.image(position)) for position in positions])
-        clean = torch.from_numpy(pixels).to(held_out.group.device).permute(0, 3, 1, 2) / 255
-        with torch.no_grad(), tf32(False), seeded_randomness(clean.device):
-            drawings[NOISE_FILE] = partial(_draw_noise, clean.cpu(), method.generator(clean).cpu())
+        clean = example_images(held_out)
+        drawings[NOISE_FILE] = partial(_draw_noise, clean.cpu(), method.with_fixed_noise(clean).cpu())
     title = f"{printable(training.card.name)} after {training.step:,} steps"
     for name, draw in drawings.items():
         with atomic_file(folder / name) as stream:
@@ -42,8 +45,9 @@ def _columns(rows: list[MetricsRow], *names: str) -> list[list[float]]:
 
 
 def _draw_curves(metrics_log: MetricsLog, figure: Figure) -> None:
-    figure.set_size_inches(10, 3.2)
-    loss, top1, rate = figure.subplots(1, 3)
+    noise_rows = metrics_log.having("noise_cast")
+    figure.set_size_inches((10, 6.2) if noise_rows else (10, 3.2))
+    loss, top1, rate, *noise = figure.subplots(2, 2).flat if noise_rows else figure.subplots(1, 3)
     few = {"marker": "."} if len(metrics_log.rows) == 1 else {}
     loss.plot(*_columns(metrics_log.rows, "loss"), label="Training, augmented", **few)
     loss.plot(*_columns(metrics_log.validated, "val_loss"), marker=".", label="Held out, clean")
@@ -53,7 +57,15 @@ def _draw_curves(metrics_log: MetricsLog, figure: Figure) -> None:
         *_columns(metrics_log.validated, "val_top1_low", "val_top1_high"), color="C1", alpha=0.2, lw=0
     )
     rate.plot(*_columns(metrics_log.rows, "lr"), **few)
-    for axes, label in ((loss, "Loss"), (top1, "Held-out top-1 (%), 95% interval"), (rate, "Learning rate")):
+    labels = {loss: "Loss", top1: "Held-out top-1 (%), 95% interval", rate: "Learning rate"}
+    for axes in noise:
+        lone = {"marker": "."} if len(noise_rows) == 1 else {}
+        axes.plot(*_columns(noise_rows, "noise_axis"), color="C2", label="Along its main colour axis", **lone)
+        axes.plot(*_columns(noise_rows, "noise_cast"), color="C3", label="In a colour cast", **lone)
+        axes.set_ylim(-3, 103)
+        axes.legend(frameon=False)
+        labels[axes] = "Share of the noise's energy (%)"
+    for axes, label in labels.items():
         axes.set(xlabel="Epoch", ylabel=label, xlim=(0, None))
         axes.grid(alpha=0.3)
 

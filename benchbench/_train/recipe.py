@@ -100,6 +100,10 @@ class AntSettings(RecipeTable):
     history_momentum: _Fraction | None = None
     restart_steps: Annotated[int, Field(ge=0, le=MAX_SIZE)] = 0
     restart_lr: _Positive = 5e-4
+    restart_when: Literal["after_epoch", "before_epoch"] = "after_epoch"
+    """Rusak et al. restart before each epoch, so also before the first."""
+    constraint: Literal["none", "zero_mean", "whitened"] = "none"
+    """A remedy of ours against collapse. Neither paper constrains the noise's colours."""
 
 
 class PgdSettings(RecipeTable):
@@ -147,6 +151,8 @@ class Recipe(RecipeTable):
             )
         if self.method == "conditional-ant" and self.ant.restart_steps:
             raise ValueError("only plain ANT restarts its generator. Set ant.restart_steps to 0")
+        if self.ant.restart_when == "before_epoch" and self.method == "ant" and not self.ant.restart_steps:
+            raise ValueError("ant.restart_when has no restarts to time. Set ant.restart_steps above 0")
         return self
 
     @property

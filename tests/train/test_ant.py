@@ -69,10 +69,12 @@ def test_the_projections_gradient_is_exact_and_orthogonal_to_the_direction():
     assert (gradient * d).sum(1).abs().max() < 1e-12
 
 
+@pytest.mark.parametrize("constraint", ["none", "zero_mean", "whitened"])
 @pytest.mark.parametrize("is_conditional", [False, True])
 @pytest.mark.parametrize(("noise", "eps"), [("speckle", 80), ("gaussian", 1e5)])
-def test_black_images_and_an_eps_out_of_reach_stay_finite(noise, eps, is_conditional):
-    generator = NoiseGenerator(AntSettings(noise=noise, eps=eps), is_conditional=is_conditional)
+def test_black_images_and_an_eps_out_of_reach_stay_finite(noise, eps, is_conditional, constraint):
+    settings = AntSettings(noise=noise, eps=eps, constraint=constraint)
+    generator = NoiseGenerator(settings, is_conditional=is_conditional)
     noisy = generator(torch.zeros(2, 3, 8, 8))
     noisy.sum().backward()
     assert set(noisy.unique().tolist()) == ({0} if noise == "speckle" else {0, 1})
@@ -98,6 +100,31 @@ def test_eps_scales_with_the_image(noise, kernel):
         images
     )
     assert distances(noisy, images).tolist() == pytest.approx([11.43] * 3, abs=0.005)
+
+
+def wave(shape, step):
+    return (torch.arange(math.prod(shape), dtype=torch.float64).square() * step).sin().view(shape)
+
+
+# The generators and fix_perturbation_size of bethgelab/game-of-noise (commit 2989b43) gave these in float64:
+# the loss, and each weight's and bias's gradient as its dot product with a fixed pattern.
+AUTHORS = {
+    1: [4.5356206, -0.0972554, 0.0060851, -0.4609490, -0.1328073, 1.3352501, 0.5749539, 0.2416763, 0.5305201],
+    3: [5.2563370, -0.0397068, 0.1865017, 3.3376617, 0.1270417, 2.2480446, 0.3900662, 1.3487443, 0.7733366],
+}
+
+
+@pytest.mark.parametrize("kernel", AUTHORS)
+def test_the_attacks_loss_and_gradients_equal_those_of_the_authors_code(monkeypatch, kernel):
+    generator = NoiseGenerator(AntSettings(kernel=kernel), is_conditional=False).double()
+    for parameter in generator.parameters():
+        parameter.data = 0.2 * wave(parameter.shape, 0.7)
+    monkeypatch.setattr(torch, "randn_like", lambda like: 2 * wave(like.shape, 1.1))
+    noisy = generator((0.5 + 0.6 * wave((4, 3, 8, 8), 0.3)).clamp(0, 1))
+    loss = functional.cross_entropy(noisy.flatten(1) @ wave((192, 3), 0.9), torch.tensor([0, 1, 2, 0]))
+    gradients = torch.autograd.grad(loss, list(generator.parameters()))
+    products = [(gradient * wave(gradient.shape, 1.3).cos()).sum().item() for gradient in gradients]
+    assert [loss.item(), *products] == pytest.approx(AUTHORS[kernel], abs=1e-7)
 
 
 def test_speckle_starts_in_proportion_to_the_image():
@@ -156,7 +183,35 @@ def test_a_batch_of_20_splits_10_6_4():
     assert makers(method.half_noisy(images), images) == [None] * 10 + [0] * 10
     method.snapshots = snapshots
     endings = {tuple(makers(method.half_noisy(images), images)[15:]) for _ in range(20)}
-    assert endings == {(0, one, one, other, other) for one in (1, 2) for other in (1, 2)}
+    assert endings == {(0, 1, 1, 2, 2), (0, 2, 2, 1, 1)}
+    method.snapshots = snapshots[:1]
+    assert makers(method.half_noisy(images), images)[15:] == [0, 1, 1, 1, 1]
+
+
+@pytest.mark.parametrize(("when", "restarted"), [("after_epoch", [1, 2]), ("before_epoch", [0, 1, 2])])
+def test_a_restart_trains_a_new_generator_and_hands_it_to_a_new_optimiser(when, restarted):
+    method = method_around(toy_network(), "cifar10-ant", "restart_steps=3", f"restart_when={when}")
+    images, asked = random_micro_batch().images * 0.5, []
+
+    def extra_steps():
+        asked.append(epoch)
+        while True:
+            yield [random_micro_batch()]
+
+    for epoch in range(3):
+        method.before_epoch(epoch, extra_steps)
+        assert not method.optimiser.state
+        assert method.optimiser.param_groups[0]["lr"] == 8e-5
+        if epoch in restarted:  # Adam moves a weight by about its rate in each of the three steps.
+            assert 5e-4 < method.generator.layers[-1].bias.abs().max() < 1.6e-3
+        method.before_passes([random_micro_batch()])
+        pushing(method.generator, epoch)
+        if not epoch:
+            assert makers(method.half_noisy(images), images)[10:] == [0] * 10
+    assert asked == restarted
+    # Rusak et al. save each generator while it is new, and not when its epoch ends.
+    is_pushed = [bool(snapshot.layers[-1].bias.max() > 1) for snapshot in method.snapshots]
+    assert is_pushed == ([True] * 2 if when == "after_epoch" else [False] * 3)
 
 
 def test_from_scratch_every_image_is_shown_clean_and_noisy():

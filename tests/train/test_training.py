@@ -40,6 +40,7 @@ METHODS = {
     ),
     "ant": ("cifar10-ant", "restart_steps=2", "kernel=3", "accumulate=2", "epochs=3"),
     "conditional": ("cifar10-cond-ant", *MIXED, "ant.noise=speckle", "duplicate=true"),
+    "restarts first": ("cifar10-ant", "restart_steps=2", "restart_when=before_epoch", "constraint=whitened"),
     "fp16": ("cifar10-cond-ant", "precision=fp16"),
     "pgd": ("cifar10-pgd",),
 }
@@ -94,6 +95,24 @@ def test_a_run_learns_and_eval_needs_no_flags(cli):
     averaged = benchbench.load_model("out", weights="ema").network.state_dict()
     torch.testing.assert_close(averaged, stored()["model_ema"])
     assert not torch.equal(averaged["head.weight"], stored()["model"]["head.weight"])
+
+
+def test_a_collapse_is_logged_and_warned_of_once_and_the_advice_prevents_it(cli):
+    hasty = "cifar10-cond-ant", "generator_lr=0.02", "epochs=4", "ant.eps=20"
+    said = succeeds(cli, *hasty)
+    assert said.count("has collapsed") == 1
+    assert "--set ant.constraint=whitened" in said
+    assert float(logged()[-1]["noise_axis"]) > 70
+    assert "collapsed" not in succeeds(cli, *hasty, "ant.constraint=whitened", out="whitened")
+    assert all(float(row["noise_axis"]) < 45 and float(row["noise_cast"]) < 1 for row in logged("whitened"))
+    succeeds(cli, "cifar10-plain", "max_steps=1", out="plain")
+    assert list(logged()[0]) == [*logged("plain")[0], "noise_cast", "noise_axis"]
+
+
+def test_measuring_the_generator_leaves_the_training_unchanged(cli):
+    succeeds(cli, "cifar10-cond-ant", "log_every=1")
+    succeeds(cli, "cifar10-cond-ant", "log_every=100", out="seldom")
+    assert_same_state("out", "seldom")
 
 
 @pytest.mark.slow
@@ -195,6 +214,7 @@ def test_a_users_own_network_trains_and_its_checkpoint_runs_no_code_unasked(cli)
     ("settings", "message"),
     [
         (["accumulate=3"], "Make batch_size a multiple of 3"),
+        (["restart_when=before_epoch"], "Set ant.restart_steps above 0"),
         (["accumulate=4"], "cannot split that 50/30/20"),
         (["batch_size=64"], "24 training images, fewer than one batch"),
         (["arch=resnet1"], "Did you mean"),
@@ -373,6 +393,7 @@ def test_checkpoints_and_recipes_of_format_1_resume_and_load(cli, method):
     assert "holds no checksums of its images" in errors
     assert len(stored()["image_checksums"]["train"]["contents"]) == 24
     assert [row["step"] for row in logged()] == list("123456")
+    assert [bool(row["noise_cast"]) for row in logged()] == [False] * 4 + [True] * 2
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ batches that are half clean and half noisy.
 import copy
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -16,14 +16,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._runtime.device import tf32
+from benchbench._runtime.device import seeded_randomness, tf32
 from benchbench._train.augment import batches
 from benchbench._train.data.loader import MicroBatch
 from benchbench._train.methods.noise_generator import NoiseGenerator
+from benchbench._train.methods.noise_health import noise_shares
 from benchbench._train.methods.plain import PlainTraining, Steps
 from benchbench._train.schedule import Schedule
 from benchbench._train.seeds import reseed, seed_at
 from benchbench._train.trainer import Trainer
+from benchbench._util.errors import log
 
 _EARLIER_FRACTION = 0.2
 
@@ -34,13 +36,17 @@ class NoiseTraining(PlainTraining, ABC):
     def __init__(self, trainer: Trainer, schedule: Schedule) -> None:
         super().__init__(trainer, schedule)
         self._recipe, self.settings = schedule.recipe, schedule.recipe.ant
-        self.generator, self.optimiser = self._new_generator(self.settings.generator_lr)
+        self.generator = self._new_generator()
+        self.optimiser = self._new_optimiser(self.settings.generator_lr)
+        self._has_warned = False
 
-    def _new_generator(self, lr: float) -> tuple[NoiseGenerator, torch.optim.Adam]:
+    def _new_generator(self) -> NoiseGenerator:
         generator = NoiseGenerator(self.settings, is_conditional=self._recipe.method == "conditional-ant")
-        generator.to(self.trainer.group.device)
+        return generator.to(self.trainer.group.device)
+
+    def _new_optimiser(self, lr: float) -> torch.optim.Adam:
         ascends = self.settings.objective == "true_label"
-        return generator, torch.optim.Adam(generator.parameters(), lr, maximize=ascends)
+        return torch.optim.Adam(self.generator.parameters(), lr, maximize=ascends)
 
     @abstractmethod
     def _current_noise(self, images: Tensor) -> Tensor:
@@ -75,6 +81,36 @@ class NoiseTraining(PlainTraining, ABC):
         )
         return torch.cat([clean[0], noisy[0]]), torch.cat([clean[1], noisy[1]])
 
+    def with_fixed_noise(self, images: Tensor, *, untrained: bool = False) -> Tensor:
+        """Return the images with the generator's noise, from draws that are the same at every call."""
+        with torch.no_grad(), tf32(False), seeded_randomness(images.device):
+            noisy: Tensor = self.generator(images, untrained=untrained)
+        return noisy
+
+    def diagnostics(self, examples: Callable[[], Tensor]) -> dict[str, float]:
+        """Return the noise's shares in a cast and along one colour axis, and warn once of a collapse."""
+        images = examples()
+        shares, start = (
+            noise_shares(self.with_fixed_noise(images, untrained=untrained) - images)
+            for untrained in (False, True)
+        )
+        if shares.has_collapsed_from(start) and not self._has_warned:
+            self._has_warned = True
+            remedy = (
+                "lower ant.eps"
+                if self.settings.constraint == "whitened"
+                else "--set ant.constraint=whitened, a remedy that is ours and not the papers'"
+            )
+            log.warning(
+                "The noise generator has collapsed: %.0f%% of its noise's energy is a colour cast and %.0f%% "
+                "lies along one colour axis, against %.0f%% and %.0f%% untrained. The classifier may learn "
+                "to ignore only that kind of noise. Training goes on. To prevent it, train again with %s.",
+                *shares,
+                *start,
+                remedy,
+            )
+        return {"noise_cast": shares.cast, "noise_axis": shares.axis}
+
     def state(self) -> dict[str, Any]:
         """Return the state of the generator and its optimiser."""
         return {"generator": self.generator.state_dict(), "optimiser": self.optimiser.state_dict()}
@@ -92,19 +128,27 @@ class AlternatingAnt(NoiseTraining):
         super().__init__(trainer, schedule)
         self.snapshots: list[NoiseGenerator] = []
         self._scaler = trainer.new_scaler()
+        self._restarts_first = self.settings.restart_when == "before_epoch"
 
     @tf32(False)
     def before_epoch(self, epoch: int, extra_steps: Steps) -> None:
         """Keep a snapshot of the generator, and train a new one if `ant.restart_steps` is set."""
-        self.snapshots.append(copy.deepcopy(self.generator))
-        if not self.settings.restart_steps:
-            return
+        if self._restarts_first:
+            self._restart(epoch, extra_steps)
+            self.snapshots.append(copy.deepcopy(self.generator))
+        elif epoch:
+            self.snapshots.append(copy.deepcopy(self.generator))
+            if self.settings.restart_steps:
+                self._restart(epoch, extra_steps)
+
+    def _restart(self, epoch: int, extra_steps: Steps) -> None:
         reseed(seed_at(self._recipe.seed, "restart", epoch))
-        self.generator, self.optimiser = self._new_generator(self.settings.restart_lr)
+        self.generator = self._new_generator()
+        self.optimiser = self._new_optimiser(self.settings.restart_lr)
         with closing(extra_steps()) as steps:
             for micro_batches in islice(steps, self.settings.restart_steps):
                 self.before_passes(micro_batches)
-        self.optimiser.param_groups[0]["lr"] = self.settings.generator_lr
+        self.optimiser = self._new_optimiser(self.settings.generator_lr)
 
     def before_passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         """Take one generator step against the classifier, which stays unchanged."""
@@ -128,10 +172,13 @@ class AlternatingAnt(NoiseTraining):
         return noisy
 
     def _earlier_noise(self, images: Tensor) -> Tensor:
-        """Use a random snapshot for each half of the images, or the generator in the first epoch."""
-        return torch.cat(
-            [random.choice(self.snapshots or [self.generator])(part) for part in images.chunk(2)]
-        )
+        """Use another random snapshot for each half of the images, or the generator in the first epoch."""
+        if len(self.snapshots) > 1:
+            chosen = random.sample(self.snapshots, 2)
+        else:
+            # A lone snapshot from before an epoch means that this is the first one.
+            chosen = 2 * (self.snapshots if self.snapshots and not self._restarts_first else [self.generator])
+        return torch.cat([earlier(part) for earlier, part in zip(chosen, images.chunk(2), strict=False)])
 
     def state(self) -> dict[str, Any]:
         """Return the base state, with the snapshots and the generator's gradient scaler."""

@@ -12,6 +12,7 @@ from benchbench._train.recipe import AntSettings
 _WIDTHS = (3, 20, 20, 20, 3)
 _STANDARD_VALUES = 3 * 224 * 224
 _INITIAL_STD = 0.01
+_TINY = 1e-20
 
 
 class ExpertConvolution(nn.Module):
@@ -63,22 +64,46 @@ class NoiseGenerator(nn.Module):
         maps = noise
         for layer in self.layers[:-1]:
             maps = layer(maps, routing).relu()
-        margin = self._margin
-        inner = noise[..., margin:-margin, margin:-margin] if margin else noise
-        direction: Tensor = inner + self.layers[-1](maps, routing)
+        direction: Tensor = self._inner(noise) + self.layers[-1](maps, routing)
         return direction
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Return the images with noise added, still in 0..1."""
+    def _inner(self, noise: Tensor) -> Tensor:
+        margin = self._margin
+        return noise[..., margin:-margin, margin:-margin] if margin else noise
+
+    def forward(self, images: Tensor, *, untrained: bool = False) -> Tensor:
+        """Return the images with noise added, still in 0..1. `untrained` leaves out all that was learnt."""
         padded = functional.pad(images, [self._margin] * 4, mode="replicate") if self._margin else images
         noise = torch.randn_like(padded)
         if self._settings.noise == "speckle":
             noise *= padded
         eps = self._settings.eps * math.sqrt(images[0].numel() / _STANDARD_VALUES)
-        return project(images, self.shaped(noise, self.routing(images)), eps)
+        direction = self._inner(noise) if untrained else self.shaped(noise, self.routing(images))
+        return project(images, constrained(direction, self._settings.constraint), eps)
 
 
-_TINY = 1e-20
+# Added to the colour covariance, as a part of its trace, so that noise of one colour can still be factored.
+_RIDGE = 1e-5
+
+
+def constrained(direction: Tensor, constraint: str) -> Tensor:
+    """Remove each image's colour cast from the direction, and for "whitened" its main colour axis too.
+
+    Whitening leaves the channels uncorrelated and equally strong. The generator can still learn the
+    distribution of the values, such as rare large ones in place of many small ones.
+    """
+    if constraint == "none":
+        return direction
+    centred = direction - direction.mean((2, 3), keepdim=True)
+    if constraint == "zero_mean":
+        return centred
+    pixels = centred.flatten(2)
+    pixels = pixels / pixels.detach().norm(dim=(1, 2), keepdim=True).clamp_min(_TINY)
+    covariance = pixels @ pixels.mT + _RIDGE * torch.eye(3, device=pixels.device)
+    # Cholesky, because an eigendecomposition has no gradient where the noise is white, as it is at first.
+    factor = torch.linalg.cholesky_ex(covariance).L
+    whitened: Tensor = torch.linalg.solve_triangular(factor, pixels, upper=False)
+    return whitened.unflatten(2, direction.shape[2:])  # type: ignore[no-any-return]
 
 
 def project(images: Tensor, direction: Tensor, eps: float) -> Tensor:

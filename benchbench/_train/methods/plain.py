@@ -25,7 +25,7 @@ class PlainTraining:
         self.augment = schedule.recipe.augment
 
     def before_epoch(self, epoch: int, extra_steps: Steps) -> None:
-        """Prepare for an epoch other than the first. `extra_steps` yields batches outside the schedule."""
+        """Prepare for an epoch, counted from 0. `extra_steps` yields batches outside the schedule."""
 
     def before_passes(self, micro_batches: Sequence[MicroBatch]) -> None:
         """Prepare for a step, before the classifier's forward passes."""
@@ -36,6 +36,10 @@ class PlainTraining:
 
     def after_passes(self) -> None:
         """Finish a step, when the gradients are complete and before the classifier is updated."""
+
+    def diagnostics(self, examples: Callable[[], Tensor]) -> dict[str, float]:
+        """Return the method's own columns for a row of the log. `examples` gives a few held-out images."""
+        return {}
 
     def state(self) -> dict[str, Any]:
         """Return what the checkpoint must hold for this method."""
