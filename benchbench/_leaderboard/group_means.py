@@ -39,10 +39,11 @@ def check_groups(groups: list[SeedGroup], models: list[ListedModel]) -> None:
         members = [listed for listed in models if _is_member(listed, group)]
         if len({listed.model.sha256 for listed in members}) < 2:
             found = f"only the weights of {members[0].label}" if members else "no model"
+            names = sorted({listed.results[0].result.name for listed in models})
             raise BenchbenchError(
                 f"The pattern '{group.pattern}' in {group.file} matches {found}, and a group needs two. "
                 "It is matched against the models' names, not their files' "
-                f"({some_of([listed.label for listed in models]) or 'there are none'}). "
+                f"({some_of(names) or 'there are none'}). "
                 "Change it, or remove the line."
             )
 

@@ -82,9 +82,12 @@ def groups_table(ranking: Ranking, number: int, groups: list[GroupRow]) -> Table
             f"{figure[0]:.2f} \N{PLUS-MINUS SIGN} {figure[1]:.2f}" if figure else "none" for figure in figures
         ]
         body.append([group.name, runs, *cells])
+        notes.append(f"{group.name} holds {', '.join(sorted(row.label for row in group.rows))}.")
         runs_of = [row.stored.result for row in group.rows]
         if len({(run.model.arch, run.model.parameters, run.precision) for run in runs_of}) > 1:
             notes.append(f"The models of {group.name} differ in architecture or precision, not only in seed.")
+        if len({row.models[0].training for row in group.rows}) > 1:
+            notes.append(f"The models of {group.name} differ in what they were trained on, not only in seed.")
     columns = ["Group", "Runs", *(_heading(metric_of(key, first)) for key in metrics)]
     return Table(f"Table {number}, averaged over seeds", columns, body, notes)
 

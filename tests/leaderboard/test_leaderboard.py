@@ -329,6 +329,22 @@ def test_a_seed_group_is_averaged_only_within_a_table_and_says_who_is_missing(en
     [means] = [table for table in tables_in(page()) if "averaged" in table.title]
     assert (means.rows[0]["Runs"], means.rows[0]["mCE ↓"]) == ("3 of 4", "52.00 ± 2.00")
     assert "differ in architecture" in means.notes
+    assert "a holds a-seed-0, a-seed-1, a-seed-3." in means.notes
+
+
+@pytest.mark.parametrize(("second", "differs"), [("Flip, mixup", False), ("mixup,flip,ant", True)])
+def test_a_seed_group_says_if_its_models_were_trained_differently(entry, page, second, differs):
+    for seed, words in enumerate(["mixup,flip", second]):
+        entry(f"{seed}.json", name="net", model={"sha256": str(seed), "trained_on": [words]})
+    grouped('both = "net"')
+    assert ("differ in what they were trained on" in tables_in(page())[1].notes) == differs
+
+
+def test_a_pattern_that_matches_nothing_is_told_the_names_that_would_match(entry, cli):
+    for seed in "01":
+        entry(f"{seed}.json", name="net", model={"sha256": seed})
+    grouped('both = "net (*)"')
+    assert "(net). Change it" in cli("leaderboard", "board")[2]
 
 
 @pytest.mark.parametrize(
