@@ -156,7 +156,7 @@ def _first_recipe(recipe: Recipe) -> Recipe:
     if first.model.first_recipe:
         raise BenchbenchError(f"{first.name} has a first recipe of its own. Train it, and set model.weights.")
     shared = recipe.model_dump(include={"data", "batch_size", "accumulate", "max_steps", "precision", "seed"})
-    log.info("Training %s first. model.weights would start from a finished run instead.", first.name)
+    log.info("Training %s first. If you have it already, --set model.weights=PATH skips this.", first.name)
     return first.model_copy(update=shared)
 
 

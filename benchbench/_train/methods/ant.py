@@ -97,14 +97,15 @@ class NoiseTraining(PlainTraining, ABC):
         if shares.has_collapsed_from(start) and not self._has_warned:
             self._has_warned = True
             remedy = (
-                "lower ant.eps"
+                "a lower ant.eps"
                 if self.settings.constraint == "whitened"
-                else "--set ant.constraint=whitened, a remedy that is ours and not the papers'"
+                else "--set ant.constraint=whitened, which is benchbench's own addition to ANT"
             )
             log.warning(
                 "The noise generator has collapsed: %.0f%% of its noise's energy is a colour cast and %.0f%% "
                 "lies along one colour axis, against %.0f%% and %.0f%% untrained. The classifier may learn "
-                "to ignore only that kind of noise. Training goes on. To prevent it, train again with %s.",
+                "to ignore only that kind of noise. Training goes on. To prevent it, train into another "
+                "--out with %s.",
                 *shares,
                 *start,
                 remedy,
