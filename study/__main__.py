@@ -1,0 +1,63 @@
+"""Run the CIFAR-10 study of noise training and ViT design, and write its report and leaderboard entries.
+
+Run it from the repository's root. It takes about 4.5 CPU hours. To resume, repeat the command.
+"""
+
+import argparse
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from benchbench import BenchbenchError
+from benchbench._runtime.cpu import usable_cores
+from study.held_out import hold_out
+from study.plan import STUDY, Plan, Training
+from study.publish import write_leaderboard, write_report
+from study.runs import Workspace
+
+
+def run(plan: Plan, workspace: Workspace, jobs: int) -> None:
+    """Train and score every model of the plan, `jobs` at a time."""
+    hold_out(workspace.cifar10, workspace.images)
+    _in_parallel(workspace.analyse, plan.architectures, jobs)
+    _in_parallel(workspace.try_out, plan.trials, jobs)
+    _in_parallel(workspace.test, plan.seeded, jobs)
+
+
+def _in_parallel(work: Callable[[Training], None], trainings: Sequence[Training], jobs: int) -> None:
+    # If one fails, `map` cancels those that have not started.
+    with ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(work, trainings))
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    """Parse the command line, run the study and write its results."""
+    parser = argparse.ArgumentParser(prog="python -m study", description=__doc__)
+    parser.add_argument("cifar10", type=Path, help="CIFAR-10, with its train and test splits")
+    for flag, default, meaning in (
+        ("--work", "reports/study-work", "the folder for images, checkpoints and runs"),
+        ("--report", "reports/cifar10-study", "the folder for the report"),
+        ("--leaderboard", "leaderboard", "the leaderboard's folder"),
+    ):
+        parser.add_argument(flag, type=Path, default=default, help=f"{meaning} (default: {default})")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        default=usable_cores(),
+        help="how many trainings run at once (default: one per core)",
+    )
+    arguments = parser.parse_args(words)
+    if arguments.jobs < 1:
+        parser.error("--jobs must be at least 1")
+    workspace = Workspace(arguments.cifar10, arguments.work)
+    try:
+        run(STUDY, workspace, arguments.jobs)
+        write_report(STUDY, workspace, arguments.report)
+        write_leaderboard(STUDY, workspace, arguments.leaderboard)
+    except BenchbenchError as error:
+        raise SystemExit(f"error: {error}") from error
+    print(f"Wrote {arguments.report} and {arguments.leaderboard / 'README.md'}.")
+
+
+if __name__ == "__main__":
+    main()
