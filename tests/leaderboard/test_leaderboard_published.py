@@ -12,7 +12,7 @@ from tests.support.leaderboard_pages import tables_in
 from tests.support.paths import REPOSITORY
 
 MANUAL = (REPOSITORY / "docs/leaderboard.md").read_text(encoding="utf-8")
-EXAMPLE = re.search(r"```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
+EXAMPLE = re.search(r"## Published figures.*?```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 
 def shown(cli, text, file="board/published/smith.toml"):
