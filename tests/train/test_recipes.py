@@ -44,7 +44,9 @@ def test_every_recipe_builds():
             with torch.device("meta"):
                 network, card = build_initial_network(recipe, tuple("abcdefg"), 1, "")
             assert network.num_classes == 7
-            assert card.input_size == network.pretrained_cfg["input_size"][-1]
+            # timm's pretrained_cfg keeps ImageNet's size even for a ViT that is built for CIFAR's.
+            usual = 32 if recipe.data == "cifar10" else network.pretrained_cfg["input_size"][-1]
+            assert card.input_size == usual
 
 
 def test_no_two_recipes_are_alike_and_released_weights_fit_their_architecture():
