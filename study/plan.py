@@ -29,7 +29,7 @@ class Method:
     recipe: str
     trials: tuple[Training, ...]
 
-    def with_seed(self, seed: int | str) -> Training:
+    def with_seed(self, seed: int) -> Training:
         """Return the training of this method's recipe with one seed."""
         return Training(f"{self.loaded().name}-seed-{seed}", self.recipe, (f"seed={seed}",))
 
@@ -70,7 +70,7 @@ def _trial(name: str, *settings: str) -> Training:
 _SPECKLE = "augment.noise=speckle"
 _ANT = "method=ant", "ant.noise=speckle"
 _CONDITIONAL = "method=conditional-ant", "ant.noise=speckle"
-# Sixteen experts move their mixed kernel about eight times as fast as one does, and this rate undoes that.
+# This is an eighth of the paper's rate, since 16 experts change the generator about eight times as fast.
 _SLOW = "generator_lr=1e-5"
 _RESTARTS = "restart_steps=1001", "restart_when=before_epoch"
 _WHITENED = "constraint=whitened"

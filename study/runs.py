@@ -13,7 +13,7 @@ from study.plan import EXTRA_CORRUPTIONS, Training
 
 @dataclass(frozen=True)
 class Workspace:
-    """A Workspace holds the study's images, checkpoints and runs. Work that it has is not done again."""
+    """A Workspace holds the study's images, checkpoints and runs. Finished work is not done again."""
 
     cifar10: Path
     folder: Path
