@@ -251,7 +251,7 @@ class AdaptiveBatchSize:
             if self.warns:
                 device, name = self.model.device, self.model.classifier.name
                 log.warning(
-                    "%s ran out of memory, so %s goes on with batches of %d.", device, name, self.size
+                    "A batch is too large for %s, so %s goes on with batches of %d.", device, name, self.size
                 )
 
 

@@ -19,6 +19,7 @@ from benchbench._options import Decoder, Precision
 from benchbench._results.schema import Environment
 from benchbench._runtime.cpu import usable_cores
 from benchbench._runtime.distributed import Ranks
+from benchbench._runtime.tf32 import tf32
 from benchbench._util.errors import BenchbenchError, describe, log
 from benchbench._util.text import counted
 from benchbench._version import __version__
@@ -61,6 +62,10 @@ _LACK_OF_MEMORY = (
     "Failed to allocate memory",  # ONNX Runtime
     "DefaultCPUAllocator",
     "Unable to allocate",  # NumPy, in a DataLoader's worker
+    # A smaller batch also cures a tensor of over 2**31 values, which some CUDA kernels cannot index.
+    "canUse32BitIndexMath",
+    "32-bit index",
+    "less than INT_MAX",
 )
 
 
@@ -72,7 +77,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 _HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_PER_OPERATION = "fp32_precision"
 
 
 def choose_device(name: str) -> torch.device:
@@ -180,32 +184,6 @@ def arithmetic(device: torch.device, precision: Precision) -> Iterator[None]:
     """Compute in `precision` inside the block, whatever the caller's autocast and TF32 settings are."""
     half_type = _HALF_TYPES.get(precision)
     with tf32(precision == "tf32"), torch.autocast(device.type, half_type, enabled=half_type is not None):
-        yield
-
-
-@contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 inside the block. By default cuDNN uses it for convolutions."""
-    backends = torch.backends
-    # torch 2.9 added a setting per operation, which outranks the older switches.
-    per_operation: list[tuple[Any, str, bool]] = [
-        (setting, getattr(setting, _PER_OPERATION), allowed and backend is not backends.mkldnn)
-        for backend in (backends.cuda, backends.cudnn, backends.mkldnn)
-        for operation in ("matmul", "conv", "rnn")
-        if hasattr(setting := getattr(backend, operation, None), _PER_OPERATION)
-    ]
-    with ExitStack() as restore:
-        for setting, before, _ in per_operation:
-            restore.callback(setattr, setting, _PER_OPERATION, before)
-        # Reading an older switch raises once the caller has used the newer settings.
-        with suppress(RuntimeError):
-            restore.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            torch.set_float32_matmul_precision("high" if allowed else "highest")
-        with suppress(RuntimeError):
-            restore.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
-            backends.cudnn.allow_tf32 = allowed
-        for setting, _, reduced in per_operation:
-            setattr(setting, _PER_OPERATION, "tf32" if reduced else "ieee")
         yield
 
 

@@ -24,6 +24,8 @@ LACK_OF_MEMORY = [
     "FIND was unable to find an engine to execute this computation",
     "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
     "The following operation failed in the TorchScript interpreter.\nRuntimeError: CUDA out of memory.",
+    "Expected canUse32BitIndexMath(input) && canUse32BitIndexMath(output) to be true, but got false.",
+    "input tensor must fit into 32-bit index math",
 ]
 
 

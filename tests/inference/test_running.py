@@ -1,6 +1,8 @@
 """The forward pass: what is checked before it, its arithmetic, and what it leaves of a live module."""
 
 import copy
+import subprocess
+import sys
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -191,6 +193,43 @@ def test_fp32_means_fp32_whatever_the_caller_has_set(data):
     finally:
         torch.set_float32_matmul_precision("highest")
     assert set(seen) == {(torch.float32, False, False)}
+
+
+SWITCHES = """if True:
+    import torch
+    from benchbench._runtime.tf32 import tf32
+
+    backends = torch.backends
+    switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul
+
+    def behaviour():
+        own, found = backends.fp32_precision, []
+        for backends.fp32_precision in ("none", "ieee", "tf32", own):
+            found.append([switch.fp32_precision for switch in switches])
+        return found
+
+    for setting in (
+        "pass",
+        "backends.fp32_precision = 'tf32'",
+        "backends.cudnn.fp32_precision = 'ieee'",
+        "torch.set_float32_matmul_precision('high')",
+        "backends.cudnn.conv.fp32_precision = 'tf32'",
+    ):
+        exec(setting)
+        before = behaviour()
+        for allowed in (False, True):
+            with tf32(allowed):
+                assert {switch.fp32_precision for switch in switches} == {"tf32" if allowed else "ieee"}
+                assert backends.cudnn.allow_tf32 == allowed
+            assert behaviour() == before, setting
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(torch.backends, "fp32_precision"), reason="needs torch 2.9's switches")
+def test_each_tf32_switch_inherits_afterwards_as_it_did_before():
+    # In a new process, since a switch that has been written cannot be made new again.
+    assert subprocess.run([sys.executable, "-c", SWITCHES], check=False).returncode == 0
 
 
 def test_reduced_precision_is_used_and_recorded(data):
