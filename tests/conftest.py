@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,11 @@ import torch
 from benchbench._cli import main
 
 
-def pytest_configure():
+def pytest_configure(config):
+    # Set here, so that fixtures of any scope, and the processes that tests start, spare the user's cache.
+    cache = tempfile.TemporaryDirectory(prefix="benchbench-test-cache-")
+    config.add_cleanup(cache.cleanup)
+    os.environ["BENCHBENCH_CACHE"] = cache.name
     if "PYTEST_XDIST_WORKER" in os.environ:
         # Each worker has one core, and so have the processes that it starts.
         os.environ["OMP_NUM_THREADS"] = "1"

@@ -38,12 +38,14 @@ _DATA_DEFAULTS, _MODEL_DEFAULTS, _RUN_DEFAULTS = DataOptions(), ModelOptions(), 
 def list_command(*, options: _DataRoot = _DATA_DEFAULTS) -> None:
     """Show which data sets are found and which are missing, with their size, terms and source."""
     from benchbench._data.containers.base import read_entries
+    from benchbench._data.containers.tar_cache import describe_cache
     from benchbench._data.fetch.download import how_to_get
     from benchbench._data.listing import locate as discover
 
     if root := discover.data_root(options.data_root):
         read_entries(root)
     print(printable(f"Data root: {root or f'none; give --data-root or set {discover.ROOT_VARIABLE}'}"))
+    print(printable(describe_cache()))
     for benchmark in DATA_SETS.values():
         try:
             location = discover.find_under(root, benchmark) if root else None
@@ -123,8 +125,7 @@ def verify_command(
     with without_repeated_warnings():
         data = list_data(_for_sets(options, names, sets))
         for benchmark, image_index in data.items():
-            total = None if image_index.streams else len(image_index)
-            with progress(benchmark.name, total, 0, quiet=False) as advance:
+            with progress(benchmark.name, len(image_index), 0, quiet=False) as advance:
                 findings = verify(image_index, advance)
             verdict = counted(len(findings.problems), "problem") if findings.problems else "all sound"
             print(f"{benchmark.name}: {counted(findings.images, 'image')}, {verdict}")
@@ -174,7 +175,7 @@ def pack_command(
         image_index = plan_one_set(chosen)
         if image_index.benchmark.name != name:
             raise BenchbenchError("A corruption set of your own cannot be packed. Give eval --quick instead.")
-        with progress(name, None if image_index.streams else len(image_index), 0, quiet=False) as advance:
+        with progress(name, len(image_index), 0, quiet=False) as advance:
             images = write_pack(image_index, path, advance)
     print(printable(f"{path}: {counted(images, 'image')}, {in_bytes(path.stat().st_size)}"))
 

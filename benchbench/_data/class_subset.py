@@ -16,8 +16,8 @@ def of_classes(image_index: ImageIndex, classes: tuple[str, ...]) -> ImageIndex:
             "of them. Give the whole set, and add --quick or --sample for a short run."
         )
     kept = set(classes)
-    narrowed = image_index.with_images(lambda image: class_of(image) in kept, classes)
-    if not len(narrowed) and not narrowed.streams:
+    narrowed = image_index.with_images(lambda image: class_of(image) in kept)
+    if not len(narrowed):
         raise BenchbenchError(
             f"{image_index.where} has no image of the model's classes ({some_of(classes, 3)}). Check the "
             "data and --head-classes."

@@ -1,12 +1,10 @@
 """This module defines `ImageIndex`, the list of a benchmark's images that is made before a run."""
 
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -43,23 +41,8 @@ class WantedRows(NamedTuple):
     """How many images the clean set had, if the benchmark uses only some."""
 
 
-class ImageStream(Protocol):
-    """A stream is a source whose images are known only as it is read, such as a compressed tar."""
-
-    path: Path
-    stamp: int
-    """A number that stays the same as long as the file and the meaning of its labels do."""
-    left_out: list[LeftOut]
-    """The files that were not scored. It is filled once `items` has reached the end."""
-
-    def items(self) -> Generator[ImageRef, None, None]:
-        """Yield the images in one pass over the file."""
-
-    def keeping(self, is_kept: Callable[[Condition, str], bool], meaning: object) -> "ImageStream":
-        """Return a stream of only those images for whose condition and id `is_kept` is true.
-
-        `meaning` goes into the stamp, so it must differ whenever the selection does.
-        """
+class ImageStream:
+    """A placeholder. No index has streams."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +64,6 @@ class ImageIndex:
     """Each entry's position in `ids` and `labels`."""
     ids: list[str]
     labels: Codes
-    streams: list[ImageStream]
-    """The compressed tars, whose images have no entries."""
     label_assumptions: list[str]
     """What had to be assumed about the meaning of the labels, as sentences for the user."""
     sample: Sample | None = None
@@ -110,6 +91,8 @@ class ImageIndex:
     """The entries of the label file that were used. Training compares them between its two splits."""
     assumes_class_order: bool = False
     """True for a custom set whose class order comes from the data, because --classes was not given."""
+    streams: tuple[Any, ...] = ()
+    """Always empty."""
 
     @property
     def assumptions(self) -> list[str]:
@@ -134,7 +117,7 @@ class ImageIndex:
         return len(self.key)
 
     def only(self, entries: NDArray[np.integer]) -> "ImageIndex":
-        """Return an index of only these entries. Streams are kept whole."""
+        """Return an index of only these entries."""
         kept, image = np.unique(self.image[entries], return_inverse=True)
         return replace(
             self,
@@ -147,11 +130,13 @@ class ImageIndex:
             turn=None if self.turn is None else self.turn[entries],
         )
 
-    def with_images(self, is_kept: Callable[[str], bool], meaning: object) -> "ImageIndex":
-        """Return an index of the images whose id `is_kept`. `meaning` must differ when the selection does."""
-        kept = np.array([is_kept(image) for image in self.ids], dtype=bool)
-        streams = [stream.keeping(lambda _, image: is_kept(image), meaning) for stream in self.streams]
-        return replace(self.only(np.flatnonzero(kept[self.image])), streams=streams)
+    def with_images(self, is_kept: Callable[[str], bool]) -> "ImageIndex":
+        """Return an index of the images whose id `is_kept`."""
+        return self.only(self.entries_of(is_kept))
+
+    def entries_of(self, is_kept: Callable[[str], bool]) -> NDArray[np.intp]:
+        """Return the entries, in ascending order, of the images whose id `is_kept`."""
+        return np.flatnonzero(np.array([is_kept(image) for image in self.ids], dtype=bool)[self.image])
 
     def items(self, entries: NDArray[np.integer]) -> Iterator[ImageRef]:
         """Yield the images of these entries. Ascending entries take one pass over each container."""
@@ -166,20 +151,16 @@ class ImageIndex:
                     conditions[code], self.ids[image], labels[image], read, partial(container.locate, key)
                 )
 
-    def all_items(self, only: Collection[str] | None = None) -> Generator[ImageRef, None, None]:
-        """Yield the listed images, then the streamed ones. `only` keeps those with these ids."""
-        is_kept = np.array([only is None or image in only for image in self.ids], dtype=bool)
-        yield from self.items(np.flatnonzero(is_kept[self.image]))
-        for stream in self.streams:
-            with closing(stream.items()) as items:
-                yield from (item for item in items if only is None or item.image in only)
+    def all_items(self) -> Generator[ImageRef, None, None]:
+        """Yield every image, in storage order."""
+        yield from self.items(np.arange(len(self)))
 
     def digest(self) -> int:
         """Return a checksum that is equal for two indexes that would be cut into the same shards."""
         columns = b"".join(
             column.astype("<i4").tobytes() for column in (self.condition, self.image, self.labels)
         )
-        others = self.ids, [stream.path.name for stream in self.streams], self.sample, self.benchmark.subset
+        others = self.ids, self.sample, self.benchmark.subset
         return checksum(columns + ascii((others, self.draw and (self.draw.seed, self.draw.budget))).encode())
 
     def stamp(self, entry: int) -> int | None:

@@ -38,6 +38,7 @@ _SCHEMA = pa.schema(
 _CONDITION_FIELDS = [pa.field("corruption", pa.string()), pa.field("severity", pa.int8())]
 _ROW_GROUP = 256
 _FOOTER_KEY = b"benchbench.pack.end"
+"""Some stored packs have a second header under this key, which replaces the first."""
 
 
 class _Header(Record):
@@ -72,7 +73,7 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
         assumptions=[*order, *image_index.label_assumptions],
         warnings=image_index.warnings,
         left_out=image_index.left_out,
-        rows=None if image_index.streams else len(image_index),
+        rows=len(image_index),
     )
     fields = [*_SCHEMA, *(_CONDITION_FIELDS if benchmark.manifest.corruptions else [])]
     schema = pa.schema(fields, {PACK_KEY: header.model_dump_json(exclude_none=True)})
@@ -87,11 +88,6 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
             advance(len(group))
         if not count:
             raise BenchbenchError(f"{image_index.where} has none of the images planned. Check the set.")
-        if image_index.streams:
-            # What a compressed tar holds is known only now, after the header was written.
-            late = [files for archive in image_index.streams for files in archive.left_out]
-            whole = header.model_copy(update={"rows": count, "left_out": header.left_out + late})
-            writer.add_key_value_metadata({_FOOTER_KEY: whole.model_dump_json(exclude_none=True)})
     return count
 
 
@@ -168,7 +164,6 @@ def read_pack(benchmark: Benchmark, pack: Parquet) -> ImageIndex:
         image=image,
         ids=list(ids),
         labels=labels,
-        streams=[],
         label_assumptions=[text for text in header.assumptions if text != _class_order_marker(benchmark)],
         assumes_class_order=_class_order_marker(benchmark) in header.assumptions,
         sample=header.sample,

@@ -1,9 +1,7 @@
 """This module plans the data of a run, and checks it as far as it can before the first forward pass."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
 from dataclasses import replace
-from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,7 +19,7 @@ from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.locate import Location, data_root, find_under, locate_data
 from benchbench._data.sampling import drawn, on_subset, planned_sources, sampled
-from benchbench._data.selection import selected
+from benchbench._data.selection import needed_corruptions, selected
 from benchbench._data.shifts import list_set_or_corruptions, list_shifts
 from benchbench._options import DataOptions, Options
 from benchbench._results.model_info import ModelInfo
@@ -34,7 +32,6 @@ DataPlan = dict[Benchmark, ImageIndex]
 """The benchmarks of a run in their order, each with the images that it reads."""
 
 _MAX_TRIES = 20
-_STREAM_CHECKS = 8
 
 
 def plan_data(options: Options) -> DataPlan:
@@ -110,8 +107,14 @@ def list_data(
             "custom=PATH; for a model whose outputs are in another order, use --head-classes."
         )
     list_set = list_images if computed or options.running(options.shifts) else list_set_or_corruptions
+    needed = {benchmark: needed_corruptions(benchmark, options) for benchmark in locations}
+    unlisted = [
+        item for item in locations if options.corruptions and item.manifest.corruptions and not needed[item]
+    ]
     image_indexes = [
-        list_set(benchmark, narrow(benchmark, location), options) for benchmark, location in locations.items()
+        list_set(benchmark, narrow(benchmark, replace(location, corruptions=needed[benchmark])), options)
+        for benchmark, location in locations.items()
+        if benchmark not in unlisted
     ]
     shifts = list_shifts(image_indexes, options)
     image_indexes = [with_exif(image_index, options) for image_index in (*image_indexes, *shifts)]
@@ -125,13 +128,13 @@ def list_data(
     asked |= {benchmark.clean for benchmark in locations if benchmark.needs_clean_set}
     own = [found.benchmark for found in image_indexes if isinstance(found.benchmark, Shift)]
     asked |= {name for shift in own for name in (shift.name, shift.clean)}
-    data = selected(with_computed(image_indexes, computed, asked, settings or {}), options)
+    data = selected(with_computed(image_indexes, computed, asked, settings or {}), options, unlisted)
     for image_index in dict.fromkeys(data.values()):
         benchmark = image_index.benchmark
         for text in (*image_index.assumptions, *image_index.doubts):
             log.warning("%s: %s", benchmark.name, text)
         present = {benchmark.conditions[code] for code in np.unique(image_index.condition)}
-        if not image_index.streams and (missing := missing_conditions(benchmark, present)):
+        if missing := missing_conditions(benchmark, present):
             log.warning("%s: %s", benchmark.name, incomplete_warning(benchmark, missing))
     return data
 
@@ -238,44 +241,44 @@ class Sources:
 
     def __init__(self, benchmark: ComputedBenchmark, image_index: ImageIndex) -> None:
         self._benchmark, self._image_index = benchmark, image_index
-        self._chosen: set[str] | None = None
+        self.entries = np.arange(len(image_index))
+        """The index's entries that it uses, in ascending order."""
         self.plan = image_index.draw.plan(benchmark) if image_index.draw else None
         self.sample = self.plan.record if self.plan else None
-        count = available = None if image_index.streams else len(image_index)
+        count = available = len(image_index)
         if wanted := image_index.wanted:
             self.sample, self.drawn_from = image_index.sample, wanted.drawn_from
-            self.images: int | None = len(wanted.conditions)
-            """How many clean images it uses. It is None if only reading an archive would tell."""
-            self.passes: int | None = sum(map(len, wanted.conditions.values()))
+            self.images = len(wanted.conditions)
+            """How many clean images it uses."""
+            self.passes = sum(map(len, wanted.conditions.values()))
             return
         if self.plan:
             count = len(self.plan.draw)
         elif (most := benchmark.max_images) is not None:
-            ids = sorted(
-                (item.image for item in image_index.all_items()) if image_index.streams else image_index.ids
-            )
-            self._chosen = {ids[position] for position in evenly(len(ids), most)}
-            count, available = len(self._chosen), len(ids)
+            ids = sorted(image_index.ids)
+            chosen = {ids[position] for position in evenly(len(ids), most)}
+            self.entries = image_index.entries_of(chosen.__contains__)
+            count, available = len(chosen), len(ids)
         available = image_index.listed or available
-        self.images = min(count, self.plan.passes) if count and self.plan else count
+        self.images = min(count, self.plan.passes) if self.plan else count
         self.drawn_from = None if count == available else available
-        self.passes = self.plan.passes if self.plan else count and count * len(benchmark.conditions)
+        self.passes = self.plan.passes if self.plan else count * len(benchmark.conditions)
 
     def items(self) -> Iterator[ImageRef]:
         """Return the images, in storage order."""
-        return self._image_index.all_items(self._chosen)
+        return self._image_index.items(self.entries)
 
     @property
     def varies(self) -> bool:
         """Whether images may differ in their conditions, as those of a sample do."""
         return bool(self.plan or self._image_index.wanted)
 
-    def conditions_of(self, item: ImageRef) -> Sequence[Condition]:
-        """Return the conditions under which one image is shown."""
+    def conditions_of(self, image: str) -> Sequence[Condition]:
+        """Return the conditions under which the image with this id is shown."""
         benchmark = self._benchmark
         if wanted := self._image_index.wanted:
-            return wanted.conditions[benchmark.source_of(item.image)]
-        return self.plan.conditions_of(benchmark.source_of(item.image)) if self.plan else benchmark.conditions
+            return wanted.conditions[benchmark.source_of(image)]
+        return self.plan.conditions_of(benchmark.source_of(image)) if self.plan else benchmark.conditions
 
 
 def data_assumptions(data: DataPlan) -> list[str]:
@@ -307,15 +310,12 @@ def setup_for(benchmark: Benchmark, model: ModelInfo, options: DataOptions) -> B
 
 
 def check_data(data: DataPlan, model: ModelInfo, options: DataOptions) -> None:
-    """Decode one image of each listed condition, and one of each compressed archive."""
+    """Decode one image of each condition."""
     for benchmark, image_index in data.items():
         benchmark.setup(model, options.preprocess)
         for code in np.unique(image_index.condition):
             entries = np.flatnonzero(image_index.condition == code)[:_MAX_TRIES]
             _check_first_image(benchmark, image_index.items(entries), model, options)
-        for stream in image_index.streams:
-            with closing(stream.items()) as items:
-                _check_first_image(benchmark, islice(items, _STREAM_CHECKS), model, options)
 
 
 def _check_first_image(

@@ -24,8 +24,10 @@ _MAX_FOLDERS = 100
 def only_named_files(location: Location, benchmark: Benchmark, rows: Outcomes) -> Location:
     """Return a corruption set's location with just the files of these rows, if they are where they should be.
 
-    Otherwise the location stays whole, and is listed as `eval` lists it.
+    Otherwise it is listed as `eval` lists it for the rows' corruptions.
     """
+    shown = (rows.benchmark.conditions[code].corruption for code in np.unique(rows.condition))
+    location = replace(location, corruptions=tuple(dict.fromkeys(filter(None, shown))))
     if location.files or not (benchmark.manifest.corruptions and location.path.is_dir()):
         return location
     found = list(_corruption_folders(location.path, "", set(map(loosely, benchmark.manifest.corruptions))))

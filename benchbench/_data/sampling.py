@@ -3,13 +3,12 @@
 import hashlib
 import re
 from collections.abc import Collection, Set
-from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition, val_number
+from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.sampling import Draw, Plan, class_of, passes_for
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._metrics.intervals import Codes
@@ -81,16 +80,9 @@ def _narrowed(
     benchmark = replace(image_index.benchmark, subset=subset)
     # The extra corruptions, which come last, have no errors on the subset to divide by.
     known = set(benchmark.conditions)
-    narrowed = image_index.with_images(is_listed, sorted(classes.items()))
-    narrowed = replace(
-        narrowed.only(np.flatnonzero(narrowed.condition < len(known))),
-        benchmark=benchmark,
-        streams=[
-            stream.keeping(lambda condition, _: condition in known, subset.name)
-            for stream in narrowed.streams
-        ],
-    )
-    if not len(narrowed) and not narrowed.streams:
+    narrowed = image_index.with_images(is_listed)
+    narrowed = replace(narrowed.only(np.flatnonzero(narrowed.condition < len(known))), benchmark=benchmark)
+    if not len(narrowed):
         raise BenchbenchError(
             f"None of the images in {path} is in {image_index.where}. Use a copy that keeps val's file names."
         )
@@ -110,7 +102,7 @@ def sampled(
         return _from_pack(image_index, image_index.sample, image_index.turn, budget, seed)
     if budget is None and len(benchmark.conditions) == 1:
         return image_index
-    passes_for(benchmark, budget, 1)  # Refuses a small budget before any archive is read.
+    passes_for(benchmark, budget, 1)  # Refuses a small budget.
     sources = _sources(image_index)
     if not sources:
         return image_index  # Only extra corruptions, which make an incomplete result either way.
@@ -125,20 +117,13 @@ def sampled(
     beyond = frozenset(source for source in partners & sources if plan.draw.positions[source] >= plan.passes)
     is_partner = np.array([benchmark.source_of(image) in beyond for image in image_index.ids], dtype=bool)
 
-    def is_kept(condition: Condition, image: str) -> bool:
-        source = benchmark.source_of(image)
-        return source in beyond or plan.turn(source, condition) is not None
-
-    meaning = (seed, plan.passes, sorted(sources), *([sorted(beyond)] if beyond else []))
     planned = replace(
         image_index.only(scored[(turn < plan.passes) | is_partner[image_index.image[scored]]]),
-        streams=[stream.keeping(is_kept, meaning) for stream in image_index.streams],
         sample=plan.record,
         plan=plan,
         partners=beyond,
     )
-    if not image_index.streams:
-        _check_same_images(image_index, planned, plan)
+    _check_same_images(image_index, planned, plan)
     return planned
 
 
@@ -156,40 +141,26 @@ def drawn(image_index: ImageIndex, most: int | None, budget: int | None, seed: i
     on the model's input size.
     """
     benchmark = image_index.benchmark
-    ids = sorted((item.image for item in image_index.all_items()) if image_index.streams else image_index.ids)
+    ids = sorted(image_index.ids)
     sources = [benchmark.source_of(image) for image in ids]
     is_whole = image_index.sample.of_whole_set if image_index.sample else _is_whole(benchmark, sources)
     chosen = evenly(len(ids), most or len(ids))
     draw = Draw((sources[place] for place in chosen), seed, budget, of_whole_set=is_whole)
     kept = {ids[place] for place in chosen if draw.positions[sources[place]] < (budget or len(draw))}
     return replace(
-        image_index.with_images(kept.__contains__, sorted(kept)),
+        image_index.with_images(kept.__contains__),
         draw=draw,
         listed=image_index.listed or len(ids),
     )
 
 
 def _sources(image_index: ImageIndex) -> set[str]:
-    """Return the source images of the scored conditions. A stream is read only until all have appeared."""
+    """Return the source images of the scored conditions."""
     benchmark = image_index.benchmark
     required = set(benchmark.required_conditions)
     is_required = np.array([condition in required for condition in benchmark.conditions])
-    images = set(
-        map(image_index.ids.__getitem__, np.unique(image_index.image[is_required[image_index.condition]]))
-    )
-    sources = set(map(benchmark.source_of, images))
-    official = benchmark.subset.listed if benchmark.subset else benchmark.manifest.images
-    if benchmark.class_subset and (each := benchmark.manifest.images_per_class):
-        official = each * len(benchmark.class_subset)
-    for stream in image_index.streams:
-        with closing(stream.items()) as items:
-            for item in items:
-                if len(sources) == official:
-                    return sources
-                if item.condition in required and item.image not in images:
-                    images.add(item.image)
-                    sources.add(benchmark.source_of(item.image))
-    return sources
+    images = np.unique(image_index.image[is_required[image_index.condition]])
+    return {benchmark.source_of(image_index.ids[image]) for image in images}
 
 
 def _is_whole(benchmark: Benchmark, sources: Collection[str]) -> bool:

@@ -1,5 +1,6 @@
 """This module narrows a run to the corruptions and severities that --corruptions and --severities name."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +12,30 @@ from benchbench._results.schema import Selection
 from benchbench._util.errors import BenchbenchError, log
 from benchbench._util.text import loosely, suggestion
 
+_LEFT_OUT = "Left out %s, which has none of the chosen conditions."
 
-def selected(data: dict[Benchmark, ImageIndex], options: DataOptions) -> dict[Benchmark, ImageIndex]:
-    """Return the benchmarks with only the chosen conditions. Those without severities stay whole."""
+
+def needed_corruptions(benchmark: Benchmark, options: DataOptions) -> tuple[str, ...]:
+    """Return those of a set's corruptions that a run with these options can score."""
+    manifest = benchmark.manifest
+    if options.corruptions:
+        wanted = set(map(loosely, options.corruptions))
+        return tuple(name for name in manifest.corruptions if loosely(name) in wanted)
+    lacks_severities = options.severities and set(manifest.severities) - set(options.severities)
+    lacks_extras = options.quick or options.sample or lacks_severities
+    return tuple(manifest.scored_corruptions if lacks_extras else manifest.corruptions)
+
+
+def selected(
+    data: dict[Benchmark, ImageIndex], options: DataOptions, unlisted: Sequence[Benchmark] = ()
+) -> dict[Benchmark, ImageIndex]:
+    """Return the benchmarks with only the chosen conditions. Those without severities stay whole.
+
+    `unlisted` are the run's sets that have none of the chosen corruptions.
+    """
     if options.corruptions is None and options.severities is None:
         return data
-    graded = [benchmark for benchmark in data if _severities(benchmark)]
+    graded = [benchmark for benchmark in (*unlisted, *data) if _severities(benchmark)]
     if options.benchmarks and options.corruptions and not any(map(_corruptions, graded)):
         log.warning("--corruptions is not used: none of the chosen benchmarks has corruptions.")
         return selected(data, replace(options, corruptions=None))
@@ -24,12 +43,14 @@ def selected(data: dict[Benchmark, ImageIndex], options: DataOptions) -> dict[Be
         log.warning("--severities is not used: none of the chosen benchmarks has severities.")
         return data
     _check_choice(graded, options)
+    for benchmark in unlisted:
+        log.warning(_LEFT_OUT, benchmark.name)
     narrowed = {}
     for benchmark, image_index in data.items():
         if benchmark not in graded:
             narrowed[benchmark] = image_index
         elif not (selection := _selection(benchmark, options)):
-            log.warning("Left out %s, which has none of the chosen conditions.", benchmark.name)
+            log.warning(_LEFT_OUT, benchmark.name)
         elif options.corruptions is None and list(selection.severities) == _severities(benchmark):
             narrowed[benchmark] = image_index
         else:
@@ -97,11 +118,8 @@ def _of_conditions(image_index: ImageIndex, chosen: Benchmark) -> ImageIndex:
     codes = {condition: code for code, condition in enumerate(chosen.conditions)}
     new_code = np.array([codes.get(item, -1) for item in image_index.benchmark.conditions], dtype=np.int32)
     kept = image_index.only(np.flatnonzero(new_code[image_index.condition] >= 0))
-    if not len(kept) and not kept.streams:
+    if not len(kept):
         raise BenchbenchError(
             f"{image_index.where} has no images of {chosen.selection}. Add them, or choose others."
         )
-    streams = [
-        stream.keeping(lambda item, _: item in codes, str(chosen.selection)) for stream in kept.streams
-    ]
-    return replace(kept, benchmark=chosen, condition=new_code[kept.condition], streams=streams)
+    return replace(kept, benchmark=chosen, condition=new_code[kept.condition])

@@ -1,9 +1,8 @@
 """This module lists the sets that --shift names, and finds out how each relates to the clean set."""
 
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -112,8 +111,7 @@ def _stem(image: str) -> str:
 def _sizes(image_index: ImageIndex) -> set[tuple[int, int]]:
     """Return the width and height of a few images that are spread over a set."""
     some, sizes = image_index.only(np.array(evenly(len(image_index), _IMAGES_TO_MEASURE), np.int64)), set()
-    with closing(some.all_items()) as items:
-        for item in islice(items, _IMAGES_TO_MEASURE):
-            with suppress(OSError, UnreadableImage):
-                sizes.add(read_facts(item.read()[0], None)[:2])
+    for item in some.all_items():
+        with suppress(OSError, UnreadableImage):
+            sizes.add(read_facts(item.read()[0], None)[:2])
     return sizes

@@ -107,7 +107,7 @@ class _Exporter:
         workers = min(usable_cores(), _MAX_WORKERS) if run.workers is None else run.workers
         files = skipped = 0
         with folder.claimed(settings):
-            total = None if image_index.streams else sum(sum(self._missing(name)) for name in names)
+            total = sum(sum(self._missing(name)) for name in names)
             items = self._unfinished(image_index.all_items())
             with (
                 progress("corrupt", total, 0, quiet=run.quiet or total == 0) as advance,

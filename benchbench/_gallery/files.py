@@ -1,7 +1,6 @@
 """This module finds the files behind a gallery's rows, and decodes only those that the run scored."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -98,7 +97,7 @@ def read_frames(rows: Outcomes, image_index: ImageIndex, geometry: Callable[[Con
     wanted = [row_at(rows, position) for position in range(len(rows.source))]
     keys = [(Condition() if is_computed else row.condition, row.source) for row in wanted]
     decoded: dict[tuple[Condition, str], tuple[int, Pixels]] = {}
-    for key, item in _files(rows, image_index, set(keys)):
+    for key, item in _files(rows, image_index):
         try:
             content, rule = item.read()[0], geometry(item.condition)
             image, facts = decode_for(content, rule)
@@ -113,20 +112,10 @@ def read_frames(rows: Outcomes, image_index: ImageIndex, geometry: Callable[[Con
     return Frames(pixels, list(lacking.values()))
 
 
-def _files(
-    rows: Outcomes, image_index: ImageIndex, keys: set[tuple[Condition, str]]
-) -> Iterator[tuple[tuple[Condition, str], ImageRef]]:
-    """Yield the listed files of these rows. Then read the compressed archives as far as the rest need."""
-    if not keys:
+def _files(rows: Outcomes, image_index: ImageIndex) -> Iterator[tuple[tuple[Condition, str], ImageRef]]:
+    """Yield the files of these rows, each with its condition and source image."""
+    if not len(rows.source):
         return
-    source_of = image_index.benchmark.source_of
     entries = np.unique(entries_of(rows, rows.benchmark, image_index))
     for item in image_index.items(entries[entries >= 0]):
-        keys.discard(key := (item.condition, source_of(item.image)))
-        yield key, item
-    for stream in image_index.streams:
-        with closing(stream.items()) as items:
-            while keys and (streamed := next(items, None)):
-                if (key := (streamed.condition, source_of(streamed.image))) in keys:
-                    keys.remove(key)
-                    yield key, streamed
+        yield (item.condition, image_index.benchmark.source_of(item.image)), item

@@ -1,8 +1,6 @@
 """This module picks the labelled images on which `config_search` tests a model's configurations."""
 
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from itertools import islice
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +8,10 @@ import numpy as np
 from benchbench._benchmarks.base import Condition
 from benchbench._data.containers.base import UnreadableImage
 from benchbench._data.decode.pixels import decode
-from benchbench._data.index import ImageIndex, ImageRef, ImageStream, evenly
-from benchbench._util.errors import BenchbenchError
+from benchbench._data.index import ImageIndex, ImageRef, evenly
 
 # These corruptions are avoided, because a wrong normalisation can undo them and so score better.
 _CHANGES_TONE = ("brightness", "contrast", "fog", "fog_3d", "frost", "snow", "saturate", "flash", "low_light")
-_MAX_STREAMS = 8
-_STREAM_IMAGES = 2000
-_STREAM_BYTES = 64_000_000
 
 
 class LabelledImage(NamedTuple):
@@ -30,9 +24,8 @@ class LabelledImage(NamedTuple):
 
 def labelled_sample(image_index: ImageIndex, count: int) -> list[LabelledImage]:
     """Return up to `count` readable images, clean or nearly so, of different photographs and shuffled."""
-    items = _listed(image_index, count) if len(image_index) else _streamed(image_index, count)
     sample = []
-    for item in sorted(items, key=lambda item: item.image):
+    for item in sorted(_spread(image_index, count), key=lambda item: item.image):
         with suppress(OSError, UnreadableImage):
             content = item.read()[0]
             decode(content, image_index.benchmark.stored_size(item.condition))
@@ -44,7 +37,7 @@ def _is_mild(condition: Condition) -> bool:
     return condition.corruption not in _CHANGES_TONE and (condition.severity or 1) == 1
 
 
-def _listed(image_index: ImageIndex, count: int) -> list[ImageRef]:
+def _spread(image_index: ImageIndex, count: int) -> list[ImageRef]:
     is_mild = np.array([_is_mild(condition) for condition in image_index.benchmark.conditions])
     mild = np.flatnonzero(is_mild[image_index.condition])
     # Images are ranked by id, so that every copy of the data gives the same sample.
@@ -53,23 +46,3 @@ def _listed(image_index: ImageIndex, count: int) -> list[ImageRef]:
     _, starts, copies = np.unique(rank[order], return_index=True, return_counts=True)
     chosen = [starts[image] + turn % copies[image] for turn, image in enumerate(evenly(len(starts), count))]
     return list(image_index.items(np.sort(mild[order[chosen]])))
-
-
-def _streamed(image_index: ImageIndex, count: int) -> list[ImageRef]:
-    streams = image_index.streams[:_MAX_STREAMS]
-    by_id = {item.image: item for stream in streams for item in _start_of(stream, len(streams))}
-    ids = sorted(by_id)
-    return [by_id[ids[position]] for position in evenly(len(ids), count)]
-
-
-def _start_of(stream: ImageStream, streams: int) -> Iterator[ImageRef]:
-    room = _STREAM_BYTES // streams
-    # Damage is ignored here. The evaluation reports it, after saving the rows before it.
-    with suppress(BenchbenchError), closing(stream.items()) as items:
-        for item in islice(items, _STREAM_IMAGES // streams):
-            with suppress(UnreadableImage):
-                room -= len(item.read()[0])
-            if room < 0:
-                return
-            if _is_mild(item.condition):
-                yield item

@@ -184,8 +184,8 @@ def _plan(
     for benchmark, image_index in list_data(options.data, options.settings, narrow).items():
         if (name := benchmark.name) not in names:
             continue
-        if name in stages or image_index.streams:
-            raise _unusable_data(benchmark, image_index)
+        if name in stages:
+            raise BenchbenchError(f"{name} could come from several clean sets. Give only the baseline's.")
         order, stored = orders[name], baseline.benchmarks[name]
         if pack := image_index.sample:
             held = np.flatnonzero(entries_of(rows[name], benchmark, image_index) >= 0)
@@ -205,17 +205,6 @@ def _plan(
             f"--max-passes {budget} cannot reach every condition. The minimum is --max-passes {fewest}."
         )
     return stages, data
-
-
-def _unusable_data(benchmark: Benchmark, image_index: ImageIndex) -> BenchbenchError:
-    if not image_index.streams:
-        return BenchbenchError(
-            f"{benchmark.name} could come from several clean sets. Give only the baseline's."
-        )
-    return BenchbenchError(
-        f"{image_index.where} is compressed, so its images cannot be read in the gate's order. Unpack it, or "
-        f"make a pack with `benchbench data pack {image_index.benchmark.name}=PATH --quick --out FILE`."
-    )
 
 
 def _check_present(order: Order, entries: Codes, where: str) -> None:

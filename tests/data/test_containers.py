@@ -15,7 +15,7 @@ import benchbench
 from benchbench import BenchbenchError
 from benchbench._data import limits
 from benchbench._data.containers.base import UnreadableImage
-from benchbench._data.containers.tar import PlainTar
+from benchbench._data.containers.tar_cache import indexed
 from tests.support.containers import (
     as_folder,
     as_parquet,
@@ -178,7 +178,7 @@ def test_names_of_any_length_survive_each_dialect_of_tar(dialect):
             header = tarfile.TarInfo("/".join(parts))
             header.size = len(content)
             archive.addfile(header, io.BytesIO(content))
-    tar = PlainTar(Path("set.tar"))
+    tar = indexed(Path("set.tar"))
     assert list(zip(tar.folders, tar.names, strict=True)) == list(files)
     assert [read()[0] for read in tar.fetch(range(len(files)))] == list(files.values())
 

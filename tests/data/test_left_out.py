@@ -55,11 +55,7 @@ def catalogue_of(path, name="custom", **options):
 
 
 def left_out(path, name="custom", **options):
-    """The names, once every compressed tar has been read to its end."""
-    image_index = catalogue_of(path, name, **options)
-    list(image_index.all_items())
-    records = image_index.left_out + [files for stream in image_index.streams for files in stream.left_out]
-    return sorted(name for files in records for name in files.files)
+    return sorted(name for files in catalogue_of(path, name, **options).left_out for name in files.files)
 
 
 def scored(path):

@@ -7,7 +7,6 @@ import tarfile
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -99,9 +98,7 @@ def as_parquet(path, files, labels=None, names=None, *, keep_paths=True, **colum
 def listed(name, path, **options):
     """Each image's label and bytes by id, without a model."""
     (image_index,) = list_data(fill(DataOptions, {"data": {name: path}, **options})).values()
-    items = [*image_index.items(np.arange(len(image_index)))]
-    items += [item for stream in image_index.streams for item in stream.items()]
-    return {item.image: (item.label, item.read()[0]) for item in items}
+    return {item.image: (item.label, item.read()[0]) for item in image_index.all_items()}
 
 
 def expected(files):

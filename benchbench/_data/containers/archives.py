@@ -5,7 +5,7 @@ are not.
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -22,16 +22,14 @@ from benchbench._data.containers.base import (
     Container,
     SetPart,
     check_regular,
-    is_image,
-    is_metadata,
-    is_sidecar,
     is_table_file,
     joined,
     unpacked_name,
 )
-from benchbench._data.containers.cifar import cifar_tables, is_cifar_file
+from benchbench._data.containers.cifar import cifar_tables
 from benchbench._data.containers.parquet import Parquet
-from benchbench._data.containers.tar import DECOMPRESSORS, InMemoryTar, PlainTar
+from benchbench._data.containers.tar import DECOMPRESSORS
+from benchbench._data.containers.tar_cache import decompressed, indexed
 from benchbench._data.containers.zip import Zip
 from benchbench._data.listing.layout import select_set, severity_named, split_named
 from benchbench._data.listing.left_out import records
@@ -68,42 +66,48 @@ def container_kind(path: Path) -> Kind | None:
     return "parquet" if start.startswith(b"PAR1") else None
 
 
-def _no_container_error(path: Path) -> BenchbenchError:
+def _known_kind(path: Path) -> Kind:
+    if kind := container_kind(path):
+        return kind
     refuse_failed_download(start := _start(path), path, "data")
     if start.startswith(_UNSUPPORTED):
-        return BenchbenchError(f"{path} is packed with zstd, RAR or 7-Zip. Unpack it first.")
+        raise BenchbenchError(f"{path} is packed with zstd, RAR or 7-Zip. Unpack it first.")
     other = "not a tar, zip, Parquet or Arrow file. Name one of those, or the set's folder"
-    return BenchbenchError(f"{path} is {other if start else 'empty. Download it again'}.")
+    raise BenchbenchError(f"{path} is {other if start else 'empty. Download it again'}.")
 
 
-START_BYTES = 32_000_000
-_START_IMAGES = 16
+def open_parts(benchmark: Benchmark, folder: Path, files: Sequence[str]) -> list[SetPart]:
+    """Return the containers at these paths below `folder`, or the CIFAR tables in them."""
+    kinds = {folder / file: _known_kind(folder / file) for file in files}
+    copies = decompressed([path for path, kind in kinds.items() if kind == "compressed tar"])
+    parts = []
+    for file in files:
+        container: Container
+        match kinds[path := folder / file]:
+            case "tar":
+                container = indexed(path)
+            case "compressed tar":
+                container = copies[path]
+            case "zip":
+                container = Zip(path)
+            case "parquet":
+                container = Parquet(path, benchmark)
+            case "arrow":
+                container = Arrow(path, benchmark)
+        prefix = prefix_of(benchmark, file)
+        parts += [SetPart(inner, file, prefix) for inner in cifar_tables(container, benchmark) or [container]]
+    return parts
 
 
-def is_wanted(name: str) -> bool:
-    """Return whether a member of this name holds an image, a label or CIFAR data."""
-    return is_image(name) or is_sidecar(name) or is_metadata(name) or is_cifar_file(name)
-
-
-def open_parts(benchmark: Benchmark, path: Path, file: str) -> list[SetPart]:
-    """Return the container at `path`, or the CIFAR tables in it. `file` is its path below the location."""
-    container: Container
-    match container_kind(path):
-        case "tar":
-            container = PlainTar(path)
-        case "compressed tar":
-            container = InMemoryTar(path, is_wanted, START_BYTES, _START_IMAGES)
-        case "zip":
-            container = Zip(path)
-        case "parquet":
-            container = Parquet(path, benchmark)
-        case "arrow":
-            container = Arrow(path, benchmark)
-        case None:
-            raise _no_container_error(path)
-    part = SetPart(container, file, prefix_of(benchmark, file))
-    tables = [] if part.is_stream else cifar_tables(container, benchmark)
-    return [SetPart(table, file, part.prefix) for table in tables] or [part]
+def is_for_other_corruptions(benchmark: Benchmark, path: Path, wanted: Collection[str]) -> bool:
+    """Return whether a compressed tar is named for a corruption or a group, and for none that is wanted."""
+    stem = loosely(unpacked_name(path.name))
+    named = {
+        name
+        for name, facts in benchmark.manifest.corruptions.items()
+        if stem in (loosely(name), loosely(facts.group or name))
+    }
+    return bool(named) and named.isdisjoint(wanted) and container_kind(path) == "compressed tar"
 
 
 def prefix_of(benchmark: Benchmark, file: str) -> str:

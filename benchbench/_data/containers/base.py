@@ -280,8 +280,6 @@ class Container(ABC):
     with `_add` and implements `fetch`.
     """
 
-    is_whole = True
-    """False for a compressed tar of which only the start has been listed."""
     is_table = False
     """True for a table, whose paths only tell where its images were before they were packed."""
     warnings: Sequence[str] = ()
@@ -374,8 +372,3 @@ class SetPart:
     """The folders that count as lying above its members."""
     archives: frozenset[str] = frozenset()
     """The members of a folder that are containers themselves."""
-
-    @property
-    def is_stream(self) -> bool:
-        """Return whether the container is a compressed tar of which only the start is listed."""
-        return not self.container.is_whole

@@ -5,10 +5,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._data import limits
 from benchbench._data.containers.archives import (
     container_kind,
-    is_wanted,
+    is_for_other_corruptions,
     missing_batches,
     missing_shards,
     open_parts,
@@ -18,13 +17,13 @@ from benchbench._data.containers.arrow import with_saved_datasets
 from benchbench._data.containers.base import SetPart, is_annotation, is_image, is_packed, joined
 from benchbench._data.containers.cifar import CifarBatch, cifar_tables
 from benchbench._data.containers.folder import Folder
-from benchbench._data.containers.tar import InMemoryTar
 from benchbench._data.containers.unpacked import select_archives
 from benchbench._data.in_memory.open import open_object
 from benchbench._data.listing.held_out import check_paths, is_named_held_out
 from benchbench._data.listing.locate import Location
 from benchbench._results.schema import LeftOut
 from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.text import some_of
 
 # Never opened to see whether they are archives. Checkpoints are zips, and unfinished downloads look whole.
 _OTHER_FILES = re.compile(r"\.(mat|npy|npz|pt|pth|ckpt|part|incomplete|crdownload)$", re.IGNORECASE)
@@ -60,7 +59,7 @@ def open_containers(benchmark: Benchmark, location: Location) -> OpenedSet:
     packed, left_out = select_archives(benchmark, location, loose, candidates)
     if packed and (whole := _tables_of_whole_set(benchmark, location, candidates)):
         return OpenedSet([SetPart(loose, archives=frozenset(archives)), *whole], left_out)
-    parts = [part for file in packed for part in open_parts(benchmark, path / file, file)]
+    parts = open_parts(benchmark, path, _needed(benchmark, location, loose, packed))
     # Shards that the Hub's cache lacks are named already.
     missing = [] if location.is_partial else missing_shards(benchmark, packed)
     return OpenedSet([SetPart(loose, archives=frozenset(archives)), *parts], left_out + missing)
@@ -80,34 +79,24 @@ def _tables_of_whole_set(benchmark: Benchmark, location: Location, files: list[s
     """Return the tables of all splits, if they add up to an official set that has no splits of its own."""
     if not (files := split_up_tables(benchmark, files, location)):
         return []
-    tables = [part.container for file in files for part in open_parts(benchmark, location.path / file, file)]
+    tables = [part.container for part in open_parts(benchmark, location.path, files)]
     if sum(len(table.names) for table in tables) != benchmark.manifest.images:
         return []
     log.warning("%s: The splits add up to the whole set, so all of them are scored.", benchmark.name)
     return [SetPart(table) for table in tables]
 
 
-def load_tars_into_memory(benchmark: Benchmark, parts: list[SetPart]) -> list[SetPart]:
-    """Return the parts with compressed tars read into memory, or unchanged if those are too large.
-
-    Some layouts can be understood only from a full listing, which a stream does not have.
-    """
-    room = limits.MAX_HELD_BYTES
-    if sum(part.container.path.stat().st_size for part in parts if part.is_stream) > room:
-        return parts
-    held = []
-    for part in parts:
-        if not part.is_stream:
-            held.append(part)
-            continue
-        whole = InMemoryTar(part.container.path, is_wanted, room)
-        if not whole.is_whole:
-            return parts
-        room -= whole.size
-        held += [
-            SetPart(inner, part.file, part.prefix) for inner in cifar_tables(whole, benchmark) or [whole]
-        ]
-    return held
+def _needed(benchmark: Benchmark, location: Location, loose: Folder, files: list[str]) -> list[str]:
+    """Return the archives without those that would be decompressed for corruptions outside the run."""
+    if not (wanted := location.corruptions):
+        return files
+    needed = [file for file in files if not is_for_other_corruptions(benchmark, loose.path / file, wanted)]
+    if needed or not files or any(map(is_image, loose.names)):
+        return needed
+    raise BenchbenchError(
+        f"{location} has no images of {some_of(wanted)}, judging by the names of its archives "
+        f"({some_of(files)}). Add them, or choose others with --corruptions."
+    )
 
 
 def _single_file(benchmark: Benchmark, path: Path) -> list[SetPart]:
@@ -121,7 +110,7 @@ def _single_file(benchmark: Benchmark, path: Path) -> list[SetPart]:
         if benchmark.is_clean:
             check_paths(benchmark, "", [path.name.replace("data_batch", "train")], path)
             return [SetPart(CifarBatch(files, 0, benchmark))]
-    return open_parts(benchmark, path, path.name)
+    return open_parts(benchmark, path.parent, [path.name])
 
 
 def _packed_files(loose: Folder) -> list[str]:

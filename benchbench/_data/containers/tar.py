@@ -1,18 +1,19 @@
-"""This module reads tar archives. Plain ones are indexed, and compressed ones are read from start to end."""
+"""Tar archives: their headers, an index of their members, and containers that read them."""
 
 import bz2
 import gzip
 import io
 import lzma
 import posixpath
+import sys
 import tarfile
 import zlib
 from array import array
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple, Self
+from typing import IO, Any, NamedTuple, Self, cast
 
 from benchbench._data import limits
 from benchbench._data.containers.base import (
@@ -24,16 +25,15 @@ from benchbench._data.containers.base import (
     check_member_count,
     check_untouched,
     file_stamp,
-    is_image,
-    joined,
+    path_stamp,
     read_span,
     split_member,
     too_large_error,
 )
 from benchbench._util.errors import BenchbenchError, describe
 
-DECOMPRESSORS: dict[bytes, Callable[[Path], Any]] = {
-    b"\x1f\x8b": gzip.open,
+DECOMPRESSORS: dict[bytes, Callable[..., IO[bytes]]] = {
+    b"\x1f\x8b": cast(Any, gzip.open),
     b"BZh": bz2.open,
     b"\xfd7zXZ\x00": lzma.open,
 }
@@ -119,41 +119,76 @@ def _link_target(header: tarfile.TarInfo, folder: str) -> tuple[str, str] | None
     return split_member(posixpath.normpath(posixpath.join(folder if header.issym() else "", header.linkname)))
 
 
-class PlainTar(Container):
-    """This container is an uncompressed tar, whose members are read by their offsets."""
+def plain_stream(file: IO[bytes]) -> IO[bytes]:
+    """Return the bytes of the tar in an open file, which may be compressed."""
+    start = file.read(tarfile.BLOCKSIZE)
+    file.seek(0)
+    # A plain tar starts with a name, which may look like any mark.
+    for magic, opener in DECOMPRESSORS.items() if start[257:262] != b"ustar" else ():
+        if start.startswith(magic):
+            return opener(file)
+    return file
 
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._offsets, self._sizes = array("q"), array("q")
-        links: dict[tuple[str, str] | None, list[int]] = {}
-        with _explaining_damage(path), path.open("rb") as stream:
-            for header, folder, name in _headers(path, stream):
+
+class TarIndex(NamedTuple):
+    """The members of a tar as columns, with where their bytes lie. A link has its target's place."""
+
+    folders: list[str]
+    names: list[str]
+    offsets: "array[int]"
+    sizes: "array[int]"
+    special: list[tuple[str, str]]
+
+
+def read_index(path: Path, stream: IO[bytes]) -> TarIndex:
+    """Walk the headers in `stream`, which holds the plain bytes of the archive at `path`."""
+    folders, names, offsets, sizes, special = index = TarIndex([], [], array("q"), array("q"), [])
+    links: dict[tuple[str, str] | None, list[int]] = {}
+    with _explaining_damage(path):
+        for header, folder, name in _headers(path, stream):
+            if not (is_file := header.isfile()):
                 if header.isdev():
-                    self.special.append((folder, name))
+                    special.append((folder, name))
                     continue
-                if not header.isfile():
-                    links.setdefault(_link_target(header, folder), []).append(len(self.names))
-                self._add(folder, name)
-                self._offsets.append(header.offset_data)
-                self._sizes.append(header.size if header.isfile() else _LINK)
-        for target, member in enumerate(zip(self.folders, self.names, strict=True) if links else ()):
-            for key in links.get(member, ()):
-                self._offsets[key], self._sizes[key] = self._offsets[target], self._sizes[target]
+                links.setdefault(_link_target(header, folder), []).append(len(names))
+            folders.append(sys.intern(folder))
+            names.append(sys.intern(name))
+            offsets.append(header.offset_data)
+            sizes.append(header.size if is_file else _LINK)
+    for target, member in enumerate(zip(folders, names, strict=True) if links else ()):
+        for key in links.get(member, ()):
+            offsets[key], sizes[key] = offsets[target], sizes[target]
+    return index
+
+
+class PlainTar(Container):
+    """A tar whose members are read by their offsets, in the archive itself or in a decompressed copy."""
+
+    def __init__(self, path: Path, stamp: int, index: TarIndex, copy: Path | None = None) -> None:
+        """Take as `stamp` the one that the archive had before it was indexed."""
+        super().__init__(path, stamp)
+        check_member_count(path, len(index.names))
+        self.folders, self.names, self._offsets, self._sizes, self.special = index
+        self._file = str(copy or path)
+        self._read = (
+            partial(_read_from_copy, str(path), self._file, path_stamp(copy))
+            if copy
+            else partial(_read_member, self._file, stamp)
+        )
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         """Yield a reader of each member. A link gives its target's bytes."""
-        path = str(self.path)
         for key in keys:
             size, stamp = self._sizes[key], self._member_stamp(key)
             if size == _LINK:
                 yield already_read(_unfollowed_link(), stamp)
             else:
-                yield partial(_read_member, path, self._stamp, self._offsets[key], size, stamp)
+                yield partial(self._read.func, *self._read.args, self._offsets[key], size, stamp)
 
     def span(self, key: int) -> Span | None:
-        """Return where the member lies in the archive, or None for a broken link."""
+        """Return where the member's bytes lie, or None for a broken link."""
         size = self._sizes[key]
-        return None if size == _LINK else Span(str(self.path), self._offsets[key], size)
+        return None if size == _LINK else Span(self._file, self._offsets[key], size)
 
     def is_broken_link(self, key: int) -> bool:
         """Return whether the member is a link whose target the archive lacks."""
@@ -162,9 +197,10 @@ class PlainTar(Container):
     @contextmanager
     def open(self, key: int) -> Iterator[IO[bytes]]:
         """Open the member without reading all of it."""
+        self._read(0, 0, 0)  # Raises if the file is no longer the one that was indexed.
         header = tarfile.TarInfo()
         header.offset_data, header.size = self._offsets[key], max(self._sizes[key], 0)
-        with tarfile.TarFile(self.path) as archive, archive.extractfile(header) or io.BytesIO() as stream:
+        with tarfile.TarFile(self._file) as archive, archive.extractfile(header) or io.BytesIO() as stream:
             yield stream
 
 
@@ -174,64 +210,43 @@ def _read_member(path: str, archive_stamp: int, offset: int, size: int, stamp: i
     return content, stamp
 
 
-class StreamedFile(NamedTuple):
-    """This is one member of a tar that is being read from start to end."""
-
-    folder: str
-    name: str
-    size: int
-    content: bytes | UnreadableImage
-    """The bytes, which are empty if they were not wanted, or the reason why they cannot be read."""
-    is_link: bool
-    is_special: bool
-
-
-def stream_tar(path: Path, wanted: Callable[[str], bool]) -> Generator[StreamedFile, None, None]:
-    """Yield a tar's members in one pass. Only those whose name is `wanted` have their content read."""
-    with path.open("rb") as file:
-        start = file.read(8)
-    decompress = next((opener for magic, opener in DECOMPRESSORS.items() if start.startswith(magic)), None)
-    with _explaining_damage(path), decompress(path) if decompress else path.open("rb") as stream:
-        for header, folder, name in _headers(path, stream):
-            content: bytes | UnreadableImage = b""
-            if not header.isfile():
-                content = _unfollowed_link()
-            elif header.size > limits.MAX_IMAGE_BYTES:
-                content = too_large_error()
-            elif wanted(name) and len(whole := stream.read(header.size)) == header.size:
-                content = whole
-            elif wanted(name):
-                raise EOFError(f"it ends inside {joined(folder, name)}")
-            yield StreamedFile(
-                folder, name, header.size, content, header.islnk() or header.issym(), header.isdev()
-            )
+def _read_from_copy(
+    archive: str, copy: str, copy_stamp: int, offset: int, size: int, stamp: int
+) -> tuple[bytes, int]:
+    try:
+        return _read_member(copy, copy_stamp, offset, size, stamp)
+    except (OSError, BenchbenchError):
+        # As an OSError, this would let --skip-unreadable leave out sound images.
+        raise BenchbenchError(
+            f"The decompressed copy of {archive} was removed or changed during the run. Run the same "
+            "command again."
+        ) from None
 
 
-class InMemoryTar(Container):
-    """This container holds a tar in memory, up to `most_bytes` or `most_images`."""
+class TarStart(Container):
+    """The first `most_bytes` of a tar, plain or compressed, held in memory.
 
-    def __init__(
-        self, path: Path, wanted: Callable[[str], bool], most_bytes: int, most_images: int | None = None
-    ) -> None:
+    Only the members whose name is `wanted` have their content read.
+    """
+
+    def __init__(self, path: Path, wanted: Callable[[str], bool], most_bytes: int) -> None:
         super().__init__(path)
         self._contents: list[bytes | UnreadableImage] = []
         self._links: set[int] = set()
-        self.size = images = 0
-        self.is_whole = False
-        with closing(stream_tar(path, wanted)) as files:
-            for file in files:
-                if file.is_special:
-                    self.special.append((file.folder, file.name))
+        self.has_more = False
+        """Whether it stopped before the archive's end."""
+        with _explaining_damage(path), path.open("rb") as file, plain_stream(file) as stream:
+            for header, folder, name in _headers(path, stream):
+                if header.isdev():
                     continue
-                if file.is_link:
+                if not header.isfile():
                     self._links.add(len(self.names))
-                self._add(file.folder, file.name)
-                self._contents.append(file.content)
-                self.size += file.size + tarfile.BLOCKSIZE
-                images += is_image(file.name)
-                if self.size > most_bytes or images == most_images:
+                self._add(folder, name)
+                self._contents.append(_content(header, stream) if wanted(name) else b"")
+                most_bytes -= header.size + tarfile.BLOCKSIZE
+                if most_bytes < 0:
+                    self.has_more = True
                     return
-        self.is_whole = True
 
     def is_broken_link(self, key: int) -> bool:
         """Return whether the member is a link, which a single pass cannot follow."""
@@ -240,3 +255,13 @@ class InMemoryTar(Container):
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         """Yield a reader of each member's bytes in memory."""
         return (already_read(self._contents[key], self._member_stamp(key)) for key in keys)
+
+
+def _content(header: tarfile.TarInfo, stream: IO[bytes]) -> bytes | UnreadableImage:
+    if not header.isfile():
+        return _unfollowed_link()
+    if header.size > limits.MAX_IMAGE_BYTES:
+        return too_large_error()
+    if len(content := stream.read(header.size)) < header.size:
+        raise EOFError(f"it ends inside {header.name}")
+    return content

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._data import limits
-from benchbench._data.containers.archives import START_BYTES, container_kind, open_parts, prefix_of
+from benchbench._data.containers.archives import container_kind, open_parts, prefix_of
 from benchbench._data.containers.base import (
     Member,
     SetPart,
@@ -20,7 +20,7 @@ from benchbench._data.containers.base import (
 )
 from benchbench._data.containers.folder import Folder
 from benchbench._data.containers.table import NoImageColumn
-from benchbench._data.containers.tar import InMemoryTar
+from benchbench._data.containers.tar import TarStart
 from benchbench._data.index import evenly
 from benchbench._data.listing.layout import (
     FolderLayout,
@@ -36,6 +36,7 @@ from benchbench._results.schema import LeftOut
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import composed, loosely
 
+START_BYTES = 32_000_000
 _IMAGES_COMPARED = 64
 _NOT_UNPACKED = (
     "An archive beside loose images is not read, and the loose images do not show that it is all unpacked. "
@@ -99,7 +100,7 @@ def _not_unpacked(
 ) -> list[str]:
     """Return the archive's images that have no loose copy, or the archive where they cannot be counted."""
     try:
-        part = _look_inside(benchmark, loose.path / file, file)
+        part = _look_inside(benchmark, loose.path, file)
         listed = list(part.container.images())
         parsed_folders = {
             folder: layout.parse(joined(part.prefix, folder)) for folder in {item.folder for item in listed}
@@ -116,7 +117,8 @@ def _not_unpacked(
     except (BenchbenchError, OSError, UnreadableImage):
         return [file]
     absent = [member for member in members if member.key not in copies]
-    if absent and (part.is_stream or not absent[0].name):
+    is_partial = isinstance(part.container, TarStart) and part.container.has_more
+    if absent and (is_partial or not absent[0].name):
         return [file]
     nested = [
         path
@@ -129,13 +131,13 @@ def _not_unpacked(
     return [joined(file, path) for path in (*(joined(item.folder, item.name) for item in absent), *nested)]
 
 
-def _look_inside(benchmark: Benchmark, path: Path, file: str) -> SetPart:
+def _look_inside(benchmark: Benchmark, folder: Path, file: str) -> SetPart:
     """Open an archive. Of an official set's tar the start will do, as the set's counts show any shortfall."""
-    kind, is_official = container_kind(path), bool(benchmark.manifest.images)
+    kind, is_official = container_kind(path := folder / file), bool(benchmark.manifest.images)
     if kind == "compressed tar" or (kind == "tar" and is_official):
-        start = InMemoryTar(path, is_image, START_BYTES if is_official else limits.MAX_HELD_BYTES)
+        start = TarStart(path, is_image, START_BYTES if is_official else limits.MAX_HELD_BYTES)
         return SetPart(start, file, prefix_of(benchmark, file))
-    return open_parts(benchmark, path, file)[0]
+    return open_parts(benchmark, folder, [file])[0]
 
 
 def _loose_copies(

@@ -66,7 +66,6 @@ def verify(image_index: ImageIndex, advance: Callable[[int], None]) -> VerifyRep
         for copies in by_checksum.values()
         if len(copies) > 1
     ]
-    report.problems += [files.warning for stream in image_index.streams for files in stream.left_out]
     report.problems += _count_problems(benchmark, seen, list(codes))
     return report
 
@@ -74,7 +73,7 @@ def verify(image_index: ImageIndex, advance: Callable[[int], None]) -> VerifyRep
 def _check_archives(image_index: ImageIndex, report: VerifyReport) -> None:
     official = {archive.file: archive for archive in image_index.benchmark.manifest.archives}
     files = {path for item in image_index.containers for path in (item.path, *item.array_files)}
-    for path in sorted(files | {file.path for file in image_index.streams}):
+    for path in sorted(files):
         if not (archive := official.get(path.name)) or not path.is_file():
             continue
         if difference := difference_from_official(path, archive):
@@ -84,12 +83,10 @@ def _check_archives(image_index: ImageIndex, report: VerifyReport) -> None:
 
 
 def _all_items(image_index: ImageIndex, report: VerifyReport) -> Iterator[ImageRef]:
-    listed = image_index.items(np.arange(len(image_index)))
-    for items in (listed, *(stream.items() for stream in image_index.streams)):
-        try:
-            yield from items
-        except BenchbenchError as error:
-            report.problems.append(str(error))
+    try:
+        yield from image_index.all_items()
+    except BenchbenchError as error:
+        report.problems.append(str(error))
 
 
 def _examine(benchmark: Benchmark, item: ImageRef) -> tuple[int, int] | str:

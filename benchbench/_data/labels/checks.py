@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
@@ -11,7 +10,6 @@ from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.registry import computed_name
 from benchbench._data.containers.base import is_image, joined, read_entries, unpacked_name
 from benchbench._data.containers.folder import Folder
-from benchbench._data.containers.tar import stream_tar
 from benchbench._data.labels.devkit import read_labels
 from benchbench._data.labels.label_files import LabelFile, LabelUse, label_key
 from benchbench._data.labels.numbering import numberings
@@ -192,9 +190,8 @@ def label_file_use(
     if not (used := set(folders)):
         return None
     _check_not_for_training(location, folders, everything, sources)
-    # Val's full list is often used with a part of val. For archives, the official count shows any gap.
-    is_counted = benchmark.manifest.corruptions or any(group.part.is_stream for group in scored)
-    if file.lists_all_of_val or (benchmark.manifest.images and is_counted):
+    # Val's full list is often used with a part of val. A corruption set's counts show any gap.
+    if file.lists_all_of_val or (benchmark.manifest.images and benchmark.manifest.corruptions):
         return LabelUse(file.path, used, set())
     absent = file.labels.keys() - used
     for folder, name in _other_images(location, everything, sources) if absent else ():
@@ -242,9 +239,6 @@ def _other_images(
     """Yield the folder and name of each image that a label file may also serve, in any split."""
     for group in groups:
         yield from ((joined(sources.top, group.folder), name) for name in group.names)
-    for part in {group.part for group in groups if group.part.is_stream}:
-        with closing(stream_tar(part.container.path, lambda _: False)) as files:
-            yield from ((joined(sources.top, part.prefix, file.folder), file.name) for file in files)
     top = location.path.absolute()
     if split := split_named(top.name):
         for name in read_entries(top.parent).folders:

@@ -8,7 +8,7 @@ from benchbench._data import limits
 from benchbench._data.containers.archives import container_kind
 from benchbench._data.containers.base import Container, UnreadableImage
 from benchbench._data.containers.folder import Folder
-from benchbench._data.containers.tar import InMemoryTar
+from benchbench._data.containers.tar import TarStart
 from benchbench._data.containers.zip import Zip
 from benchbench._data.labels.label_files import LabelFile, read_label_file, val_key
 from benchbench._user_files.text import content_lines, decode_text, whole_number
@@ -44,7 +44,7 @@ def read_labels(path: Path, known: Collection[str] = ()) -> LabelFile:
     if kind == "zip":
         return _from_devkit(Zip(path))
     if kind in ("tar", "compressed tar"):
-        return _from_devkit(InMemoryTar(path, wanted.__contains__, limits.MAX_HELD_BYTES))
+        return _from_devkit(TarStart(path, wanted.__contains__, limits.MAX_HELD_BYTES))
     return read_label_file(path, known)
 
 

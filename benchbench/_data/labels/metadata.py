@@ -52,7 +52,7 @@ class Metadata(NamedTuple):
 
 def find_metadata(benchmark: Benchmark, location: Location, parts: list[SetPart]) -> list[Metadata]:
     """Return the label files in a set, or else those beside its folder."""
-    if benchmark.manifest.corruptions or any(part.is_stream for part in parts):
+    if benchmark.manifest.corruptions:
         return []
     if benchmark.shows_val_images and find_val_labels(location.path):
         return []

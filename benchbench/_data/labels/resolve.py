@@ -12,7 +12,7 @@ from typing import NamedTuple
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.registry import find_data_set
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, Shift
-from benchbench._data.containers.base import checksum, joined
+from benchbench._data.containers.base import joined
 from benchbench._data.labels.devkit import find_val_labels, read_labels
 from benchbench._data.labels.label_files import LabelFile
 from benchbench._data.labels.numbering import LabelNumbers, Origin, infer_numbering, numberings
@@ -99,12 +99,6 @@ class Labeller:
     def is_unscored(self, raw: RawLabel) -> bool:
         """Return whether a label is of a class that the release has and the benchmark does not."""
         return bool(self._unscored) and loosely(raw.text) in self._unscored
-
-    @property
-    def digest(self) -> int:
-        """Return a checksum of everything outside an archive that decides its images' labels."""
-        facts = (self.benchmark.classes, sorted(self._kinds.items()), self.sources.file.labels)
-        return checksum(ascii(facts).encode())
 
     def identify(self, raw: RawLabel, name: str) -> tuple[str, int]:
         """Return an image's id, which is CLASS/NAME, and the index of its class."""
@@ -221,12 +215,6 @@ def is_labelled(group: ImageGroup, sources: LabelSources) -> bool:
     return any(raw for _, raw in _raw_labels(group, sources))
 
 
-def has_numbers(groups: list[ImageGroup]) -> bool:
-    """Return whether any class folder or label column holds a number."""
-    texts = {text for group in groups for text in (group.parsed.class_name, *set(group.labels)) if text}
-    return any(whole_number(text) is not None for text in texts)
-
-
 def stated_numbering(benchmark: Benchmark, options: DataOptions) -> Numbering | None:
     """Return the numbering that --numbering gives for this set, if any."""
     stated = {
@@ -242,10 +230,6 @@ def with_own_classes(
 ) -> Benchmark:
     """Return a custom set with the classes that its data shows, for when --classes is not given."""
     way_out = "Give --classes FILE, with the classes in the order of the model's outputs."
-    if any(group.part.is_stream for group in groups):
-        raise BenchbenchError(
-            f"{where} is compressed and too large to look through for its classes. {way_out}"
-        )
     recorded = {tuple(map(composed, group.part.container.class_names)) for group in groups}
     if len(recorded) > 1 or len(set(classes := recorded.pop())) < len(classes):
         raise BenchbenchError(f"The files of {where} record different or repeated classes. {way_out}")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition, val_number
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.shift import Shift
@@ -23,10 +23,10 @@ from benchbench._data.containers.base import (
     read_entries,
     sample_key,
 )
-from benchbench._data.containers.open import load_tars_into_memory, open_containers
+from benchbench._data.containers.open import open_containers
 from benchbench._data.containers.parquet import Parquet
 from benchbench._data.in_memory.preprocessing import rounding_assumptions
-from benchbench._data.index import ImageIndex, ImageStream, check_count, find_twins
+from benchbench._data.index import ImageIndex, check_count, find_twins
 from benchbench._data.labels import checks as label_checks
 from benchbench._data.labels import metadata
 from benchbench._data.labels import resolve as resolve_labels
@@ -42,11 +42,9 @@ from benchbench._data.listing.layout import (
     in_chosen_split,
     set_named,
     severity_named,
-    split_named,
 )
 from benchbench._data.listing.left_out import LeftOutFiles
 from benchbench._data.listing.locate import Location
-from benchbench._data.listing.tar_stream import TarStream
 from benchbench._data.packs import read_pack
 from benchbench._options import DataOptions
 from benchbench._results.made_set import MADE_SET_FILE
@@ -76,9 +74,6 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     warnings += [text for part in parts for text in part.container.warnings]
     is_generated = any(MADE_SET_FILE in part.container.names for part in parts)
     groups = group_images(parts)
-    if any(part.is_stream for part in parts) and _needs_whole_listing(benchmark, groups, options):
-        parts = load_tars_into_memory(benchmark, parts)
-        groups = group_images(parts)
     if isinstance(benchmark, Shift):
         benchmark = replace(benchmark, found=conditions_in(benchmark, where, groups))
     if benchmark.manifest.corruptions and is_generated:
@@ -148,19 +143,14 @@ def _image_index(
         warnings += resolve_labels.class_folder_warnings(labelled)
     labeller, assumed = resolve_labels.make_labeller(benchmark, where, labelled, sources, options)
     roots = {group.parsed.root for group in labelled}
-    streams: list[ImageStream] = [
-        TarStream(part, layout, labeller, roots) for part in parts if part.is_stream
-    ]
     omissions = LeftOutFiles(benchmark, layout, roots)
     columns = _Columns(layout, labeller, omissions)
     for group in chosen:
-        if group.part.is_stream:
-            continue
         if layout.condition(group.parsed):
             columns.add(group)
         else:
             omissions.add_without_condition(group.paths())
-    image_index = columns.image_index(where, streams, assumed)
+    image_index = columns.image_index(where, assumed)
     left_out = _left_out(parts, labelled, omissions, options)
     if options.labels and not sources.file.labels:
         warnings += label_checks.unused_file_warnings(labeller, labelled, given, options)
@@ -182,7 +172,7 @@ def _left_out(
     given = {path.name for path in (options.labels, options.classes) if isinstance(path, Path)}
     for part in parts:
         container = part.container
-        if part.is_stream or container.is_table:
+        if container.is_table:
             continue
         for folder, name in container.special:
             omissions.add_special(joined(part.prefix, folder), name)
@@ -239,19 +229,6 @@ def _name_warnings(benchmark: Benchmark, location: Location) -> list[str]:
     return warnings
 
 
-def _needs_whole_listing(benchmark: Benchmark, start: list[ImageGroup], options: DataOptions) -> bool:
-    """Return whether the start of a compressed tar is too little to tell its layout and labels."""
-    layout = FolderLayout(benchmark)
-    placed = [replace(group, parsed=layout.parse(group.folder)) for group in start]
-    stated = resolve_labels.stated_numbering(benchmark, options)
-    return (
-        not benchmark.is_imagenet
-        or any(group.parsed.has_strength or split_named(group.parsed.root) == "train" for group in placed)
-        or (resolve_labels.has_numbers(placed) and not (stated or benchmark.manifest.index_folders))
-        or not any(group.parsed.class_name or val_number(group.names[0]) for group in placed)
-    )
-
-
 class _Columns:
     """This class collects the columns of an `ImageIndex`, one folder at a time."""
 
@@ -292,7 +269,7 @@ class _Columns:
         self._container.extend([self._containers.setdefault(group.part, len(self._containers))] * added)
         self._condition.extend([self._codes[condition]] * added)
 
-    def image_index(self, where: str, streams: list[ImageStream], assumptions: list[str]) -> ImageIndex:
+    def image_index(self, where: str, assumptions: list[str]) -> ImageIndex:
         """Return the finished index, after checking its counts and looking for duplicates."""
         benchmark = self._labeller.benchmark
         order = np.lexsort((self._key, self._container))
@@ -306,10 +283,9 @@ class _Columns:
             image=np.asarray(self._image)[order],
             ids=[image for image, _ in self._images],
             labels=np.array([label for _, label in self._images], dtype=np.int32),
-            streams=streams,
             label_assumptions=assumptions,
         )
-        if not len(image_index) and not streams:
+        if not len(image_index):
             raise BenchbenchError(
                 f"No image in {where} has a label in {self._labeller.sources.file.path}. Check both."
             )
@@ -336,10 +312,7 @@ def _no_images(benchmark: Benchmark, location: Location, parts: list[SetPart]) -
     if container.path.is_dir():
         entries = read_entries(container.path)
         held = entries.folders + entries.files
-    if any(part.is_stream for part in parts):
-        way_out = "Only the start of a compressed archive is searched, so unpack it or name"
-    else:
-        way_out = "Unpack an archive that holds archives, or name" if any(map(is_packed, held)) else "Name"
+    way_out = "Unpack an archive that holds archives, or name" if any(map(is_packed, held)) else "Name"
     return (
         f"No {benchmark.name} images in {location}, which "
         f"{f'holds {some_of(held)}' if held else 'is empty'}. {way_out} the folder or archive that holds "

@@ -282,11 +282,6 @@ def conditions_in(benchmark: Benchmark, where: str, groups: list[ImageGroup]) ->
         layout = _OWN_CONDITION if group.labels[0] is None else _OWN_CONDITION_OF_ROWS
         if named := layout.search(group.folder):
             found[composed(named["corruption"]), int(named["severity"])] = None
-    if found and any(group.part.is_stream for group in groups):
-        raise BenchbenchError(
-            f"{where} is compressed and too large to look through for the corruptions of {benchmark.name}. "
-            "Unpack it."
-        )
     return tuple(Condition(*pair) for pair in sorted(found))
 
 
@@ -378,11 +373,11 @@ def _rank_strengths(
         if group.parsed.has_strength:
             found.setdefault(group.parsed.corruption, set()).add(str(group.parsed.level))
     for corruption, levels in found.items():
-        if len(levels) != len(benchmark.manifest.severities) or any(group.part.is_stream for group in groups):
+        if len(levels) != len(benchmark.manifest.severities):
             raise BenchbenchError(
                 f"The severities of {corruption} in {where} are ambiguous: its folders are named by "
                 f"strength ({some_of(sorted(levels, key=float))}), and only all five can be ranked. Add the "
-                "others, or name them 1 to 5. A large compressed archive must be unpacked for this."
+                "others, or name them 1 to 5."
             )
     return {corruption: sorted(levels, key=float) for corruption, levels in found.items()}
 

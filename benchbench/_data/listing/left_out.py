@@ -45,7 +45,7 @@ def records(files_by_reason: Mapping[str, Collection[str]]) -> list[LeftOut]:
 
 
 class LeftOutFiles:
-    """This class collects the files that a listing, or a pass over a compressed tar, does not score.
+    """A collector of the files that a listing does not score.
 
     Add files in any order, fill `image_folders`, and then call `records`. Folders are relative to the set.
     """

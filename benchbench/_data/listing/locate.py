@@ -39,6 +39,8 @@ class Location:
     """What messages call it, if not by its files."""
     in_memory: InMemory | None = None
     """The set itself, if it is a Python object. `path` then only names it in messages."""
+    corruptions: tuple[str, ...] = ()
+    """The corruptions that the run needs, where known. Compressed tars named for others stay closed."""
 
     @property
     def set_path(self) -> str:

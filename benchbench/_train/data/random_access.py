@@ -55,6 +55,11 @@ class RandomAccessImages:
         try:
             content, _ = read_span(path, int(self.offsets[position]), None if size == _WHOLE_FILE else size)
         except (OSError, UnreadableImage) as error:
+            if isinstance(error, FileNotFoundError) and size != _WHOLE_FILE:
+                raise BenchbenchError(
+                    f"The archive or the copy that held {self._place(position)} was removed during the run. "
+                    "Run the same command again."
+                ) from None
             raise unreadable(self._place(position), error) from None
         try:
             return decode(content, self.side)

@@ -63,10 +63,6 @@ def _warn_of_label_file(train: ImageIndex, val: ImageIndex) -> None:
 
 def _listed(benchmark: Benchmark, path: Path, options: DataOptions) -> ImageIndex:
     image_index = list_images(benchmark, named_location(benchmark, path), options)
-    if image_index.streams:
-        raise BenchbenchError(
-            f"{image_index.streams[0].path} is compressed and too large to shuffle in memory. Unpack it."
-        )
     if image_index.sample:
         raise BenchbenchError(f"{path} is a packed sample, which is for eval. Name the set itself.")
     return image_index
