@@ -1,7 +1,8 @@
-"""This module adds Fourier-basis noise and applies a low-pass filter, on N x 3 x H x W pixels in 0..1."""
+"""Fourier-basis noise and a low-pass filter, on N x 3 x H x W pixels in 0..1."""
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -11,6 +12,8 @@ from benchbench._runtime.device import to_device
 from benchbench._util.sizes import Size, sides, size_of
 
 
+# The default heatmap has 113 waves.
+@lru_cache(maxsize=128)
 def fourier_basis(u: int, v: int, size: Size, device: torch.device) -> Tensor:
     """Return the plane wave of norm 1 with u cycles down and v across, in the phase of Yin et al.'s code."""
     height, width = sides(size)
@@ -26,10 +29,11 @@ def fourier_basis(u: int, v: int, size: Size, device: torch.device) -> Tensor:
 
 def add_fourier_noise(pixels: Tensor, u: int, v: int, eps: float, seeds: Sequence[int]) -> Tensor:
     """Add the wave (u, v) with an L2 norm of eps to each channel, with signs taken from the image's seed."""
-    signed = [[eps if seed >> channel & 1 else -eps for channel in range(3)] for seed in seeds]
-    strength = to_device(np.array(signed, np.float32), pixels.device)[:, :, None, None]
-    basis = fourier_basis(u, v, size_of(*pixels.shape[-2:]), pixels.device)
-    return (pixels + strength * basis).clamp_(0, 1)
+    is_positive = np.array(seeds, np.uint64)[:, None] & np.array([1, 2, 4], np.uint64)
+    signs = to_device(np.where(is_positive, 1, -1).astype(np.float32), pixels.device)[:, :, None, None]
+    wave = fourier_basis(u, v, size_of(*pixels.shape[-2:]), pixels.device) * eps
+    # A product with a sign is exact, so fusing it with the sum changes nothing.
+    return torch.addcmul(pixels, signs, wave).clamp_(0, 1)
 
 
 def low_pass(pixels: Tensor, radius: float) -> Tensor:
