@@ -1,1 +1,1 @@
-"""This package perturbs pixels, after resizing and cropping and before normalisation."""
+"""Perturbations of pixels, after resizing and cropping and before normalisation."""

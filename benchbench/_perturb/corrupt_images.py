@@ -1,4 +1,4 @@
-"""This module defines `benchbench.corrupt`. It imports torch only when that function is called."""
+"""`benchbench.corrupt`, which imports torch only when it is called."""
 
 from numbers import Integral
 from typing import TYPE_CHECKING, TypeVar
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from PIL import Image
 
-from benchbench._perturb.seeds import seed_for
+from benchbench._perturb.seeds import seeds_for
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.extras import LazyModule
 
@@ -41,7 +41,7 @@ def corrupt(images: _Images, name: str, severity: int, seed: int = 0) -> _Images
         if not isinstance(value, Integral) or isinstance(value, bool):
             raise BenchbenchError(f"The {keyword} is {value!r:.80}. Give a whole number.")
     pixels = _pixels_of(images)
-    seeds = [seed_for(seed, str(position), f"{name}/{severity}") for position in range(len(pixels))]
+    seeds = seeds_for(seed, [str(position) for position in range(len(pixels))], f"{name}/{severity}")
     corrupted = corruptions.corrupt(pixels, str(name), int(severity), seeds)
     if isinstance(images, Image.Image):
         return Image.fromarray(corrupted[0].numpy())

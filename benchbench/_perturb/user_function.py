@@ -1,4 +1,4 @@
-"""This module calls the function of --perturbation on one image at a time, under that image's seed."""
+"""The function of --perturbation, called on one image at a time under that image's seed."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
@@ -55,7 +55,7 @@ def apply_to_each(
 
 
 class FunctionDigests(NamedTuple):
-    """These are two hashes of what a function does to synthetic images."""
+    """Two hashes of what a function does to synthetic images."""
 
     coarse: str
     """Machines agree on it, so it decides whether two runs compare."""

@@ -1,4 +1,4 @@
-"""This module runs a perturbation that a user wrote, and refuses output that would give a wrong figure."""
+"""A perturbation that a user wrote, with checks for output that would give a wrong figure."""
 
 from collections.abc import Callable, Sequence
 

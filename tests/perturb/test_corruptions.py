@@ -16,7 +16,6 @@ from torchvision import transforms
 from benchbench import BenchbenchError
 from benchbench._perturb.corruptions import NAMES, check_available, corrupt, distort, frost
 from benchbench._perturb.corruptions.blur import glass_sources
-from benchbench._perturb.seeds import seed_for
 from tests.support.corruption_fingerprints import FILE, distance_and_roughness, fingerprint, scenes
 from tests.support.samples import C_EXTRA, C_NAMES
 
@@ -41,13 +40,6 @@ def cropped(files):
 
 def test_the_names_are_the_papers():
     assert list(NAMES) == C_NAMES + C_EXTRA
-
-
-def test_seeds_are_fixed_and_keep_their_fields_apart():
-    # printf '[0, "cat/1.jpg", "fog/3"]' | b2sum -l 64
-    assert seed_for(0, "cat/1.jpg", "fog/3") == 0x7BE081B3C9ADC101 >> 1
-    fields = [(0, "a", "b/1"), (1, "a", "b/1"), (0, "a/b", "1"), (0, "a", "b/2"), (0, "\udcff", "b/1")]
-    assert len({seed_for(*each) for each in fields}) == len(fields)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -99,18 +91,6 @@ def test_the_callers_state_neither_counts_nor_changes():
     finally:
         torch.set_num_threads(threads)
         torch.set_default_dtype(torch.float32)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", NAMES)
-def test_cuda_agrees_with_the_cpu_and_with_itself(name):
-    for side, severity in itertools.product((32, 224), SEVERITIES):
-        clean = scenes(side, count=3)
-        on_device = torch.from_numpy(clean).cuda()
-        together = distort(on_device, name, severity, range(3))
-        assert together.is_cuda
-        assert torch.equal(distort(on_device[2:], name, severity, [2])[0], together[2])
-        assert gap(together.cpu().numpy(), run(distort, clean, name, severity)) < 0.05
 
 
 @pytest.mark.parametrize("reach", [1, 2, 4])

@@ -1,20 +1,21 @@
-"""What a GPU runs: its arithmetic on the CPU against Pillow, its flow on meta tensors, and CUDA itself."""
+"""What a GPU runs: its arithmetic on the CPU against the libraries, its flow on meta tensors, and CUDA."""
 
 import inspect
 import io
 import itertools
 import traceback
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from scipy import ndimage
 from torch.overrides import TorchFunctionMode
 
-from benchbench._perturb.corruptions import NAMES, SEVERITIES, codec, corrupt, distort
+from benchbench._perturb.corruptions import NAMES, SEVERITIES, codec, corrupt, distort, drops, pcg, planes
 from benchbench._perturb.corruptions.blur import glass_sources
-from benchbench._perturb.corruptions.randomness import RandomStreams, levels
+from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._perturb.corruptions.table import CORRUPTIONS
 from benchbench._perturb.frequency import add_fourier_noise, low_pass
 from benchbench._runtime.device import to_device
@@ -23,6 +24,18 @@ from tests.support.corruption_fingerprints import scenes
 QUALITIES = [*CORRUPTIONS["jpeg_compression"].imagenet, *CORRUPTIONS["jpeg_compression"].cifar, 85]
 SCALES = [*CORRUPTIONS["pixelate"].imagenet, *CORRUPTIONS["pixelate"].cifar]
 SIZES = [(8, 8), (32, 32), (9, 17), (22, 30), (47, 24), (56, 11), (100, 20), (12, 131), (810, 8)]
+SEEDS = [
+    0,
+    1,
+    2**32 - 1,
+    2**32,
+    2**63 - 1,
+    2**64 - 1,
+    *np.random.default_rng(0).integers(2**63, size=40).tolist(),
+]
+# The other corruptions sum or divide floats, whose rounding may flip a level here and there.
+EXACT = [name for name in NAMES if "noise" in name] + ["motion_blur", "frost", "pixelate", "jpeg_compression"]
+CPU = torch.device("cpu")
 
 
 def hard_images(height, width):
@@ -58,7 +71,7 @@ def assert_as_pillow(images, device="cpu", qualities=QUALITIES, scales=SCALES):
 
 @pytest.fixture
 def cpu_as_gpu(monkeypatch):
-    monkeypatch.setattr(codec, "_TENSOR_DEVICES", ("cpu",))
+    monkeypatch.setattr(planes, "_GPU_TYPES", ("cpu",))
     check = codec._matches_pillow
     check.cache_clear()
     yield
@@ -68,7 +81,7 @@ def cpu_as_gpu(monkeypatch):
 @pytest.fixture
 def tensors_only(cpu_as_gpu, monkeypatch):
     """Falling back would compare Pillow with itself."""
-    assert codec._matches_pillow(torch.device("cpu"))
+    assert codec._matches_pillow(CPU)
     monkeypatch.delattr(codec, "_each_image")
 
 
@@ -82,7 +95,8 @@ def test_tensors_give_pillows_bytes_at_every_remainder_of_a_block(tensors_only):
         assert_as_pillow(hard_images(side, 47 - side)[:2], qualities=[85], scales=[0.6, 0.4, 0.25])
 
 
-def test_tensors_give_pillows_bytes_in_a_batch_that_is_split(tensors_only):
+def test_tensors_give_pillows_bytes_in_a_batch_that_is_split(tensors_only, monkeypatch):
+    monkeypatch.setattr(planes, "_GPU_PIXELS", 2 * 224 * 224)
     assert_as_pillow(hard_images(224, 224)[:3], qualities=[7, 85], scales=SCALES[:5])
 
 
@@ -106,10 +120,56 @@ def test_a_pillow_that_codes_differently_is_used_instead(cpu_as_gpu, monkeypatch
     assert caplog.text.count("differ from this Pillow's") == 1
 
 
-def test_levels_are_the_generators_bits():
-    words = np.random.PCG64(7).random_raw(4).tolist()
+def assert_as_numpy(start, count, device):
+    expected = [np.random.PCG64(seed).advance(start).random_raw(count) for seed in SEEDS]
+    found = pcg.words(pcg.seed_digits(SEEDS), start, count, device)
+    assert np.array_equal(found.cpu().numpy().view(np.uint64), expected)
+
+
+@pytest.mark.parametrize(("start", "count"), [(0, 1), (0, 224 * 224 * 3 // 4), (7, 100), (10**9, 3)])
+def test_words_are_numpys(start, count):
+    assert_as_numpy(start, count, CPU)
+
+
+@pytest.mark.parametrize("gpu_types", [(), ("cpu",)])
+def test_draws_continue_one_stream_from_whole_words(monkeypatch, gpu_types):
+    monkeypatch.setattr(planes, "_GPU_TYPES", gpu_types)
+    words = np.random.PCG64(7).random_raw(7).tolist()
     quarters = [word >> shift & 0xFFFF for word in words for shift in (0, 16, 32, 48)]
-    assert levels(RandomStreams([7]).bits(3, 5), torch.device("cpu")).ravel().tolist() == quarters[:15]
+    rng = RandomStreams([7], CPU)
+    assert rng.levels(3, 5).ravel().tolist() == quarters[:15]
+    assert rng.fractions(2).tolist() == [np.random.default_rng(7).random(6)[4:].tolist()]
+    assert rng.levels(4).tolist() == [quarters[24:]]
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_gpus_steps_give_the_cpus_bytes(monkeypatch, name):
+    shapes = [(32, 32, 3), (8, 9, 1), (45, 70, 5)]
+    cases = [(torch.from_numpy(scenes(*shape)), severity) for shape in shapes for severity in SEVERITIES]
+    expected = [corrupt(pixels, name, severity, SEEDS[: len(pixels)]) for pixels, severity in cases]
+    monkeypatch.setattr(planes, "_GPU_TYPES", ("cpu",))
+    monkeypatch.setattr(planes, "_GPU_PIXELS", 4 * 45 * 70)
+    monkeypatch.setattr(codec, "_matches_pillow", lambda _: True)
+    monkeypatch.delattr(np.random, "PCG64")
+    monkeypatch.setattr("benchbench._perturb.corruptions.box._goes_across_first", lambda *_: True)
+    for (pixels, severity), bytes_ in zip(cases, expected, strict=True):
+        assert torch.equal(corrupt(pixels, name, severity, SEEDS[: len(pixels)]), bytes_), severity
+
+
+@pytest.mark.parametrize("gpu_types", [(), ("cpu",)])
+def test_weak_edges_are_traced_to_their_ends_and_not_into_the_next_image(monkeypatch, gpu_types):
+    monkeypatch.setattr(planes, "_GPU_TYPES", gpu_types)
+    ridges = np.random.default_rng(0).random((4, 21, 30)) < 0.4
+    # The second image is one winding line of over 300 pixels. The third has no strong pixel.
+    ridges[1] = False
+    ridges[1, ::2] = ridges[1, 1::4, -1] = ridges[1, 3::4, 0] = True
+    strong = np.zeros_like(ridges)
+    strong[[0, 3], ::10, ::29] = strong[1, 0, 0] = True
+    strong &= ridges
+    pairs = zip(strong, ridges, strict=True)
+    expected = [ndimage.binary_propagation(start, np.ones((3, 3)), mask) for start, mask in pairs]
+    assert np.array_equal(expected[1], ridges[1])
+    assert np.array_equal(drops.joined_to(torch.from_numpy(strong), torch.from_numpy(ridges)), expected)
 
 
 @pytest.mark.parametrize(("height", "width"), [(8, 300), (300, 8), (64, 64)])
@@ -150,18 +210,20 @@ class NoWaiting(TorchFunctionMode):
 
 @pytest.fixture
 def meta_as_gpu(monkeypatch):
-    monkeypatch.setattr(codec, "_TENSOR_DEVICES", ("meta",))
     monkeypatch.setattr(codec, "_matches_pillow", lambda _: True)
     with NoWaiting():
         yield
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_corruptions_stay_on_the_device(meta_as_gpu, name):
+def test_corruptions_stay_on_the_device(meta_as_gpu, monkeypatch, name):
+    waits = []
+    monkeypatch.setattr(torch, "equal", lambda *_: waits.append(severity) or True)
     for shape, severity in [((2, 17, 20, 3), 4), ((1, 32, 32, 3), 5), ((2, 9, 9, 3), 1)]:
         pixels = torch.empty(shape, dtype=torch.uint8, device="meta")
         result = corrupt(pixels, name, severity, range(len(pixels)))
         assert (result.device, result.shape, result.dtype) == (pixels.device, shape, torch.uint8)
+    assert waits == ([1] if name == "spatter" else [])
 
 
 def test_frequencies_stay_on_the_device(meta_as_gpu):
@@ -197,24 +259,28 @@ def refusing_to_wait():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("size", [*SIZES, (224, 224)])
-def test_cuda_gives_pillows_bytes(size):
-    assert codec._matches_pillow(torch.device("cuda", torch.cuda.current_device()))
-    assert_as_pillow(hard_images(*size), "cuda")
+def test_cuda_gives_numpys_words_and_pillows_bytes():
+    cuda = torch.device("cuda", torch.cuda.current_device())
+    assert_as_numpy(5, 10_000, cuda)
+    assert codec._matches_pillow(cuda)
+    for size in [(9, 17), (224, 224)]:
+        assert_as_pillow(hard_images(*size), cuda, qualities=[7, 85], scales=[0.6, 0.25])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", NAMES)
-def test_cuda_corrupts_without_waiting(name):
-    for side, count, severity in itertools.product((32, 224), (1, 3), SEVERITIES):
-        pixels = torch.from_numpy(scenes(side, count=count)).cuda()
-        # Before the save, test_corruptions.py compares CUDA with the CPU.
-        distorted = distort(pixels, name, severity, range(count)).cpu().numpy()
-        corrupt(pixels, name, severity, range(count))
-        with refusing_to_wait():
-            result = corrupt(pixels, name, severity, range(count))
-        assert result.is_cuda
-        assert np.array_equal(result.cpu(), distorted if side == 32 else saved(distorted, 85))
+def test_cuda_gives_the_cpus_pixels_without_waiting(name):
+    for side, severity in [(224, 3), (32, 5)]:
+        clean = torch.from_numpy(scenes(side, count=2))
+        pixels = clean.cuda()
+        alone = corrupt(pixels[1:], name, severity, [6])
+        is_water = (name, severity) == ("spatter", 3)
+        with nullcontext() if is_water else refusing_to_wait():
+            found = distort(pixels, name, severity, [5, 6])
+            together = corrupt(pixels, name, severity, [5, 6])
+        assert torch.equal(together[1:], alone)
+        gap = (found.cpu().float() - distort(clean, name, severity, [5, 6])).abs().mean()
+        assert gap <= (0 if name in EXACT else 0.05)
 
 
 @pytest.mark.gpu

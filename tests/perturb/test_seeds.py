@@ -1,9 +1,16 @@
-"""The seeds of a batch, against their definition."""
+"""The images' seeds, against their definition."""
 
 import hashlib
 import json
 
-from benchbench._perturb.seeds import seeds_for
+from benchbench._perturb.seeds import seed_for, seeds_for
+
+
+def test_seeds_are_fixed_and_keep_their_fields_apart():
+    # printf '[0, "cat/1.jpg", "fog/3"]' | b2sum -l 64
+    assert seed_for(0, "cat/1.jpg", "fog/3") == 0x7BE081B3C9ADC101 >> 1
+    fields = [(0, "a", "b/1"), (1, "a", "b/1"), (0, "a/b", "1"), (0, "a", "b/2"), (0, "\udcff", "b/1")]
+    assert len({seed_for(*each) for each in fields}) == len(fields)
 
 
 def test_a_batchs_seeds_are_hashes_of_json_lists():

@@ -1,7 +1,6 @@
-"""This benchmark applies ImageNet-C's corruptions to any clean set while it runs."""
+"""ImageNet-C's corruptions, applied to any clean set during a run."""
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,12 +19,11 @@ from benchbench._util.sizes import Size
 from benchbench._util.text import some_of
 
 if TYPE_CHECKING:
-    import torch
     from torch import Tensor
 
 
 class GeneratedCorruptions(ComputedBenchmark):
-    """It shows each clean image under all 19 corruptions at five severities."""
+    """Each clean image under all 19 corruptions at five severities."""
 
     name, title = "corruptions", "Generated corruptions"
     metrics = CORRUPTION_METRICS
@@ -88,13 +86,6 @@ class GeneratedCorruptions(ComputedBenchmark):
         from benchbench._runtime.device import to_bytes
 
         return corrupt(to_bytes(pixels), str(condition.corruption), condition.severity or 0, seeds)
-
-    def draw_ahead(
-        self, condition: Condition, size: Size, seeds: Sequence[int], pool: Executor, device: "torch.device"
-    ) -> Sequence[int] | None:
-        from benchbench._perturb.corruptions import draw_ahead
-
-        return draw_ahead(str(condition.corruption), condition.severity or 0, size, seeds, pool, device)
 
     def notes(self, result: BenchmarkResult) -> list[str]:
         hint = (

@@ -1,31 +1,26 @@
-"""This package generates the 19 corruptions of ImageNet-C and CIFAR-10-C (Hendrycks and Dietterich 2019).
+"""The 19 corruptions of ImageNet-C and CIFAR-10-C (Hendrycks and Dietterich 2019).
 
-Each corruption is a function of uint8 N x H x W x 3 pixels, its `Draws`, and its parameters from table.py.
-It returns pixels of the same kind. A random one has a second function, which makes the draws on the host from
-the seeds alone, so workers can run it ahead. "The original" means the authors' code in hendrycks/robustness.
+Each corruption is a function of uint8 N x H x W x 3 pixels, their `RandomStreams`, and its parameters from
+table.py. It returns pixels of the same kind. "The original" means the authors' code in hendrycks/robustness.
 
-An image's bytes must not depend on its batch or on the thread count. So the operations use no matrix product,
-convolution or floating-point reduction, whose order of summation varies with both, and no fused multiply-add
-(`alpha=`, `lerp`, `addcmul`) unless its result is exact.
+An image's bytes must not depend on its batch or on the thread count. So unless the result is exact, the
+operations use no matrix product, convolution or floating-point reduction, whose order of summation varies
+with both, and no fused multiply-add (`alpha=`, `lerp`, `addcmul`).
 
-They must not make the host wait for a GPU either: host values go through `to_device`, and no tensor is read
-back.
+The host works out a few numbers per image at most, for the whole batch at once. It must not wait for a GPU:
+its values go through `to_device`, and only `drops.joined_to` reads anything back.
 """
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from benchbench._perturb.corruptions import codec, frost
-from benchbench._perturb.corruptions.ahead import DrawnSeeds
 from benchbench._perturb.corruptions.planes import images_at_once
-from benchbench._perturb.corruptions.randomness import Draws, RandomStreams
+from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._perturb.corruptions.table import CORRUPTIONS
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size, sides
 from benchbench._util.text import suggestion
 
 NAMES = tuple(CORRUPTIONS)
@@ -60,58 +55,17 @@ def distort(pixels: Tensor, name: str, severity: int, seeds: Sequence[int]) -> T
     if pixels.device.type not in ("cpu", "cuda", "meta"):
         # Other backends lack some of the operations in some releases of torch.
         return distort(pixels.cpu(), name, severity, seeds).to(pixels.device)
-    _, height, width, _ = pixels.shape
-    variant = _Variant(name, severity, height, width)
+    corruption = CORRUPTIONS[name]
+    parameters = (corruption.cifar if _is_cifar(pixels) else corruption.imagenet)[severity - 1]
+    arguments = parameters if isinstance(parameters, tuple) else (parameters,)
+    step = images_at_once(pixels.shape[1], pixels.shape[2], pixels.device, corruption.cost)
     distorted = torch.empty_like(pixels, memory_format=torch.contiguous_format)
     with torch.autocast("cuda" if pixels.is_cuda else "cpu", enabled=False):
-        for part, draws in variant.parts(seeds, variant.step(pixels.device)):
-            distorted[part] = CORRUPTIONS[name].apply(pixels[part].contiguous(), draws, *variant.arguments)
+        for start in range(0, len(pixels), step):
+            part = slice(start, start + step)
+            rng = RandomStreams(seeds[part], pixels.device)
+            distorted[part] = corruption.apply(pixels[part].contiguous(), rng, *arguments)
     return distorted
-
-
-def draw_ahead(
-    name: str, severity: int, size: Size, seeds: Sequence[int], pool: Executor, device: torch.device
-) -> Sequence[int] | None:
-    """Start a corruption's draws in the pool, and return seeds that hand them to `corrupt` or `distort`.
-
-    It returns None for a corruption that draws nothing.
-    """
-    check_condition(name, severity)
-    if CORRUPTIONS[name].draw is None:
-        return None
-    variant = _Variant(name, severity, *sides(size))
-    return DrawnSeeds(seeds, variant, variant.draw, variant.step(device), pool, device)
-
-
-class _Variant(NamedTuple):
-    """This is one corruption at one severity, for images of one size."""
-
-    name: str
-    severity: int
-    height: int
-    width: int
-
-    @property
-    def arguments(self) -> tuple[float | str, ...]:
-        corruption = CORRUPTIONS[self.name]
-        is_cifar = self.height == self.width == CIFAR_SIDE
-        parameters = (corruption.cifar if is_cifar else corruption.imagenet)[self.severity - 1]
-        return parameters if isinstance(parameters, tuple) else (parameters,)
-
-    def step(self, device: torch.device) -> int:
-        return images_at_once(self.height, self.width, device, CORRUPTIONS[self.name].cost)
-
-    def draw(self, seeds: Sequence[int]) -> Draws:
-        draw = CORRUPTIONS[self.name].draw
-        return draw(RandomStreams(seeds), self.height, self.width, *self.arguments) if draw else ()
-
-    def parts(self, seeds: Sequence[int], step: int) -> Iterator[tuple[slice, Draws]]:
-        """Yield the positions and draws of up to `step` images at a time."""
-        if isinstance(seeds, DrawnSeeds) and seeds.purpose == self:
-            yield from seeds.parts(step)
-            return
-        for start in range(0, len(seeds), step):
-            yield slice(start, start + step), self.draw(seeds[start : start + step])
 
 
 def check_condition(name: str, severity: int) -> None:

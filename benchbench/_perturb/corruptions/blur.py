@@ -1,4 +1,4 @@
-"""This module implements the blur corruptions."""
+"""The blur corruptions."""
 
 from functools import lru_cache
 
@@ -18,33 +18,39 @@ from benchbench._perturb.corruptions.filters import (
     padded_indices,
     zoom_taps,
 )
-from benchbench._perturb.corruptions.planes import to_pixels, to_planes, truncate
-from benchbench._perturb.corruptions.randomness import Draws, RandomStreams, levels, look_up
+from benchbench._perturb.corruptions.planes import crops, is_gpu, to_pixels, to_planes, truncate
+from benchbench._perturb.corruptions.randomness import RandomStreams, look_up
 from benchbench._runtime.device import to_device
 
 # Whole weights that add up to this keep every sum of 8-bit values exact in float32.
 _STREAK_TOTAL = 1 << 16
 
 
-def gaussian_blur(pixels: Tensor, _: Draws, sigma: float) -> Tensor:
+def gaussian_blur(pixels: Tensor, _: RandomStreams, sigma: float) -> Tensor:
     """Blur with a Gaussian of `sigma` pixels."""
     return to_pixels(gaussian(to_planes(pixels), sigma))
 
 
-def defocus_blur(pixels: Tensor, _: Draws, radius: float, softness: float) -> Tensor:
+def defocus_blur(pixels: Tensor, _: RandomStreams, radius: float, softness: float) -> Tensor:
     """Average over a disc with a softened edge.
 
     A disc is a stack of centred horizontal runs, so summing such runs first leaves few filter taps.
     """
     count, height, width = pixels.shape[:3]
     reach, taps = _defocus_taps(height, radius, softness)
-    columns = to_device(padded_indices(width, reach, "reflect"), pixels.device)
-    shifts = to_planes(pixels).gather(3, columns.expand(count, 3, height, -1)).unfold(3, width, 1).unbind(3)
-    runs = shifts[0].new_empty(count, 3, reach + 1, height, width)
-    runs[:, :, 0] = shifts[reach]
-    for step in range(1, reach + 1):
-        torch.add(runs[:, :, step - 1], shifts[reach - step], out=runs[:, :, step]).add_(shifts[reach + step])
+    columns = _mirrored_columns(width, reach + 1, pixels.device)
+    padded = to_planes(pixels).gather(3, columns.expand(count, 3, height, -1))
+    # A run is the difference of two running totals, which are exact in rows of up to 65,000 pixels.
+    totals = padded.cumsum(3, dtype=torch.int32).float().unfold(3, width, 1).unbind(3)
+    runs = padded.new_empty(count, 3, reach + 1, height, width)
+    for step, run in enumerate(runs.unbind(2)):
+        torch.sub(totals[reach + 1 + step], totals[reach - step], out=run)
     return to_pixels(mix_rows(runs.flatten(2, 3), taps))
+
+
+@lru_cache(maxsize=16)
+def _mirrored_columns(width: int, reach: int, device: torch.device) -> Tensor:
+    return to_device(padded_indices(width, reach, "reflect"), device)
 
 
 @lru_cache(maxsize=16)
@@ -63,18 +69,13 @@ def _defocus_taps(height: int, radius: float, softness: float) -> tuple[int, Tap
     return int(reaches.max()), Taps(rows + reaches * height, weights)
 
 
-def draw_glass(rng: RandomStreams, height: int, width: int, sigma: float, reach: int, passes: int) -> Draws:
-    """Draw the bits that choose each pixel's neighbour, once for each pass."""
-    return tuple(rng.bits(height, width) for _ in range(passes))
-
-
-def glass_blur(pixels: Tensor, draws: Draws, sigma: float, reach: int, passes: int) -> Tensor:
+def glass_blur(pixels: Tensor, rng: RandomStreams, sigma: float, reach: int, passes: int) -> Tensor:
     """Blur, replace each pixel with a random neighbour `passes` times, and blur again."""
     count, height, width, _ = pixels.shape
     planes = truncate(gaussian(to_planes(pixels).transpose(0, 1), sigma)).float().view(3, -1)
     sources = None
-    for bits in draws:
-        choices = levels(bits, pixels.device).mul_((2 * reach) ** 2).bitwise_right_shift_(16)
+    for _ in range(passes):
+        choices = rng.levels(height, width).mul_((2 * reach) ** 2).bitwise_right_shift_(16)
         copied = glass_sources(choices, reach)
         sources = copied if sources is None else look_up(sources, copied)
     assert sources is not None
@@ -108,14 +109,9 @@ def glass_sources(choices: Tensor, reach: int) -> Tensor:
     return look_up(own + steps, ends)
 
 
-def draw_motion(rng: RandomStreams, *_: float) -> Draws:
-    """Draw each image's angle, in degrees."""
-    return (torch.from_numpy(rng.fractions(1)[:, 0] * 90 - 45),)
-
-
-def motion_blur(pixels: Tensor, draws: Draws, radius: int, sigma: float) -> Tensor:
+def motion_blur(pixels: Tensor, rng: RandomStreams, radius: int, sigma: float) -> Tensor:
     """Streak each image at a random angle within 45 degrees of horizontal."""
-    return to_pixels(streak(to_planes(pixels), radius, sigma, draws[0].numpy()))
+    return to_pixels(streak(to_planes(pixels), radius, sigma, rng.fractions(1)[:, 0] * 90 - 45))
 
 
 def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float64]) -> Tensor:
@@ -128,14 +124,11 @@ def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float6
     down, across = np.ceil(distances[:, None] * np.stack([np.sin(angles), np.cos(angles)])[:, None] - 0.5)
     above, left = -int(down.min()), -int(across.min())
     padded = functional.pad(planes, (left, int(across.max()), above, int(down.max())), mode="replicate")
-    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
-    corners = np.stack([down + above, across + left], axis=1).astype(np.int64)
-    if count == 1:
-        # One image's window is a view, which saves a copy.
-        shifted = (windows[:, :, y, x] for y, x in corners[..., 0].tolist())
-    else:
-        images = torch.arange(count, device=planes.device)
-        shifted = (windows[images, :, y, x] for y, x in to_device(corners, planes.device))
+    if count > 1 and is_gpu(planes.device):
+        # Each crop is then a copy, and bytes are a quarter as much to move.
+        padded = padded.to(torch.uint8)
+    corners = np.stack(np.broadcast_arrays(np.arange(count), down + above, across + left), axis=1)
+    shifted = crops(padded, height, width, corners.astype(np.int64))
     total = torch.zeros_like(planes)
     for weight, window in zip(weights[distances], shifted, strict=True):
         total.add_(window, alpha=weight)
@@ -143,7 +136,7 @@ def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float6
     return total.mul_(1 / _STREAK_TOTAL).add_(0.5 / 257).floor_()
 
 
-def zoom_blur(pixels: Tensor, _: Draws, stop: float, step: float) -> Tensor:
+def zoom_blur(pixels: Tensor, _: RandomStreams, stop: float, step: float) -> Tensor:
     """Average the image with central zooms of it, by factors from 1 up to `stop`."""
     planes = to_planes(pixels)
     height, width = planes.shape[2:]

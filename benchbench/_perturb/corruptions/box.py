@@ -1,4 +1,4 @@
-"""This module reproduces Pillow's box resize of 8-bit images in integer tensors, bit for bit."""
+"""Pillow's box resize of 8-bit images in integer tensors, bit for bit."""
 
 import math
 from functools import lru_cache

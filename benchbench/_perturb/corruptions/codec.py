@@ -1,4 +1,4 @@
-"""This module implements JPEG compression and pixelation, whose results Pillow defines.
+"""JPEG compression and pixelation, whose results Pillow defines.
 
 The CPU calls Pillow. A GPU uses tensor versions, once a check has shown that they give Pillow's bytes.
 """
@@ -14,22 +14,20 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
 from benchbench._perturb.corruptions import box, jpeg
-from benchbench._perturb.corruptions.planes import images_at_once
-from benchbench._perturb.corruptions.randomness import Draws
+from benchbench._perturb.corruptions.planes import images_at_once, is_gpu
+from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._runtime.device import to_device
 from benchbench._util.errors import log
 
 RELEASE_QUALITY = 85
 
-_TENSOR_DEVICES = ("cuda",)
 
-
-def jpeg_compression(pixels: Tensor, _: Draws, quality: int) -> Tensor:
+def jpeg_compression(pixels: Tensor, _: RandomStreams, quality: int) -> Tensor:
     """Compress and decode each image as a JPEG of the given quality."""
     return through_jpeg(pixels, quality)
 
 
-def pixelate(pixels: Tensor, _: Draws, scale: float) -> Tensor:
+def pixelate(pixels: Tensor, _: RandomStreams, scale: float) -> Tensor:
     """Shrink each image by `scale` with a box filter, and enlarge it again."""
     small = int(pixels.shape[2] * scale), int(pixels.shape[1] * scale)
     return (_tensor_pixelate if _in_tensors(pixels) else _pillow_pixelate)(pixels, small)
@@ -48,7 +46,7 @@ def to_jpeg(image: Image.Image, quality: int, optimise: bool = False) -> bytes:
 
 
 def _in_tensors(pixels: Tensor) -> bool:
-    return len(pixels) > 0 and pixels.device.type in _TENSOR_DEVICES and _matches_pillow(pixels.device)
+    return len(pixels) > 0 and is_gpu(pixels.device) and _matches_pillow(pixels.device)
 
 
 @cache

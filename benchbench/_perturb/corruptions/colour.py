@@ -1,4 +1,4 @@
-"""This module implements the corruptions of tone and colour.
+"""The corruptions of tone and colour.
 
 The original converts to HSV and back. Hue never changes, so the same result is computed directly in RGB.
 """
@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from benchbench._perturb.corruptions.planes import per_channel, to_pixels, to_planes
-from benchbench._perturb.corruptions.randomness import Draws
+from benchbench._perturb.corruptions.randomness import RandomStreams
 
 
-def brightness(pixels: Tensor, _: Draws, shift: float) -> Tensor:
+def brightness(pixels: Tensor, _: RandomStreams, shift: float) -> Tensor:
     """Add `shift` to the value (V in HSV), on a scale of 0..1."""
     planes = to_planes(pixels)
     value = planes.amax(1, keepdim=True)
@@ -20,7 +20,7 @@ def brightness(pixels: Tensor, _: Draws, shift: float) -> Tensor:
     return to_pixels(planes.add_(black).mul_(brighter.div_(value.add_(black))))
 
 
-def saturate(pixels: Tensor, _: Draws, gain: float, shift: float) -> Tensor:
+def saturate(pixels: Tensor, _: RandomStreams, gain: float, shift: float) -> Tensor:
     """Multiply the saturation (S in HSV) by `gain`, and add `shift`."""
     planes = to_planes(pixels)
     value = planes.amax(1, keepdim=True)
@@ -32,7 +32,7 @@ def saturate(pixels: Tensor, _: Draws, gain: float, shift: float) -> Tensor:
     return to_pixels(value - shortfall.mul_(new_chroma.div_(chroma.add_(grey))))
 
 
-def contrast(pixels: Tensor, _: Draws, factor: float) -> Tensor:
+def contrast(pixels: Tensor, _: RandomStreams, factor: float) -> Tensor:
     """Scale each channel's distance from its mean by `factor`."""
     planes = to_planes(pixels)
     # A row's sum is exact in float32, and the image's in int64.

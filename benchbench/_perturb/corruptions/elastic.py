@@ -1,26 +1,19 @@
-"""This module implements the elastic transform."""
+"""The elastic transform."""
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
 from benchbench._perturb.corruptions.filters import gaussian
 from benchbench._perturb.corruptions.planes import to_pixels, to_planes
-from benchbench._perturb.corruptions.randomness import Draws, RandomStreams, uniform
+from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._runtime.device import to_device
 
 
-def draw_elastic(
-    rng: RandomStreams, height: int, width: int, unit: float, alpha: float, sigma: float, jitter: float
-) -> Draws:
-    """Draw the affine warp, and the bits of the displacements."""
-    length = unit * min(height, width)
-    return _random_affine(rng, height, width, jitter * length), rng.bits(2, height, width)
-
-
 def elastic_transform(
-    pixels: Tensor, draws: Draws, unit: float, alpha: float, sigma: float, jitter: float
+    pixels: Tensor, rng: RandomStreams, unit: float, alpha: float, sigma: float, jitter: float
 ) -> Tensor:
     """Apply a random affine warp, and then a smooth random displacement of every pixel.
 
@@ -31,16 +24,16 @@ def elastic_transform(
     length = unit * min(height, width)
     xs = torch.arange(width, dtype=torch.float32, device=pixels.device)
     ys = torch.arange(height, dtype=torch.float32, device=pixels.device)[:, None]
-    affine, bits = draws
+    affine = _random_affine(rng, height, width, jitter * length)
     by_x, by_y, constant = to_device(affine, pixels.device)[..., None, None].unbind(1)
     from_x, from_y = ((by_x * xs + constant) + by_y * ys).unbind(1)
     warped = _sample(to_planes(pixels), from_x, from_y, repeat_edge=False)
-    shifts = gaussian(uniform(bits, pixels.device), sigma * length, "symmetric", cut=3)
+    shifts = gaussian(rng.uniform(2, height, width), sigma * length, "symmetric", cut=3)
     across, down = shifts.mul_(alpha * length).unbind(1)
     return to_pixels(_sample(warped, across + xs, down + ys, repeat_edge=True))
 
 
-def _random_affine(rng: RandomStreams, height: int, width: int, jitter: float) -> Tensor:
+def _random_affine(rng: RandomStreams, height: int, width: int, jitter: float) -> NDArray[np.float32]:
     """Return N x 3 x 2 coefficients of x, y and 1, which give each pixel's source position."""
     points = np.array([width // 2, height // 2]) + min(height, width) // 3 * np.array(
         [[1, 1], [1, -1], [-1, -1]]
@@ -48,7 +41,7 @@ def _random_affine(rng: RandomStreams, height: int, width: int, jitter: float) -
     moved = points + (2 * rng.fractions(3, 2) - 1) * jitter
     homogeneous = np.concatenate([moved, np.ones((len(moved), 3, 1))], axis=2)
     factors = np.linalg.solve(homogeneous, np.broadcast_to(points, moved.shape))
-    return torch.from_numpy(factors).float()
+    return factors.astype(np.float32)
 
 
 def _sample(planes: Tensor, xs: Tensor, ys: Tensor, repeat_edge: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""This module applies linear filters to float32 planes, as weighted sums of whole rows."""
+"""Linear filters of float32 planes, as weighted sums of whole rows."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Border = Literal["edge", "reflect", "symmetric"]
 
 @dataclass(frozen=True, eq=False)
 class Taps:
-    """Taps define a filter: output row i is the sum over j of weights[i, j] times input row rows[i, j]."""
+    """A filter: output row i is the sum over j of weights[i, j] times input row rows[i, j]."""
 
     rows: NDArray[np.int64]
     weights: NDArray[np.float64]
@@ -32,7 +32,7 @@ def mix_rows(planes: Tensor, taps: Taps) -> Tensor:
     """
     *leading, height, width = planes.shape
     count, device = math.prod(leading), planes.device
-    starts = torch.arange(0, count * height, height, device=device).view(-1, 1, 1)
+    starts = torch.arange(0, count * height, height, dtype=torch.int32, device=device).view(-1, 1, 1)
     rows, weights = _on_device(taps, device)
     rows, weights = (rows + starts).flatten(0, 1), weights.repeat(count, 1)
     table = planes.contiguous().view(-1, width)
@@ -42,7 +42,7 @@ def mix_rows(planes: Tensor, taps: Taps) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _on_device(taps: Taps, device: torch.device) -> tuple[Tensor, Tensor]:
-    return to_device(taps.rows, device), to_device(taps.weights.astype(np.float32), device)
+    return to_device(taps.rows.astype(np.int32), device), to_device(taps.weights.astype(np.float32), device)
 
 
 def mix(planes: Tensor, down: Taps, across: Taps) -> Tensor:

@@ -1,4 +1,4 @@
-"""This module implements the frost corruption."""
+"""The frost corruption."""
 
 import math
 from functools import cache, lru_cache
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from benchbench._perturb.corruptions.planes import truncate
-from benchbench._perturb.corruptions.randomness import Draws, RandomStreams
+from benchbench._perturb.corruptions.planes import crops, truncate
+from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._runtime.device import to_device
 from benchbench._util.errors import BenchbenchError, describe
 
@@ -23,26 +23,23 @@ _SIZES = {
     "frost4.jpg": (660, 495),
 }
 # The original draws from five files, two of which hold the same photograph.
-_DRAWN = (0, 1, 1, 2, 3)
+_DRAWN = np.array([0, 1, 1, 2, 3])
 
 
-def draw_frost(
-    rng: RandomStreams, height: int, width: int, image_weight: float, frost_weight: float, stride: int = 1
-) -> Draws:
-    """Draw a crop of a photograph of frost, shrunk by `stride`, for each image."""
-    textures = _textures(height, width, stride)
-    crops = []
-    for choice, down, across in rng.fractions(3):
-        texture = textures[_DRAWN[int(choice * len(_DRAWN))]]
-        top, left = int(down * (texture.shape[0] - height)), int(across * (texture.shape[1] - width))
-        crops.append(texture[top : top + height, left : left + width])
-    return (torch.from_numpy(np.stack(crops)),)
-
-
-def frost(pixels: Tensor, draws: Draws, image_weight: float, frost_weight: float, stride: int = 1) -> Tensor:
-    """Blend each image with its crop of frost."""
-    crops = to_device(draws[0], pixels.device)
-    return truncate(pixels.float().mul_(image_weight).add_(crops.float().mul_(frost_weight)))
+def frost(
+    pixels: Tensor, rng: RandomStreams, image_weight: float, frost_weight: float, stride: int = 1
+) -> Tensor:
+    """Blend each image with a random crop of a photograph of frost, shrunk by `stride`."""
+    _, height, width, _ = pixels.shape
+    textures, sizes = _textures(height, width, stride, pixels.device)
+    choice, down, across = rng.fractions(3).T
+    chosen = _DRAWN[(choice * len(_DRAWN)).astype(np.int64)]
+    rows, columns = sizes[chosen].T
+    corners = np.array([[chosen, down * (rows - height), across * (columns - width)]]).astype(np.int64)
+    corners[:, 2] *= 3
+    [ice] = crops(textures, height, 3 * width, corners)
+    blended = pixels.float().mul_(image_weight)
+    return truncate(blended.add_(ice.float().mul_(frost_weight).reshape(pixels.shape)))
 
 
 @cache
@@ -66,7 +63,8 @@ def _read(name: str, size: tuple[int, int]) -> Image.Image:
 
 
 @lru_cache(maxsize=4)
-def _textures(height: int, width: int, stride: int) -> list[NDArray[np.uint8]]:
+def _textures(height: int, width: int, stride: int, device: torch.device) -> tuple[Tensor, NDArray[np.int64]]:
+    """Return the photographs, padded to one size as 4 x 1 x H x 3W, and the height and width of each."""
     textures = []
     for image in photographs():
         growth = max((height + 1) / image.height, (width + 1) / image.width)
@@ -74,6 +72,9 @@ def _textures(height: int, width: int, stride: int) -> list[NDArray[np.uint8]]:
             size = math.ceil(image.width * growth), math.ceil(image.height * growth)
             image = image.resize(size, Image.Resampling.BICUBIC)
         # CIFAR-10-C's bilinear shrink to a fifth lands exactly on every fifth pixel.
-        kept = np.asarray(image)[stride // 2 :: stride, stride // 2 :: stride]
-        textures.append(kept.copy())
-    return textures
+        textures.append(np.asarray(image)[stride // 2 :: stride, stride // 2 :: stride])
+    sizes = np.array([texture.shape[:2] for texture in textures])
+    padded = np.zeros((len(textures), *sizes.max(0), 3), np.uint8)
+    for slot, texture in zip(padded, textures, strict=True):
+        slot[: texture.shape[0], : texture.shape[1]] = texture
+    return to_device(padded, device).flatten(2)[:, None], sizes

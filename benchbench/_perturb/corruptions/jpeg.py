@@ -1,7 +1,7 @@
-"""This module reproduces a baseline 4:2:0 JPEG save and load in libjpeg-turbo's integer arithmetic.
+"""A baseline 4:2:0 JPEG save and load that gives the results of libjpeg-turbo's integer arithmetic.
 
-Entropy coding loses nothing, so it is left out. CUDA has no integer matrix product, so those are broadcast
-products and sums. Every value fits int32. The private functions take C x N x H x W planes.
+Entropy coding loses nothing, so it is left out. CUDA has no integer matrix product, so the DCT runs in
+float64, where its sums are exact. The private functions take C x N x H x W planes, centred on zero.
 """
 
 from functools import cache
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchbench._perturb.corruptions.randomness import look_up
 from benchbench._runtime.device import to_device
 
 _BLOCK = 8
@@ -17,18 +18,14 @@ _MID_GREY = 128
 
 _COLOUR_BITS = 16
 _HALF = 1 << (_COLOUR_BITS - 1)
-# Each row has the weights of the three channels, then what is added before the shift. The levels that
-# they make and take are centred on zero.
+# Each row has the weights of red, green and blue, then what is added before the shift.
 _TO_YCC = (
     (19595, 38470, 7471, _HALF - (_MID_GREY << _COLOUR_BITS)),
     (-11059, -21709, 32768, _HALF - 1),
     (32768, -27439, -5329, _HALF - 1),
 )
-_TO_RGB = (
-    (65536, 0, 91881, _HALF + (_MID_GREY << _COLOUR_BITS)),
-    (65536, -22554, -46802, _HALF + (_MID_GREY << _COLOUR_BITS)),
-    (65536, 116130, 0, _HALF + (_MID_GREY << _COLOUR_BITS)),
-)
+# What Cb and Cr add to the luma, for red, green and blue.
+_FROM_CHROMA = ((0, -22554, 116130), (91881, -46802, 0))
 
 _COSINE_BITS = 13
 # Bits that a transform keeps between its two passes, and the factor of 8 that the two gain.
@@ -45,6 +42,9 @@ _COSINES = (
     (4433, -10704, 10704, -4433, -4433, 10704, -10704, 4433),
     (2260, -6436, 9633, -11363, 11363, -9633, 6436, -2260),
 )
+_INVERSE = tuple(zip(*_COSINES, strict=True))
+# Too small to change any rounding but that of an exact half.
+_NUDGE = 2.0**-20
 
 Matrix = tuple[tuple[int, ...], ...]
 
@@ -52,25 +52,34 @@ Matrix = tuple[tuple[int, ...], ...]
 def round_trip(pixels: Tensor, luma_steps: Matrix, chroma_steps: Matrix) -> Tensor:
     """Return uint8 N x H x W x 3 pixels, at least 5 wide, after JPEG coding with these quantisers."""
     _, height, width, _ = pixels.shape
-    planes = _convert(pixels.permute(3, 0, 1, 2), _TO_YCC)
-    luma = _quantised(planes[:1], luma_steps)
+    planes = _to_ycc(pixels.permute(3, 0, 1, 2))
+    [luma] = _quantised(planes[:1], luma_steps)[..., :width]
     chroma = _quantised(_halved(planes[1:]), chroma_steps)[..., : (width + 1) // 2]
-    planes = torch.cat([luma[..., :width], _doubled(chroma)[..., :height, :width]])
-    return torch.stack(_convert(planes, _TO_RGB).clamp_(0, 255).to(torch.uint8).unbind(), dim=3)
+    blue, red = _doubled(chroma)[..., :height, :width]
+    tints = look_up(_tints(pixels.device), red.int().add_(blue, alpha=256).add_(257 * _MID_GREY))
+    return tints.add_(luma[..., None]).clamp_(0, 255).to(torch.uint8)
 
 
 @cache
-def _on_device(matrix: Matrix, device: torch.device) -> Tensor:
-    return to_device(np.array(matrix, np.int32), device)
+def _on_device(matrix: Matrix, device: torch.device, scale: float | None = None) -> Tensor:
+    """Return the matrix in int32, or times `scale` in float64."""
+    return to_device(np.array(matrix, np.int32) if scale is None else np.array(matrix) * scale, device)
 
 
-def _convert(planes: Tensor, matrix: Matrix) -> Tensor:
-    """Convert the planes between RGB and YCbCr."""
-    *weights, offset = _on_device(matrix, planes.device)[..., None, None, None].unbind(1)
-    total = offset
-    for weight, plane in zip(weights, planes.int(), strict=True):
+def _to_ycc(planes: Tensor) -> Tensor:
+    *weights, total = _on_device(_TO_YCC, planes.device)[..., None, None, None].unbind(1)
+    for weight, plane in zip(
+        weights, planes.to(torch.int32, memory_format=torch.contiguous_format), strict=True
+    ):
         total = torch.addcmul(total, weight, plane)
     return total.bitwise_right_shift_(_COLOUR_BITS)
+
+
+@cache
+def _tints(device: torch.device) -> Tensor:
+    """Return the RGB colour of each pair of Cb and Cr at a luma of zero, unclipped."""
+    pairs = np.indices((256, 256)).reshape(2, -1).T - _MID_GREY
+    return to_device((((pairs @ _FROM_CHROMA + _HALF) >> _COLOUR_BITS) + _MID_GREY).astype(np.int16), device)
 
 
 def _extended(planes: Tensor, dim: int, multiple: int) -> Tensor:
@@ -105,31 +114,31 @@ def _interpolated(planes: Tensor, dim: int) -> Tensor:
 
 
 def _quantised(planes: Tensor, table: Matrix) -> Tensor:
-    """Return the planes after quantising their DCT, with the columns still padded to whole blocks."""
+    """Return int16 planes after quantising their DCT, with the columns still padded to whole blocks."""
     padded = _extended(_extended(planes, 2, _BLOCK), 3, _BLOCK)
     # With the blocks along the last axis, neighbouring threads read neighbouring values.
     tiles = padded.unflatten(3, (-1, _BLOCK)).unflatten(2, (-1, _BLOCK)).permute(3, 5, 0, 1, 2, 4)
-    blocks = tiles.contiguous().flatten(2)
-    cosines = _on_device(_COSINES, planes.device)
-    steps = _on_device(table, planes.device)[..., None]
+    blocks = tiles.to(torch.float64, memory_format=torch.contiguous_format).flatten(2)
+    blocks = _across(blocks, _COSINES, _COSINE_BITS - _GUARD_BITS)
+    blocks = _down(blocks, _COSINES, _COSINE_BITS + _GUARD_BITS)
+    # With slightly smaller divisors, halves round away from zero.
+    divisors = _on_device(table, planes.device, (1 << _GAIN_BITS) * (1 - _NUDGE**2))
+    blocks.div_(divisors[..., None]).round_().mul_(_on_device(table, planes.device, 1.0)[..., None])
+    blocks = _down(blocks, _INVERSE, _COSINE_BITS - _GUARD_BITS)
+    blocks = _across(blocks, _INVERSE, _COSINE_BITS + _GUARD_BITS + _GAIN_BITS)
 
-    blocks = _across(blocks, cosines, _COSINE_BITS - _GUARD_BITS)
-    blocks = _down(blocks, cosines, _COSINE_BITS + _GUARD_BITS)
-    divisors = steps << _GAIN_BITS
-    multiples = blocks.abs().add_(divisors >> 1).div_(divisors, rounding_mode="trunc")
-    blocks = multiples.mul_(blocks.sign_()).mul_(steps)
-    blocks = _down(blocks, cosines.T, _COSINE_BITS - _GUARD_BITS)
-    blocks = _across(blocks, cosines.T, _COSINE_BITS + _GUARD_BITS + _GAIN_BITS)
-
-    tiles = blocks.clamp_(-_MID_GREY, _MID_GREY - 1).view(tiles.shape)
-    return tiles.permute(2, 3, 4, 0, 5, 1).reshape(padded.shape)[:, :, : planes.shape[2]]
+    tiles = blocks.view(tiles.shape).permute(2, 3, 4, 0, 5, 1)
+    levels = tiles.to(torch.int16, memory_format=torch.contiguous_format).view(padded.shape)
+    return levels.clamp_(-_MID_GREY, _MID_GREY - 1)[:, :, : planes.shape[2]]
 
 
-def _down(blocks: Tensor, matrix: Tensor, bits: int) -> Tensor:
-    """Multiply each of the 8 x 8 x B blocks by the matrix, and round away the lowest `bits`."""
-    totals = (matrix[:, :, None, None] * blocks).sum(1, dtype=torch.int32)
-    return totals.add_(1 << (bits - 1)).bitwise_right_shift_(bits)
+def _down(blocks: Tensor, matrix: Matrix, bits: int) -> Tensor:
+    return _across(blocks.view(1, _BLOCK, -1), matrix, bits).view(blocks.shape)
 
 
-def _across(blocks: Tensor, matrix: Tensor, bits: int) -> Tensor:
-    return _down(blocks.transpose(0, 1), matrix, bits).transpose(0, 1)
+def _across(blocks: Tensor, matrix: Matrix, bits: int) -> Tensor:
+    """Multiply the middle axis by the matrix, and round away the lowest `bits`. This overwrites `blocks`."""
+    # The matrix's first column is positive, so this raises every result and halves round up.
+    blocks[:, 0].add_(_NUDGE)
+    scaled = _on_device(matrix, blocks.device, 2.0**-bits)
+    return torch.bmm(scaled.expand(len(blocks), -1, -1), blocks).round_()

@@ -1,4 +1,4 @@
-"""This module implements the noise corruptions. Each acts on every channel value independently."""
+"""The noise corruptions, which act on every channel value independently."""
 
 from functools import lru_cache
 
@@ -8,38 +8,33 @@ from scipy.special import pdtr
 from torch import Tensor
 
 from benchbench._perturb.corruptions.planes import truncate
-from benchbench._perturb.corruptions.randomness import LEVELS, Draws, RandomStreams, levels, look_up, normal
+from benchbench._perturb.corruptions.randomness import LEVELS, RandomStreams, look_up
 from benchbench._runtime.device import to_device
 
 # The Poisson table has this many quantiles for each grey level, which makes 4 MB.
 QUANTILES = 1 << 14
 
 
-def draw_noise(rng: RandomStreams, height: int, width: int, *_: float) -> Draws:
-    """Draw random bits for every channel value."""
-    return (rng.bits(height, width, 3),)
-
-
-def gaussian_noise(pixels: Tensor, draws: Draws, sigma: float) -> Tensor:
+def gaussian_noise(pixels: Tensor, rng: RandomStreams, sigma: float) -> Tensor:
     """Add Gaussian noise with a deviation of `sigma`, on a scale of 0..1."""
-    return truncate(normal(draws[0], pixels.device).mul_(255 * sigma).add_(pixels))
+    return truncate(rng.normal(*pixels.shape[1:]).mul_(255 * sigma).add_(pixels))
 
 
-def speckle_noise(pixels: Tensor, draws: Draws, sigma: float) -> Tensor:
+def speckle_noise(pixels: Tensor, rng: RandomStreams, sigma: float) -> Tensor:
     """Add Gaussian noise whose deviation is `sigma` times each value."""
-    return truncate(normal(draws[0], pixels.device).mul_(sigma).add_(1).mul_(pixels))
+    return truncate(rng.normal(*pixels.shape[1:]).mul_(sigma).add_(1).mul_(pixels))
 
 
-def impulse_noise(pixels: Tensor, draws: Draws, share: float) -> Tensor:
+def impulse_noise(pixels: Tensor, rng: RandomStreams, share: float) -> Tensor:
     """Set a random `share` of the values to 0 or 255, half to each."""
-    drawn = levels(draws[0], pixels.device)
+    drawn = rng.levels(*pixels.shape[1:])
     each = round(share * LEVELS / 2)
     return pixels.masked_fill(drawn < each, 0).masked_fill_(drawn >= LEVELS - each, 255)
 
 
-def shot_noise(pixels: Tensor, draws: Draws, rate: float) -> Tensor:
+def shot_noise(pixels: Tensor, rng: RandomStreams, rate: float) -> Tensor:
     """Replace each value with a Poisson count, whose mean is `rate` for white, scaled back to 0..255."""
-    quantiles = levels(draws[0], pixels.device).bitwise_and_(QUANTILES - 1)
+    quantiles = rng.levels(*pixels.shape[1:]).bitwise_and_(QUANTILES - 1)
     return look_up(_shot_table(rate, pixels.device), quantiles.add_(pixels, alpha=QUANTILES))
 
 

@@ -1,4 +1,4 @@
-"""This module lists the corruptions, with the parameters of make_imagenet_c.py and make_cifar_c.py.
+"""The corruptions, with the parameters of make_imagenet_c.py and make_cifar_c.py.
 
 Both scripts are in hendrycks/robustness.
 """
@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from benchbench._perturb.corruptions import blur, codec, colour, elastic, frost, noise, spatter, weather
-from benchbench._perturb.corruptions.randomness import Draws
 
 Parameters = float | tuple[float | str, ...]
 
@@ -19,35 +18,31 @@ _SLIP = 244 / 224
 
 @dataclass(frozen=True)
 class CorruptionSpec:
-    """A CorruptionSpec is a corruption's function and its arguments at severities 1 to 5, for each set."""
+    """A corruption's function and its arguments at severities 1 to 5, for each set."""
 
     apply: Callable[..., Tensor]
     imagenet: Sequence[Parameters]
     cifar: Sequence[Parameters]
-    draw: Callable[..., Draws] | None = None
-    """For a random corruption, the part of its work that needs the seeds and no pixels."""
     cost: int = 1
-    """A GPU takes this many times fewer images at once, to limit its memory or the length of one draw."""
+    """A GPU takes this many times fewer images at once, to limit its memory."""
 
 
 _TABLE = (
     CorruptionSpec(noise.gaussian_noise,
-        [0.08, 0.12, 0.18, 0.26, 0.38], [0.04, 0.06, 0.08, 0.09, 0.1], noise.draw_noise),
-    CorruptionSpec(noise.shot_noise, [60, 25, 12, 5, 3], [500, 250, 100, 75, 50], noise.draw_noise),
+        [0.08, 0.12, 0.18, 0.26, 0.38], [0.04, 0.06, 0.08, 0.09, 0.1]),
+    CorruptionSpec(noise.shot_noise, [60, 25, 12, 5, 3], [500, 250, 100, 75, 50]),
     CorruptionSpec(noise.impulse_noise,
-        [0.03, 0.06, 0.09, 0.17, 0.27], [0.01, 0.02, 0.03, 0.05, 0.07], noise.draw_noise),
+        [0.03, 0.06, 0.09, 0.17, 0.27], [0.01, 0.02, 0.03, 0.05, 0.07]),
     CorruptionSpec(blur.defocus_blur,
         [(3, 0.1), (4, 0.5), (6, 0.5), (8, 0.5), (10, 0.5)],
         [(0.3, 0.4), (0.4, 0.5), (0.5, 0.6), (1, 0.2), (1.5, 0.1)],
         cost=4),
     CorruptionSpec(blur.glass_blur,
         [(0.7, 1, 2), (0.9, 2, 1), (1, 2, 3), (1.1, 3, 2), (1.5, 4, 2)],
-        [(0.05, 1, 1), (0.25, 1, 1), (0.4, 1, 1), (0.25, 1, 2), (0.4, 1, 2)],
-        blur.draw_glass),
+        [(0.05, 1, 1), (0.25, 1, 1), (0.4, 1, 1), (0.25, 1, 2), (0.4, 1, 2)]),
     CorruptionSpec(blur.motion_blur,
         [(10, 3), (15, 5), (15, 8), (15, 12), (20, 15)],
-        [(6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5)],
-        blur.draw_motion),
+        [(6, 1), (6, 1.5), (6, 2), (8, 2), (9, 2.5)]),
     CorruptionSpec(blur.zoom_blur,
         [(1.11, 0.01), (1.16, 0.01), (1.21, 0.02), (1.26, 0.02), (1.31, 0.03)],
         [(1.06, 0.01), (1.11, 0.01), (1.16, 0.01), (1.21, 0.01), (1.26, 0.01)]),
@@ -55,28 +50,24 @@ _TABLE = (
         [(0.1, 0.3, 3, 0.5, 10, 4, 0.8), (0.2, 0.3, 2, 0.5, 12, 4, 0.7), (0.55, 0.3, 4, 0.9, 12, 8, 0.7),
          (0.55, 0.3, 4.5, 0.85, 12, 8, 0.65), (0.55, 0.3, 2.5, 0.85, 12, 12, 0.55)],
         [(0.1, 0.2, 1, 0.6, 8, 3, 0.95), (0.1, 0.2, 1, 0.5, 10, 4, 0.9), (0.15, 0.3, 1.75, 0.55, 10, 4, 0.9),
-         (0.25, 0.3, 2.25, 0.6, 12, 6, 0.85), (0.3, 0.3, 1.25, 0.65, 14, 12, 0.8)],
-        weather.draw_snow),
+         (0.25, 0.3, 2.25, 0.6, 12, 6, 0.85), (0.3, 0.3, 1.25, 0.65, 14, 12, 0.8)]),
     CorruptionSpec(frost.frost,
         [(1, 0.4), (0.8, 0.6), (0.7, 0.7), (0.65, 0.7), (0.6, 0.75)],
-        [(1, 0.2, 5), (1, 0.3, 5), (0.9, 0.4, 5), (0.85, 0.4, 5), (0.75, 0.45, 5)],
-        frost.draw_frost),
+        [(1, 0.2, 5), (1, 0.3, 5), (0.9, 0.4, 5), (0.85, 0.4, 5), (0.75, 0.45, 5)]),
     CorruptionSpec(weather.fog,
         [(1.5, 2), (2, 2), (2.5, 1.7), (2.5, 1.5), (3, 1.4)],
-        [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)],
-        weather.draw_fog),
+        [(0.2, 3), (0.5, 3), (0.75, 2.5), (1, 2), (1.5, 1.75)]),
     CorruptionSpec(colour.brightness, [0.1, 0.2, 0.3, 0.4, 0.5], [0.05, 0.1, 0.15, 0.2, 0.3]),
     CorruptionSpec(colour.contrast, [0.4, 0.3, 0.2, 0.1, 0.05], [0.75, 0.5, 0.4, 0.3, 0.15]),
     CorruptionSpec(elastic.elastic_transform,
         [(_SLIP, 2, 0.7, 0.1), (_SLIP, 2, 0.08, 0.2), (_SLIP, 0.05, 0.01, 0.02), (_SLIP, 0.07, 0.01, 0.02),
          (_SLIP, 0.12, 0.01, 0.02)],
         [(1, 0, 0, 0.08), (1, 0.05, 0.2, 0.07), (1, 0.08, 0.06, 0.06), (1, 0.1, 0.04, 0.05),
-         (1, 0.1, 0.03, 0.03)],
-        elastic.draw_elastic),
+         (1, 0.1, 0.03, 0.03)]),
     CorruptionSpec(codec.pixelate, [0.6, 0.5, 0.4, 0.3, 0.25], [0.95, 0.9, 0.85, 0.75, 0.65]),
     CorruptionSpec(codec.jpeg_compression, [25, 18, 15, 10, 7], [80, 65, 58, 50, 40]),
     CorruptionSpec(noise.speckle_noise,
-        [0.15, 0.2, 0.35, 0.45, 0.6], [0.06, 0.1, 0.12, 0.16, 0.2], noise.draw_noise),
+        [0.15, 0.2, 0.35, 0.45, 0.6], [0.06, 0.1, 0.12, 0.16, 0.2]),
     CorruptionSpec(blur.gaussian_blur, [1, 2, 3, 4, 6], [0.4, 0.6, 0.7, 0.8, 1]),
     CorruptionSpec(spatter.spatter,
         [("water", 0.65, 0.3, 4, 0.69, 0.6), ("water", 0.65, 0.3, 3, 0.68, 0.6),
@@ -84,8 +75,7 @@ _TABLE = (
          ("mud", 0.67, 0.4, 1, 0.65, 1.5)],
         [("water", 0.62, 0.1, 0.7, 0.7, 0.5), ("water", 0.65, 0.1, 0.8, 0.7, 0.5),
          ("water", 0.65, 0.3, 1, 0.69, 0.5), ("mud", 0.65, 0.1, 0.7, 0.69, 0.6),
-         ("mud", 0.65, 0.1, 0.5, 0.68, 0.6)],
-        spatter.draw_spatter, cost=4),
+         ("mud", 0.65, 0.1, 0.5, 0.68, 0.6)]),
     CorruptionSpec(colour.saturate,
         [(0.3, 0), (0.1, 0), (2, 0), (5, 0.1), (20, 0.2)],
         [(0.3, 0), (0.1, 0), (1.5, 0), (2, 0.1), (2.5, 0.2)]),

@@ -1,4 +1,4 @@
-"""This module implements the snow and fog corruptions."""
+"""The snow and fog corruptions."""
 
 import torch
 from torch import Tensor
@@ -6,17 +6,12 @@ from torch import Tensor
 from benchbench._perturb.corruptions.blur import streak
 from benchbench._perturb.corruptions.filters import mix, zoom_taps
 from benchbench._perturb.corruptions.planes import to_pixels, to_planes, truncate
-from benchbench._perturb.corruptions.randomness import Draws, RandomStreams, normal, uniform
-
-
-def draw_snow(rng: RandomStreams, height: int, width: int, *_: float) -> Draws:
-    """Draw the bits of the flakes' noise, and the angle of their streaks in degrees."""
-    return rng.bits(1, height, width), torch.from_numpy(rng.fractions(1)[:, 0] * 90 - 135)
+from benchbench._perturb.corruptions.randomness import RandomStreams
 
 
 def snow(
     pixels: Tensor,
-    draws: Draws,
+    rng: RandomStreams,
     mean: float,
     spread: float,
     zoom: float,
@@ -27,11 +22,10 @@ def snow(
 ) -> Tensor:
     """Lighten the image, and add flakes made from zoomed, thresholded and streaked noise."""
     _, height, width, _ = pixels.shape
-    bits, degrees = draws
-    noise = normal(bits, pixels.device).mul_(spread).add_(mean)
+    noise = rng.normal(1, height, width).mul_(spread).add_(mean)
     flakes = mix(noise, zoom_taps(height, zoom), zoom_taps(width, zoom))
     flakes = truncate(flakes.mul_(flakes >= threshold).mul_(255)).float()
-    flakes = streak(flakes, radius, sigma, degrees.numpy())
+    flakes = streak(flakes, radius, sigma, rng.fractions(1)[:, 0] * 90 - 135)
     planes = to_planes(pixels)
     red, green, blue = planes.split(1, dim=1)
     glare = (red * 0.299 + green * 0.587 + blue * 0.114).mul_(1.5).add_(127.5)
@@ -39,21 +33,11 @@ def snow(
     return to_pixels(lightened.add_(flakes + flakes.flip(2, 3)))
 
 
-def draw_fog(rng: RandomStreams, height: int, width: int, *_: float) -> Draws:
-    """Draw the bits of a square cloud that covers the image."""
-    return (rng.bits(_cloud_side(height, width) ** 2),)
-
-
-def _cloud_side(height: int, width: int) -> int:
-    return 1 << (max(height, width) - 1).bit_length()
-
-
-def fog(pixels: Tensor, draws: Draws, strength: float, decay: float) -> Tensor:
+def fog(pixels: Tensor, rng: RandomStreams, strength: float, decay: float) -> Tensor:
     """Add a fractal cloud, and rescale so that the image's brightest value is not exceeded."""
     _, height, width, _ = pixels.shape
-    cloud = plasma(uniform(draws[0], pixels.device), _cloud_side(height, width), decay)[
-        :, None, :height, :width
-    ]
+    side = 1 << (max(height, width) - 1).bit_length()
+    cloud = plasma(rng.uniform(side * side), side, decay)[:, None, :height, :width]
     planes = to_planes(pixels)
     peak = planes.amax((1, 2, 3), keepdim=True)
     return to_pixels(planes.add_(cloud * (255 * strength)).mul_(peak / (peak + 255 * strength)))
