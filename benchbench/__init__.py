@@ -4,20 +4,8 @@
 `__all__` are the whole public API. Importing this package does not import torch.
 """
 
+from importlib import import_module
 from typing import TYPE_CHECKING
-
-from benchbench._api import check, compare, create_model, evaluate, gate, load_model, load_result
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
-from benchbench._benchmarks.registry import register_benchmark
-from benchbench._gate.verdict import Finding, Verdict
-from benchbench._perturb.corrupt_images import corrupt
-from benchbench._report.compare.comparison import Comparison
-from benchbench._results.model_info import ModelInfo
-from benchbench._results.result import Result
-from benchbench._results.schema import BenchmarkResult, Breakdown, ConditionResult, Environment, MetricValue
-from benchbench._scoring.metrics import Metric, register_metric
-from benchbench._util.errors import BenchbenchError
-from benchbench._version import __version__
 
 __all__ = [
     "BenchbenchError",
@@ -50,16 +38,49 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from benchbench._api import check, compare, create_model, evaluate, gate, load_model, load_result
+    from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+    from benchbench._benchmarks.registry import register_benchmark
+    from benchbench._gate.verdict import Finding, Verdict
     from benchbench._models.loaded_model import Classifier
+    from benchbench._perturb.corrupt_images import corrupt
+    from benchbench._report.compare.comparison import Comparison
+    from benchbench._results.model_info import ModelInfo
+    from benchbench._results.result import Result
+    from benchbench._results.schema import (
+        BenchmarkResult,
+        Breakdown,
+        ConditionResult,
+        Environment,
+        MetricValue,
+    )
+    from benchbench._scoring.metrics import Metric, register_metric
+    from benchbench._util.errors import BenchbenchError
+    from benchbench._version import __version__
 else:
+    # Each name is imported on first use, so that a worker process starts in a tenth of a second.
+    _NAMES_BY_MODULE = {
+        "_api": "check compare create_model evaluate gate load_model load_result",
+        "_benchmarks.base": "Benchmark ComputedBenchmark Condition",
+        "_benchmarks.registry": "register_benchmark",
+        "_gate.verdict": "Finding Verdict",
+        "_models.loaded_model": "Classifier",
+        "_perturb.corrupt_images": "corrupt",
+        "_report.compare.comparison": "Comparison",
+        "_results.model_info": "ModelInfo",
+        "_results.result": "Result",
+        "_results.schema": "BenchmarkResult Breakdown ConditionResult Environment MetricValue",
+        "_scoring.metrics": "Metric register_metric",
+        "_util.errors": "BenchbenchError",
+        "_version": "__version__",
+    }
 
     def __getattr__(name: str) -> object:
-        """Import `Classifier` on first use, because it needs torch."""
-        if name != "Classifier":
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from benchbench._models.loaded_model import Classifier
-
-        return Classifier
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names.split():
+                import_module("benchbench._api")  # It registers the built-in benchmarks and metrics.
+                return getattr(import_module(f"benchbench.{module}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

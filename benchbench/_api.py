@@ -11,10 +11,8 @@ from benchbench._options import (
     AttackName,
     Channels,
     DataOptions,
-    Decoder,
     Exif,
     Interpolation,
-    LoaderKind,
     ModelOptions,
     Norm,
     Numbering,
@@ -99,13 +97,11 @@ def evaluate(
     gallery: bool = False,
     device: "str | torch.device" = "auto",
     devices: int | None = None,
-    precision: Precision = "fp32",
+    precision: Precision = "auto",
     batch_size: int | None = None,
     compile: bool = False,
     no_speedups: bool = False,
     workers: int | None = None,
-    loader: LoaderKind = "auto",
-    decoder: Decoder = "pillow",
     seed: int = 0,
     quiet: bool = False,
     reference: _Path | None = None,
@@ -190,15 +186,15 @@ def evaluate(
         device: The torch device to run on. "auto" tries CUDA, then MPS, then the CPU.
         devices: The number of GPUs, or of CPU processes, to spread the work over. `model` must then be a
             path or a name.
-        precision: The arithmetic of the forward pass.
-        batch_size: Images per batch. It is halved if memory runs out. Default: 256 on CUDA, else by the
-            number of cores.
-        compile: Run the model through torch.compile, which takes half a minute or more to start.
-        no_speedups: Run the model exactly as given, without the channels-last layout or folded BatchNorm.
-        workers: The number of threads or processes that read images. Default: one per core, up to 16.
-        loader: Whether the workers are threads or processes. "auto" takes processes on CUDA, or once
-            threads fall behind.
-        decoder: "nvjpeg" decodes cropped JPEGs on the GPU. Its pixels differ, so the result is non-standard.
+        precision: The arithmetic of the forward pass. "fp16-checked" gives fp32's predictions by rerunning
+            near ties in fp32. "auto" takes it where that is faster, and otherwise "fp32".
+        batch_size: Images per batch. It is halved if memory runs out. Default: by the number of cores, or on
+            a GPU by timing.
+        compile: Run the model through torch.compile, which takes half a minute or more to start. A long run
+            on a GPU does so by itself.
+        no_speedups: Run the model exactly as given: with no other layout, no folding, no compiling, and fp16
+            only if `precision` asks for it.
+        workers: The number of workers that read images. Default: one per core, up to 16.
         seed: The seed of the sample, the generated corruptions, the Fourier noise and the attacks.
         quiet: Show no progress. Warnings are still logged.
         reference: The run whose errors divide CE and mCE in the "corruptions" benchmark. Default:

@@ -18,10 +18,9 @@ from benchbench._util.errors import BenchbenchError, flag_of
 from benchbench._util.sizes import Size, size_of
 from benchbench._util.text import composed, loosely, suggestion
 
-Precision = Literal["fp32", "tf32", "bf16", "fp16"]
+Arithmetic = Literal["fp32", "tf32", "bf16", "fp16"]
+Precision = Literal["auto", "fp16-checked", Arithmetic]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
-Decoder = Literal["pillow", "nvjpeg"]
-LoaderKind = Literal["auto", "threads", "processes"]
 Weights = Literal["raw", "ema"]
 Preprocess = Literal["standard", "native", "squash", "none"]
 Exif = Literal["apply", "ignore"]
@@ -31,6 +30,12 @@ AttackName = Literal["apgd-ce", "apgd-t", "fab-t", "square"]
 Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
 
 MAX_SIDE = 4096
+
+
+def arithmetic_of(precision: Precision) -> Arithmetic:
+    """Return the precision whose predictions this one gives. Runs that agree in it stand side by side."""
+    return "fp32" if precision in ("auto", "fp16-checked") else precision
+
 
 # These are the sections of --help, in the order shown.
 DATA, MODEL, TRAINING, LABELS, RUNNING, SETTINGS = (
@@ -394,7 +399,7 @@ class ComputeOptions:
     """Run on this torch device, such as cpu or cuda:1. auto tries CUDA, then MPS, then the CPU."""
 
     workers: Annotated[int | None, Field(ge=0, le=256), Parameter(group=RUNNING)] = None
-    """Read images with this many threads or processes; 0 uses none. Default: one per core, up to 16."""
+    """Read images with this many workers; 0 uses none. Default: one per core, up to 16."""
 
     quiet: Annotated[bool, Parameter(group=RUNNING)] = False
     """Show no progress. Warnings still appear."""
@@ -416,23 +421,17 @@ class RunOptions(ComputeOptions):
     devices: Annotated[int | None, Field(gt=0, le=1024)] = None
     """Spread the work over this many GPUs of this machine, or this many processes on a CPU."""
 
-    precision: Precision = "fp32"
-    """Compute the forward pass in this precision."""
+    precision: Precision = "auto"
+    """Compute in this precision. fp16-checked reruns near ties in fp32; auto takes it where it is faster."""
 
     batch_size: Annotated[int | None, Field(gt=0, le=65_536)] = None
-    """Put this many images in a batch, or fewer if memory runs out. Default: by the cores; 256 on CUDA."""
+    """Put this many images in a batch, or fewer if memory runs out. Default: by the cores, or timed."""
 
     compile: bool = False
-    """Run the model through torch.compile, which takes half a minute or more to start."""
+    """Run the model through torch.compile, which takes half a minute to start. Default: for long GPU runs."""
 
     no_speedups: bool = False
-    """Run the model exactly as given, without the channels-last layout or folded BatchNorm."""
-
-    loader: LoaderKind = "auto"
-    """Choose what the workers are. auto takes processes on CUDA, or once threads fall behind."""
-
-    decoder: Decoder = "pillow"
-    """Choose the JPEG decoder. nvjpeg runs on the GPU; its pixels differ, so the result is non-standard."""
+    """Run the model exactly as given: no other layout, folding, compiling, or fp16 unless it is asked for."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Seed the choice of a sample, generated corruptions, Fourier noise and attacks."""
@@ -440,6 +439,11 @@ class RunOptions(ComputeOptions):
     def __post_init__(self) -> None:
         if self.compile and self.no_speedups:
             raise BenchbenchError("--compile is a speed-up, and --no-speedups turns them all off. Keep one.")
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        """The precision whose predictions the run gives."""
+        return arithmetic_of(self.precision)
 
 
 @dataclass(frozen=True, kw_only=True)

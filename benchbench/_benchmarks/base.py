@@ -5,7 +5,6 @@ import inspect
 import re
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
@@ -495,15 +494,6 @@ class ComputedBenchmark(Benchmark):
 
         where = f"The transform of {self.name}, under {condition},"
         return apply_checked(lambda images: self.transform(images, condition, seeds), pixels, where)
-
-    def draw_ahead(
-        self, condition: Condition, size: Size, seeds: Sequence[int], pool: Executor, device: "torch.device"
-    ) -> Sequence[int] | None:
-        """Start in the pool the work that needs no pixels, or return None if there is none.
-
-        It returns the seeds in a form that hands that work to `perturb`. Plain seeds give the same bytes.
-        """
-        return None
 
     def whole_manifest(self) -> Manifest:
         """Return the facts about the clean set, under this benchmark's title."""

@@ -1,17 +1,21 @@
 """A geometry says how an image file is resized and cropped. The data package applies it."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._options import Exif, Interpolation, Preprocess
-from benchbench._results.model_info import ModelInfo
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.sizes import Size, sides, sides_text, size_of, size_text
+
+if TYPE_CHECKING:  # The workers that decode would spend a third of a second on these.
+    from benchbench._options import Exif, Interpolation, Preprocess
+    from benchbench._results.model_info import ModelInfo
 
 STANDARD_SIZE = 224
 _STANDARD_RESIZE = 256

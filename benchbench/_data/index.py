@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -28,8 +28,6 @@ class ImageRef(NamedTuple):
     label: int
     read: Read
     locate: Callable[[], str]
-    wanted: Sequence[Sequence[Condition]] = ()
-    """For each model, the conditions under which it lacks a row. Empty when all lack just this one."""
 
 
 class WantedRows(NamedTuple):
@@ -39,10 +37,6 @@ class WantedRows(NamedTuple):
     """The conditions for each source image."""
     drawn_from: int | None
     """How many images the clean set had, if the benchmark uses only some."""
-
-
-class ImageStream:
-    """A placeholder. No index has streams."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,8 +85,6 @@ class ImageIndex:
     """The entries of the label file that were used. Training compares them between its two splits."""
     assumes_class_order: bool = False
     """True for a custom set whose class order comes from the data, because --classes was not given."""
-    streams: tuple[Any, ...] = ()
-    """Always empty."""
 
     @property
     def assumptions(self) -> list[str]:
@@ -160,7 +152,8 @@ class ImageIndex:
         columns = b"".join(
             column.astype("<i4").tobytes() for column in (self.condition, self.image, self.labels)
         )
-        others = self.ids, self.sample, self.benchmark.subset
+        # Training checkpoints store it, so the empty list must stay.
+        others: object = self.ids, [], self.sample, self.benchmark.subset
         return checksum(columns + ascii((others, self.draw and (self.draw.seed, self.draw.budget))).encode())
 
     def stamp(self, entry: int) -> int | None:

@@ -10,10 +10,9 @@ import torch
 
 from benchbench._doctor.checks import Check, Finding, images_per_second, timed_batch_size
 from benchbench._doctor.inputs import LARGE_SIDE, device_model_of, made_images, seeded_network
-from benchbench._inference.device_check import DeviceMismatch, checked_model
+from benchbench._inference.device_check import DeviceMismatch, check_model
 from benchbench._inference.device_model import DeviceModel
-from benchbench._inference.speedups import Speedups
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._runtime.device import check_precision
 from benchbench._util.errors import BenchbenchError
 
@@ -25,7 +24,7 @@ def model_checks(device: torch.device) -> Iterator[Check]:
     """Yield a check for each architecture in each precision."""
     for name in _ARCHITECTURES:
         build = cache(partial(_untrained, name, device))
-        for precision in get_args(Precision):
+        for precision in get_args(Arithmetic):
             yield Check("model", f"{name}, {precision}", partial(_compare, build, device, precision))
 
 
@@ -33,25 +32,22 @@ def _untrained(name: str, device: torch.device) -> DeviceModel:
     return device_model_of(seeded_network(partial(timm.create_model, name)), name, LARGE_SIDE, device)
 
 
-def _compare(build: Callable[[], DeviceModel], device: torch.device, precision: Precision) -> Finding:
+def _compare(build: Callable[[], DeviceModel], device: torch.device, precision: Arithmetic) -> Finding:
     if device.type == "cpu" and precision != "fp32":
         return Finding("skipped", detail="A CPU is checked in fp32 only.")
     try:
         check_precision(device, precision)
     except BenchbenchError:
         return Finding("skipped", detail="The device lacks this precision.")
-    untouched, size = replace(build(), precision=precision), timed_batch_size(device)
-    pixels = made_images(_IMAGES, LARGE_SIDE)
-    speedups = Speedups(untouched, lambda: pixels, size)
-    fastest = speedups.fastest()
+    model, size = replace(build(), precision=precision), timed_batch_size(device)
     try:
-        checked = checked_model(fastest, untouched, pixels, size, needs_gradients=precision == "fp32")
+        warning = check_model(
+            model, made_images(_IMAGES, LARGE_SIDE), size, needs_gradients=precision == "fp32"
+        )
     except DeviceMismatch as error:
         return Finding("MISMATCH", detail=error.finding)
-    if checked.warning:
-        return Finding("MISMATCH", detail=checked.warning)
+    if warning:
+        return Finding("MISMATCH", detail=warning.text)
     batch = torch.from_numpy(made_images(size, LARGE_SIDE)).to(device)
-    with checked.model.active():
-        rate = images_per_second(lambda: checked.model.forward(batch), size)
-    # A speed-up's own limit is narrower than some of cuDNN's rounding, so a dropped one is no fault.
-    return Finding("ok", rate, " ".join(speedups.notes))
+    with model.active():
+        return Finding("ok", images_per_second(lambda: model.forward(batch), size))

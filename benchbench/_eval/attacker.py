@@ -1,4 +1,4 @@
-"""This module runs the benchmarks that need a model's gradients, and checks that it has them."""
+"""The benchmarks that need a model's gradients, and the check that it has them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -12,13 +12,16 @@ from torch import Tensor
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
 from benchbench._benchmarks.display import attack_precision_note
-from benchbench._eval.predictor import LogitsToColumns, ModelInput, record_finite
-from benchbench._eval.row_cache import RowKey, RowWriter
-from benchbench._inference.device_model import AdaptiveBatchSize, DeviceModel, ForwardFailed
+from benchbench._eval.job import BenchmarkJob
+from benchbench._eval.predictor import ModelInput
+from benchbench._eval.readout import Readout
+from benchbench._eval.row_writer import RowKeys
+from benchbench._inference.device_model import DeviceModel, ForwardFailed
 from benchbench._inference.prepare import probe_images
+from benchbench._inference.runner import Runner
 from benchbench._metrics.agreement import differing_outputs
 from benchbench._models.loaded_model import LoadedModel
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._perturb.attacks.batch import AttackBatch
 from benchbench._perturb.attacks.pgd import gradient_of
 from benchbench._perturb.seeds import seed_for
@@ -31,11 +34,12 @@ from benchbench._util.errors import BenchbenchError, describe, log
 
 def for_gradients(device_model: DeviceModel) -> DeviceModel:
     """Return the model in full precision. Half precision hides gradients, which passes for robustness."""
-    precision: Precision = "tf32" if device_model.precision == "tf32" else "fp32"
-    return replace(_in_safe_layout(device_model), precision=precision, compiled=False)
+    precision: Arithmetic = "tf32" if device_model.precision == "tf32" else "fp32"
+    return replace(in_safe_layout(device_model), precision=precision)
 
 
-def _in_safe_layout(device_model: DeviceModel) -> DeviceModel:
+def in_safe_layout(device_model: DeviceModel) -> DeviceModel:
+    """Return the model in a memory layout in which its device's gradients are right."""
     if needs_contiguous_gradients(device_model.device):
         return replace(device_model, layout=torch.contiguous_format)
     return device_model
@@ -76,53 +80,58 @@ def check_gradients(device_model: DeviceModel, benchmark: str) -> None:
 
 
 class Attacker:
-    """It takes a `Predictor`'s place for an attack, in which each model needs pixels of its own."""
+    """A `Predictor`'s counterpart for an attack, in which each model needs pixels of its own.
 
-    def __init__(
-        self, device_model: DeviceModel, benchmark: AttackBenchmark, row_writer: RowWriter, batch_size: int
-    ) -> None:
-        self.device_model, self._exact = _in_safe_layout(device_model), for_gradients(device_model)
-        self.batch = AdaptiveBatchSize(self._exact, batch_size)
-        self._benchmark, self._row_writer = benchmark, row_writer
-        self._readout = LogitsToColumns(benchmark, device_model.device)
+    Each batch's clean pass is repeated by the untouched model, which audits any speed-ups and shows whether
+    the outputs are random.
+    """
 
-    def add(self, view: ModelInput) -> None:
+    def __init__(self, job: BenchmarkJob, plain: Runner, fast: Runner | None) -> None:
+        assert isinstance(job.benchmark, AttackBenchmark)
+        self._job, self._benchmark, self._plain, self._runner = job, job.benchmark, plain, fast or plain
+        self._readout = Readout(job.benchmark, plain.model.device)
+
+    def add(self, images: ModelInput) -> None:
         """Attack images that share one condition, and record their rows."""
-        rows, pixels = view
+        model = self._plain.model
 
         def attack(count: int) -> dict[str, NDArray[Any]]:
-            return self._columns(rows[:count], to_unit_floats(pixels[:count]))
+            return self._columns(images.keys[:count], to_unit_floats(images.pixels[:count]))
 
-        while rows:
+        while len(images):
             # An attack drops each image that it breaks, so nearly every pass has a new batch size to tune.
-            with cudnn_autotuning(False), guard_batch_norms(self._exact.classifier, self._exact.device):
-                size, columns = self.batch.run(len(rows), attack)
-            within = f"{self._benchmark.name} at "
-            record_finite(self.device_model, self._row_writer, rows[:size], columns, within)
-            rows, pixels = rows[size:], pixels[size:]
+            with cudnn_autotuning(False), guard_batch_norms(model.classifier, model.device):
+                size, columns = self._plain.batch.run(len(images), attack)
+            self._job.record(images.keys[:size], columns)
+            self._job.row_writer.save_if_due()
+            images = images[size:]
 
     def finish(self) -> None:
         """Do nothing, because each batch is recorded as soon as it is added."""
 
     flush = finish
 
-    def _columns(self, rows: list[RowKey], images: Tensor) -> dict[str, NDArray[Any]]:
-        labels, condition = np.array([row.label for row in rows], dtype=np.int64), rows[0].condition
-        # The logits are copied, since they are written to, and a model may hand out a tensor that it keeps.
-        logits = self.device_model.forward(images).clone()
-        is_random = differing_outputs(self.device_model.forward(images).cpu(), logits.cpu(), PROBE_TOLERANCE)
+    def _columns(self, keys: RowKeys, images: Tensor) -> dict[str, NDArray[Any]]:
+        runner, condition = self._runner, self._benchmark.conditions[keys["condition"][0]]
+        with runner.applied():
+            # They are copied, since they are written to, and a model may hand out a tensor that it keeps.
+            logits = runner.model.forward(images).clone()
+        differs = differing_outputs(self._plain.model.forward(images).cpu(), logits.cpu(), PROBE_TOLERANCE)
+        if differs.any() and runner is not self._plain:
+            self._runner, self._job.tuner.has_failed = self._plain, True
+            return self._columns(keys, images)
+        exact, ids = for_gradients(runner.model), self._job.image_index.ids
         batch = AttackBatch(
-            model=lambda inputs: self._exact.forward(inputs).clone(),
+            model=lambda inputs: exact.forward(inputs).clone(),
             images=images,
-            labels=torch.from_numpy(labels).to(images.device),
+            labels=torch.from_numpy(keys["label"].astype(np.int64)).to(images.device),
             logits=logits,
-            image_ids=[row.image for row in rows],
+            image_ids=[ids[image] for image in keys["image"]],
             eps=condition.eps or 0.0,
             seed_for=lambda name: seed_for(self._benchmark.perturbation.seed or 0, name, condition.key),
         )
-        with arithmetic(self.device_model.device, self._exact.precision):
+        with runner.applied(), arithmetic(exact.device, exact.precision):
             self._benchmark.predict(batch)
-        batch.columns["flaw"][is_random] = Flaw.RANDOM_OUTPUTS.value
-        return batch.columns | {
-            name: item.cpu().numpy() for name, item in self._readout(logits, labels).items()
-        }
+        batch.columns["flaw"][differs] = Flaw.RANDOM_OUTPUTS.value
+        columns = self._readout.columns(logits, batch.labels)
+        return batch.columns | {name: item.cpu().numpy() for name, item in columns.items()}

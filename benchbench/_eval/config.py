@@ -10,9 +10,12 @@ from benchbench._benchmarks.settings import read_options
 from benchbench._options import Options, user_path
 from benchbench._results.files import check_format
 from benchbench._user_files.project import named_table, project_table
-from benchbench._util.errors import BenchbenchError, keyword_of
+from benchbench._util.errors import BenchbenchError, keyword_of, log
 
 CONFIG_FORMAT = 1
+
+# Files of format 1 may hold these. There is now one loader, and its pixels are Pillow's.
+_WITHOUT_EFFECT = ("loader", "decoder")
 
 _NAMED_PATHS = ("data", "shifts", "perturbations", "subset")
 _PATHS = ("data_root", "plugin", "labels", "classes", "transform", "reference", "out")
@@ -58,6 +61,9 @@ def read_config(file: Path | None) -> Config:
         if keyword in keywords:
             raise BenchbenchError(f"{file} sets {keyword} twice, under two spellings. Keep one.")
         keywords[keyword] = _with_paths(keyword, value, Path(os.path.relpath(file.parent)))
+    for keyword in _WITHOUT_EFFECT:
+        if keywords.pop(keyword, None) is not None:
+            log.warning("%s sets %s, which has no effect any more. Remove that line.", file, keyword)
     models = keywords.pop("model", [])
     models = models if isinstance(models, list) else [models]
     if not all(isinstance(model, str) for model in models):

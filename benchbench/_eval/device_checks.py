@@ -9,17 +9,15 @@ from benchbench._benchmarks.base import ComputedBenchmark
 from benchbench._data.decode.pixels import Pixels
 from benchbench._eval.perturbation_check import Mismatch, fallback_warning, find_mismatches
 from benchbench._inference.check_cache import cached_check
-from benchbench._inference.device_check import checked_model
+from benchbench._inference.device_check import check_model
 from benchbench._inference.device_model import DeviceModel
 from benchbench._inference.prepare import Prepared, probe_images
 
 
 @dataclass(frozen=True)
 class DeviceFindings:
-    """These findings say how a model and its perturbations may run on a device."""
+    """What holding a device to the CPU showed."""
 
-    model: DeviceModel
-    """This has the layout and the folds to use."""
     mismatches: dict[str, list[Mismatch]] = field(default_factory=dict)
     """By benchmark, these are the perturbations that the CPU must compute."""
     warnings: list[str] = field(default_factory=list)
@@ -27,19 +25,19 @@ class DeviceFindings:
     """These are the warnings that mean that figures may be wrong."""
 
 
-def check_device(prepared: Prepared, fastest: DeviceModel, pixels: Pixels, batch_size: int) -> DeviceFindings:
+def check_device(prepared: Prepared, pixels: Pixels, batch_size: int) -> DeviceFindings:
     """Hold the model's outputs for `pixels`, and the run's perturbations, to the CPU's."""
     untouched, benchmarks = prepared.probe.device_model, list(prepared.device_models)
     needs_gradients = any(benchmark.needs_gradients for benchmark in benchmarks)
-    checked = checked_model(fastest, untouched, pixels, batch_size, needs_gradients=needs_gradients)
-    warnings, mismatches = [checked.warning] if checked.warning else [], {}
+    warning = check_model(untouched, pixels, batch_size, needs_gradients=needs_gradients)
+    warnings, mismatches = [warning.text] if warning else [], {}
     for benchmark in benchmarks:
         if not isinstance(benchmark, ComputedBenchmark) or benchmark.needs_gradients:
             continue
         if found := _mismatches(benchmark, untouched):
             mismatches[benchmark.name] = found
             warnings.append(fallback_warning(benchmark, found, untouched.device))
-    return DeviceFindings(checked.model, mismatches, warnings, warnings[:1] if checked.is_doubt else [])
+    return DeviceFindings(mismatches, warnings, [warning.text] if warning and warning.is_doubt else [])
 
 
 def _mismatches(benchmark: ComputedBenchmark, model: DeviceModel) -> list[Mismatch]:

@@ -15,9 +15,10 @@ from benchbench._benchmarks.settings import warn_of_unused_settings
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
 from benchbench._data.in_memory.preprocessing import without_second_resize
 from benchbench._data.index import ImageIndex
-from benchbench._data.plan import DataPlan, geometry_for
+from benchbench._data.plan import DataPlan, Sources, geometry_for
 from benchbench._eval.attacker import (
     check_gradients,
+    in_safe_layout,
     refuse_graph,
 )
 from benchbench._eval.device_checks import DeviceFindings, check_device
@@ -27,10 +28,11 @@ from benchbench._eval.loop import EvalContext, run_jobs
 from benchbench._eval.perturbation_check import with_cpu_fallback
 from benchbench._gallery.stale import remove_gallery
 from benchbench._inference.device_check import is_cpu
-from benchbench._inference.device_model import explaining_lack_of_memory
+from benchbench._inference.device_model import DeviceModel, explaining_lack_of_memory
 from benchbench._inference.own_input import with_checked_transform
 from benchbench._inference.prepare import Prepared, prepare, probe_images
-from benchbench._inference.speedups import Speedups, default_batch_size, sample_pixels
+from benchbench._inference.trial_images import sample_pixels
+from benchbench._inference.tuning import Tuner
 from benchbench._models.load import Model, announce, build_model, refuse_doubts_if_strict
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._options import Options, RunOptions, user_path
@@ -41,8 +43,8 @@ from benchbench._results.in_memory import MemoryFolder
 from benchbench._results.result import Result
 from benchbench._runtime.cpu import usable_cores
 from benchbench._runtime.device import (
-    check_decoder,
     check_precision,
+    cudnn_autotuning,
     describe_environment,
     device_of_rank,
     tuned_for,
@@ -69,7 +71,7 @@ class ModelRun:
         alone: bool,
         avoiding: Path | None = None,
     ) -> None:
-        """Check that the data and the model fit, choose the speed-ups and check the device.
+        """Check that the data and the model fit, and check the device.
 
         Nothing is written yet.
         """
@@ -78,46 +80,52 @@ class ModelRun:
         announce(prepared.name, prepared.info, quiet=options.run.quiet)
         self._data = data = prepared.data
         self.device = device = prepared.probe.device_model.device
-        self.batch_size = options.run.batch_size or default_batch_size(device, prepared.info.input_size)
+        self.device_models: dict[str, tuple[Benchmark, DeviceModel]] = {}
+        untouched = prepared.probe.device_model
         images = cache(partial(_some_images, prepared, data, options))
+        # A model that is random or mixes images would fail any audit, and ONNX Runtime tunes itself.
+        is_auditable = not (prepared.probe.warnings or loaded.graph)
+        self.tuner = Tuner(
+            untouched,
+            prepared.info,
+            images,
+            options.run,
+            is_auditable=is_auditable,
+            is_timed=not is_cpu(device),
+        )
+        rows = sum(
+            Sources(item, data[item]).passes if isinstance(item, ComputedBenchmark) else len(data[item])
+            for item in prepared.device_models
+        )
         with explaining_lack_of_memory(device):
-            speedups = Speedups(
-                prepared.probe.device_model, images, self.batch_size, prepared.probe.fingerprint
-            )
-            fastest = speedups.untouched if options.run.no_speedups else speedups.fastest()
-            findings = (
-                DeviceFindings(fastest)
-                if is_cpu(device)
-                else check_device(prepared, fastest, images(), self.batch_size)
-            )
+            findings = DeviceFindings()
+            if not is_cpu(device):
+                # cuDNN keeps the first kernels that it picks for a shape, and this is the run's shape.
+                with cudnn_autotuning(self.tuner.is_long(rows)):
+                    findings = check_device(prepared, images(), self.tuner.batch_size)
             refuse_doubts_if_strict(prepared.name, findings.doubts, options.model)
-            fastest, self._mismatches = findings.model, findings.mismatches
-            is_free = not (options.run.no_speedups or options.run.compile)
-            packs = is_free and speedups.pays_to_pack(fastest, prepared.info.gmacs)
-            # Under its own key, each benchmark carries the settings for this model's input size.
-            self.device_models = {
-                benchmark.name: (benchmark, replace(device_model, layout=fastest.layout, folds=fastest.folds))
-                for benchmark, device_model in prepared.device_models.items()
-            }
-            for name, (benchmark, device_model) in self.device_models.items():
+            self._mismatches = findings.mismatches
+            for benchmark, device_model in prepared.device_models.items():
                 if benchmark.needs_gradients:
-                    check_gradients(device_model, name)
+                    check_gradients(device_model, benchmark.name)
+                    device_model = in_safe_layout(device_model)
                 elif options.run.compile:
-                    self.device_models[name] = benchmark, speedups.compiled(device_model)
-                elif packs:
-                    self.device_models[name] = benchmark, replace(device_model, packs=True)
-        for note in () if options.run.quiet else speedups.notes:
-            log.info("%s: %s", prepared.name, note)
+                    self.tuner.choose(
+                        device_model, 0
+                    )  # A failure to compile comes before anything is written.
+                # Under its own key, each benchmark carries the settings for this model's input size.
+                self.device_models[benchmark.name] = benchmark, device_model
+        if not is_auditable and (options.run.compile or options.run.precision == "fp16-checked"):
+            log.warning("%s cannot be audited, so it runs without --compile or fp16-checked.", prepared.name)
         for warning in findings.warnings:
             log.warning("%s: %s", prepared.name, warning)
-        notes = [*(prepared.info.notes or ()), *speedups.notes]
         doubts = [*(prepared.info.warnings or ()), *findings.doubts]
         environment = describe_environment(device)
         record = RunRecord(
             format=RUN_FORMAT,
             name=prepared.name,
-            model=prepared.info.model_copy(update={"notes": notes or None, "warnings": doubts or None}),
-            precision=options.run.precision,
+            model=prepared.info.model_copy(update={"warnings": doubts or None}),
+            precision=options.run.arithmetic,
             probe=prepared.probe.outputs,
             environments=[environment.model_copy(update={"warnings": findings.warnings or None})],
         )
@@ -141,11 +149,11 @@ class ModelRun:
             image_index = replace(images, benchmark=image_index.benchmark)
         job = BenchmarkJob(
             device_model,
+            self.tuner,
             benchmark,
             image_index,
             self.folder,
             context.options,
-            self.batch_size,
             context.ranks,
             self.device_models,
         )
@@ -167,7 +175,7 @@ class ModelRun:
 
 
 def _some_images(prepared: Prepared, data: DataPlan, options: Options) -> Pixels:
-    """Return the images on which speed-ups are tried: a few of each set of the run, and a synthetic one."""
+    """Return a synthetic image and a few of each set of the run, on which to check a device and to tune."""
     images, model = [probe_images(prepared.info.input_size)[1]], prepared.info
     if model.transform:
         images = [images[0].transpose(2, 0, 1) / np.float32(255)]
@@ -231,17 +239,29 @@ def _evaluate_group(
 ) -> list[Result]:
     with claimed_runs(models, data, options, ranks) as (runs, context):
         results: dict[ModelRun, Result] = {}
-        for benchmark in data:
-            for together in _sharing_batches([run for run in runs if run.has(benchmark)], benchmark.name):
+
+        def run_on(benchmarks: Sequence[Benchmark], candidates: Sequence[ModelRun]) -> None:
+            for together in _sharing_batches(candidates, benchmarks):
                 # All take the first rank's size, since shards are cut by it and devices may differ.
-                batch_size = ranks.from_first(max(run.batch_size for run in together))
-                _score(benchmark, together, replace(context(together[0]), batch_size=batch_size))
-                for run in together if ranks.is_first else ():
+                batch_size = ranks.from_first(max(run.tuner.batch_size for run in together))
+                _score(benchmarks, together, replace(context(together[0]), batch_size=batch_size))
+                finished = [
+                    (run, item) for item in benchmarks for run in together if ranks.is_first and run.has(item)
+                ]
+                for run, benchmark in finished:
                     results[run] = run.result_after(benchmark)
                     on_result(results[run])
-                for run in together if ranks.is_first else ():
+                for run, benchmark in finished:
                     doubts = results[run].benchmarks[benchmark.name].doubts or []
                     refuse_doubts_if_strict(benchmark.name, doubts, options.model)
+
+        passes = _sharing_files(data)
+        for number, benchmarks in enumerate(passes):
+            trusted = [run for run in runs if not run.tuner.has_failed]
+            run_on(benchmarks, runs)
+            # A fault that one benchmark's audit has found may have slipped through the earlier ones'.
+            for earlier in passes[:number]:
+                run_on(earlier, [run for run in trusted if run.tuner.has_failed])
         return [results[run] for run in runs if ranks.is_first]
 
 
@@ -256,9 +276,8 @@ def claimed_runs(
     _check_request(models, data, options)
     device = device_of_rank(options.run.device, ranks)
     check_precision(device, options.run.precision)
-    check_decoder(device, options.run.decoder)
     cores = max(1, usable_cores() // ranks.local_count)
-    with refusing_truncated_images(), tuned_for(device, cores), ExitStack() as stack:
+    with refusing_truncated_images(), tuned_for(device, cores, autotunes=False), ExitStack() as stack:
         if torch.is_inference_mode_enabled():
             # No gradient passes through a tensor that was made in the caller's inference mode.
             stack.enter_context(torch.inference_mode(False))
@@ -288,10 +307,8 @@ def claimed_runs(
             _check_shared_folders(runs, ranks)
 
         workers = min(cores, _MAX_WORKERS) if options.run.workers is None else options.run.workers
-        loader = stack.enter_context(
-            closing(Loader(workers, device, options.run.loader, options.run.decoder))
-        )
-        yield runs, lambda run: EvalContext(options, run.device, loader, ranks, run.batch_size)
+        loader = stack.enter_context(closing(Loader(workers)))
+        yield runs, lambda run: EvalContext(options, run.device, loader, ranks, run.tuner.batch_size)
 
 
 def _check_request(models: Sequence[Model], data: DataPlan, options: Options) -> None:
@@ -304,18 +321,28 @@ def _check_request(models: Sequence[Model], data: DataPlan, options: Options) ->
     warn_of_unused_settings(options.settings, [benchmark.name for benchmark in data])
 
 
-def _score(benchmark: Benchmark, runs: list[ModelRun], context: EvalContext) -> None:
-    jobs = [run.job(benchmark.name, context) for run in runs]
-    run_jobs(context, jobs)
-    for run, job in zip(runs, jobs, strict=True):
-        run.batch_size = job.predictor.batch.size
+def _sharing_files(data: DataPlan) -> list[list[Benchmark]]:
+    """Group the benchmarks that are computed from one clean set, which is then decoded once for them all.
+
+    An attack stays alone, since it needs whole batches of its own and hundreds of passes for each decode.
+    """
+    groups: dict[object, list[Benchmark]] = {}
+    for benchmark in data:
+        shares = isinstance(benchmark, ComputedBenchmark) and not benchmark.needs_gradients
+        groups.setdefault(benchmark.clean if shares else benchmark, []).append(benchmark)
+    return list(groups.values())
 
 
-def _sharing_batches(runs: list[ModelRun], benchmark: str) -> Iterator[list[ModelRun]]:
+def _score(benchmarks: Sequence[Benchmark], runs: list[ModelRun], context: EvalContext) -> None:
+    run_jobs(context, [run.job(item.name, context) for item in benchmarks for run in runs if run.has(item)])
+
+
+def _sharing_batches(runs: Sequence[ModelRun], benchmarks: Sequence[Benchmark]) -> Iterator[list[ModelRun]]:
     """Group models that can share a decoded batch: same device and classes, and few enough parameters."""
     alike: dict[object, list[ModelRun]] = {}
     for run in runs:
-        alike.setdefault((run.device, run.device_models[benchmark][0].class_subset), []).append(run)
+        if names := [benchmark.name for benchmark in benchmarks if run.has(benchmark)]:
+            alike.setdefault((run.device, run.device_models[names[0]][0].class_subset), []).append(run)
     for members in alike.values():
         group: list[ModelRun] = []
         for run in members:

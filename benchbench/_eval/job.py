@@ -1,67 +1,71 @@
-"""A job is one model on one benchmark. It reuses stored rows, adds new ones, and writes the final file."""
+"""One model on one benchmark: its stored rows, its new ones, and the final file."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Collection
+from concurrent.futures import Executor
+from dataclasses import asdict
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
-from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
-from benchbench._data.decode.pixels import is_untouched
+from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.in_memory.preprocessing import second_crop_doubts
-from benchbench._data.index import ImageIndex, ImageRef, ImageStream, check_count, find_twins
+from benchbench._data.index import ImageIndex
 from benchbench._data.plan import Sources, geometry_for, setup_for
-from benchbench._eval.attacker import Attacker
-from benchbench._eval.predictor import Predictor
-from benchbench._eval.row_cache import RowCache, RowWriter, Uses, listing_order, with_needed_columns
-from benchbench._inference.device_model import DeviceModel
+from benchbench._eval.audit import AuditLog, AuditSample, audit_record
+from benchbench._eval.row_cache import RowCache, Uses, final_order, with_needed_columns
+from benchbench._eval.row_writer import ROW_KEY, Columns, RowKeys, RowWriter
+from benchbench._eval.schedule import RowPlan
+from benchbench._inference.device_model import DeviceModel, invalid_logits
+from benchbench._inference.tuning import Tuner
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
 from benchbench._results.rows import (
     ROWS_FORMAT,
-    FinishedArchive,
+    Check,
     RowsHeader,
     data_checksum,
     join_rows,
+    null_column,
     release_freed_rows,
     without_partners,
 )
 from benchbench._results.schema import CleanReference, SkippedImage
 from benchbench._runtime.distributed import Ranks
-from benchbench._scoring.outcomes import condition_codes, text_codes
+from benchbench._scoring.outcomes import text_codes
 from benchbench._scoring.score_run import with_plugin_metrics
 from benchbench._util.errors import BenchbenchError, log
 
 
-@dataclass
-class RankReport:
-    """It tells the first rank what another one did."""
+class _RankReport(NamedTuple):
+    """What a rank tells the first one at the end."""
 
-    skipped: list[SkippedImage] = field(default_factory=list)
-    archives: dict[int, FinishedArchive] = field(default_factory=dict)
-    """By position among the index's streams: this rank's part of each."""
-    uses: Uses | None = None
-    files: list[str] = field(default_factory=list)
+    skipped: list[SkippedImage]
+    uses: Uses
+    files: list[str]
 
 
 class BenchmarkJob:
-    """It holds the state of one model on one benchmark, on one rank."""
+    """The state of one model on one benchmark, on one rank. Call `start`, `record`, `settle` and `commit`."""
 
     def __init__(
         self,
         device_model: DeviceModel,
+        tuner: Tuner,
         benchmark: Benchmark,
         image_index: ImageIndex,
         folder: RunFolder,
         options: Options,
-        batch_size: int,
         ranks: Ranks,
         running: Collection[str] = (),
     ) -> None:
         """Take as `running` the names of all the benchmarks that the model runs on."""
-        self.image_index, self._folder = image_index, folder
+        self.device_model, self.tuner, self.image_index = device_model, tuner, image_index
+        self._folder, self._options, self._ranks = folder, options.run, ranks
         self.sources, sample, model = None, image_index.sample, folder.record.model
         if isinstance(benchmark, ComputedBenchmark):
             self.sources = Sources(benchmark, image_index)
@@ -70,91 +74,150 @@ class BenchmarkJob:
         self.benchmark, self.model = benchmark, model
         setup = setup_for(benchmark, model, options.data)
         setup = setup.model_copy(update={"sample": sample, "no_speedups": options.run.no_speedups or None})
-        self.framing = {
-            item: geometry_for(benchmark, item, model, options.data)
-            for item in image_index.benchmark.conditions
-        }
-        if options.run.decoder != "pillow" and any(map(is_untouched, self.framing.values())):
-            setup = setup.model_copy(update={"decoder": options.run.decoder, "standard": False})
+        self.framing = tuple(
+            geometry_for(benchmark, item, model, options.data) for item in image_index.benchmark.conditions
+        )
+        """The geometry for each condition of the files."""
         self._header = RowsHeader(format=ROWS_FORMAT, model=folder.record.digest, setup=setup)
-        self.store = folder.row_store(benchmark.name, self._header)
+        self._store = folder.row_store(benchmark.name, self._header)
         # By name, since a network drive may list a folder differently for each node.
-        rows = self.store.load(ranks.from_first(self.store.cached_files()))
+        rows = self._store.load(ranks.from_first(self._store.cached_files()))
         ranks.check_alike(
             len(rows), f"stored rows in {folder.path}", "Give --out a folder that all nodes share."
         )
-        self.stored = RowCache(benchmark, with_needed_columns(rows, benchmark, running))
-        self.row_writer = RowWriter(benchmark.name, self.store)
-        self.predictor: Predictor | Attacker = (
-            Attacker(device_model, benchmark, self.row_writer, batch_size)
-            if isinstance(benchmark, AttackBenchmark)
-            else Predictor(device_model, benchmark, self.row_writer, batch_size)
+        self._stored = RowCache(benchmark, with_needed_columns(rows, benchmark, running))
+        self._skipped: list[SkippedImage] = []
+        self.is_settling = False
+        """Whether the lacking rows are those that the audit has left in doubt."""
+
+    def start(self, plan: RowPlan, writing: Executor) -> None:
+        """Take this rank's rows, and find those that are stored."""
+        self.plan, stored = plan, self._stored
+        found = stored.find(self.image_index, plan.entry, plan.condition)
+        slots = np.flatnonzero(found >= 0).astype(np.int32)
+        # An explicit fp32 is for the confidences too.
+        is_reused = np.isnan(stored.column("margin", found[slots], np.nan)) | (
+            self._options.precision != "fp32"
         )
-        self.report = RankReport()
+        self._uses = stored.uses(found[slots[is_reused]], found[slots[~is_reused]])
+        slots, self.reused = slots[is_reused], len(self._uses.reused)
+        self.lacking = np.ones(len(found), bool)
+        self.lacking[slots] = False
+        self.audit = AuditLog(len(found))
+        nulls = {"check": 0, "margin": np.nan, "margin_error": np.nan}
+        self.audit.add(
+            slots, {name: stored.column(name, self._uses.reused, null) for name, null in nulls.items()}
+        )
+        self.tuner.has_failed |= self.audit.evidence().has_failed
+        self.row_writer = RowWriter(self.benchmark, self.image_index.ids, self._store, writing)
 
-    @property
-    def rows(self) -> int:
-        """How many rows it has so far, reused or new."""
-        return self.stored.reused + self.row_writer.rows
+    @cached_property
+    def _audited(self) -> AuditSample:
+        rows = self.sources.passes if self.sources else len(self.image_index)
+        conditions = [condition.key for condition in self.benchmark.conditions]
+        return AuditSample(self._options.seed, self.image_index.ids, conditions, rows)
 
-    def skip(self, item: ImageRef, reason: str) -> None:
-        """Note an image that cannot be read."""
-        self.report.skipped.append(SkippedImage(image=item.image, reason=reason, **asdict(item.condition)))
+    def lacking_between(self, first: int, last: int) -> NDArray[np.intp]:
+        """Return the slots of the lacking rows of these files and those between them."""
+        start, end = self.plan.file.searchsorted(np.array([first, last + 1], np.int32))
+        return np.asarray(start + np.flatnonzero(self.lacking[start:end]))
 
-    def commit(self, ranks: Ranks) -> None:
+    def keys(self, slots: NDArray[np.integer], facts: NDArray[np.void]) -> RowKeys:
+        """Return the keys of these rows, given what decoding found out about each one's file."""
+        keys, image = np.empty(len(slots), ROW_KEY), self.image_index.image[self.plan.entry[slots]]
+        keys["slot"], keys["image"], keys["label"] = slots, image, self.image_index.labels[image]
+        keys["condition"] = self.plan.condition[slots]
+        keys["is_audited"] = self._audited.holds(image, keys["condition"])
+        keys[list(FILE_FACTS.names or ())] = facts
+        return keys
+
+    def record(self, keys: RowKeys, columns: Columns) -> None:
+        """Record rows up to the first one with invalid outputs, and raise if there is such a one."""
+        if self.is_settling and not self.tuner.has_failed:
+            check = np.full(len(keys), Check.RERUN, np.int8)
+            columns = {**columns, "check": check, "margin": self.audit.margin[keys["slot"]]}
+        is_invalid = np.isnan(columns["confidence"]) | ~np.isfinite(columns.get("lipschitz", 0.0))
+        sound = int(is_invalid.argmax()) if is_invalid.any() else len(keys)
+        columns = {name: column[:sound] for name, column in columns.items()}
+        self.audit.add(keys["slot"][:sound], columns)
+        self.row_writer.record(keys[:sound], columns)
+        if sound < len(keys):
+            where = self.image_index.locate(int(self.plan.entry[keys["slot"][sound]]))
+            if (condition := self.benchmark.conditions[keys["condition"][sound]]) != Condition():
+                where += f" under {f'{self.benchmark.name} at ' * self.benchmark.needs_gradients}{condition}"
+            raise invalid_logits(self.device_model.classifier.name, where, self.device_model.precision)
+
+    def skip(self, slot: int, reason: str) -> None:
+        """Note that a row's image cannot be read."""
+        index, entry = self.image_index, self.plan.entry[slot]
+        condition = asdict(index.benchmark.conditions[index.condition[entry]])
+        self._skipped.append(SkippedImage(image=index.ids[index.image[entry]], reason=reason, **condition))
+
+    def settle(self) -> None:
+        """Mark as lacking the rows that the audit of all ranks leaves in doubt. All ranks must call it."""
+        evidence = self._ranks.gather(self.audit.evidence()._replace(has_failed=self.tuner.has_failed))
+        self.tuner.has_failed = any(item.has_failed for item in evidence)
+        self.lacking = self.audit.settle(evidence, has_failed=self.tuner.has_failed)
+        self.is_settling = True
+
+    def commit(self) -> None:
         """Gather every rank's rows, and write the benchmark's file on the first. All ranks must call it."""
-        if not ranks.is_first:
-            self.report.uses, self.report.files = self.stored.uses(), self.store.added_files
-        reports = ranks.gather(self.report)
-        if not ranks.is_first:
+        reports = self._ranks.gather(_RankReport(self._skipped, self._uses, self._store.added_files))
+        threshold, stored = self.audit.threshold, self._stored
+        # For a full set these are worth a few hundred megabytes.
+        del self.plan, self.audit, self.lacking, self._uses, self._stored
+        if not self._ranks.is_first:
             return
         for report in reports[1:]:
-            self.stored.add_uses(report.uses)
-            self.store.adopt(report.files)
-        self._write(_all_skipped(reports, self.image_index), _whole_archives(reports))
-
-    def _write(self, skipped: list[SkippedImage], archives: list[FinishedArchive]) -> None:
-        benchmark, image_index, setup = self.benchmark, self.image_index, self._header.setup
-        rows, set_aside = (
-            join_rows([self.stored.reused_rows(), self.store.read_added()]),
-            self.stored.other_rows(),
+            self._store.adopt(report.files)
+        skipped = _in_order(
+            [item for report in reports for item in report.skipped], self.image_index.benchmark
         )
-        del self.stored  # Its index of a full set is worth a few hundred megabytes.
+        tables = [*stored.split([report.uses for report in reports])]
+        del stored, reports
+        self._write(tables, skipped, threshold)
+
+    def _write(self, stored: list[pa.Table], skipped: list[SkippedImage], threshold: float) -> None:
+        """Write the final file. `stored` holds the reused rows and those to set aside, and is emptied."""
+        benchmark, image_index, setup = self.benchmark, self.image_index, self._header.setup
+        set_aside, rows = stored.pop(), join_rows([stored.pop(), self._store.read_added()])
         if not len(rows):
             example = f" ({skipped[0].image}: {skipped[0].reason})" if skipped else ""
             raise BenchbenchError(
                 f"No {benchmark.name} image can be read in {image_index.where}{example}. Get the set again."
             )
-        if (order := listing_order(benchmark, rows)) is not None:
+        if (order := final_order(benchmark, rows)) is not None:
             # A column at a time, so that the rows are never held twice.
-            for position, name in enumerate(rows.column_names):
-                if rows[name].null_count < len(rows):
-                    release_freed_rows()
-                    rows = rows.set_column(position, name, rows[name].unify_dictionaries().take(order))
-        if image_index.streams:
-            _check_together(benchmark, image_index, rows)
-        elif not self.sources and len(rows) + len(skipped) != len(image_index):
+            columns, schema = rows.columns, rows.schema
+            del rows
+            for position, field in enumerate(schema):
+                release_freed_rows()
+                columns[position] = (
+                    null_column(len(order), field.type)
+                    if columns[position].null_count == len(columns[position])
+                    else columns[position].unify_dictionaries().take(order)
+                )
+            rows = pa.table(columns, schema=schema)
+        if not self.sources and len(rows) + len(skipped) != len(image_index):
             raise AssertionError(f"{len(rows)} rows and {len(skipped)} skipped for {len(image_index)} files")
         rows, plugin_metrics = with_plugin_metrics(benchmark, _with_partners_marked(rows, image_index))
-        # An archive whose rows were reused has not been read, so its record stands in for it.
-        read: Sequence[ImageStream | FinishedArchive] = image_index.streams if self.sources else archives
-        left_out = image_index.left_out + [files for archive in read for files in archive.left_out or ()]
         found = {
             "data_warnings": [
                 *image_index.warnings,
-                *second_crop_doubts(image_index, next(iter(self.framing.values()))),
+                *second_crop_doubts(image_index, self.framing[0]),
             ]
             or None,
-            "left_out": left_out or None,
+            "left_out": image_index.left_out or None,
+            "audit": audit_record(rows, threshold),
             "skipped": skipped,
             "plugin_metrics": plugin_metrics or None,
             "data_checksum": data_checksum(without_partners(rows)),
             "assumptions": image_index.assumptions or None,
             "run_with": self._clean_rows() if benchmark.records_clean_rows else None,
         }
-        final = {"setup": setup.model_copy(update=found), "archives": archives or None}
-        self.store.commit(self._header.model_copy(update=final), rows, set_aside)
-        if dropped := [name for name in self.store.metrics_before if name not in plugin_metrics]:
+        header = self._header.model_copy(update={"setup": setup.model_copy(update=found)})
+        self._store.commit(header, rows, set_aside)
+        if dropped := [name for name in self._store.metrics_before if name not in plugin_metrics]:
             log.warning(
                 "%s: this run has no plug-in for %s, so the result no longer holds that. Add --plugin to "
                 "get it back; the rows are reused.",
@@ -162,8 +225,8 @@ class BenchmarkJob:
                 ", ".join(dropped),
             )
         is_stage = bool(setup.sample and setup.sample.stopped_early)
-        is_smaller = (setup.sample or setup.selection) and self.store.rows_before > len(rows)
-        if is_smaller and not (is_stage and self.store.was_stopped_early):
+        is_smaller = (setup.sample or setup.selection) and self._store.rows_before > len(rows)
+        if is_smaller and not (is_stage and self._store.was_stopped_early):
             # A gate's first stage cannot know yet whether its run will end smaller.
             _warn_of_replaced_run(benchmark, "an earlier" if is_stage else "a larger", self._folder.path)
 
@@ -190,29 +253,9 @@ def _with_partners_marked(rows: pa.Table, image_index: ImageIndex) -> pa.Table:
     )
 
 
-def _all_skipped(reports: list[RankReport], image_index: ImageIndex) -> list[SkippedImage]:
-    return _in_order([item for report in reports for item in report.skipped], image_index.benchmark)
-
-
 def _in_order(skipped: list[SkippedImage], benchmark: Benchmark) -> list[SkippedImage]:
     codes = {condition: code for code, condition in enumerate(benchmark.conditions)}
     return sorted(skipped, key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))
-
-
-def _whole_archives(reports: list[RankReport]) -> list[FinishedArchive]:
-    parts: dict[int, list[FinishedArchive]] = {}
-    for report in reports:
-        for position, part in report.archives.items():
-            parts.setdefault(position, []).append(part)
-    return [
-        FinishedArchive(
-            stamp=found[0].stamp,
-            rows=sum(part.rows for part in found),
-            skipped=[item for part in found for item in part.skipped],
-            left_out=found[0].left_out,
-        )
-        for _, found in sorted(parts.items())
-    ]
 
 
 def _warn_of_replaced_run(benchmark: Benchmark, which: str, folder: Path) -> None:
@@ -223,17 +266,3 @@ def _warn_of_replaced_run(benchmark: Benchmark, which: str, folder: Path) -> Non
         which,
         folder,
     )
-
-
-def _check_together(benchmark: Benchmark, image_index: ImageIndex, rows: pa.Table) -> None:
-    """Run the checks on an archive's images that listed images pass before the run."""
-    conditions = condition_codes(benchmark, rows)
-    image, ids = text_codes(rows["image"])
-    if twins := find_twins(benchmark, conditions, image, ids):
-        raise BenchbenchError(
-            f"{image_index.where} holds two copies of {ids[image[twins[0]]]} "
-            f"({benchmark.conditions[conditions[twins[0]]]}), which would count twice. Remove one and run "
-            "the same command; finished work is kept."
-        )
-    for condition, images in zip(benchmark.conditions, np.bincount(conditions).tolist(), strict=False):
-        check_count(benchmark, image_index.where, condition, images)

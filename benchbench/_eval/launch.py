@@ -81,12 +81,10 @@ def check_before_listing(models: "Sequence[Model]", options: Options, ranks: Ran
 
         read_head_classes(options.model.head_classes)
     run = options.run
-    if (run.device, run.precision, run.decoder, ranks.local_count) != ("auto", "fp32", "pillow", 1):
-        from benchbench._runtime.device import check_decoder, check_precision, device_of_rank
+    if (run.device, run.arithmetic, ranks.local_count) != ("auto", "fp32", 1):
+        from benchbench._runtime.device import check_precision, device_of_rank
 
-        device = device_of_rank(run.device, ranks)
-        check_precision(device, run.precision)
-        check_decoder(device, run.decoder)
+        check_precision(device_of_rank(run.device, ranks), run.precision)
 
 
 def note_bad_options(out: object) -> None:
@@ -134,7 +132,6 @@ def evaluate_and_report(
         data = find_data()
         from benchbench._eval.evaluate import evaluate_models
 
-        _suggest_precision(models, options, ranks)
         results = evaluate_models(models, data, options, report, ranks)
         for result in results:
             warn(result, list(result.benchmarks))
@@ -148,15 +145,6 @@ def evaluate_and_report(
             if options.run.gallery:
                 _write_gallery(result, data, options)
         return results
-
-
-def _suggest_precision(models: "Sequence[Model]", options: Options, ranks: Ranks) -> None:
-    from benchbench._runtime.device import device_of_rank, suggest_precision
-
-    paths = [os.fspath(model) for model in models if isinstance(model, str | os.PathLike)]
-    has_onnx = any(path.lower().endswith(".onnx") for path in paths)  # It would refuse --precision.
-    if options.run.precision == "fp32" and not options.run.quiet and not has_onnx:
-        suggest_precision(device_of_rank(options.run.device, ranks))
 
 
 def _write_gallery(result: Result, data: DataPlan, options: Options) -> None:

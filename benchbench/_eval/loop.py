@@ -1,43 +1,45 @@
-"""This is the evaluation loop. It runs several models over a stream of the rows that they still lack."""
+"""The evaluation loop, which runs several models over the rows that they still lack."""
 
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import ComputedBenchmark, Condition
-from benchbench._data.index import ImageRef, ImageStream
+from benchbench._benchmarks.geometry import Geometry
+from benchbench._data.decode.batches import File
 from benchbench._data.plan import unreadable
+from benchbench._eval.attacker import Attacker
 from benchbench._eval.garbage import collecting_new_objects_only
-from benchbench._eval.grouping import grouped
+from benchbench._eval.inputs import Feed, feed
 from benchbench._eval.job import BenchmarkJob
-from benchbench._eval.loader import Batch, Loader, StallMonitor, Uploader
-from benchbench._eval.perturbation_queue import Call, PerturbationQueue, host_workers
-from benchbench._eval.predictor import ModelInput
-from benchbench._eval.row_cache import RowKey
+from benchbench._eval.loader import Batch, Loader, in_pieces
+from benchbench._eval.predictor import Predictor
+from benchbench._eval.schedule import Files, schedule_computed, schedule_files
+from benchbench._eval.stalls import StallMonitor
 from benchbench._inference.device_model import explaining_lack_of_memory
-from benchbench._inference.speedups import threads_for
+from benchbench._inference.runner import Runner
+from benchbench._inference.speedups import Speedups
+from benchbench._inference.tuning import Choice, threads_for
 from benchbench._options import Options
-from benchbench._results.rows import FinishedArchive, join_rows
-from benchbench._runtime.cpu import keeping_freed_memory, usable_cores
-from benchbench._runtime.device import at_most_threads, to_device
-from benchbench._runtime.distributed import Ranks, Shard, archive_turn, shard_size
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._runtime.cpu import keeping_freed_memory
+from benchbench._runtime.device import at_most_threads, cudnn_autotuning
+from benchbench._runtime.distributed import Ranks
+from benchbench._util.errors import BenchbenchError
 from benchbench._util.progress import Advance, progress
 
-# Handing a few images from thread to thread costs about as much as decoding them.
-_MIN_LOADED = 32
-# With this many batches for each rank, one more on some of them costs little.
-_MIN_BATCHES_EACH = 16
+# Handing a few images to a worker costs about as much as decoding them, and many delay the first batch.
+_PIECES = (32, 256)
+_PIECES_PER_WORKER = 16
 
 
 @dataclass(frozen=True)
 class EvalContext:
-    """It holds what all the jobs of one benchmark run on."""
+    """What all the jobs of one pass over the files run on."""
 
     options: Options
     device: torch.device
@@ -46,274 +48,182 @@ class EvalContext:
     batch_size: int
 
 
-class _Work(NamedTuple):
-    """This is a stream of images, each with the rows that these jobs lack of it."""
+class _Piece(NamedTuple):
+    """Some files that are decoded together."""
 
-    jobs: Sequence[BenchmarkJob]
-    items: Iterable[ImageRef]
-    is_compressed: bool
+    positions: NDArray[np.int32]
+    framings: list[int]
+    """Those that any of the files is needed in."""
 
 
 def run_jobs(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> None:
-    """Compute this rank's share of the rows that the jobs lack, and write each job's file."""
-    context.loader.waiting = StallMonitor()
-    ranks = context.ranks
-    total, streams = (_plan_perturbed if jobs[0].sources else _plan_files)(context, jobs)
-    label = jobs[0].benchmark.name + (f" (the first of {ranks.count} ranks)" if ranks.count > 1 else "")
-    reused = sum(job.stored.reused for job in jobs)
-    with (
-        progress(label, total, reused, quiet=context.options.run.quiet) as advance,
-        closing(streams(advance)) as works,
-    ):
-        for work in works:
-            _infer(context, work, advance)
-    for job in jobs:
-        job.commit(ranks)
+    """Compute this rank's share of the rows that the jobs lack, and write each job's file.
 
-
-_Plan = tuple[int | None, Callable[[Advance], Generator[_Work, None, None]]]
-"""The number of rows to compute, if it is known, and a function that yields the work."""
-
-
-def _plan_perturbed(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> _Plan:
-    """Each clean image is decoded once, for all the conditions that lack its row."""
-    ranks, sources = context.ranks, {job: job.sources for job in jobs if job.sources}
-
-    def streams(advance: Advance) -> Generator[_Work, None, None]:
-        first = sources[jobs[0]]
-        own = perturbed_shard(first.images, ranks, context.batch_size).of_items(first.items())
-        # An attack's last digits depend on its batch, so its images keep their order.
-        if first.varies and not jobs[0].benchmark.needs_gradients:
-            # Stored rows play no part in the order, so that a resumed run keeps it.
-            own = grouped(
-                own,
-                lambda item: tuple(tuple(each.conditions_of(item)) for each in sources.values()),
-                context.batch_size,
-            )
-        items = _with_wanted_rows(
-            own,
-            jobs,
-            lambda job, item: sources[job].conditions_of(item),
-            lambda job, item, plan: job.stored.remaining_perturbations(item, plan),
-            advance,
-        )
-        yield _Work(jobs, items, bool(jobs[0].image_index.streams))
-
-    return sum(item.passes or 0 for item in sources.values()) // ranks.count or None, streams
-
-
-def perturbed_shard(images: int | None, ranks: Ranks, batch_size: int) -> Shard:
-    """Return a rank's share of the clean images of a computed benchmark, whose number may be unknown.
-
-    Each image may stand for hundreds of rows, so unless there are plenty, they are dealt one at a time.
+    The jobs are of one data set, or of benchmarks that are computed from one. Each file is decoded once.
     """
-    has_plenty = (images or 0) >= ranks.count * batch_size * _MIN_BATCHES_EACH
-    return Shard(ranks.index, ranks.count, batch_size if has_plenty else 1)
+    ranks, is_quiet = context.ranks, context.options.run.quiet
+    suffix = f" (the first of {ranks.count} ranks)" if ranks.count > 1 else ""
+    with ThreadPoolExecutor(1, "benchbench-writer") as writing:
+        files = _start(context, jobs, writing)
+        names = list(dict.fromkeys(job.benchmark.name for job in jobs))
+        busy = [name for name in names if _lacking(_of(jobs, [name]))]
+        for together in (*([name] for name in names if name not in busy), *[busy] * bool(busy)):
+            own = _of(jobs, together)
+            reused = sum(job.reused for job in own)
+            with progress(", ".join(together) + suffix, _lacking(own), reused, quiet=is_quiet) as advance:
+                _compute(context, files, own, advance)
+        for job in jobs:
+            job.settle()
+        if rows := _lacking(jobs):
+            # The threshold for near ties has widened, or the audit has failed.
+            with progress(
+                f"{', '.join(names)}, without speed-ups{suffix}", rows, 0, quiet=is_quiet
+            ) as advance:
+                _compute(context, files, jobs, advance)
+    del files
+    for job in jobs:
+        job.commit()
 
 
-def _plan_files(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> _Plan:
-    """The listed files come first, and then each compressed archive, whose images show as it is read."""
-    image_index, ranks = jobs[0].image_index, context.ranks
-    size = shard_size(len(image_index), ranks.count, context.batch_size)
-    own = Shard(ranks.index, ranks.count, size).of_range(len(image_index))
-    is_lacking = np.stack([job.stored.remaining_entries(image_index, own) for job in jobs])
-    entries, is_lacking = own[is_lacking.any(0)], is_lacking[:, is_lacking.any(0)]
-    readers = ranks.from_first(_reuse_whole_archives(context, jobs) if ranks.is_first else {})
-
-    def streams(advance: Advance) -> Generator[_Work, None, None]:
-        items = image_index.items(entries)
-        if not is_lacking.all():
-            items = (
-                item._replace(wanted=[[item.condition] if lacks else [] for lacks in flags])
-                for item, flags in zip(items, is_lacking.T, strict=True)
-            )
-        if len(entries):
-            yield _Work(jobs, items, is_compressed=False)
-        for number, (position, needing) in enumerate(readers.items()):
-            if shard := archive_turn(number, len(readers), ranks.index, ranks.count, context.batch_size):
-                yield from _archive_work([jobs[job] for job in needing], position, shard, advance)
-
-    return None if readers else int(is_lacking.sum()), streams
+def _start(context: EvalContext, jobs: Sequence[BenchmarkJob], writing: ThreadPoolExecutor) -> Files:
+    if computed := [(job.benchmark, job.image_index, job.sources) for job in jobs if job.sources]:
+        files, plans = schedule_computed(computed, context.ranks, context.batch_size)
+    else:
+        files, plan = schedule_files(jobs[0].image_index, context.ranks, context.batch_size)
+        plans = [plan] * len(jobs)
+    for job, plan in zip(jobs, plans, strict=True):
+        job.start(plan, writing)
+    return files
 
 
-def _reuse_whole_archives(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> dict[int, list[int]]:
-    """Reuse the rows of finished archives, and return the other archives with the jobs that need them."""
-    readers: dict[int, list[int]] = {}
-    may_skip = context.options.data.skip_unreadable
-    for position, stream in enumerate(jobs[0].image_index.streams):
-        for number, job in enumerate(jobs):
-            known = job.store.archives.get(stream.stamp)
-            if known and (may_skip or not known.skipped) and job.stored.use_whole(known):
-                job.report.archives[position] = known
-                job.report.skipped += known.skipped
-            else:
-                readers.setdefault(position, []).append(number)
-    return readers
+def _of(jobs: Sequence[BenchmarkJob], names: Sequence[str]) -> list[BenchmarkJob]:
+    return [job for job in jobs if job.benchmark.name in names]
 
 
-def _archive_work(
-    jobs: Sequence[BenchmarkJob], position: int, shard: Shard, advance: Advance
-) -> Iterator[_Work]:
-    """Yield this rank's part of one archive, and once that is done, record it as finished."""
-    stream: ImageStream = jobs[0].image_index.streams[position]
-    before = [(job.rows, len(job.report.skipped)) for job in jobs]
-    with closing(stream.items()) as streamed:
-        items = _with_wanted_rows(
-            shard.of_items(streamed),
-            jobs,
-            lambda _, item: [item.condition],
-            lambda job, item, plan: [] if job.stored.use_streamed(item, stream.stamp) else plan,
-            advance,
-        )
-        yield _Work(jobs, items, is_compressed=True)
-    for job, (rows, skipped) in zip(jobs, before, strict=True):
-        part = FinishedArchive(
-            stamp=stream.stamp,
-            rows=job.rows - rows,
-            skipped=job.report.skipped[skipped:],
-            left_out=stream.left_out or None,
-        )
-        job.report.archives[position] = part
-        if shard.count == 1:
-            job.store.add(join_rows([]), part)
+def _lacking(jobs: Sequence[BenchmarkJob]) -> int:
+    return sum(int(np.count_nonzero(job.lacking)) for job in jobs)
 
 
-def _with_wanted_rows(
-    items: Iterable[ImageRef],
-    jobs: Sequence[BenchmarkJob],
-    planned: Callable[[BenchmarkJob, ImageRef], Sequence[Condition]],
-    lacking: Callable[[BenchmarkJob, ImageRef, Sequence[Condition]], Sequence[Condition]],
-    advance: Advance,
-) -> Iterator[ImageRef]:
-    """Yield each image that lacks a row, marked with the conditions that each job wants of it."""
-    for item in items:
-        plans = [planned(job, item) for job in jobs]
-        wanted = [plan and lacking(job, item, plan) for job, plan in zip(jobs, plans, strict=True)]
-        advance(0, found_stored=sum(map(len, plans)) - sum(map(len, wanted)))
-        if any(wanted):
-            yield item._replace(wanted=wanted)
-
-
-def _infer(context: EvalContext, work: _Work, advance: Advance) -> None:
-    """Decode each image once for all the models, record the wanted rows, and note unreadable files."""
-    jobs = work.jobs
-    loader, benchmark = context.loader, jobs[0].benchmark
-    by_framing: dict[tuple[str, ...], list[int]] = {}
-    for number, job in enumerate(jobs):
-        by_framing.setdefault(tuple(geometry.key for geometry in job.framing.values()), []).append(number)
-    groups = list(by_framing.values())
-    framings = [jobs[group[0]].framing for group in groups]
-    size = context.batch_size * (
-        1 if isinstance(benchmark, ComputedBenchmark) else -(-_MIN_LOADED // context.batch_size)
-    )
-    upload, has_advised = Uploader(context.device), False
+def _compute(context: EvalContext, files: Files, jobs: Sequence[BenchmarkJob], advance: Advance) -> None:
+    """Decode each needed file once for all the jobs, record their rows, and note unreadable files."""
+    if not (jobs := [job for job in jobs if job.lacking.any()]):
+        return
+    # Geometries with one key give the same pixels.
+    keys = {job: tuple(geometry.key for geometry in job.framing) for job in jobs}
+    framings = {key: job.framing for job, key in keys.items()}
     with ExitStack() as stack:
         if context.device.type == "cpu":
             stack.enter_context(keeping_freed_memory())
             stack.enter_context(at_most_threads(threads_for([job.model for job in jobs])))
-        else:
-            stack.enter_context(collecting_new_objects_only())
+        stack.enter_context(collecting_new_objects_only())
         stack.enter_context(explaining_lack_of_memory(context.device))
-        for job in jobs:
-            stack.enter_context(job.predictor.device_model.active())
-        batches: Iterator[Batch] = stack.enter_context(closing(loader.batches(work.items, framings, size)))
-        queue, leading = None, [jobs[group[0]].benchmark for group in groups]
-        if computed := [each for each in leading if isinstance(each, ComputedBenchmark)]:
-            pool = stack.enter_context(host_workers(loader.workers, context.device))
-            queue = PerturbationQueue(computed, groups, context.device, pool)
-            batches = queue.reading_ahead(batches)
+        feeds = [
+            Feed(job, predictor, [*framings].index(keys[job])) for job, predictor in _predictors(jobs, stack)
+        ]
+        batches = stack.enter_context(closing(_batches(context, files, feeds, [*framings.values()])))
+        stalls = StallMonitor(jobs[0].benchmark.name, context.loader.workers)
         try:
             for batch in batches:
                 context.ranks.check()
-                _predict(batch, jobs, groups, upload, queue, advance)
-                _skip_or_stop(batch, jobs, context.options, advance)
-                if not has_advised and (
-                    advice := loader.waiting.advice(
-                        loader.workers, usable_cores(), is_compressed=work.is_compressed
-                    )
-                ):
-                    log.warning("%s: %s", benchmark.name, advice)
-                    has_advised = True
-            for job in jobs:
-                job.predictor.finish()
+                _take(batch, files, feeds, context.options, advance)
+                stalls.add(batch.waited, batch.decoded)
+            for _, predictor, _ in feeds:
+                predictor.finish()
         except BaseException as error:
-            _keep_finished_work(jobs, is_urgent=not isinstance(error, BenchbenchError))
+            _keep_finished_work(feeds, is_urgent=not isinstance(error, BenchbenchError))
             raise
     for job in jobs:
         job.row_writer.save()
 
 
-def _predict(
-    batch: Batch,
-    jobs: Sequence[BenchmarkJob],
-    groups: list[list[int]],
-    upload: Uploader,
-    queue: PerturbationQueue | None,
-    advance: Advance,
+def _batches(
+    context: EvalContext, files: Files, feeds: Sequence[Feed], framings: Sequence[Sequence[Geometry]]
+) -> Generator[Batch[_Piece], None, None]:
+    """Return the files that any job lacks a row of, decoded. A framing has a geometry for each condition."""
+    is_needed = np.zeros((len(framings), len(files.key)), bool)
+    for job, _, framing in feeds:
+        is_needed[framing, job.plan.file[job.lacking]] = True
+    positions = np.flatnonzero(is_needed.any(0)).astype(np.int32)
+    size = context.batch_size if feeds[0].job.sources else _piece_size(context, len(positions))
+
+    def pieces() -> Iterator[tuple[_Piece, list[File]]]:
+        for number, reads in enumerate(in_pieces(files.reads(positions), size)):
+            own = positions[number * size :][: len(reads)]
+            needed = np.flatnonzero(is_needed[:, own].any(1)).tolist()
+            codes = files.condition[own].tolist()
+            geometries = {code: [framings[each][code] for each in needed] for code in set(codes)}
+            yield _Piece(own, needed), list(zip(reads, map(geometries.__getitem__, codes), strict=True))
+
+    examples = [framing[0] for framing in framings]
+    return context.loader.batches(
+        pieces(), examples, min(size, len(positions)), len(positions), context.device
+    )
+
+
+def _piece_size(context: EvalContext, files: int) -> int:
+    """Return how many files a worker takes at once: whole batches, unless one batch is too many."""
+    least, most = _PIECES
+    size = min(max(files // (_PIECES_PER_WORKER * max(context.loader.workers, 1)), least), most)
+    return min(-(-size // context.batch_size) * context.batch_size, most)
+
+
+def _predictors(
+    jobs: Sequence[BenchmarkJob], stack: ExitStack
+) -> list[tuple[BenchmarkJob, Predictor | Attacker]]:
+    """Choose each model's speed-ups, and put it on the device until the stack is closed."""
+    found: list[tuple[BenchmarkJob, Predictor | Attacker]] = []
+    for tuner in dict.fromkeys(job.tuner for job in jobs):
+        own = [job for job in jobs if job.tuner is tuner]
+        model, rows, is_attack = own[0].device_model, _lacking(own), own[0].benchmark.needs_gradients
+        choice = Choice(Speedups(), tuner.batch_size)
+        if not own[0].is_settling:
+            choice = tuner.choose(model, rows, needs_gradients=is_attack)
+        if is_long := tuner.is_long() and not is_attack:
+            stack.enter_context(cudnn_autotuning(True))
+        stack.enter_context(model.active())
+        plain = Runner(model, Speedups(), tuner.batch_size, pads=is_long)
+        fast = Runner(model, choice.speedups, choice.batch_size, pads=is_long) if choice.speedups else None
+        stack.callback(tuner.keep_halved_size, plain, tuner.batch_size)
+        if fast:
+            stack.callback(tuner.keep_halved_size, fast, choice.batch_size)
+        found += [
+            (
+                job,
+                Attacker(job, plain, fast)
+                if is_attack
+                else Predictor(job, plain, fast, choice.max_rerun_share),
+            )
+            for job in own
+        ]
+    return found
+
+
+def _take(
+    batch: Batch[_Piece], files: Files, feeds: Sequence[Feed], options: Options, advance: Advance
 ) -> None:
-    for framing, group in enumerate(groups if batch.items else ()):
-        pixels = upload(batch, framing)
-        inputs = (
-            _perturbed_inputs(queue.calls(batch, framing), pixels)
-            if queue
-            else _file_inputs(batch, pixels, group)
-        )
-        for number, view in inputs:
-            jobs[number].predictor.add(view)
-            advance(len(view.rows))
+    """Give each job its rows of a batch. Stop at a file that cannot be scored, unless it may be skipped."""
+    (positions, framings), decoded = batch.about, batch.decoded
+    if decoded.unfit:
+        place, unfit = decoded.unfit
+        raise unfit.at(files.locate(positions[place])) from unfit.__cause__
+    feed(feeds, positions, dict(zip(framings, batch.pixels, strict=True)), decoded, advance)
+    for place, reason in sorted(decoded.unreadable.items()):
+        # A file that has given a row before must give the one that replaces it.
+        if not options.data.skip_unreadable or feeds[0].job.is_settling:
+            raise unreadable(files.locate(positions[place]), reason)
+        for job, _, _ in feeds:
+            if len(slots := job.lacking_between(positions[place], positions[place])):
+                job.skip(slots[0], reason)
+                advance(len(slots))
 
 
-def _skip_or_stop(batch: Batch, jobs: Sequence[BenchmarkJob], options: Options, advance: Advance) -> None:
-    for item, reason in batch.unreadable:
-        if not options.data.skip_unreadable:
-            raise unreadable(item.locate(), reason)
-        for job, conditions in zip(jobs, item.wanted or [[item.condition]] * len(jobs), strict=True):
-            if conditions:
-                job.skip(item, reason)
-                advance(len(conditions))
-
-
-def _keep_finished_work(jobs: Sequence[BenchmarkJob], *, is_urgent: bool) -> None:
+def _keep_finished_work(feeds: Sequence[Feed], *, is_urgent: bool) -> None:
     """Save what was computed, without letting a second failure hide the first."""
-    for job in jobs:
+    for job, predictor, _ in feeds:
         if not is_urgent:
             with suppress(Exception):
-                job.predictor.finish()
+                predictor.finish()
         with suppress(Exception):
-            job.predictor.flush()
+            predictor.flush()
         with suppress(Exception):
             job.row_writer.save()
-
-
-def _key(batch: Batch, position: int, condition: Condition) -> RowKey:
-    item, decoded = batch.items[position], batch.decoded
-    facts = decoded.facts[position]
-    checksum = facts.row_checksum(decoded.checksums[position])
-    return RowKey(item.image, item.label, condition, checksum, decoded.stamps[position], item.locate, facts)
-
-
-def _file_inputs(batch: Batch, pixels: Tensor, jobs: Sequence[int]) -> Iterator[tuple[int, ModelInput]]:
-    """Yield the images that each job lacks, as they were decoded."""
-    items = batch.items
-    for job in jobs:
-        if positions := [place for place, item in enumerate(items) if not item.wanted or item.wanted[job]]:
-            keys = [_key(batch, place, items[place].condition) for place in positions]
-            yield job, ModelInput(keys, _only(pixels, positions))
-
-
-def _perturbed_inputs(
-    calls: Iterable[tuple[Call, Sequence[int]]], pixels: Tensor
-) -> Iterator[tuple[int, ModelInput]]:
-    """Yield the inputs that each job lacks. These jobs share a geometry, and so each perturbation too."""
-    for call, seeds in calls:
-        perturbed = call.benchmark.perturb(_only(pixels, call.positions), call.condition, seeds)
-        for job, positions in call.positions_by_job.items():
-            own = _only(perturbed, np.searchsorted(call.positions, positions).tolist())
-            yield job, ModelInput([_key(call.batch, place, call.condition) for place in positions], own)
-
-
-def _only(pixels: Tensor, positions: list[int]) -> Tensor:
-    """Return the images at these ascending positions, without a copy if they are adjacent."""
-    if positions[-1] - positions[0] == len(positions) - 1:
-        return pixels[positions[0] : positions[-1] + 1]
-    return pixels.index_select(0, to_device(np.array(positions), pixels.device))

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -11,11 +10,10 @@ from torch import Tensor
 from benchbench._benchmarks.base import ComputedBenchmark, Condition
 from benchbench._data.decode.pixels import Pixels
 from benchbench._data.index import evenly
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._perturb.seeds import seed_for
 from benchbench._runtime.device import arithmetic, seeded_randomness
 from benchbench._util.errors import describe
-from benchbench._util.sizes import size_of
 from benchbench._util.text import some_of
 
 # This takes in every corruption at every severity, and every cell of the default Fourier grid.
@@ -43,7 +41,7 @@ def find_mismatches(
     benchmark: ComputedBenchmark,
     pixels: Pixels,
     device: torch.device,
-    precision: Precision,
+    precision: Arithmetic,
     conditions: Sequence[Condition] | None = None,
 ) -> list[Mismatch]:
     """Perturb the images on the device and on the CPU, and return each corruption's first mismatch.
@@ -66,16 +64,14 @@ def _problem(
     pixels: Tensor,
     condition: Condition,
     device: torch.device,
-    precision: Precision,
+    precision: Arithmetic,
 ) -> str | None:
     seeds = [seed_for(0, str(number), condition.key) for number in range(len(pixels))]
     expected = perturb_on_cpu(benchmark, pixels.clone(), condition, seeds)
     try:
         # A run perturbs its images inside the model's precision.
-        with arithmetic(device, precision), ThreadPoolExecutor(1) as pool:
-            size = size_of(*(pixels.shape[2:] if pixels.is_floating_point() else pixels.shape[1:3]))
-            drawn = benchmark.draw_ahead(condition, size, seeds, pool, device) or seeds
-            found = benchmark.perturb(pixels.to(device, copy=True), condition, drawn).cpu()
+        with arithmetic(device, precision):
+            found = benchmark.perturb(pixels.to(device, copy=True), condition, seeds).cpu()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The CPU has just run the same call, so the device is the cause.

@@ -1,168 +1,234 @@
-"""This module runs one model on full batches and records its rows, without waiting for the device."""
+"""One model's passes over full batches, and the audit's second passes, without waiting for the device."""
 
-import math
 import time
 from collections import deque
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._eval.loader import HostCopy
-from benchbench._eval.row_cache import RowKey, RowWriter
-from benchbench._inference.device_model import AdaptiveBatchSize, DeviceModel, invalid_logits
+from benchbench._eval.audit import differing_logits
+from benchbench._eval.job import BenchmarkJob
+from benchbench._eval.readout import NOT_FINITE, Readout
+from benchbench._eval.row_writer import Columns, RowKeys
+from benchbench._inference.device_model import ForwardFailed
+from benchbench._inference.runner import Runner
+from benchbench._results.rows import Check
+from benchbench._runtime.cuda import Download
 from benchbench._runtime.device import to_device
-
-
-class ModelInput(NamedTuple):
-    """These are some images as a model sees them, with the keys of their rows."""
-
-    rows: list[RowKey]
-    pixels: Tensor
-    """uint8 N x H x W x 3, or floats N x 3 x H x W in 0..1."""
-
-
-class LogitsToColumns:
-    """It turns logits into the columns of rows. Predictions index all classes, also under a mask."""
-
-    def __init__(self, benchmark: Benchmark, device: torch.device) -> None:
-        self._benchmark = benchmark
-        self._mask = None if (mask := benchmark.class_mask) is None else torch.tensor(mask, device=device)
-        self._groups = [torch.tensor(members, device=device) for members in benchmark.group_members]
-        self._dependants = [
-            (other, torch.tensor(other.class_mask, device=device)) for other in benchmark.dependants
-        ]
-
-    def _pooled(self, logits: Tensor) -> Tensor:
-        """Return one logit for each group of classes."""
-        if self._benchmark.pooling == "max":
-            return torch.stack([logits[:, group].amax(1) for group in self._groups], 1)
-        return torch.stack(
-            [logits[:, group].logsumexp(1) - math.log(len(group)) for group in self._groups], 1
-        )
-
-    def __call__(self, logits: Tensor, labels: NDArray[np.int64]) -> dict[str, Tensor]:
-        """Return the columns. Confidence is NaN where the logits give no distribution."""
-        label = to_device(labels, logits.device)
-        scores, target = self._pooled(logits) if self._groups else logits, label[:, None]
-        if self._mask is not None:
-            scores, target = logits[:, self._mask], torch.searchsorted(self._mask, target)
-        best = scores.argmax(1)
-        log_probabilities = scores.log_softmax(1)
-        own = scores.gather(1, target)
-        # Ties go to the lower index, as in argmax, so that rank 1 means a right prediction.
-        earlier = torch.arange(scores.shape[1], device=scores.device) < target
-        confidence = log_probabilities.amax(1).exp()
-        columns = {
-            "label": label,
-            "prediction": best if self._mask is None else self._mask[best],
-            "rank": ((scores > own) | ((scores == own) & earlier)).sum(1) + 1,
-            "confidence": confidence.masked_fill(logits.isnan().any(1), torch.nan),
-            "loss": -log_probabilities.gather(1, target)[:, 0],
-        }
-        columns |= self._benchmark.own_values(logits)
-        for other, mask in self._dependants:
-            is_other_class = (label[:, None] != mask).all(1)
-            for name, values in other.values_for_clean_rows(logits[:, mask], mask).items():
-                columns[name] = values.masked_fill(is_other_class, -1)
-        return columns
-
+from benchbench._util.errors import log
 
 # Logits are read out many batches at a time, which spreads the fixed costs of that.
 _READOUT_LOGITS = 2_000_000
 _READOUT_ROWS = 2048
 _READOUT_SECONDS = 0.5
+# Pixels stay on the device until it is known which of them must run again.
+_MAX_HELD_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class ModelInput:
+    """Some images as a model sees them, with the keys of their rows."""
+
+    keys: RowKeys
+    pixels: Tensor
+    """uint8 N x H x W x 3, or floats N x 3 x H x W in 0..1."""
+    logits: Tensor | None = None
+    """What they gave with speed-ups, if they wait for the untouched model."""
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, part: slice) -> "ModelInput":
+        return ModelInput(
+            self.keys[part], self.pixels[part], None if self.logits is None else self.logits[part]
+        )
+
+
+def _joined(parts: Sequence[ModelInput]) -> ModelInput:
+    if len(parts) == 1:
+        return parts[0]
+    logits = [part.logits for part in parts if part.logits is not None]
+    keys, pixels = np.concatenate([part.keys for part in parts]), torch.cat([part.pixels for part in parts])
+    return ModelInput(keys, pixels, torch.cat(logits) if logits else None)
+
+
+def rows_at(tensor: Tensor, positions: NDArray[np.integer]) -> Tensor:
+    """Return the rows at these ascending positions, without a copy if they are adjacent."""
+    if positions[-1] - positions[0] == len(positions) - 1:
+        return tensor[positions[0] : positions[-1] + 1]
+    return tensor.index_select(0, to_device(positions, tensor.device))
 
 
 class Predictor:
-    """It gathers inputs into full batches for one model, and records a row for each image."""
+    """A job's queue of images, which it runs in full batches and records as rows.
 
-    def __init__(
-        self, device_model: DeviceModel, benchmark: Benchmark, row_writer: RowWriter, batch_size: int
-    ) -> None:
-        self.device_model = device_model
-        self.batch = AdaptiveBatchSize(device_model, batch_size)
-        self._row_writer = row_writer
-        self._readout = LogitsToColumns(benchmark, device_model.device)
-        self._most_rows = min(_READOUT_ROWS, _READOUT_LOGITS // len(benchmark.output_classes))
+    With a `fast` runner, audited rows and near ties join a second queue, for the `plain` one.
+    """
+
+    def __init__(self, job: BenchmarkJob, plain: Runner, fast: Runner | None, max_rerun_share: float) -> None:
+        self._job, self._plain, self._fast, self._max_rerun_share = job, plain, fast, max_rerun_share
+        self._is_half = bool(fast and fast.speedups.half)
+        self._device = plain.model.device
+        self._readout = Readout(job.benchmark, self._device)
+        outputs = len(job.benchmark.output_classes)
+        self._most_rows = min(_READOUT_ROWS, _READOUT_LOGITS // outputs)
         # One buffer, since many small tensors among the activations would fragment the heap.
-        self._logits = torch.empty(
-            self._most_rows + batch_size,
-            len(benchmark.output_classes),
-            dtype=torch.float32,
-            device=device_model.device,
-        )
+        rows = self._most_rows + max(plain.batch.size, fast.batch.size if fast else 0)
+        self._logits = torch.empty(rows, outputs, dtype=torch.float32, device=self._device)
         self._waiting: list[ModelInput] = []
-        """Too few rows for a batch."""
-        self._waiting_rows = 0
-        self._rows: list[RowKey] = []
+        self._doubted: list[ModelInput] = []
+        self._unread: list[RowKeys] = []
+        """The rows whose logits are in the buffer."""
+        self._unread_rows = self._held_bytes = 0
+        self._held: list[tuple[int, Tensor]] = []
+        """The pixels of those rows, for each batch that may need them, with its position in the buffer."""
         self._read_at = time.monotonic()
-        self._downloads: deque[tuple[list[RowKey], HostCopy]] = deque()
+        self._downloads: deque[tuple[Download, Callable[[dict[str, NDArray[Any]]], None]]] = deque()
 
-    def add(self, view: ModelInput) -> None:
+    def add(self, images: ModelInput) -> None:
         """Queue some images, and run the model once they fill a batch."""
-        self._waiting.append(view)
-        self._waiting_rows += len(view.rows)
-        if self._waiting_rows >= self.batch.size:
+        self._waiting.append(images)
+        if sum(map(len, self._waiting)) >= (self._fast or self._plain).batch.size:
             self._run(keeping_rest=True)
+        if self._waiting:
+            last = self._waiting[-1]
+            self._waiting[-1] = ModelInput(last.keys, self._kept(last.pixels))
 
     def finish(self) -> None:
         """Run the model on what is still queued, and record everything."""
         if self._waiting:
             self._run(keeping_rest=False)
         self.flush()
+        self._recheck(keeping_rest=False)
+        self.flush()
 
     def flush(self) -> None:
         """Record what the model has answered so far."""
-        self._read_out(leaving=0)
+        self._read_out()
+        self._receive(leaving=0)
+
+    def _kept(self, pixels: Tensor) -> Tensor:
+        """On a CPU, pixels may be a view of the loader's ring."""
+        return pixels.clone() if self._device.type == "cpu" else pixels
 
     def _run(self, *, keeping_rest: bool) -> None:
-        views, self._waiting, self._waiting_rows = self._waiting, [], 0
-        rows = [row for view in views for row in view.rows]
-        pixels = torch.cat([view.pixels for view in views]) if views[1:] else views[0].pixels
+        images, self._waiting = _joined(self._waiting), []
+        while len(images) >= ((self._fast or self._plain).batch.size if keeping_rest else 1):
+            logits = self._forward(images.pixels)
+            batch, images = images[: len(logits)], images[len(logits) :]
+            self._logits[self._unread_rows : self._unread_rows + len(batch)] = logits
+            if self._fast:
+                self._held.append((self._unread_rows, self._kept(batch.pixels)))
+                self._held_bytes += batch.pixels.nbytes
+            self._unread.append(batch.keys)
+            self._unread_rows += len(batch)
+            is_full = self._unread_rows >= self._most_rows or self._held_bytes >= _MAX_HELD_BYTES
+            if is_full or time.monotonic() - self._read_at >= _READOUT_SECONDS:
+                self._read_out()
+                # In a long run on a GPU, waiting for the latest would leave the device without work.
+                self._receive(leaving=int(self._plain.batch.pads))
+        self._waiting = [images] if len(images) else []
 
-        def forward(count: int) -> Tensor:
-            return self.device_model.forward(pixels[:count], self.batch.size)
+    def _forward(self, pixels: Tensor) -> Tensor:
+        job, name = self._job, self._plain.model.classifier.name
+        if self._fast and job.tuner.has_failed:
+            self._go_on_plainly()
+        if self._fast and job.audit.near_share > self._max_rerun_share:
+            log.info("%s has too many near ties for fp16 to pay, so it goes on in fp32.", name)
+            self._go_on_plainly()
+        if self._fast:
+            try:
+                return self._fast(pixels)
+            except ForwardFailed as error:
+                log.warning(
+                    "%s fails with %s (%s), so it runs without.", name, self._fast.speedups, error.cause
+                )
+                self._go_on_plainly()
+        return self._plain(pixels)
 
-        while rows and (len(rows) >= self.batch.size or not keeping_rest):
-            size, logits = self.batch.run(len(rows), forward)
-            self._logits[len(self._rows) : len(self._rows) + size] = logits
-            self._rows += rows[:size]
-            rows, pixels = rows[size:], pixels[size:]
-            if len(self._rows) >= self._most_rows or time.monotonic() - self._read_at >= _READOUT_SECONDS:
-                # On a GPU the latest is still being computed.
-                self._read_out(leaving=int(self.device_model.device.type == "cuda"))
-        if rows:
-            self._waiting, self._waiting_rows = [ModelInput(rows, pixels)], len(rows)
+    def _go_on_plainly(self) -> None:
+        self._read_out()
+        self._fast = None
 
-    def _read_out(self, *, leaving: int) -> None:
-        rows, self._rows = self._rows, []
-        if rows:
-            labels = np.array([row.label for row in rows], dtype=np.int64)
-            self._downloads.append(
-                (rows, HostCopy(self._readout(self._logits[: len(rows)], labels), self.device_model.device))
-            )
+    def _labels(self, keys: RowKeys) -> Tensor:
+        return to_device(keys["label"].astype(np.int64), self._device)
+
+    def _read_out(self) -> None:
+        """Start to bring the unread rows' columns to the host."""
+        if self._unread:
+            keys, logits = np.concatenate(self._unread), self._logits[: self._unread_rows]
+            labels = self._labels(keys)
+            columns, then = self._readout.columns(logits, labels), partial(self._job.record, keys)
+            if self._fast:
+                columns |= self._readout.margins(logits, labels) if self._is_half else {}
+                then = partial(self._sort_out, keys, logits.clone(), self._held)
+            self._downloads.append((Download(columns, self._device), then))
+        self._unread, self._held, self._unread_rows, self._held_bytes = [], [], 0, 0
         self._read_at = time.monotonic()
+
+    def _receive(self, *, leaving: int) -> None:
         while len(self._downloads) > leaving:
-            rows, download = self._downloads.popleft()
-            record_finite(self.device_model, self._row_writer, rows, download.arrived())
+            download, then = self._downloads.popleft()
+            then(download.arrived())
+        self._job.row_writer.save_if_due()
 
+    def _sort_out(
+        self, keys: RowKeys, logits: Tensor, held: list[tuple[int, Tensor]], columns: Columns
+    ) -> None:
+        """Record the rows that stand, and queue the others for the untouched model."""
+        is_doubted = keys["is_audited"] | np.isnan(columns["confidence"])
+        if self._is_half:
+            is_doubted |= columns["margin"] < self._job.audit.threshold
+        columns = {**columns, "check": np.full(len(keys), Check.UNCHECKED, np.int8)}
+        self._job.record(keys[~is_doubted], {name: column[~is_doubted] for name, column in columns.items()})
+        doubted, parts = np.flatnonzero(is_doubted), []
+        for start, pixels in held:
+            if len(own := doubted[slice(*doubted.searchsorted([start, start + len(pixels)]))]):
+                # Copied, so that a few rows do not keep a whole batch in memory.
+                parts.append(pixels.index_select(0, to_device(own - start, self._device)))
+        if parts:
+            self._doubted.append(
+                ModelInput(keys[doubted], torch.cat(parts), rows_at(logits, doubted).clone())
+            )
+            # A CPU loses little on a short batch, and so in fp32 it finishes whole batches in their order.
+            self._recheck(keeping_rest=self._is_half or self._plain.batch.pads)
 
-def record_finite(
-    model: DeviceModel,
-    writer: RowWriter,
-    rows: list[RowKey],
-    columns: dict[str, NDArray[Any]],
-    within: str = "",
-) -> None:
-    """Record rows up to the first one with invalid outputs, and raise if there is such a one."""
-    is_invalid = np.isnan(columns["confidence"]) | ~np.isfinite(columns.get("lipschitz", 0.0))
-    sound = int(is_invalid.argmax()) if is_invalid.any() else len(rows)
-    writer.record(rows[:sound], {name: column[:sound] for name, column in columns.items()})
-    if sound < len(rows):
-        row = rows[sound]
-        under = "" if row.condition == Condition() else f" under {within}{row.condition}"
-        raise invalid_logits(model.classifier.name, row.locate() + under, model.precision)
+    def _recheck(self, *, keeping_rest: bool) -> None:
+        if sum(map(len, self._doubted)) < (self._plain.batch.size if keeping_rest else 1):
+            return
+        images, self._doubted = _joined(self._doubted), []
+        while len(images) >= (self._plain.batch.size if keeping_rest else 1):
+            exact = self._plain(images.pixels).clone()
+            batch, images = images[: len(exact)], images[len(exact) :]
+            assert batch.logits is not None
+            labels = self._labels(batch.keys)
+            # In fp32 an audited row keeps its own digits, so that a resumed run ends as an unbroken one does.
+            columns = self._readout.columns(exact if self._is_half else batch.logits, labels)
+            columns |= self._readout.margins(batch.logits, labels, exact) if self._is_half else {}
+            download = Download(columns | {"found": batch.logits, "expected": exact}, self._device)
+            self._downloads.append((download, partial(self._judge, batch.keys)))
+        self._doubted = [images] if len(images) else []
+
+    def _judge(self, keys: RowKeys, columns: dict[str, NDArray[Any]]) -> None:
+        """Record rows that both runners have computed, and fail the audit if they differ."""
+        found, expected, model = columns.pop("found"), columns.pop("expected"), self._plain.model
+        check = np.where(keys["is_audited"], Check.AUDITED, Check.RERUN).astype(np.int8)
+        # fp16 may overflow, and only the audited rows are a fair sample of its errors.
+        is_judged = keys["is_audited"] & (columns["margin"] != NOT_FINITE) if self._is_half else check > 0
+        if len(judged := np.flatnonzero(is_judged)):
+            precision = "fp16" if self._is_half else model.precision
+            differs = differing_logits(
+                found[judged], expected[judged], precision, are_probabilities=model.gives_probabilities
+            )
+            check[judged[differs]] = Check.FAILED
+        if (check == Check.FAILED).any():
+            self._job.tuner.has_failed = True
+            exact = self._readout.columns(to_device(expected, self._device), self._labels(keys))
+            columns |= Download(exact, self._device).arrived()
+        self._job.record(keys, columns | {"check": check})

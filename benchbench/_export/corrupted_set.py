@@ -15,17 +15,18 @@ from PIL import Image
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._data.containers.base import UnreadableImage, checksum, is_image
+from benchbench._data.decode.batches import Decoded
 from benchbench._data.decode.pixels import read_facts, refusing_truncated_images
 from benchbench._data.index import ImageIndex, ImageRef
 from benchbench._data.plan import unreadable, with_exif
-from benchbench._eval.loader import Batch, Loader
+from benchbench._eval.loader import Loader, in_pieces
 from benchbench._export.clean_set import framing, list_clean_set
 from benchbench._export.output_folder import CorruptFolder, check_apart, check_file_name
 from benchbench._options import DataOptions, ModelOptions, RunOptions
 from benchbench._perturb import corruptions
 from benchbench._perturb.corruptions.codec import RELEASE_QUALITY, to_jpeg
 from benchbench._perturb.seeds import seed_for
-from benchbench._results.image_facts import ImageFacts, Trait
+from benchbench._results.image_facts import Trait
 from benchbench._results.made_set import MadeSet
 from benchbench._runtime.cpu import usable_cores
 from benchbench._runtime.device import choose_device
@@ -108,18 +109,24 @@ class _Exporter:
         files = skipped = 0
         with folder.claimed(settings):
             total = sum(sum(self._missing(name)) for name in names)
-            items = self._unfinished(image_index.all_items())
+            geometries = [self._geometry]
+            pieces = (
+                (items, [(item.read, geometries) for item in items])
+                for items in in_pieces(self._unfinished(image_index.all_items()), _BATCH_SIZE)
+            )
             with (
                 progress("corrupt", total, 0, quiet=run.quiet or total == 0) as advance,
                 _pool(workers) as pool,
                 closing(Loader(workers)) as loader,
-                closing(loader.batches(items, [{Condition(): self._geometry}], _BATCH_SIZE)) as loaded,
+                closing(loader.batches(pieces, geometries, _BATCH_SIZE, len(names), self._device)) as loaded,
             ):
                 for batch in loaded:
-                    self._record_batch(batch, data.skip_unreadable)
-                    skipped += len(batch.unreadable)
-                    pixels = batch.pixels[0].to(self._device)
-                    for count in pool.map(partial(self._write, batch.items, pixels), self._conditions):
+                    readable = self._record_batch(batch.about, batch.decoded, data.skip_unreadable)
+                    skipped += len(batch.decoded.unreadable)
+                    write = partial(
+                        self._write, [batch.about[at] for at in readable], batch.pixels[0][readable]
+                    )
+                    for count in pool.map(write, self._conditions):
                         files += count
                         advance(count)
         if gone := sorted(folder.sources.keys() - self._seen.values()):
@@ -187,17 +194,22 @@ class _Exporter:
                     continue
             yield item
 
-    def _record_batch(self, batch: Batch, skip_unreadable: bool) -> None:
-        for item, reason in batch.unreadable:
+    def _record_batch(self, items: list[ImageRef], decoded: Decoded, skip_unreadable: bool) -> list[int]:
+        """Note the sources of a batch, and return the positions of the readable ones."""
+        if decoded.unfit:
+            position, unfit = decoded.unfit
+            raise unfit.at(items[position].locate()) from unfit.__cause__
+        for position, reason in sorted(decoded.unreadable.items()):
             if not skip_unreadable:
-                raise unreadable(item.locate(), reason)
-            log.warning("Skipping %s: %s.", item.locate(), reason)
-        self._traits.update(facts.traits for facts in batch.decoded.facts)
-        checksums = map(ImageFacts.row_checksum, batch.decoded.facts, batch.decoded.checksums)
-        found = list(zip(batch.items, checksums, strict=True))
+                raise unreadable(items[position].locate(), reason)
+            log.warning("Skipping %s: %s.", items[position].locate(), reason)
+        readable = [position for position in range(len(items)) if position not in decoded.unreadable]
+        self._traits.update(decoded.facts["traits"][readable].tolist())
+        found = [(items[position], int(decoded.facts["checksum"][position])) for position in readable]
         for item, content in found:
             self._folder.check_source(item.image, content, item.locate())
         self._folder.record_sources({item.image: content for item, content in found})
+        return readable
 
     def _write(self, items: list[ImageRef], pixels: torch.Tensor, condition: Condition) -> int:
         assert condition.corruption

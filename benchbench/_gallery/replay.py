@@ -48,7 +48,7 @@ class Replay:
         if stored.decoder:
             raise BenchbenchError(
                 f"The run decoded {benchmark.name} with {stored.decoder}, whose pixels differ from Pillow's. "
-                "Run its eval command again without --decoder."
+                "Run its eval command again."
             )
         image_index = index_for(benchmark, self.sets)
         if not isinstance(benchmark, ComputedBenchmark):

@@ -1,81 +1,35 @@
-"""This module folds each BatchNorm into the convolution before it, which makes inference faster."""
+"""Folding of each BatchNorm into the convolution before it."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-import torch
 from timm.layers.conv2d_same import Conv2dSame
 from timm.layers.norm_act import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
-from torch.overrides import TorchFunctionMode
+
+from benchbench._inference.tracing import Trace, is_plain
+from benchbench._util.swaps import Swap
 
 # A subclass with a forward of its own may do anything with its weights.
 _CONVOLUTIONS = (nn.Conv2d.forward, Conv2dSame.forward)
 _NORMS = (nn.BatchNorm2d.forward, BatchNormAct2d.forward)
-_ABOUT_SHAPES = ("__get__", "dim", "size")
 
 
 @dataclass(frozen=True)
 class Fold:
-    """A Fold is a convolution and the BatchNorm that can be merged into it."""
+    """A convolution and the BatchNorm that can be merged into it."""
 
     convolution: nn.Conv2d
     norm: nn.BatchNorm2d
     rest: Callable[[Tensor], Tensor]
-    """This does what the norm's module does besides normalising, such as timm's fused activation."""
+    """What the norm's module does besides normalising, such as timm's fused activation."""
 
 
-def is_plain(module: nn.Module, forwards: Sequence[object]) -> bool:
-    """Return whether a module runs one of these forwards, with no hook or parametrisation."""
-    # torch has no public way to list a module's hooks.
-    is_changed = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
-    return type(module).forward in forwards and not is_changed and not hasattr(module, "parametrizations")
-
-
-def has_norms(model: nn.Module) -> bool:
-    """Return whether the model has any BatchNorm2d."""
-    return any(isinstance(module, nn.BatchNorm2d) for module in model.modules())
-
-
-def _tensors_in(value: object) -> list[Tensor]:
-    if isinstance(value, list | tuple):
-        return [tensor for item in value for tensor in _tensors_in(item)]
-    return [value] if isinstance(value, Tensor) else []
-
-
-class _Trace(TorchFunctionMode):
-    """A _Trace records which convolution feeds each BatchNorm, and how often each tensor is used."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.uses: Counter[int] = Counter()
-        self.weight_behind: dict[int, Tensor] = {}
-        self.normalised: dict[int, Tensor] = {}
-        self._alive: list[object] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        inputs = _tensors_in([args, *(kwargs or {}).values()])
-        # The tensors are kept alive, because Python reuses the id of a freed object.
-        self._alive += [inputs, result]
-        if isinstance(result, Tensor) or getattr(func, "__name__", "") not in _ABOUT_SHAPES:
-            self.uses.update(map(id, inputs))
-        if func is torch.conv2d and len(args) > 1:
-            self.weight_behind[id(result)] = args[1]
-        elif func is nn.functional.batch_norm and len(args) > 1:
-            self.normalised[id(args[1])] = args[0]
-        return result
-
-
-def find_folds(model: nn.Module, run: Callable[[], object]) -> tuple[Fold, ...]:
-    """Trace one forward pass, made by `run`, and return the pairs that can be folded.
-
-    A pair can be folded only if nothing else uses either module or the tensor between them.
-    """
+def find_folds(model: nn.Module, trace: Trace) -> tuple[Fold, ...]:
+    """Return the pairs that can be folded: nothing else uses either module or the tensor between them."""
+    if trace.reads_values:
+        return ()  # Another image may send a convolution's output elsewhere.
     convolutions = {
         id(module.weight): module
         for module in model.modules()
@@ -83,8 +37,6 @@ def find_folds(model: nn.Module, run: Callable[[], object]) -> tuple[Fold, ...]:
         and is_plain(module, _CONVOLUTIONS)
         and all(isinstance(tensor, nn.Parameter | None) for tensor in (module.weight, module.bias))
     }
-    with _Trace() as trace:
-        run()
     folds = []
     for norm in model.modules():
         if not isinstance(norm, nn.BatchNorm2d) or not is_plain(norm, _NORMS) or norm.training:
@@ -100,27 +52,16 @@ def find_folds(model: nn.Module, run: Callable[[], object]) -> tuple[Fold, ...]:
     return tuple(folds)
 
 
-@contextmanager
-def folded(folds: Sequence[Fold], layout: torch.memory_format) -> Iterator[None]:
-    """Apply the folds inside the block, and restore the modules afterwards."""
-    with ExitStack() as restore:
-        for fold in folds:
-            convolution, norm = fold.convolution, fold.norm
-            assert norm.running_mean is not None
-            assert norm.running_var is not None
-            weight, bias = fuse_conv_bn_weights(
-                convolution.weight,
-                convolution.bias,
-                norm.running_mean,
-                norm.running_var,
-                norm.eps,
-                norm.weight,
-                norm.bias,
-            )
-            restore.callback(setattr, convolution, "weight", convolution.weight)
-            restore.callback(setattr, convolution, "bias", convolution.bias)
-            weight.data = weight.data.contiguous(memory_format=layout)
-            convolution.weight, convolution.bias = weight, bias
-            restore.callback(vars(norm).pop, "forward")
-            vars(norm)["forward"] = fold.rest
-        yield
+def folding(folds: Sequence[Fold]) -> Iterator[Swap]:
+    """Yield the changes that apply the folds."""
+    for fold in folds:
+        convolution, norm = fold.convolution, fold.norm
+        assert norm.running_mean is not None
+        assert norm.running_var is not None
+        statistics = norm.running_mean, norm.running_var, norm.eps
+        weight, bias = fuse_conv_bn_weights(
+            convolution.weight, convolution.bias, *statistics, norm.weight, norm.bias
+        )
+        yield convolution._parameters, "weight", weight
+        yield convolution._parameters, "bias", bias
+        yield vars(norm), "forward", fold.rest

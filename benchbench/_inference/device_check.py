@@ -11,7 +11,7 @@ from torch import Tensor
 from benchbench._data.decode.pixels import Pixels
 from benchbench._inference.device_model import DeviceModel, ForwardFailed
 from benchbench._metrics.agreement import MAX_COMPETING_GAP, differing_outputs
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._perturb.attacks.pgd import gradient_of
 from benchbench._runtime.device import to_unit_floats
 from benchbench._util.errors import BenchbenchError, describe
@@ -31,7 +31,7 @@ class _Limit(NamedTuple):
 # One operation rounds by 6e-8 in fp32 (up to 1e-5 in cuDNN's Winograd and FFT algorithms), by 5e-4 in tf32
 # and fp16, and by 4e-3 in bf16. A deep network's worst logit moves by some tens of times as much, and on an
 # unusual image by more. A faulty kernel moves logits by about their whole range.
-_LIMITS: dict[Precision, _Limit] = {
+_LIMITS: dict[Arithmetic, _Limit] = {
     "fp32": _Limit(5e-3, 1e-4, 0),
     "tf32": _Limit(0.1, 4e-3, 1 / 3),
     "fp16": _Limit(0.1, 4e-3, 1 / 3),
@@ -53,14 +53,12 @@ class DeviceMismatch(BenchbenchError):
         self.finding = finding
 
 
-@dataclass(frozen=True)
-class CheckedModel:
-    """This is the way to run a model that passed the check, with what the user must be told."""
+class DeviceWarning(NamedTuple):
+    """What the user must be told about a model that may still run."""
 
-    model: DeviceModel
-    warning: str | None = None
+    text: str
     is_doubt: bool = False
-    """Whether the warning means that figures may be wrong."""
+    """Whether it means that figures may be wrong."""
 
 
 def is_cpu(device: torch.device) -> bool:
@@ -68,72 +66,42 @@ def is_cpu(device: torch.device) -> bool:
     return device.type == "cpu"
 
 
-def checked_model(
-    fastest: DeviceModel, untouched: DeviceModel, pixels: Pixels, batch_size: int, *, needs_gradients: bool
-) -> CheckedModel:
-    """Return the fastest way to run a model that gives the CPU's outputs, and raise if there is none."""
-    device, name, unchecked = untouched.device, untouched.classifier.name, None
-    reference = Reference(replace(untouched, device=CPU), pixels, batch_size, needs_gradients)
+def check_model(
+    model: DeviceModel, pixels: Pixels, batch_size: int, *, needs_gradients: bool
+) -> DeviceWarning | None:
+    """Raise if the untouched model does not give the CPU's outputs. Speed-ups are left to the audit."""
+    device, name, unchecked = model.device, model.classifier.name, None
+    reference = Reference(replace(model, device=CPU), pixels, batch_size, needs_gradients)
     try:
         is_steady = reference.is_steady()
     except Exception as error:  # Code that was written for one device may fail in any way on another.
         cause = error.cause if isinstance(error, ForwardFailed) else describe(error, 120)
         unchecked = f"The model does not run on the CPU ({cause}), so its outputs on {device} are unchecked."
-        # Its speed-ups and precision can still be held to plain fp32 on the device.
-        reference = Reference(untouched, pixels, batch_size, needs_gradients)
+        # Its precision can still be held to plain fp32 on the device.
+        reference = Reference(model, pixels, batch_size, needs_gradients)
         is_steady = reference.is_steady()
     if not is_steady:
         random = f"The model is random or mixes images, so its outputs on {device} are unchecked."
-        return CheckedModel(fastest, unchecked or random)
-
-    basis, first = "plain fp32" if unchecked else "the CPU", None
-    for model in _plainer_in_turn(fastest, untouched):
-        try:
-            mismatch = reference.mismatch(model)
-        except ForwardFailed:
-            if model is untouched:
-                raise
-            mismatch = "results"
-        if not mismatch:
-            if not first:
-                return CheckedModel(model, unchecked)
-            dropped = " and ".join(_dropped(fastest, model))
-            fallback = f"On {device}, the model's {first} differ from those of {basis} with {dropped}"
-            warning = f"{fallback}, so it runs without."
-            return CheckedModel(model, f"{unchecked} {warning}" if unchecked else warning)
-        first = first or mismatch
-    if not (mismatch := reference.mismatch(untouched, _AMPLIFIED)):
-        return CheckedModel(
-            untouched,
+        return DeviceWarning(unchecked or random)
+    if not reference.mismatch(model):
+        return DeviceWarning(unchecked) if unchecked else None
+    basis = "plain fp32" if unchecked else "the CPU"
+    if not (mismatch := reference.mismatch(model, _AMPLIFIED)):
+        return DeviceWarning(
             f"On {device}, the model's outputs differ from those of {basis} by more than fp32 usually "
             "rounds. A model that quantises its activations does that, and so may a faulty device. Run "
             "`benchbench doctor`, and compare a sample with --device cpu.",
             is_doubt=True,
         )
-    is_precision = mismatch == _outputs_in(untouched.precision) and untouched.precision != "fp32"
+    is_precision = mismatch == _outputs_in(model.precision) and model.precision != "fp32"
     raise DeviceMismatch(
-        f"On {device}, the {mismatch} of {name} differ from those of {basis} by more than rounding, even "
-        "without speed-ups.",
+        f"On {device}, the {mismatch} of {name} differ from those of {basis} by more than rounding.",
         f"Use {'--precision fp32' if is_precision else '--device cpu'}, and run "
         f"`benchbench doctor --device {device}` to see whether the device or the model is the cause.",
     )
 
 
-def _plainer_in_turn(fastest: DeviceModel, untouched: DeviceModel) -> list[DeviceModel]:
-    has_both = fastest.folds and fastest.layout != untouched.layout
-    between = [replace(fastest, folds=()), replace(fastest, layout=untouched.layout)] if has_both else []
-    return [fastest, *between, untouched] if _dropped(fastest, untouched) else [untouched]
-
-
-def _dropped(fastest: DeviceModel, model: DeviceModel) -> list[str]:
-    changes = {
-        "the channels-last layout": fastest.layout != model.layout,
-        "folded BatchNorm": bool(fastest.folds) and not model.folds,
-    }
-    return [name for name, is_dropped in changes.items() if is_dropped]
-
-
-def _outputs_in(precision: Precision) -> str:
+def _outputs_in(precision: Arithmetic) -> str:
     return f"{precision} outputs"
 
 
@@ -156,7 +124,7 @@ class Reference:
         # A device chooses its kernels by the batch's shape, so the images are repeated to fill a batch.
         size = max(1, min(self.batch_size, _MAX_BATCH_BYTES // self.pixels[0].nbytes))
         places = np.arange(max(size, len(self.pixels))) % len(self.pixels)
-        limits: dict[Precision, _Limit] = {model.precision: _LIMITS[model.precision], "fp32": fp32_limit}
+        limits: dict[Arithmetic, _Limit] = {model.precision: _LIMITS[model.precision], "fp32": fp32_limit}
         # fp32 goes first in any case, because its narrow limit shows faults that bf16's would hide.
         for precision in sorted(limits, key=lambda name: name != "fp32"):
             found = _outputs(replace(model, precision=precision), self.pixels[places], size)

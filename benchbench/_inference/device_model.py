@@ -1,7 +1,7 @@
 """This module runs a classifier on a device: it takes batches of pixels, and returns checked logits."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,12 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from benchbench._data.decode.pixels import Pixels
-from benchbench._inference.bn_folding import Fold, folded
 from benchbench._inference.class_mapping import ABSENT
-from benchbench._inference.weight_packing import packed
 from benchbench._models.graph_devices import constants_on
 from benchbench._models.loaded_model import Classifier
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._runtime.device import arithmetic, is_out_of_memory, seeded_randomness, to_unit_floats
 from benchbench._runtime.mps import needs_contiguous_gradients
 from benchbench._util.errors import BenchbenchError, describe, log
@@ -90,11 +88,11 @@ class ForwardFailed(BenchbenchError):
 
 @dataclass(frozen=True)
 class DeviceModel:
-    """This is a classifier together with how it runs: its device, precision, speed-ups and class mapping."""
+    """A classifier together with how it runs: its device, precision, memory layout and class mapping."""
 
     classifier: Classifier
     device: torch.device
-    precision: Precision
+    precision: Arithmetic
     layout: torch.memory_format = torch.contiguous_format
     gives_probabilities: bool = False
     width: int | None = None
@@ -103,9 +101,6 @@ class DeviceModel:
     """The output for each of a benchmark's classes. None takes the outputs as they are."""
     is_binary: bool = False
     """Whether its one output stands for two classes, as the second one's score against the first."""
-    folds: tuple[Fold, ...] = ()
-    packs: bool = False
-    """Whether its weights are packed for oneDNN, which allows no gradients."""
     compiled: bool = False
 
     @contextmanager
@@ -113,8 +108,6 @@ class DeviceModel:
         """Set the model up for forward passes, for the length of the block."""
         with (
             temporarily_on_device(self.classifier, self.device, self.layout),
-            folded(self.folds, self.layout),
-            packed(self.classifier, self.layout) if self.packs else nullcontext(),
             arithmetic(self.device, self.precision),
         ):
             yield
@@ -130,7 +123,7 @@ class DeviceModel:
             batch, rest, parts = AdaptiveBatchSize(self, batch_size, warns=False), pixels, []
 
             def forward(count: int) -> Tensor:
-                return self.forward(torch.from_numpy(rest[:count]).to(self.device), batch.size).cpu()
+                return self.forward(torch.from_numpy(rest[:count]).to(self.device)).cpu()
 
             while len(rest):
                 count, logits = batch.run(len(rest), forward)
@@ -138,12 +131,8 @@ class DeviceModel:
                 parts.append(logits)
             return torch.cat(parts)
 
-    def forward(self, pixels: Tensor, batch_size: int | None = None) -> Tensor:
+    def forward(self, pixels: Tensor) -> Tensor:
         """Return logits for pixels on the device: uint8 N x H x W x 3, or floats N x 3 x H x W in 0..1."""
-        images = len(pixels)
-        if self.compiled and batch_size and images < batch_size:
-            # Another size would be compiled anew.
-            pixels = torch.cat([pixels, pixels[-1:].expand(batch_size - images, -1, -1, -1)])
         is_bytes = pixels.dtype == torch.uint8
         pixels = (
             to_unit_floats(pixels, channels_last=self.layout == torch.channels_last)
@@ -168,7 +157,7 @@ class DeviceModel:
                 f"batch on {self.device} ({describe(error)}). Check {suspect} and the model's code.",
                 describe(error),
             ) from error
-        logits = self._as_class_scores(output, len(pixels))[:images].float()
+        logits = self._as_class_scores(output, len(pixels)).float()
         if self.is_binary:
             # The softmax of (0, z) is the sigmoid of z.
             logits = torch.cat(
@@ -215,7 +204,7 @@ class DeviceModel:
         return scores.flatten(1)
 
 
-def invalid_logits(name: str, where: str, precision: Precision) -> BenchbenchError:
+def invalid_logits(name: str, where: str, precision: Arithmetic) -> BenchbenchError:
     """Return the error for logits that give no distribution."""
     overflow = "Try --precision bf16 or fp32; if that fails too, check" if precision == "fp16" else "Check"
     return BenchbenchError(
@@ -227,11 +216,13 @@ def invalid_logits(name: str, where: str, precision: Precision) -> BenchbenchErr
 
 @dataclass
 class AdaptiveBatchSize:
-    """This batch size halves whenever the device runs out of memory."""
+    """A batch size that halves whenever the device runs out of memory."""
 
     model: DeviceModel
     size: int
     warns: bool = True
+    pads: bool = False
+    """Whether a short batch is computed at the full size."""
 
     def run(self, available: int, compute: Callable[[int], _Output]) -> tuple[int, _Output]:
         """Call `compute` with as many of the available images as fit. Return that count and its output."""
@@ -240,8 +231,7 @@ class AdaptiveBatchSize:
             try:
                 return count, compute(count)
             except RuntimeError as error:
-                # A compiled model pads every batch to the full size.
-                tried = self.size if self.model.compiled else count
+                tried = self.size if self.pads else count
                 if tried == 1 or not is_out_of_memory(error):
                     raise
             # Only out here has the exception let go of the failed pass's tensors.

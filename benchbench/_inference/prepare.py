@@ -209,7 +209,7 @@ class _Probed:
 def prepare(loaded: LoadedModel, data: DataPlan, device: torch.device, options: Options) -> Prepared:
     """Probe the model, map its classes and test its assumptions. With empty `data` it is only probed."""
     if loaded.graph:
-        if options.run.precision != "fp32":
+        if options.run.precision not in ("auto", "fp32"):
             raise BenchbenchError(
                 f"{loaded.name} is an ONNX model, whose precision is fixed. Leave --precision out."
             )
@@ -285,7 +285,7 @@ def _probed(
     loaded: LoadedModel, device: torch.device, options: Options, sha256: str | None = None
 ) -> _Probed:
     classifier = classifier_of(loaded, options.model, sha256)
-    device_model = DeviceModel(with_classes(classifier, _PROBE_CLASSES), device, options.run.precision)
+    device_model = DeviceModel(with_classes(classifier, _PROBE_CLASSES), device, options.run.arithmetic)
     return _Probed(loaded, classifier, probe(device_model))
 
 

@@ -1,14 +1,17 @@
-"""This module picks the labelled images on which `config_search` tests a model's configurations."""
+"""The few images of a run on which a model's configurations, its device and its speed-ups are tried."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
 
 from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.geometry import Geometry
 from benchbench._data.containers.base import UnreadableImage
-from benchbench._data.decode.pixels import decode
+from benchbench._data.decode.pixels import Pixels, decode, to_pixels
 from benchbench._data.index import ImageIndex, ImageRef, evenly
+from benchbench._util.errors import BenchbenchError
 
 # These corruptions are avoided, because a wrong normalisation can undo them and so score better.
 _CHANGES_TONE = ("brightness", "contrast", "fog", "fog_3d", "frost", "snow", "saturate", "flash", "low_light")
@@ -46,3 +49,16 @@ def _spread(image_index: ImageIndex, count: int) -> list[ImageRef]:
     _, starts, copies = np.unique(rank[order], return_index=True, return_counts=True)
     chosen = [starts[image] + turn % copies[image] for turn, image in enumerate(evenly(len(starts), count))]
     return list(image_index.items(np.sort(mild[order[chosen]])))
+
+
+def sample_pixels(
+    image_index: ImageIndex, framing: Callable[[Condition], Geometry], count: int
+) -> list[Pixels]:
+    """Return up to `count` readable images, spread over a data set, as the model will see them."""
+    found = []
+    # Damage is ignored here. The evaluation reports it, after saving the rows before it.
+    with suppress(BenchbenchError):
+        for item in image_index.items(np.array(evenly(len(image_index), count), dtype=np.int64)):
+            with suppress(OSError, UnreadableImage):
+                found.append(to_pixels(item.read()[0], framing(item.condition)))
+    return found

@@ -1,17 +1,17 @@
-"""This module runs convolutions and linear layers on weights that are already in oneDNN's own layout.
+"""Convolutions and linear layers on weights that are already in oneDNN's own layout.
 
 On a CPU, torch otherwise rearranges a convolution's weights for every batch, and gives linear layers to MKL.
 The operators are those that torch.compile emits for a frozen model, without the minutes of compiling.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from benchbench._inference.bn_folding import is_plain
+from benchbench._inference.tracing import is_plain
+from benchbench._util.swaps import Swap
 
 _OPERATORS = (
     "_reorder_convolution_weight",
@@ -33,7 +33,7 @@ def can_pack() -> bool:
 
 
 class _PackedForward:
-    """This stands in for one layer's forward, and packs its weight for the first input that it gets."""
+    """A stand-in for one layer's forward, which packs its weight for the first input that it gets."""
 
     def __init__(self, layer: nn.Conv2d | nn.Linear) -> None:
         self._layer, self._weight, self._version = layer, layer.weight, layer.weight._version
@@ -75,12 +75,8 @@ def _is_packable(module: nn.Module, layout: torch.memory_format) -> bool:
     return is_plain(module, (nn.Conv2d.forward, nn.Linear.forward)) and type(module.weight) is nn.Parameter
 
 
-@contextmanager
-def packed(model: nn.Module, layout: torch.memory_format) -> Iterator[None]:
-    """Make the model's plain layers use packed weights inside the block, and restore them afterwards."""
-    with ExitStack() as restore:
-        for module in model.modules():
-            if isinstance(module, nn.Conv2d | nn.Linear) and _is_packable(module, layout):
-                restore.callback(vars(module).pop, "forward")
-                vars(module)["forward"] = _PackedForward(module)
-        yield
+def packing(model: nn.Module, layout: torch.memory_format) -> Iterator[Swap]:
+    """Yield the changes that make the model's plain layers use packed weights."""
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.Linear) and _is_packable(module, layout):
+            yield vars(module), "forward", _PackedForward(module)

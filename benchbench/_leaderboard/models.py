@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from benchbench._leaderboard.folder import ResultFile
 from benchbench._leaderboard.training import DeclaredTraining
+from benchbench._options import arithmetic_of
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.result import Result
 from benchbench._util.text import composed
@@ -40,7 +41,7 @@ def listed_models(results: list[ResultFile]) -> list[ListedModel]:
         for identity, own in namesakes.items():
             first = own[0].result
             marks = [identity[:DIGEST_DIGITS]] if len(namesakes) > 1 else []
-            marks += [first.precision] if first.precision != "fp32" else []
+            marks += [first.precision] if arithmetic_of(first.precision) != "fp32" else []
             label = f"{name} ({', '.join(marks)})" if marks else name
             training = DeclaredTraining.of(stated[identity])
             models.append(ListedModel(label, identity, first.model, first.precision, training, own))

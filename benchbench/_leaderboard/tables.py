@@ -12,6 +12,7 @@ from benchbench._leaderboard.models import DIGEST_DIGITS, ListedModel
 from benchbench._leaderboard.published import COSTS, MEANINGS, PublishedTable
 from benchbench._leaderboard.ranking import Ranking, Row
 from benchbench._leaderboard.training import DeclaredTraining, effects_tested_by
+from benchbench._options import arithmetic_of
 from benchbench._report.tables import Table, manifest_of, metric_notes, title_of, units_of
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import BenchmarkResult, MetricValue
@@ -84,7 +85,7 @@ def groups_table(ranking: Ranking, number: int, groups: list[GroupRow]) -> Table
         body.append([group.name, runs, *cells])
         notes.append(f"{group.name} holds {', '.join(sorted(row.label for row in group.rows))}.")
         runs_of = [row.stored.result for row in group.rows]
-        if len({(run.model.arch, run.model.parameters, run.precision) for run in runs_of}) > 1:
+        if len({(run.model.arch, run.model.parameters, arithmetic_of(run.precision)) for run in runs_of}) > 1:
             notes.append(f"The models of {group.name} differ in architecture or precision, not only in seed.")
         if len({row.models[0].training for row in group.rows}) > 1:
             notes.append(f"The models of {group.name} differ in what they were trained on, not only in seed.")

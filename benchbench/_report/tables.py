@@ -87,6 +87,14 @@ def describe_model(result: Result) -> str:
     return f"{model.arch}, {counted(model.parameters, 'parameter')}, {shape}, {result.precision}"
 
 
+def describe_reruns(benchmark: BenchmarkResult) -> str | None:
+    """Return how a benchmark's rows in fp16 were checked, if it has any."""
+    if not (audit := benchmark.audit) or not audit.fp16_rows or audit.failed:
+        return None
+    rerun = f"{audit.rerun:,} ({audit.rerun / audit.fp16_rows:.1%}) were rerun in fp32 as near ties"
+    return f"of {counted(audit.fp16_rows, 'row')} in fp16, {rerun}, and {audit.audited:,} audited"
+
+
 def model_facts(result: Result) -> list[str]:
     """Return the lines of a report that describe the model, its weights and its normalisation."""
     model, has_attacks = result.model, any(map(attack_of, result.benchmarks.values()))
@@ -96,7 +104,12 @@ def model_facts(result: Result) -> list[str]:
         f"Normalisation: mean {model.mean}, std {model.std}"
         + (", then BGR order" if model.channels == "bgr" else ""),
         *([model.which_weights()] if model.other_weights else []),
-        *([attack_precision_note(result.precision)] if has_attacks and "16" in result.precision else []),
+        *(
+            [attack_precision_note(result.precision)]
+            if has_attacks and result.precision.endswith("16")
+            else []
+        ),
+        *(f"{name}: {text}" for name, item in result.benchmarks.items() if (text := describe_reruns(item))),
     ]
 
 

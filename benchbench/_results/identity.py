@@ -11,7 +11,7 @@ from typing import Final, Literal
 import numpy as np
 
 from benchbench._metrics.agreement import differing_outputs
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.record import Record
 from benchbench._results.schema import Environment
@@ -28,7 +28,8 @@ class RunRecord(Record):
     format: Literal[1]
     name: str
     model: ModelInfo
-    precision: Precision
+    precision: Arithmetic
+    """fp16-checked counts as fp32, whose predictions it gives."""
     probe: list[float]
     """Outputs on two fixed synthetic images. They expose changes of code that leave the weights alone."""
     environments: list[Environment]

@@ -9,7 +9,7 @@ import pyarrow as pa
 from benchbench._results.folder import RunFolder
 from benchbench._results.identity import RunRecord
 from benchbench._results.result import Result
-from benchbench._results.rows import FinishedArchive, RowFile, RowsHeader, join_rows
+from benchbench._results.rows import RowFile, RowsHeader, join_rows
 from benchbench._results.store import RowStore
 
 
@@ -57,7 +57,7 @@ class _MemoryStore(RowStore):
         earlier = self._finished.get(self._benchmark)
         return join_rows([earlier.table] if earlier else [])
 
-    def add(self, table: pa.Table, finished: FinishedArchive | None = None) -> None:
+    def add(self, table: pa.Table) -> None:
         self._added.append(table)
 
     def read_added(self) -> pa.Table:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationError
 
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._results.files import RESULT_FILE, predictions_path, read_versioned_json, write_text
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.record import Record
@@ -34,7 +34,8 @@ class Result(Record):
     identity: str
     """Digest of the weights, architecture, preprocessing and precision."""
     model: ModelInfo
-    precision: Precision
+    precision: Literal[Arithmetic, "fp16-checked"]
+    """It is fp16-checked if any row was computed so. Such a run has the identity of one in fp32."""
     benchmarks: dict[str, BenchmarkResult]
     environments: list[Environment] = Field(min_length=1)
     """More than one when the run was resumed or extended elsewhere."""

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from functools import cache
 from pathlib import Path
 from typing import Final, Literal
@@ -15,7 +15,7 @@ import xxhash
 from benchbench._results.files import NewerFormatError, atomic_file, check_format
 from benchbench._results.image_facts import ImageFacts
 from benchbench._results.record import Record
-from benchbench._results.schema import BenchmarkSetup, LeftOut, SkippedImage
+from benchbench._results.schema import BenchmarkSetup
 from benchbench._util.errors import BenchbenchError, describe, log
 
 ROWS_FORMAT: Final = 1
@@ -51,12 +51,15 @@ _ON_DISK = pa.schema(
         ("height", pa.int32()),
         ("traits", pa.int8()),
         ("partner", pa.bool_()),
+        ("check", pa.int8()),
+        ("margin", pa.float32()),
+        ("margin_error", pa.float32()),
     ]
 )
 ATTACK_COLUMNS = ("broken_by", "flaw", "lipschitz")
 EXTRA_COLUMNS = ("prediction_r", "confidence_o", "prediction_open")
 """Each serves one benchmark's metrics, and is null in all other rows."""
-_BOOKKEEPING_COLUMNS = (*ImageFacts._fields, "partner")
+_BOOKKEEPING_COLUMNS = (*ImageFacts._fields, "partner", "check", "margin", "margin_error")
 PUBLIC_COLUMNS = [name for name in _ON_DISK.names if name not in _BOOKKEEPING_COLUMNS]
 # A file may lack the columns that were added after it was written.
 _LATER_COLUMNS = (
@@ -98,13 +101,15 @@ def metric_column(name: str) -> str:
     return f"metric.{name}"
 
 
-class FinishedArchive(Record):
-    """This records a compressed archive that was read to its end. Its rows carry the same stamp."""
+class Check(IntEnum):
+    """The values of the `check` column, which is null in a row that no speed-up had a part in."""
 
-    stamp: int
-    rows: int
-    skipped: list[SkippedImage] = []
-    left_out: list[LeftOut] | None = None
+    UNCHECKED = 1
+    AUDITED = 2
+    RERUN = 3
+    """It was a near tie, or not finite, so the row is the untouched model's."""
+    FAILED = 4
+    """The audit found other outputs, so the row is the untouched model's."""
 
 
 class RowsHeader(Record):
@@ -114,7 +119,6 @@ class RowsHeader(Record):
     model: str
     """Digest of the model's identity."""
     setup: BenchmarkSetup
-    archives: list[FinishedArchive] | None = None
 
     def same_protocol(self, other: "RowsHeader") -> bool:
         """Return whether rows written under one of the two headers may be reused under the other."""
@@ -211,7 +215,7 @@ def _null_block(kind: pa.DataType) -> pa.Array:
     return pa.nulls(_ROW_GROUP, kind)
 
 
-def _nulls(count: int, kind: pa.DataType) -> pa.ChunkedArray:
+def null_column(count: int, kind: pa.DataType) -> pa.ChunkedArray:
     """Return a column of nulls made from views of one shared block, so that it takes no memory."""
     starts = range(0, count or 1, _ROW_GROUP)
     return pa.chunked_array([_null_block(kind)[: count - start] for start in starts], kind)
@@ -236,7 +240,7 @@ def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
             table = file.read([name for name in schema.names if name not in empty], use_threads=False)
         release_freed_rows()
         for name in empty:
-            table = table.append_column(name, _nulls(len(table), ROW_SCHEMA.field(name).type))
+            table = table.append_column(name, null_column(len(table), ROW_SCHEMA.field(name).type))
         return RowFile(RowsHeader.model_validate(header), table.select(schema.names).cast(schema))
     except (OSError, ValueError, KeyError, pa.ArrowException) as error:
         raise BenchbenchError(

@@ -265,6 +265,21 @@ class Selection(Record):
         return f"{some_of(self.corruptions, 4)} at {levels}" if self.corruptions else levels
 
 
+class Audit(Record):
+    """How the rows that were computed with speed-ups were held to the untouched model."""
+
+    audited: int
+    """Rows of a seeded sample, which the untouched model computed too."""
+    rerun: int
+    """Other rows that were computed again in fp32, because they were near ties or not finite in fp16."""
+    fp16_rows: int
+    """Rows that had a pass in fp16. It is 0 unless the precision is fp16-checked."""
+    threshold: float | None = None
+    """In fp16, a gap between two logits that is under this is a near tie. Absent if every gap is."""
+    failed: bool | None = None
+    """True if an audited row differed by more than rounding. All unchecked rows were then replaced."""
+
+
 class BenchmarkSetup(Record):
     """A setup records how a benchmark was run. With the rows, it is all that scoring needs."""
 
@@ -294,8 +309,10 @@ class BenchmarkSetup(Record):
     plugin_metrics: dict[str, MetricRecord] | None = None
     no_speedups: bool | None = None
     """True if --no-speedups ran the model exactly as it was given."""
+    audit: Audit | None = None
+    """Absent if the untouched model computed every row."""
     decoder: str | None = None
-    """Absent when the pixels are Pillow's."""
+    """Absent when the pixels are Pillow's, as they are in every new run."""
     exif: Exif | None = None
     """What --exif said of a custom set. Without it, EXIF orientation was ignored."""
     sample: Sample | None = None

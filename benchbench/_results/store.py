@@ -12,7 +12,6 @@ import pyarrow as pa
 
 from benchbench._results.files import CACHE_FOLDER, explaining_write_errors, predictions_path
 from benchbench._results.rows import (
-    FinishedArchive,
     RowFile,
     RowsHeader,
     join_rows,
@@ -42,8 +41,6 @@ class RowStore:
         """The number of rows behind the result that this run replaces."""
         self.was_stopped_early = False
         """Whether the gate ended the run that this one replaces."""
-        self.archives: dict[int, FinishedArchive] = {}
-        """The fully read archives that `load` found, by their stamps."""
 
     def cached_files(self) -> list[str]:
         """Return the names of this benchmark's files in the cache."""
@@ -69,13 +66,11 @@ class RowStore:
             self._absorbed.append(path)
             if file:
                 files.append(file)
-        self.archives = {item.stamp: item for file in files for item in file.header.archives or ()}
         return join_rows([file.table for file in files])
 
-    def add(self, table: pa.Table, finished: FinishedArchive | None = None) -> None:
-        """Save new rows in the cache. `finished` records a compressed archive that they complete."""
-        header = self._header.model_copy(update={"archives": [finished] if finished else None})
-        self._absorbed.append(self._write_to_cache(header, table))
+    def add(self, table: pa.Table) -> None:
+        """Save new rows in the cache."""
+        self._absorbed.append(self._write_to_cache(self._header, table))
         self.added_files.append(self._absorbed[-1].name)
 
     def adopt(self, names: Iterable[str]) -> None:

@@ -4,8 +4,6 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
-from importlib import import_module
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -15,12 +13,12 @@ from numpy.typing import NDArray
 from PIL import features
 from torch import Tensor
 
-from benchbench._options import Decoder, Precision
+from benchbench._options import Arithmetic, Precision, arithmetic_of
 from benchbench._results.schema import Environment
 from benchbench._runtime.cpu import usable_cores
 from benchbench._runtime.distributed import Ranks
 from benchbench._runtime.tf32 import tf32
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
 from benchbench._util.text import counted
 from benchbench._version import __version__
 
@@ -128,40 +126,6 @@ def device_of_rank(name: str, ranks: Ranks) -> torch.device:
     return choose_device(f"cuda:{ranks.local_index}")
 
 
-def check_decoder(device: torch.device, decoder: Decoder) -> None:
-    """Raise if the JPEG decoder cannot run on this device."""
-    if decoder != "nvjpeg":
-        return
-    if device.type != "cuda":
-        raise BenchbenchError(
-            f"nvJPEG needs a CUDA device, and this run is on {device}. Leave --decoder out."
-        )
-    # simplejpeg picks the files for nvJPEG. Without it Pillow would decode them all, under nvJPEG's name.
-    for module, function in (("torchvision.io", "decode_jpeg"), ("simplejpeg", "decode_jpeg_header")):
-        try:
-            getattr(import_module(module), function)
-        except (ImportError, AttributeError, ValueError):
-            raise BenchbenchError(
-                f"nvJPEG needs {module}.{function}, which this installation lacks. Leave --decoder out."
-            ) from None
-
-
-def suggest_precision(device: torch.device) -> None:
-    """Say what tf32 and bf16 would save on a GPU that has them. A process says it only once."""
-    if device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0):
-        _suggest_precision_on(torch.cuda.get_device_name(device))
-
-
-@cache
-def _suggest_precision_on(gpu: str) -> None:
-    log.info(
-        "fp32 leaves the tensor cores of the %s idle. --precision tf32 or bf16 uses them, and changes the "
-        "outputs slightly. PyTorch's mixed-precision recipe expects 2 to 3 times the speed from half "
-        "precision; that is not a measurement of this model.",
-        gpu,
-    )
-
-
 def check_precision(device: torch.device, precision: Precision) -> None:
     """Raise if the device lacks this precision.
 
@@ -171,8 +135,8 @@ def check_precision(device: torch.device, precision: Precision) -> None:
         available = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     else:
         try:
-            with arithmetic(device, precision):
-                available = precision == "fp32" or torch.is_autocast_enabled(device.type)
+            with arithmetic(device, "fp16" if precision == "fp16-checked" else arithmetic_of(precision)):
+                available = precision in ("auto", "fp32") or torch.is_autocast_enabled(device.type)
         except RuntimeError:
             available = False
     if not available:
@@ -180,7 +144,7 @@ def check_precision(device: torch.device, precision: Precision) -> None:
 
 
 @contextmanager
-def arithmetic(device: torch.device, precision: Precision) -> Iterator[None]:
+def arithmetic(device: torch.device, precision: Arithmetic) -> Iterator[None]:
     """Compute in `precision` inside the block, whatever the caller's autocast and TF32 settings are."""
     half_type = _HALF_TYPES.get(precision)
     with tf32(precision == "tf32"), torch.autocast(device.type, half_type, enabled=half_type is not None):
@@ -202,8 +166,8 @@ def at_most_threads(count: int) -> Iterator[None]:
 
 
 @contextmanager
-def tuned_for(device: torch.device, cores: int) -> Iterator[None]:
-    """Limit torch to `cores` threads inside the block, and on CUDA select the GPU and let cuDNN autotune.
+def tuned_for(device: torch.device, cores: int, *, autotunes: bool = True) -> Iterator[None]:
+    """Limit torch to `cores` threads inside the block, and on CUDA select the GPU.
 
     Left alone, torch uses all of the machine's cores, not this container's or this rank's share.
     """
@@ -211,7 +175,7 @@ def tuned_for(device: torch.device, cores: int) -> Iterator[None]:
         restore.enter_context(at_most_threads(cores))
         if device.type == "cuda":
             restore.enter_context(torch.cuda.device(device))
-            restore.enter_context(cudnn_autotuning(True))
+            restore.enter_context(cudnn_autotuning(autotunes))
         yield
 
 

@@ -7,7 +7,7 @@ import os
 import platform
 import queue
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -18,8 +18,6 @@ from numpy.typing import NDArray
 
 from benchbench._util.errors import BenchbenchError, describe
 from benchbench._util.subprocess_channel import Channel
-
-_Item = TypeVar("_Item")
 
 _MAX_IN_SHARD = 4096
 _MIN_SHARDS_EACH = 8
@@ -41,12 +39,6 @@ class Shard:
         positions = np.arange(images, dtype=np.int32)
         return np.compress(positions // self.size % self.count == self.place, positions)
 
-    def of_items(self, items: Iterable[_Item]) -> Iterator[_Item]:
-        """Yield this rank's items from a stream."""
-        return (
-            item for position, item in enumerate(items) if position // self.size % self.count == self.place
-        )
-
 
 def shard_size(images: int, ranks: int, batch_size: int) -> int:
     """Return the block size for a `Shard`.
@@ -54,16 +46,6 @@ def shard_size(images: int, ranks: int, batch_size: int) -> int:
     It is whole batches, so any number of ranks forms the same batches.
     """
     return max(1, min(_MAX_IN_SHARD, images // (ranks * _MIN_SHARDS_EACH)) // batch_size) * batch_size
-
-
-def archive_turn(archive: int, archives: int, rank: int, ranks: int, batch_size: int) -> Shard | None:
-    """Return this rank's shard of a compressed archive, or None if other ranks read it.
-
-    Each reader must decompress the whole archive, so as few ranks as possible share one.
-    """
-    groups = min(archives, ranks)
-    readers = range(archive % groups, ranks, groups)
-    return Shard(readers.index(rank), len(readers), batch_size) if rank in readers else None
 
 
 _Value = TypeVar("_Value")

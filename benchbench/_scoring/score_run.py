@@ -52,8 +52,8 @@ class RunScorer:
 
     def result_with_new_rows(self, changed: Benchmark) -> Result:
         """Return the folder's result after one benchmark's rows have been written."""
-        for name, scored in list(self._scored.items()):
-            benchmark = scored and recorded_benchmark(name, scored)
+        for name, earlier in list(self._scored.items()):
+            benchmark = earlier and recorded_benchmark(name, earlier)
             if not benchmark or changed.name in (name, benchmark.clean, *benchmark.needs):
                 del self._scored[name]
         names = in_order([changed.name, *self._folder.benchmark_names()])
@@ -63,14 +63,17 @@ class RunScorer:
                 f"The {changed.name} rows just written to {self._folder.path} do not read back. "
                 "Check the disk, or choose another folder with --out."
             )
-        record = self._folder.record
+        record, scored = self._folder.record, {name: item for name in names if (item := self._scored[name])}
+        has_fp16 = any(
+            item.audit and item.audit.fp16_rows and not item.audit.failed for item in scored.values()
+        )
         return Result(
             format=RESULT_FORMAT,
             name=record.name,
             identity=record.digest,
             model=record.model,
-            precision=record.precision,
-            benchmarks=with_derived_metrics({name: item for name in names if (item := self._scored[name])}),
+            precision="fp16-checked" if has_fp16 else record.precision,
+            benchmarks=with_derived_metrics(scored),
             environments=record.environments,
         )
 
@@ -119,6 +122,11 @@ def score(
         scoring.warnings.append(
             "Stopped early by the gate, so its figures are biased and its intervals too narrow. Do not quote "
             "them. An eval into this folder reuses its rows."
+        )
+    if setup.audit and setup.audit.failed:
+        scoring.warnings.append(
+            "The audit found that speed-ups change this model's outputs, so the rows were computed without "
+            "them. The figures hold. --no-speedups saves the second pass."
         )
     reference = setup.perturbation and setup.perturbation.reference
     if reference and reference.data_checksum != setup.data_checksum:

@@ -74,6 +74,4 @@ def _cut(name: str, file: RowFile, most: int) -> RowFile:
             seed=seed, passes=most, drawn_from=kept.pool, of_whole_set=is_whole and not setup.skipped
         )
         setup = setup.model_copy(update={"sample": sample, "data_checksum": data_checksum(table)})
-    return replace(
-        file, header=file.header.model_copy(update={"setup": setup, "archives": None}), table=table
-    )
+    return replace(file, header=file.header.model_copy(update={"setup": setup}), table=table)

@@ -122,13 +122,18 @@ def run_gate(
     budget = max_passes or PASSES_PER_BENCHMARK * len(names)
     with without_repeated_warnings():
         stages, data = _plan(baseline, names, options, budget)
-        tracks = tracks_for(baseline, rules, {name: item.order for name, item in stages.items()})
+        orders = {name: item.order for name, item in stages.items()}
+        tracks = tracks_for(baseline, rules, orders)
         check_budget(baseline, rules, tracks, budget)
         from benchbench._eval.evaluate import claimed_runs
 
         taken = baseline._folder.resolve() if baseline._folder else None
         with claimed_runs([model], data, options, Ranks(), avoiding=taken) as ([run], context):
             result = _run(run, context(run), baseline, stages, tracks, budget)
+            if run.tuner.has_failed:
+                # Early stages may have decided a rule on rows that the audit has since replaced.
+                tracks = tracks_for(baseline, rules, orders)
+                result = _run(run, context(run), baseline, stages, tracks, budget)
     return verdict_of(result, baseline, rules, tracks)
 
 
@@ -238,7 +243,6 @@ def _run(
         benchmark = run.device_models[name][0]
         job = run.job(name, context, stages[name].index_of(benchmark, size, is_stopped=is_stopped))
         run_jobs(context, [job])
-        run.batch_size = job.predictor.batch.size
 
     def score(track: Track, size: int) -> Flags:
         name = track.name

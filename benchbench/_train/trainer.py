@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
 from benchbench._models.sources.trained import TrainingCard
-from benchbench._options import Precision
+from benchbench._options import Arithmetic
 from benchbench._runtime.device import arithmetic, check_precision, is_out_of_memory
 from benchbench._runtime.mps import guard_batch_norms, needs_contiguous_gradients
 from benchbench._train.distributed import RankGroup
@@ -19,7 +19,7 @@ from benchbench._train.recipe import Recipe
 from benchbench._util.errors import BenchbenchError, describe
 
 
-def _precision(recipe: Recipe, device: torch.device) -> Precision:
+def _precision(recipe: Recipe, device: torch.device) -> Arithmetic:
     if recipe.precision != "auto":
         check_precision(device, recipe.precision)
         return recipe.precision

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
@@ -17,10 +16,8 @@ from benchbench._util.text import counted, in_bytes
 _SECONDS_BETWEEN_LINES = 300
 
 
-def _status(done: int, total: int | None, seconds: float) -> str:
+def _status(done: int, total: int, seconds: float) -> str:
     rate = done / max(seconds, 1e-9)
-    if total is None:
-        return f"{done:,}, {rate:,.0f} images/s"
     left = timedelta(seconds=round((total - done) / rate))
     return f"{done:,}/{total:,}, {rate:,.0f} images/s, {left} left"
 
@@ -64,29 +61,25 @@ def download_progress(label: str) -> Iterator[Callable[[int, int | None], None]]
         )
 
 
-class Advance(Protocol):
-    """An Advance is the function with which the evaluation loop reports its progress."""
-
-    def __call__(self, images: int, *, found_stored: int = 0) -> None:
-        """Add `images` that were evaluated, and `found_stored` that already had a row."""
+Advance = Callable[[int], None]
+"""The function to call with each number of images that are done."""
 
 
 @contextmanager
-def progress(label: str, total: int | None, reused: int, *, quiet: bool) -> Iterator[Advance]:
+def progress(label: str, total: int, reused: int, *, quiet: bool) -> Iterator[Advance]:
     """Show the images done, their rate and the time left, and print a summary at the end.
 
-    `total` is None if it is unknown, as for a compressed archive. `reused` counts the rows already stored.
+    `reused` counts the rows already stored.
     """
     if quiet:
-        yield lambda images, found_stored=0: None
+        yield lambda _: None
         return
     started, done = time.monotonic(), 0
     with display(label) as show:
 
-        def advance(images: int, *, found_stored: int = 0) -> None:
-            nonlocal done, reused, total
-            done, reused = done + images, reused + found_stored
-            total = total and total - found_stored
+        def advance(images: int) -> None:
+            nonlocal done
+            done += images
             if images:
                 show(done, total, _status(done, total, time.monotonic() - started))
 

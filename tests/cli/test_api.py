@@ -144,7 +144,6 @@ def test_a_path_after_a_flag_is_not_cut_up():
         ("resnet81", {}, "Did you mean resnet18"),
         (SMALL, {"device": "abacus"}, "Cannot use the device"),
         (SMALL, {"device": "cpu", "precision": "tf32"}, "cannot compute in tf32"),
-        (SMALL, {"device": "cpu", "decoder": "nvjpeg"}, "needs a CUDA device"),
         (SMALL, {"labels": "gone.csv"}, "gone.csv"),
         (SMALL, {"classes": "gone.txt"}, "gone.txt"),
         (SMALL, {"head_classes": "gone.txt"}, "gone.txt"),

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from benchbench import BenchbenchError, evaluate, load_result
+from benchbench._eval.config import read_config
 from tests.support.own_sets import StrongestChannel, own_set
 from tests.support.paths import REPOSITORY
 
@@ -118,3 +119,9 @@ def test_the_projects_file_can_be_set_aside_in_part_or_whole(cli, monkeypatch):
     assert (code, "figures of two are kept from an earlier command" in error) == (0, True)
     assert cli("check", "run", "--require", "same/gap<=0")[0] == 0
     assert "Name a model" in cli("eval", "--config", "none")[2]
+
+
+def test_a_file_that_chose_a_loader_or_decoder_still_runs(caplog):
+    Path("old.toml").write_text('format = 1\nloader = "threads"\ndecoder = "nvjpeg"\nseed = 3\n')
+    assert read_config(Path("old.toml")).options({}).run.seed == 3
+    assert "sets decoder, which has no effect" in caplog.text

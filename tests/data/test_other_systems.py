@@ -6,12 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
 
-from benchbench import BenchbenchError
 from benchbench._data.containers import base
 from benchbench._data.containers.folder import Folder
-from benchbench._runtime.device import check_decoder
 from tests.support.containers import as_folder, as_parquet, as_tar, val_files
 from tests.support.samples import noise, read_colours, save
 
@@ -48,9 +45,9 @@ sys.modules["simplejpeg"] = None
 import numpy as np
 from PIL import Image
 from benchbench._benchmarks.geometry import PreCropped
-from benchbench._data.decode.pixels import decode_into
+from benchbench._data.decode.batches import decode_into
 batch, read = np.zeros((1, 224, 224, 3), np.uint8), lambda: (open("a.jpg", "rb").read(), 0)
-decode_into([batch], [(read, [PreCropped(224, "bilinear")])], False)
+decode_into([batch], [(read, [PreCropped(224, "bilinear")])])
 assert np.array_equal(batch[0], Image.open("a.jpg"))
 """
 
@@ -58,9 +55,3 @@ assert np.array_equal(batch[0], Image.open("a.jpg"))
 def test_pillow_decodes_where_simplejpeg_is_missing():
     save("a.jpg", noise(0), format="JPEG")
     subprocess.run([sys.executable, "-c", WITHOUT_SIMPLEJPEG], check=True)
-
-
-def test_nvjpeg_is_refused_where_simplejpeg_is_missing(monkeypatch):
-    monkeypatch.setitem(sys.modules, "simplejpeg", None)
-    with pytest.raises(BenchbenchError, match="nvJPEG needs"):
-        check_decoder(torch.device("cuda"), "nvjpeg")

@@ -4,6 +4,7 @@ import sys
 from dataclasses import replace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -20,9 +21,13 @@ from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED, DATA_SETS
 from benchbench._doctor.inputs import made_benchmark
 from benchbench._doctor.training import DrawingOnCpu, made_batch, made_method
 from benchbench._eval.attacker import Attacker
+from benchbench._eval.audit import AuditLog
 from benchbench._eval.predictor import ModelInput, Predictor
-from benchbench._eval.row_cache import RowKey
+from benchbench._eval.row_writer import ROW_KEY
 from benchbench._inference.device_model import DeviceModel
+from benchbench._inference.half_precision import HalfPrecision
+from benchbench._inference.runner import Runner
+from benchbench._inference.speedups import Speedups
 from benchbench._perturb.attacks.batch import AttackBatch
 from benchbench._perturb.corruptions import NAMES
 from benchbench._train.methods import METHODS
@@ -40,19 +45,27 @@ def pixels(side=32):
 
 def rows_recorded(benchmark, condition, side=32):
     """Take two images from their upload to their rows, and return how many rows there are."""
-    classes, writer = len(benchmark.output_classes), Mock()
+    classes, keys = len(benchmark.output_classes), np.zeros(2, ROW_KEY)
+    keys["label"], keys["is_audited"] = 1, True
+    job = Mock(
+        benchmark=benchmark, audit=AuditLog(2), tuner=Mock(has_failed=False), image_index=Mock(ids="a")
+    )
     classifier = load_model(small(classes), input_size=side)
     with fake_cuda():
-        model = DeviceModel(classifier, CUDA, "fp32", torch.channels_last, columns=tuple(range(classes)))
+        model = DeviceModel(classifier, CUDA, "fp32", columns=tuple(range(classes)))
         with model.active():
             shown = pixels(side)
             if benchmark.name in COMPUTED:
                 shown = benchmark.perturb(shown, condition, [0, 1])
             assert shown.device == CUDA
-            predictor = (Attacker if benchmark.needs_gradients else Predictor)(model, benchmark, writer, 2)
-            predictor.add(ModelInput([RowKey(name, 1, condition, 0, 0, str) for name in "ab"], shown))
+            plain = Runner(model, Speedups(), 3, pads=True)
+            fast = Runner(model, Speedups(channels_last=True, half=HalfPrecision()), 3, pads=True)
+            predictor = (
+                Attacker(job, plain, None) if benchmark.needs_gradients else Predictor(job, plain, fast, 1)
+            )
+            predictor.add(ModelInput(keys, shown))
             predictor.finish()
-    return sum(len(call.args[0]) for call in writer.record.call_args_list)
+    return sum(len(call.args[0]) for call in job.record.call_args_list)
 
 
 @pytest.mark.parametrize("name", [name for name in DATA_SETS if name in BUILTIN_NAMES])

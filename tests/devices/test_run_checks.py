@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import timm
 import torch
 from PIL import Image
 
-from benchbench import BenchbenchError, ComputedBenchmark, evaluate, gate, load_result
+from benchbench import BenchbenchError, ComputedBenchmark, evaluate, gate
 from benchbench._benchmarks.builtin.fourier import Fourier
 from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
 from benchbench._benchmarks.registry import COMPUTED
@@ -18,7 +17,7 @@ from benchbench._eval.perturbation_check import pixel_difference
 from benchbench._inference.device_model import DeviceModel
 from benchbench._inference.prepare import probe_images
 from benchbench._perturb.corruptions import codec, distort
-from tests.support.networks import Then, varied
+from tests.support.networks import Then
 from tests.support.samples import save
 
 STATED = {"mean": 0.5, "std": 0.25, "input_size": 32, "interpolation": "bilinear", "channels": "rgb"}
@@ -62,31 +61,6 @@ def test_rounding_is_no_fault(other_device, plant_in_model):
 
 
 @pytest.mark.parametrize(
-    ("is_faulty", "dropped"),
-    [
-        (lambda model: bool(model.folds), "with folded BatchNorm, so"),
-        (lambda model: model.layout == torch.channels_last, "with the channels-last layout, so"),
-        (lambda model: model.folds or model.layout == torch.channels_last, "layout and folded BatchNorm"),
-    ],
-)
-def test_a_speed_up_that_fails_only_in_a_full_batch_is_dropped(
-    other_device, plant_in_model, is_faulty, dropped, caplog
-):
-    expected = run()
-    plant_in_model(lambda model, logits: -logits if is_faulty(model) and len(logits) > 8 else logits)
-    found = run(other_device, out="run")
-    assert_same_rows(found, expected)
-    assert dropped in warnings(load_result("run"))
-    assert dropped in caplog.text
-    assert dropped in Path("run/report.md").read_text()
-
-
-def test_a_speed_up_that_fails_only_in_the_chosen_precision_is_dropped(other_device, plant_in_model):
-    plant_in_model(lambda model, logits: -logits if model.folds and model.precision == "bf16" else logits)
-    assert "bf16 outputs differ" in warnings(run(other_device, precision="bf16"))
-
-
-@pytest.mark.parametrize(
     "fault",
     [
         lambda _, logits: logits.roll(1, 1),
@@ -100,16 +74,6 @@ def test_wrong_outputs_stop_the_run_before_it_writes(other_device, plant_in_mode
     with pytest.raises(BenchbenchError, match=r"fp32 outputs .* differ .* Use device=.cpu"):
         run(other_device, out="run", precision=precision)
     assert not Path("run/run.json").exists()
-
-
-def test_a_speed_up_whose_backward_pass_fails_is_dropped(other_device, plant_in_model):
-    def fault(model, logits):
-        if model.folds and logits.requires_grad:
-            logits.register_hook(refuse)
-        return logits
-
-    plant_in_model(fault)
-    assert "folded BatchNorm" in warnings(run(other_device, benchmarks=["pgd"], pgd_steps=1, pgd_images=2))
 
 
 def test_a_faulty_precision_stops_the_run(other_device, plant_in_model):
@@ -146,7 +110,7 @@ def test_the_gate_checks_its_device(other_device, plant_in_model):
         )
 
 
-def test_a_model_that_cannot_run_on_the_cpu_says_so(other_device, plant_in_model, monkeypatch):
+def test_a_model_that_cannot_run_on_the_cpu_says_so(other_device, monkeypatch):
     expected, forward = run(), DeviceModel.forward
 
     def only_on_device(model, *arguments):
@@ -155,7 +119,6 @@ def test_a_model_that_cannot_run_on_the_cpu_says_so(other_device, plant_in_model
         return forward(model, *arguments)
 
     monkeypatch.setattr(DeviceModel, "forward", only_on_device)
-    plant_in_model(lambda model, logits: -logits if model.folds and len(logits) > 8 else logits)
     found = run(other_device)
     assert_same_rows(found, expected)
     assert "does not run on the CPU (NotImplementedError: no CPU kernel)" in warnings(found)
@@ -242,10 +205,7 @@ def test_nan_pixels_are_a_fault():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16", "fp16"])
-def test_a_real_gpu_passes_in_silence(precision):
-    if precision in ("tf32", "bf16") and torch.cuda.get_device_capability() < (8, 0):
-        pytest.skip("the GPU lacks this precision")
-    network = varied(timm.create_model("resnet10t", num_classes=10))
-    benchmarks = ["corruptions", "fourier", "low-pass", "pgd"]
-    assert not warnings(run("cuda", network, precision=precision, benchmarks=benchmarks, fourier_grid=3))
+def test_a_real_gpu_passes_in_silence():
+    """`doctor` covers every corruption and precision."""
+    options = CORRUPTED | {"benchmarks": ["corruptions", "fourier", "low-pass", "pgd"], "fourier_grid": 2}
+    assert not warnings(run("cuda", pgd_steps=2, **options))

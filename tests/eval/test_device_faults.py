@@ -1,6 +1,5 @@
 """What a GPU, its libraries or a cluster's launcher would do to an evaluation, shown with mocks."""
 
-import logging
 import os
 import platform
 from types import SimpleNamespace
@@ -8,13 +7,13 @@ from unittest.mock import Mock
 
 import pytest
 import torch
-import torchvision.io
 from torch import nn
 
 from benchbench import BenchbenchError
 from benchbench._eval import attacker
 from benchbench._runtime import device as devices
 from benchbench._runtime import distributed
+from benchbench._runtime.cuda import Download, Uploader
 from tests.support.attacked import Brightness, attack, grey_set
 from tests.support.networks import ColourReader, Then
 from tests.support.samples import class_folders, read_colours
@@ -109,7 +108,7 @@ def test_an_attack_on_mps_gives_batch_norm_contiguous_inputs(monkeypatch, is_mps
         monkeypatch.setattr(f"benchbench.{module}.needs_contiguous_gradients", lambda _: is_mps)
     grey_set()
     attack(Brightness(before=(stem := Permuting())))
-    assert stem.seen == {(is_mps, is_mps)}
+    assert ((False, False) in stem.seen, stem.seen == {(True, True)}) == (not is_mps, is_mps)
     assert not stem.norm._forward_pre_hooks
 
 
@@ -117,6 +116,16 @@ def test_only_mps_gives_up_channels_last_for_gradients():
     for name, layout in (("mps", torch.contiguous_format), ("cuda", torch.channels_last)):
         model = attacker.DeviceModel(Mock(), torch.device(name), "fp32", torch.channels_last)
         assert attacker.for_gradients(model).layout == layout
+
+
+def test_no_copy_to_or_from_mps_outlives_its_source(monkeypatch):
+    """MPS keeps no hold on the source of a non-blocking copy."""
+    copies, mps = [], torch.device("mps")
+    monkeypatch.setattr(torch.Tensor, "to", lambda tensor, *_, **named: copies.append(named) or tensor)
+    devices.to_device(torch.zeros(2), mps)
+    Uploader(mps)([torch.zeros(1)])
+    Download({"rank": torch.zeros(1)}, mps).arrived()
+    assert [named.get("non_blocking", False) for named in copies] == [False] * 3
 
 
 def test_the_generator_of_mps_is_seeded_and_restored(monkeypatch):
@@ -162,26 +171,3 @@ def test_each_rank_under_srun_takes_its_own_gpu(srun, monkeypatch, local_rank, g
 
 def test_ranks_under_srun_divide_only_the_cores_that_they_share(srun):
     assert (srun(2).local_count, srun(2, neighbours_cores={2, 3}).local_count) == (2, 1)
-
-
-@pytest.mark.parametrize(
-    ("capability", "options", "times"),
-    [((9, 0), {}, 1), ((7, 5), {}, 0), ((9, 0), {"precision": "bf16"}, 0), ((9, 0), {"quiet": True}, 0)],
-)
-def test_a_recent_gpu_is_told_once_of_lower_precisions(monkeypatch, caplog, capability, options, times):
-    suggest = devices.suggest_precision
-    monkeypatch.setattr(devices, "suggest_precision", lambda _: suggest(torch.device("cuda")))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Test GPU")
-    devices._suggest_precision_on.cache_clear()
-    caplog.set_level(logging.INFO, "benchbench")
-    data = {"imagenet": class_folders("val", [1, 2])}
-    for _ in range(2):
-        read_colours(data, **{"quiet": False, **options})
-    assert caplog.text.count("--precision tf32 or bf16") == times
-
-
-def test_nvjpeg_is_refused_by_a_torchvision_without_it(monkeypatch):
-    monkeypatch.delattr(torchvision.io, "decode_jpeg", raising=False)
-    with pytest.raises(BenchbenchError, match=r"needs torchvision.io.decode_jpeg"):
-        devices.check_decoder(torch.device("cuda"), "nvjpeg")

@@ -5,6 +5,7 @@ import io
 import os
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,10 +16,10 @@ from PIL import Image
 
 from benchbench import BenchbenchError, load_result
 from benchbench._data.containers import folder as folders
-from benchbench._data.decode import pixels as decoding
-from benchbench._data.decode import worker as decoder_process
-from benchbench._eval import loader as waiting
-from benchbench._scoring.comparability import protocol_differences
+from benchbench._data.decode import batches as decoding
+from benchbench._data.decode import pixels, worker
+from benchbench._eval import loader, stalls
+from tests.support import troubles
 from tests.support.containers import as_folder, as_tar, as_zip, under, val_files
 from tests.support.decodes import counted_decodes
 from tests.support.networks import ColourReader
@@ -33,8 +34,8 @@ def jpeg(seed, mode="RGB", **options):
     return file.getvalue()
 
 
-def seen(files, **options):
-    model = ColourReader()
+def seen(files, model=None, **options):
+    model = model or ColourReader()
     data = as_folder("c/fog/1", {val_id(number, number): file for number, file in enumerate(files)}).parents[
         1
     ]
@@ -81,13 +82,18 @@ def test_the_fast_decoder_is_used_only_while_it_agrees_with_pillow(monkeypatch):
         assert any(calls) != is_rough
 
 
+@pytest.fixture
+def children(monkeypatch):
+    """Make even a few files go to processes, and return the list of those that are started."""
+    started, start = [], worker.Child
+    monkeypatch.setattr(loader, "_MIN_FOR_PROCESSES", 0)
+    monkeypatch.setattr(worker, "Child", lambda *a, **k: started.append(start(*a, **k)) or started[-1])
+    return started
+
+
 @pytest.mark.slow
 @on_linux
-def test_worker_processes_serve_every_container_and_end_with_the_run(monkeypatch, caplog):
-    children, start = [], decoder_process.Child
-    monkeypatch.setattr(
-        decoder_process, "Child", lambda *a, **k: children.append(start(*a, **k)) or children[-1]
-    )
+def test_worker_processes_serve_every_container_and_end_with_the_run(children, caplog):
     files = val_files(range(40)) | {val_id(50, 99): b"no image"}
     data = {
         "imagenet": as_folder("val", files),
@@ -95,32 +101,97 @@ def test_worker_processes_serve_every_container_and_end_with_the_run(monkeypatch
         "imagenet-sketch": as_zip("sketch.zip", files),
         "imagenet-3dcc": as_tar("3d.tar.gz", under("flash/1", files), "gz"),
     }
-    results = [
-        read_colours(data, loader=kind, workers=1, out=kind, skip_unreadable=True)
-        for kind in ("threads", "processes")
-    ]
+    results = [read_colours(data, workers=count, out=str(count), skip_unreadable=True) for count in (0, 1)]
     assert results[0].to_json() == results[1].to_json()
     pd.testing.assert_frame_equal(*(pd.read_parquet(result.path / "predictions") for result in results))
     assert [child.process.poll() is not None for child in children] == [True]
     assert "goes on in threads" not in caplog.text
 
 
+MANY = [jpeg(seed) for seed in range(20)] + KINDS
+
+
+@pytest.fixture
+def _small_pieces(monkeypatch):
+    """The ring then goes round several times, and a piece is no whole number of batches."""
+    monkeypatch.setattr("benchbench._eval.loop._piece_size", lambda *_: 2)
+
+
 @on_linux
-@pytest.mark.parametrize("trouble", ["no shared memory", "a worker dies"])
-def test_trouble_with_processes_falls_back_to_threads(monkeypatch, caplog, trouble):
-    def refuse(*_):
+@pytest.mark.usefixtures("_small_pieces")
+def test_processes_give_pillows_pixels_round_and_round_the_ring(children):
+    assert np.array_equal(seen(MANY, workers=2, batch_size=19)[0], pillows(MANY))
+    assert len(children) == 2
+
+
+@pytest.mark.usefixtures("_small_pieces")
+def test_no_slot_is_written_while_a_device_may_still_be_copying_it(monkeypatch):
+    is_intact = []
+
+    def upload(tensors):
+        copies = [tensor.clone() for tensor in tensors]
+        return copies, lambda: is_intact.append(all(map(torch.equal, tensors, copies)))
+
+    monkeypatch.setattr(loader, "Uploader", lambda _: upload)
+    assert np.array_equal(seen(MANY, workers=2)[0], pillows(MANY))
+    assert is_intact == [True] * (len(MANY) // 2)
+
+
+@on_linux
+@pytest.mark.parametrize("refused", [(os, "posix_fallocate"), (os, "memfd_create"), (worker, "Child")])
+def test_without_shared_memory_or_processes_the_threads_decode(monkeypatch, caplog, children, refused):
+    def refuse(*_, **__):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    def doomed(*arguments, start=decoder_process.Child, **options):
-        child = start(*arguments, **options)
-        child.process.kill()
-        return child
-
-    monkeypatch.setattr(
-        *((os, "posix_fallocate", refuse) if "memory" in trouble else (decoder_process, "Child", doomed))
-    )
-    assert np.array_equal(seen(KINDS, loader="processes")[0], pillows(KINDS))
+    monkeypatch.setattr(*refused, refuse)
+    assert np.array_equal(seen(KINDS)[0], pillows(KINDS))
     assert "goes on in threads" in caplog.text
+
+
+@on_linux
+@pytest.mark.usefixtures("_small_pieces")
+def test_a_killed_worker_is_replaced_and_no_row_is_lost(children, caplog):
+    model = ColourReader()
+    model.register_forward_hook(lambda *_: children[0].process.kill() if children else None)
+    assert np.array_equal(seen(MANY, model, workers=1, batch_size=2)[0], pillows(MANY))
+    assert len(children) == 2
+    assert "A worker process has died" in caplog.text
+
+
+@pytest.mark.slow
+@on_linux
+def test_a_file_that_crashes_its_decoder_is_named_and_the_others_are_kept(children, monkeypatch, capsys):
+    def fetch(self, keys, fetch=folders.Folder.fetch):
+        return (
+            partial(troubles.fatal_in_workers, os.getpid(), read) if val_id(5, 5) in read.args[0] else read
+            for read in fetch(self, keys)
+        )
+
+    monkeypatch.setattr(folders.Folder, "fetch", fetch)
+    with pytest.raises(BenchbenchError, match=f"{val_id(5, 5)}: the process that decodes it dies"):
+        seen(KINDS)
+    result = read_colours({"imagenet-c": "c"}, skip_unreadable=True)
+    assert "7 stored rows reused" in capsys.readouterr().err
+    assert [item.image for item in result.benchmarks["imagenet-c"].skipped] == [val_id(5, 5)]
+
+
+@on_linux
+def test_a_format_that_only_the_caller_has_registered_is_still_read(children, monkeypatch):
+    read, own = pixels.read_image, b"OWN" + KINDS[0]
+    monkeypatch.setattr(
+        pixels, "read_image", lambda content, *rest: read(content.removeprefix(b"OWN"), *rest)
+    )
+    assert np.array_equal(seen([KINDS[1], own])[0], pillows([KINDS[1], KINDS[0]]))
+    assert children
+
+
+def test_a_failure_to_save_rows_ends_the_run(monkeypatch):
+    def refuse(*_):
+        raise BenchbenchError("The disk is full.")
+
+    monkeypatch.setattr("benchbench._results.store.RowStore.add", refuse)
+    with pytest.raises(BenchbenchError, match="disk is full"):
+        seen(KINDS)
 
 
 @pytest.mark.slow
@@ -153,8 +224,9 @@ def test_several_models_share_each_decode_and_keep_their_own_rows(cli, monkeypat
     )
     assert len(alone) == 3
     for identity, run in alone.items():
+        # The smaller sample had a larger share of its rows audited.
         pd.testing.assert_frame_equal(
-            *(pd.read_parquet(top / "predictions") for top in (run, together[identity]))
+            *(pd.read_parquet(top / "predictions").drop(columns="check") for top in (run, together[identity]))
         )
 
 
@@ -164,44 +236,18 @@ def test_a_run_that_waits_on_its_disk_says_so(monkeypatch, caplog):
     assert "waits for data" not in caplog.text
     read = folders.read_file
     monkeypatch.setattr(folders, "read_file", lambda path: time.sleep(0.1) or read(path))
-    monkeypatch.setattr(waiting, "_TELLING_SECONDS", 0)
-    monkeypatch.setattr(waiting, "_SHARE", 0)
+    monkeypatch.setattr(stalls, "_TELLING_SECONDS", 0)
+    monkeypatch.setattr(stalls, "_SHARE", 0)
     read_colours(data)
     assert "waits for data" in caplog.text
     assert "local disk" in caplog.text
 
 
 @pytest.mark.parametrize(
-    ("waited", "loading", "workers", "is_compressed", "cure"),
-    [
-        (90, 10, 4, True, "Decompress"),
-        (90, 190, 2, True, "--workers 4"),
-        (90, 390, 4, False, "more cores"),
-        (22, 390, 4, False, None),
-    ],
+    ("waited", "workers", "cure"), [(90, 2, "--workers 4"), (90, 4, "more cores"), (22, 4, None)]
 )
-def test_the_advice_fits_the_cause(monkeypatch, waited, loading, workers, is_compressed, cure):
-    monkeypatch.setattr(waiting, "time", type("Clock", (), {"perf_counter": iter([0, *[100] * 9]).__next__}))
-    record = waiting.StallMonitor()
-    record.add(waited, decoding.Decoded(seconds=loading))
-    advice = record.advice(workers, 4, is_compressed=is_compressed)
-    assert cure in advice if cure else advice is None
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-def test_the_devices_decoder_is_recorded_and_never_mixed_with_pillow(monkeypatch):
-    with pytest.raises(BenchbenchError, match="nvJPEG needs a CUDA device"):
-        seen(KINDS[:1], decoder="nvjpeg", device="cpu")
-    # torchvision takes the same call on a CPU.
-    monkeypatch.setattr("benchbench._eval.evaluate.check_decoder", lambda *_: None)
-    monkeypatch.setattr("benchbench._runtime.device.check_decoder", lambda *_: None)
-    for files in (KINDS[:2], KINDS):
-        plain = seen(files, device="cpu", out=str(len(files)))[1]
-        pixels, result = seen(files, decoder="nvjpeg", device="cpu", out=str(len(files)))
-        assert np.abs(pixels.astype(int) - pillows(files)).mean() < 2
-    assert (result.benchmarks["imagenet-c"].decoder, result.benchmarks["imagenet-c"].standard) == (
-        "nvjpeg",
-        False,
-    )
-    assert protocol_differences(plain, result, "imagenet-c") == ["decoder (pillow against nvjpeg)"]
+def test_the_advice_fits_the_cause(monkeypatch, caplog, waited, workers, cure):
+    monkeypatch.setattr(stalls, "time", type("Clock", (), {"perf_counter": iter([0, *[100] * 9]).__next__}))
+    monkeypatch.setattr(stalls, "usable_cores", lambda: 4)
+    stalls.StallMonitor("val", workers).add(waited, decoding.Decoded(None, seconds=95 * workers))
+    assert cure in caplog.text if cure else not caplog.text

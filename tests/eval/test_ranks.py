@@ -16,7 +16,7 @@ import torch
 
 from benchbench import BenchbenchError, evaluate
 from benchbench._runtime.device import device_of_rank
-from benchbench._runtime.distributed import Ranks, Shard, archive_turn, shard_size
+from benchbench._runtime.distributed import Ranks, Shard, shard_size
 from tests.support.containers import as_folder, as_tar, under, val_files
 from tests.support.networks import small
 from tests.support.samples import NETWORKS, val_id
@@ -174,16 +174,7 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
 
 def test_shards_hold_each_image_once():
     generator = np.random.default_rng(0)
-    for images, ranks, batch, archives in generator.integers(1, [3000, 20, 70, 9], size=(100, 4)).tolist():
+    for images, ranks, batch in generator.integers(1, [3000, 20, 70], size=(100, 3)).tolist():
         size = shard_size(images, ranks, batch)
         listed = np.concatenate([Shard(rank, ranks, size).of_range(images) for rank in range(ranks)])
         assert sorted(listed) == list(range(images))
-        turns = [
-            [archive_turn(item, archives, rank, ranks, batch) for rank in range(ranks)]
-            for item in range(archives)
-        ]
-        assert all(map(any, zip(*turns, strict=True)))
-        for readers in turns:
-            assert sorted(item for turn in readers if turn for item in turn.of_items(range(200))) == list(
-                range(200)
-            )

@@ -31,12 +31,12 @@ def run(model, items=ITEMS, **options):
     return evaluate(model, items, **{"out": False, "quiet": True, "input_size": 32, **options})
 
 
-def test_a_second_call_runs_only_the_probe_and_the_images():
+def test_a_second_call_runs_only_the_probe_the_images_and_the_audit():
     model = Counted()
     first, passes = run(model), model.images
     assert run(model).to_json() == first.to_json()
-    # The probe takes three passes, and finding the BatchNorm layers to fold takes one.
-    assert model.images == len(ITEMS) + 4 < passes
+    # The probe takes three passes, and finding the BatchNorm layers to fold takes two.
+    assert model.images == len(ITEMS) + first.benchmarks["custom"].audit.audited + 5 < passes
 
 
 def test_new_weights_or_labels_are_tested_again():

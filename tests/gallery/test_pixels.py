@@ -295,7 +295,7 @@ def test_objectnet_has_no_pictures(cli):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"decoder": "nvjpeg"}, "without --decoder"),
+        ({"decoder": "nvjpeg"}, "decoded custom with nvjpeg"),
         ({"geometry": ["another rule"]}, "in another way"),
         ({"protocol": 0}, "version 0 of custom"),
     ],

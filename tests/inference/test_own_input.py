@@ -62,7 +62,7 @@ def assert_as_plain_loop(result, transform, model=None, benchmark="custom"):
     ("options", "steps"),
     [
         ({"input_size": (24, 40)}, [v1.Resize((24, 40))]),
-        ({"input_size": "40x24", "loader": "processes", "workers": 1}, [v1.Resize((40, 24))]),
+        ({"input_size": "40x24", "workers": 1}, [v1.Resize((40, 24))]),
         ({"input_size": 80, "preprocess": "squash"}, [v1.Resize((80, 80))]),
     ],
 )
@@ -175,7 +175,7 @@ TRANSFORMS = {
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_a_transform_gives_the_plain_loops_predictions(name):
     photographs()
-    result = run(transform=TRANSFORMS[name], strict=True, workers=2, loader="processes", batch_size=4)
+    result = run(transform=TRANSFORMS[name], strict=True, workers=2, batch_size=4)
     assert_as_plain_loop(result, TRANSFORMS[name])
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from benchbench import BenchbenchError, evaluate, load_model
 from benchbench._runtime.device import choose_device
 from tests.support.networks import ColourReader, Then, seeded, small
-from tests.support.samples import class_folders, noise, read_colours, save, val_id, values
+from tests.support.samples import class_folders, read_colours, val_id, values
 
 
 @pytest.fixture
@@ -269,16 +269,3 @@ def test_batch_size_and_workers_change_no_row(batch_size, workers):
     result = read_colours(data, batch_size=batch_size, workers=workers)
     assert result.predictions("imagenet")["prediction"].tolist() == list(range(20))
     assert values(result, "imagenet")["top1"] == 100
-
-
-@pytest.mark.gpu
-def test_cuda_agrees_with_the_cpu_and_returns_the_module():
-    for number in range(20):
-        save(f"set/{val_id(6, number)}", noise(number))
-    model, data = seeded(), {"imagenet": "set", "imagenet-a": "set"}
-    on_gpu, on_cpu = (evaluate(model, data, device=device, out=device) for device in ("cuda", "cpu"))
-    assert on_gpu.environments[0].hardware["gpu"]
-    assert model[0].weight.device.type == "cpu"
-    for name in data:
-        expected = on_cpu.predictions(name)["loss"].tolist()
-        assert on_gpu.predictions(name)["loss"].tolist() == pytest.approx(expected, rel=1e-5)

@@ -14,11 +14,13 @@ from torchvision.transforms.functional import to_tensor
 
 from benchbench import BenchbenchError, evaluate, load_model
 from benchbench._inference import bn_folding as folding
-from benchbench._inference import speedups, weight_packing
+from benchbench._inference import tuning, weight_packing
 from benchbench._inference.device_model import DeviceModel
 from benchbench._inference.prepare import probe_images
-from benchbench._inference.speedups import Speedups
+from benchbench._inference.runner import Runner
+from benchbench._options import RunOptions
 from benchbench._runtime import cpu as host
+from benchbench._util.swaps import swapped
 from tests.support.networks import ColourReader, Then, seeded, varied
 from tests.support.own_sets import own_set, run_own
 from tests.support.paths import REPOSITORY
@@ -53,19 +55,33 @@ def hooked():
         (partial(Block, lambda self, x: self.norm(self.conv(x)) + 1e-9 * self.norm(x)), 0),
         (partial(Block, lambda self, x: self.norm(self.conv(x)) + 1e-9 * self.conv.bias.sum()), 0),
         (hooked, 0),
+        # Another image may take the other branch.
+        (partial(Block, lambda self, x: self.conv(x) if x.amin() > 0.9 else self.norm(self.conv(x))), 0),
+        (partial(Block, lambda self, x: self.conv(x) if len(x[x > 2]) else self.norm(self.conv(x))), 0),
+        (partial(Block, lambda self, x: self.conv(x) if x.max().item() > 2 else self.norm(self.conv(x))), 0),
     ],
 )
 def test_batch_norm_folds_where_that_is_sound(build, count):
     network = varied(build())
-    untouched = DeviceModel(load_model(network, input_size=32, **UNNORMALISED), torch.device("cpu"), "fp32")
-    device_model = Speedups(untouched, partial(probe_images, 32), 2).fastest()
-    assert len(device_model.folds) == count
+    model = DeviceModel(load_model(network, input_size=32, **UNNORMALISED), torch.device("cpu"), "fp32")
+    tuner = tuning.Tuner(
+        model,
+        model.classifier.info,
+        partial(probe_images, 32),
+        RunOptions(),
+        is_auditable=True,
+        is_timed=False,
+    )
+    speedups = tuner.choose(model, 3).speedups
+    assert len(speedups.folds) == count
     pixels = torch.rand(3, 3, 32, 32, generator=torch.Generator().manual_seed(0))
     expected = network(pixels)
-    with device_model.active(), torch.profiler.profile() as profile:
-        torch.testing.assert_close(
-            device_model.forward(pixels), expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item()
-        )
+    with model.active():
+        runner = Runner(model, speedups, 3)
+        with torch.profiler.profile() as profile:
+            found = runner(pixels)
+        assert torch.equal(model.forward(pixels), expected)
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4 * expected.abs().max().item())
     assert any(event.name == "aten::batch_norm" for event in profile.events()) == (count == 0)
     assert torch.equal(network(pixels), expected)
 
@@ -127,7 +143,7 @@ def test_importing_changes_nothing_in_the_process():
         def state():
             return dict(os.environ), torch.get_num_threads(), threading.active_count(), signal.getsignal(15)
         before, ctypes.CDLL = state(), None
-        import benchbench, benchbench._runtime.cpu, benchbench._eval.launch, benchbench._eval.loader
+        import benchbench._api, benchbench._runtime.cpu, benchbench._eval.launch, benchbench._eval.loader
         assert state() == before
     """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
@@ -156,14 +172,31 @@ def test_compiling_happens_once_and_gives_the_same_rows(backend):
         )
 
 
-@pytest.mark.parametrize(
-    ("compiler", "message"),
-    [(lambda *_: 1 / 0, "Cannot compile"), (lambda graph, _: lambda *x: [graph(*x)[0] + 1], "other outputs")],
-)
-def test_a_failed_or_wrong_compilation_is_refused(backend, compiler, message):
-    backend(compiler)
-    with pytest.raises(BenchbenchError, match=f"{message}.*Leave compile=True out"):
-        evaluate(seeded(), {"imagenet": class_folders("val", [1])}, compile=True)
+@pytest.mark.slow
+def test_the_ninth_model_is_compiled_too(backend, monkeypatch):
+    monkeypatch.setattr("torch._dynamo.config.cache_size_limit", 8)
+    passes = []
+    backend(lambda graph, _: lambda *inputs: passes.append(1) or graph(*inputs))
+    own_set()
+    for width in range(1, 11):
+        passes.clear()
+        network = nn.Sequential(nn.Conv2d(3, width, 32), nn.Flatten(), nn.Linear(width, 3))
+        run_own(model=network, compile=True, out=False, batch_size=4)
+        assert len(passes) >= 3
+    assert torch._dynamo.config.cache_size_limit == 8
+
+
+def test_a_failure_to_compile_is_refused_before_anything_is_written(backend):
+    backend(lambda *_: 1 / 0)
+    with pytest.raises(BenchbenchError, match=r"Cannot compile.*Leave compile=True out"):
+        evaluate(seeded(), {"imagenet": class_folders("val", [1])}, compile=True, out="run")
+    assert not Path("run/run.json").exists()
+
+
+def test_a_wrong_compilation_is_caught_by_the_audit(backend):
+    backend(lambda graph, _: lambda *inputs: [-graph(*inputs)[0]])
+    network = varied(Block(lambda self, x: self.norm(self.conv(x))))
+    assert_as_the_untouched_model(run_own(own_set(), network, compile=True), network)
 
 
 class ByStrides(nn.Module):
@@ -179,26 +212,23 @@ class ByStrides(nn.Module):
         return torch.where(is_dull, maps.as_strided((len(maps), 3), (12, 1)), maps[:, 0].flatten(1)[:, :3])
 
 
-def direct_confidences(network):
-    files = sorted(Path("own").glob("*/*"))
-    pixels = torch.stack([to_tensor(Image.open(file)) for file in files])
-    return pytest.approx(network(pixels).softmax(1).amax(1).tolist(), abs=1e-5)
+def assert_as_the_untouched_model(result, network):
+    pixels = torch.stack([to_tensor(Image.open(file)) for file in sorted(Path("own").glob("*/*"))])
+    expected = pytest.approx(network(pixels).softmax(1).amax(1).tolist(), abs=1e-5)
+    assert result.predictions("custom")["confidence"].tolist() == expected
+    assert result.benchmarks["custom"].audit.failed
 
 
 def test_a_layout_that_changes_the_outputs_on_real_images_is_dropped():
     network = varied(ByStrides())
-    result = run_own(own_set(), network, strict=True)
-    assert result.predictions("custom")["confidence"].tolist() == direct_confidences(network)
-    assert result.model.notes == ["Channels-last changes the model's outputs, so this speed-up is not used."]
+    assert_as_the_untouched_model(run_own(own_set(each=40), network, strict=True), network)
 
 
 def test_folding_that_changes_the_outputs_is_dropped(monkeypatch):
     fuse = folding.fuse_conv_bn_weights
     monkeypatch.setattr(folding, "fuse_conv_bn_weights", lambda weight, *rest: fuse(weight * 1.01, *rest))
     network = varied(Block(lambda self, x: self.norm(self.conv(x))))
-    result = run_own(own_set(), network)
-    assert result.predictions("custom")["confidence"].tolist() == direct_confidences(network)
-    assert result.model.notes[0].startswith("Folding BatchNorm changes")
+    assert_as_the_untouched_model(run_own(own_set(each=40), network), network)
 
 
 @pytest.mark.parametrize("no_speedups", [False, True])
@@ -210,7 +240,7 @@ def test_speedups_can_be_turned_off(no_speedups):
         return self.norm(self.conv(pixels))
 
     run_own(own_set(), varied(Block(use)), no_speedups=no_speedups)
-    assert seen[-1] == (no_speedups, no_speedups)
+    assert ((False, False) in seen, seen[-1]) == (not no_speedups, (True, True))
 
 
 def test_a_run_without_speedups_does_not_reuse_rows_made_with_them(capsys):
@@ -238,7 +268,7 @@ def test_packed_weights_give_the_models_outputs_for_any_batch_and_are_taken_off_
     pixels = torch.rand(3, 3, 160, 160, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         expected = network(pixels)
-        with weight_packing.packed(network, torch.channels_last):
+        with swapped(weight_packing.packing(network, torch.channels_last)):
             found, used = packed_operators(lambda: torch.cat([network(pixels[:1]), network(pixels[1:])]))
         assert torch.equal(network(pixels), expected)
     assert used == {"mkldnn::_convolution_pointwise", "mkldnn::_linear_pointwise"}
@@ -249,7 +279,7 @@ def test_packed_weights_give_the_models_outputs_for_any_batch_and_are_taken_off_
 def test_a_packed_layer_follows_an_edit_of_its_weight_and_passes_gradients():
     layer, ones = nn.Linear(4, 2, bias=False).requires_grad_(False), torch.ones(1, 4)
     layer.weight.fill_(1)
-    with weight_packing.packed(layer, torch.contiguous_format):
+    with swapped(weight_packing.packing(layer, torch.contiguous_format)):
         given = ones.clone().requires_grad_()
         layer(given).sum().backward()
         assert given.grad.tolist() == [[2] * 4]
@@ -267,14 +297,14 @@ def test_a_run_packs_a_large_model_unless_that_changes_its_outputs(monkeypatch):
 
     class_folders("val", [1, 2])
     assert not run()[1]
-    monkeypatch.setattr(speedups, "_MIN_GMACS_TO_PACK", 0)
+    monkeypatch.setattr(tuning, "_MIN_GMACS_TO_PACK", 0)
     plain, used = run(no_speedups=True)
     assert not used
     assert run()[1]
     call = weight_packing._PackedForward.__call__
     monkeypatch.setattr(weight_packing._PackedForward, "__call__", lambda *given: -call(*given))
     faulty = run()[0]
-    assert any("Packing the weights changes the model's outputs" in note for note in faulty.model.notes)
+    assert faulty.benchmarks["imagenet"].audit.failed
     assert list(faulty.predictions("imagenet")["prediction"]) == list(
         plain.predictions("imagenet")["prediction"]
     )

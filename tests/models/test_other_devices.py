@@ -80,8 +80,9 @@ def test_constants_go_to_the_device_and_come_back(form):
 def test_every_form_gives_the_cpus_outputs_on_cuda(form):
     network = WithConstants().eval()
     model = load_model(FORMS[form](network), trust=True, mean=0, std=1)
+    expected = network(PIXELS)  # A live network is itself on the GPU inside the block.
     with temporarily_on_device(model, torch.device("cuda"), torch.contiguous_format):
-        torch.testing.assert_close(model(PIXELS.cuda()).cpu(), network(PIXELS), atol=1e-2, rtol=0)
+        torch.testing.assert_close(model(PIXELS.cuda()).cpu(), expected, atol=1e-2, rtol=0)
 
 
 def test_a_trace_from_another_device_runs_on_the_cpu():

@@ -397,8 +397,8 @@ def test_checkpoints_and_recipes_of_format_1_resume_and_load(cli, method):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", METHODS)
-def test_every_method_trains_on_a_gpu(cli, method):
-    succeeds(cli, *METHODS[method], "epochs=12", "lr=0.02", flags=["--device", "cuda"])
+def test_conditional_ant_trains_on_a_gpu(cli):
+    """`doctor` takes a step of every method."""
+    succeeds(cli, *METHODS["conditional"], "epochs=12", "lr=0.02", flags=["--device", "cuda"])
     rows = [row for row in logged() if row["val_loss"]]
     assert float(rows[-1]["val_loss"]) < float(rows[0]["val_loss"])

@@ -1,15 +1,15 @@
-"""This module decodes image files to uint8 pixels, bit for bit as torchvision's Pillow transforms do.
+"""Decoding of image files to uint8 pixels, bit for bit as torchvision's Pillow transforms do.
 
-`read_image` decodes one file, `framed` resizes and crops it, and `decode_into` does both for a batch.
+`read_image` decodes one file, and `framed` resizes and crops it.
 """
 
+from __future__ import annotations
+
 import io
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,16 +17,13 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop, Transformed, Unresized
 from benchbench._data import limits
-from benchbench._data.containers.base import Read, UnreadableImage, checksum, reason_of
-from benchbench._options import Exif
+from benchbench._data.containers.base import UnreadableImage
 from benchbench._results.image_facts import ImageFacts, Trait
 from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.sizes import Size, sides, sides_text, size_of
+from benchbench._util.sizes import sides, sides_text, size_of
 
-try:
-    import simplejpeg
-except (ImportError, ValueError):  # It has no wheel for this Python, or one built for another NumPy.
-    simplejpeg = None
+if TYPE_CHECKING:  # Worker processes would spend a third of a second on it.
+    from benchbench._options import Exif
 
 _USUAL_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "PPM", "TIFF", "GIF")
 # Pillow hands these to outside programs, or can only identify them.
@@ -290,107 +287,3 @@ def _resize_and_crop(image: Image.Image, geometry: ResizeAndCrop) -> Image.Image
         )
         width, left = crop_width, 0
     return image.resize((width, height), resampling).crop((left, top, left + crop_width, top + crop_height))
-
-
-_PLAIN_JPEGS = {("YCbCr", "420"), ("YCbCr", "422"), ("YCbCr", "444"), ("Gray", "Gray")}
-_JPEG_END = b"\xff\xd9"
-
-
-@dataclass
-class Decoded:
-    """This is what decoding a batch found. The lists, like the arrays, hold the readable files in order."""
-
-    checksums: list[int] = field(default_factory=list)
-    stamps: list[int] = field(default_factory=list)
-    facts: list[ImageFacts] = field(default_factory=list)
-    unreadable: dict[int, str] = field(default_factory=dict)
-    """Why each unreadable file failed, by its position among all the files."""
-    unfit: tuple[int, UnfitImage] | None = None
-    """The position of the file at which decoding stopped, and the reason."""
-    encoded: dict[tuple[int, int], bytes] = field(default_factory=dict)
-    """The JPEGs that the GPU is to decode, by array and row."""
-    read_seconds: float = 0.0
-    seconds: float = 0.0
-
-
-def decode_into(
-    arrays: Sequence[Pixels], files: Sequence[tuple[Read, Sequence[Geometry]]], leaves_jpegs: bool
-) -> Decoded:
-    """Decode each file once, and write it into each array under that array's geometry.
-
-    With `leaves_jpegs`, JPEGs that need no resizing are returned encoded, for the GPU to decode.
-    """
-    done, started = Decoded(), time.perf_counter()
-    for position, (read, geometries) in enumerate(files):
-        row = len(done.stamps)
-        try:
-            before = time.perf_counter()
-            content, stamp = read()
-            done.read_seconds += time.perf_counter() - before
-            facts, left = _frame(content, geometries, [array[row] for array in arrays], leaves_jpegs)
-        except (OSError, UnreadableImage) as error:
-            done.unreadable[position] = reason_of(error)
-            continue
-        except UnfitImage as error:
-            done.unfit = position, error
-            break
-        done.encoded |= {(array, row): content for array in left}
-        done.checksums.append(checksum(content))
-        done.stamps.append(stamp)
-        done.facts.append(facts)
-    done.seconds = time.perf_counter() - started
-    return done
-
-
-def is_untouched(geometry: Geometry) -> bool:
-    """Return whether the geometry passes an image on as stored, without resizing or cropping."""
-    return isinstance(geometry, PreCropped) and geometry.size == geometry.stored
-
-
-def _frame(
-    content: bytes, geometries: Sequence[Geometry], frames: list[Pixels], leaves_jpegs: bool
-) -> tuple[ImageFacts, list[int]]:
-    """Fill the frames, and return the file's facts and the frames that are left for the device to fill."""
-    image, left, facts = None, [], ImageFacts(*sides(geometries[0].size)[::-1])
-    for index, (geometry, frame) in enumerate(zip(geometries, frames, strict=True)):
-        if is_untouched(geometry) and not geometry.exif and _is_plain_jpeg(content, geometry.size):
-            if leaves_jpegs and content.endswith(_JPEG_END):
-                left.append(index)
-                continue
-            if _matches_pillow() and _decode_in_place(content, frame):
-                continue
-        if image is None:
-            image, facts = decode_for(content, geometry)
-        frame[...] = framed(image, geometry)
-    return facts, left
-
-
-def _is_plain_jpeg(content: bytes, size: Size) -> bool:
-    if simplejpeg is None:
-        return False
-    try:
-        height, width, *kind = simplejpeg.decode_jpeg_header(content)
-    except (ValueError, KeyError, IndexError):
-        return False
-    return (height, width) == sides(size) and tuple(kind) in _PLAIN_JPEGS
-
-
-def _decode_in_place(content: bytes, frame: Pixels) -> bool:
-    """Decode with simplejpeg, twice as fast as Pillow. Return False for an irregular file."""
-    try:
-        simplejpeg.decode_jpeg(content, buffer=frame, strict=True)
-    except ValueError:
-        return False
-    return True
-
-
-@cache
-def _matches_pillow() -> bool:
-    """Return whether simplejpeg gives Pillow's pixels. A Pillow built on another libjpeg may not."""
-    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(40, 40, 3), dtype=np.uint8))
-    for image, subsampling in ((noise, 0), (noise, 1), (noise, 2), (noise.convert("L"), 0)):
-        file = io.BytesIO()
-        image.save(file, "JPEG", quality=85, subsampling=subsampling)
-        if not np.array_equal(simplejpeg.decode_jpeg(file.getvalue()), np.asarray(decode(file.getvalue()))):
-            return False
-    return True

@@ -6,6 +6,7 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from benchbench._options import arithmetic_of
 from benchbench._report.compare.basis import basis_of
 from benchbench._report.compare.differences import Difference
 from benchbench._report.compare.findings import Findings, examine, obstacle
@@ -200,7 +201,10 @@ def _group_warnings(entries: Sequence[Entry], benchmarks: Sequence[str]) -> Iter
     for entry in entries:
         if not entry.is_group:
             continue
-        if len({(run.model.arch, run.model.parameters, run.precision) for run in entry.runs}) > 1:
+        if (
+            len({(run.model.arch, run.model.parameters, arithmetic_of(run.precision)) for run in entry.runs})
+            > 1
+        ):
             yield f"The runs of {entry.name} differ in architecture or precision, and not only in their seed."
         for name in filter(entry.setup, benchmarks):
             keys = dict.fromkeys(key for run in entry.runs for key in figures_of(run.benchmarks[name]))

@@ -1,0 +1,78 @@
+"""Forward passes of a model with one choice of speed-ups."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from benchbench._inference.device_model import AdaptiveBatchSize, DeviceModel
+from benchbench._inference.speedups import Speedups
+from benchbench._runtime.cuda import captured
+from benchbench._util.swaps import swapped
+
+
+class Runner:
+    """A model's passes with some speed-ups. Make it and call it inside `untouched.active()`.
+
+    The model is changed only during a pass, so runners of one model can take turns.
+    """
+
+    def __init__(
+        self,
+        untouched: DeviceModel,
+        speedups: Speedups,
+        batch_size: int,
+        *,
+        pads: bool = False,
+        warns: bool = True,
+    ) -> None:
+        """With `pads`, a short batch is filled up, since each new shape would be tuned anew."""
+        layout = torch.channels_last if speedups.channels_last else untouched.layout
+        self.speedups = speedups
+        self.model = replace(untouched, layout=layout, compiled=speedups.compiled)
+        self.batch = AdaptiveBatchSize(self.model, batch_size, warns, pads or speedups.compiled)
+        self._swaps = speedups.swaps(untouched.classifier, layout)
+        self._passes: dict[tuple[int, torch.dtype], Callable[[Tensor], Tensor]] = {}
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Make `self.model` run with the speed-ups inside the block."""
+        in_half = (
+            torch.autocast(self.model.device.type, torch.float16) if self.speedups.half else nullcontext()
+        )
+        with swapped(self._swaps), in_half:
+            yield
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Return the logits of the first images, up to a batch. The next call may overwrite them."""
+        return self.batch.run(len(pixels), lambda count: self._logits(pixels[:count]))[1]
+
+    def _logits(self, pixels: Tensor) -> Tensor:
+        images, size = len(pixels), self.batch.size
+        if not self.batch.pads:
+            return self._forward(pixels)
+        if images < size:
+            pixels = torch.cat([pixels, pixels[-1:].expand(size - images, -1, -1, -1)])
+        if forward := self._passes.get((size, pixels.dtype)):
+            return forward(pixels)[:images]
+        with _without_recompile_limit() if self.speedups.compiled else nullcontext():
+            logits = self._forward(pixels)
+            replay = self.speedups.replays and captured(self._forward, pixels)
+        self._passes[size, pixels.dtype] = replay or self._forward
+        return logits[:images]
+
+    def _forward(self, pixels: Tensor) -> Tensor:
+        with self.applied():
+            return self.model.forward(pixels)
+
+
+@contextmanager
+def _without_recompile_limit() -> Iterator[None]:
+    """Dynamo counts by function, and after eight models it would run `Classifier.forward` eagerly."""
+    from torch._dynamo import config
+
+    with config.patch(cache_size_limit=sys.maxsize, accumulated_cache_size_limit=sys.maxsize):
+        yield
