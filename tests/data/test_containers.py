@@ -14,7 +14,7 @@ import pytest
 import benchbench
 from benchbench import BenchbenchError
 from benchbench._data import limits
-from benchbench._data.containers.base import UnreadableImage
+from benchbench._data.containers.base import UnreadableImage, split_member
 from benchbench._data.containers.tar_cache import indexed
 from tests.support.containers import (
     as_folder,
@@ -24,6 +24,7 @@ from tests.support.containers import (
     as_zip,
     expected,
     flat,
+    index_of,
     label_of,
     listed,
     shuffled,
@@ -31,7 +32,7 @@ from tests.support.containers import (
     val_files,
 )
 from tests.support.networks import seeded
-from tests.support.samples import C_GROUPS, WNIDS, read_colours, refused, values
+from tests.support.samples import C_GROUPS, WNIDS, read_colours, refused, val_id, values
 
 CLUTTER = {"README.txt": b"x", ".DS_Store": b"x", f"__MACOSX/{WNIDS[0]}/._a.JPEG": b"x", "._b.JPEG": b"x"}
 
@@ -181,6 +182,35 @@ def test_names_of_any_length_survive_each_dialect_of_tar(dialect):
     tar = indexed(Path("set.tar"))
     assert list(zip(tar.folders, tar.names, strict=True)) == list(files)
     assert [read()[0] for read in tar.fetch(range(len(files)))] == list(files.values())
+
+
+@pytest.mark.parametrize(
+    ("path", "parts"),
+    [
+        ("./a//b/../c.png", ("a/b", "c.png")),
+        ("a\\c.png", ("a", "c.png")),
+        ("/c.png", ("", "c.png")),
+        ("a/b/./", ("a", "b")),
+        ("a/.c.png", None),
+        (".git/a/c.png", None),
+        ("__MACOSX/a/", None),
+        ("./", None),
+    ],
+)
+def test_a_members_path_is_split_without_clutter(path, parts):
+    assert split_member(path) == parts
+
+
+def test_a_folder_that_comes_again_keeps_its_own_files_and_labels():
+    first, second, third = (val_id(1, number) for number in (11, 12, 13))
+    shown = {"fog/1": [first, second], "fog/2": [second, first], "fog/3": [second, third], "snow/1": [third]}
+    files = {f"{condition}/{image}": b"" for condition, images in shown.items() for image in images}
+    image_index = index_of(as_tar("c.tar", files), "imagenet-c")
+    assert [f"{item.condition}/{item.image}" for item in image_index.all_items()] == list(files)
+
+    as_tar("own/0.tar", {"1.png": b"a", "1.cls": b"0"})
+    as_tar("own/1.tar", {"1.png": b"b", "1.cls": b"1"})
+    assert listed("custom", "own") == {"0/1.png": (0, b"a"), "1/1.png": (1, b"b")}
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])

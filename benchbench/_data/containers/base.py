@@ -11,10 +11,12 @@ import re
 import stat
 import sys
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, lru_cache, partial
+from itertools import filterfalse
 from pathlib import Path
 from types import FunctionType
 from typing import IO, NamedTuple
@@ -49,9 +51,8 @@ METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "_classe
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "lost+found"}
 
 
-@dataclass(frozen=True)
-class FolderEntries:
-    """These are the names in one folder."""
+class FolderEntries(NamedTuple):
+    """The names in one folder."""
 
     folders: list[str]
     files: list[str]
@@ -101,11 +102,20 @@ def joined(*parts: str) -> str:
 
 def split_member(path: str) -> tuple[str, str] | None:
     """Return the folder and name of an archive member, or None for a hidden or system file."""
-    parts = [part for part in path.replace("\\", "/").split("/") if part not in ("", ".", "..")]
-    return ("/".join(parts[:-1]), parts[-1]) if parts and not any(map(is_clutter, parts)) else None
+    folder, _, name = path.replace("\\", "/").rpartition("/")
+    if name in ("", ".", ".."):
+        folder, _, name = (_member_folder(folder) or "").rpartition("/")
+    above = _member_folder(folder)
+    return None if above is None or not name or is_clutter(name) else (above, name)
 
 
-def read_entries(folder: Path) -> FolderEntries:
+@lru_cache(1024)
+def _member_folder(path: str) -> str | None:
+    parts = [part for part in path.split("/") if part not in ("", ".", "..")]
+    return None if any(map(is_clutter, parts)) else "/".join(parts)
+
+
+def read_entries(folder: Path | str) -> FolderEntries:
     """Return a folder's entries in sorted order, without hidden and system files."""
     folders: list[str] = []
     files: list[str] = []
@@ -113,12 +123,18 @@ def read_entries(folder: Path) -> FolderEntries:
     try:
         with os.scandir(folder) as entries:
             for entry in entries:
-                if is_clutter(entry.name):
+                # This is is_clutter, without a call for each of millions of files.
+                if (name := entry.name)[0] == "." or name in _SYSTEM_FOLDERS:
                     continue
                 # The listing itself gives an entry's type, so neither question costs a system call.
-                (folders if entry.is_dir() else files).append(entry.name)
-                if not (entry.is_file() or entry.is_dir()) and Path(entry).exists():
-                    special.add(entry.name)
+                if entry.is_file():
+                    files.append(name)
+                elif entry.is_dir():
+                    folders.append(name)
+                else:
+                    files.append(name)
+                    if Path(entry).exists():
+                        special.add(name)
     except OSError as error:
         raise BenchbenchError(
             f"Cannot list {error.filename or folder}: {error.strerror}. Check the path and its permissions."
@@ -178,6 +194,15 @@ class Member(NamedTuple):
     """The file name, which is empty for a table's row that has none."""
     label: str | None
     """What a label column or a sidecar file says."""
+
+
+class ImageColumns(NamedTuple):
+    """The images of a container, with a column for each field of `Member`."""
+
+    keys: Sequence[int]
+    folders: list[str]
+    names: list[str]
+    labels: Sequence[str | None]
 
 
 def checksum(content: bytes) -> int:
@@ -302,11 +327,17 @@ class Container(ABC):
         """The folder and name of each pipe, socket or device. They have no key, and are never opened."""
         self._stamp = path_stamp(path) if stamp is None else stamp
 
-    def _add(self, folder: str, name: str) -> None:
-        check_member_count(self.path, len(self.names) + 1)
+    def _add(self, folder: str, *names: str) -> None:
+        check_member_count(self.path, len(self.names) + len(names))
         # ImageNet-C repeats each name 95 times.
-        self.folders.append(sys.intern(folder))
-        self.names.append(sys.intern(name))
+        self.folders += [sys.intern(folder)] * len(names)
+        self.names += map(sys.intern, names)
+
+    @cached_property
+    def other_files(self) -> dict[int, str]:
+        """The names, by key, of the members that are not named as images. Ask only once all are listed."""
+        others = set(filterfalse(is_image, set(self.names)))
+        return {key: name for key, name in enumerate(self.names if others else ()) if name in others}
 
     @abstractmethod
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
@@ -339,14 +370,24 @@ class Container(ABC):
         return f"{joined(self.folders[key], self.names[key])} in {self.path}"
 
     def images(self) -> Iterator[Member]:
-        """Yield the members that are images, each with its sidecar's label."""
-        labels = self._sidecar_labels()
-        for key, (folder, name) in enumerate(zip(self.folders, self.names, strict=True)):
-            if is_image(name):
-                yield Member(key, folder, name, labels.get(sample_key(folder, name)) if labels else None)
+        """Return the members that are images."""
+        return map(Member, *self.image_columns())
+
+    def image_columns(self) -> ImageColumns:
+        """Return the members that are images, each with its sidecar's label."""
+        keys: Sequence[int] = range(len(self.names))
+        folders, names = self.folders, self.names
+        if self.other_files:
+            keys = array("i", filterfalse(self.other_files.__contains__, keys))
+            folders, names = list(map(folders.__getitem__, keys)), list(map(names.__getitem__, keys))
+        if sidecars := self._sidecar_labels():
+            return ImageColumns(
+                keys, folders, names, list(map(sidecars.get, map(sample_key, folders, names)))
+            )
+        return ImageColumns(keys, folders, names, [None] * len(keys))
 
     def _sidecar_labels(self) -> dict[str, str]:
-        keys = [key for key, name in enumerate(self.names) if is_sidecar(name)]
+        keys = [key for key, name in self.other_files.items() if is_sidecar(name)]
         labels: dict[str, str] = {}
         for key, read in zip(keys, self.fetch(keys), strict=True):
             try:
@@ -361,7 +402,7 @@ class Container(ABC):
         return labels
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class SetPart:
     """A part is one container of a data set, with its position in the set's folder tree."""
 

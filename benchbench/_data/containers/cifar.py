@@ -14,7 +14,7 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.clean_sets import Cifar, Cifar10, Cifar100
 from benchbench._data import limits
 from benchbench._data.containers.array_pickles import load_array_pickle
-from benchbench._data.containers.base import Container, Member, Read, already_read, checksum, joined
+from benchbench._data.containers.base import Container, ImageColumns, Read, already_read, checksum, joined
 from benchbench._util.errors import BenchbenchError, describe
 from benchbench._util.text import in_bytes, loosely
 
@@ -82,9 +82,10 @@ class _Rows(Container):
         self._stamp = checksum(f"{files.stamp(key)}".encode())
         self._labels: list[int] = []
 
-    def images(self) -> Iterator[Member]:
-        """Yield each row as a member that has a label and no name."""
-        return (Member(key, self.folders[key], "", str(label)) for key, label in enumerate(self._labels))
+    def image_columns(self) -> ImageColumns:
+        """Return every row, with a label and no name."""
+        rows = len(self._labels)
+        return ImageColumns(range(rows), self.folders, [""] * rows, list(map(str, self._labels)))
 
     def locate(self, key: int) -> str:
         """Return the row's number and its file."""

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from typing import IO
 
@@ -37,11 +37,9 @@ class Folder(Container):
         """Return every file below `top`."""
         tree = cls(top, ())
         for folder, entries in _walk(top, skip_training=skip_training):
-            for name in entries.files:
-                if name in entries.special:
-                    tree.special.append((folder, name))
-                else:
-                    tree._add(folder, name)
+            tree._add(folder, *filterfalse(entries.special.__contains__, entries.files))
+            if entries.special:
+                tree.special += [(folder, name) for name in sorted(entries.special)]
         return tree
 
     def locate(self, key: int) -> str:
@@ -88,19 +86,23 @@ def _holds_tables(folder: Path) -> bool:
 
 def _walk(top: Path, *, skip_training: bool) -> Iterator[tuple[str, FolderEntries]]:
     """Yield each folder with its entries. Links are followed, except those that form a loop."""
-
-    def below(folder: str, ancestors: tuple[tuple[int, int], ...]) -> Iterator[tuple[str, FolderEntries]]:
-        entries = read_entries(top / folder)
-        status = (top / folder).stat()
-        identity = (status.st_dev, status.st_ino)
-        # Some network drives give every folder inode 0.
-        if status.st_ino and identity in ancestors:
-            return
+    # Paths are joined as text: a Path costs more than listing a small folder does.
+    start = os.path.join(top, "")  # noqa: PTH118
+    pending: list[tuple[str, tuple[tuple[int, int], ...]]] = [("", ())]
+    while pending:
+        folder, ancestors = pending.pop()
+        entries = read_entries(start + folder if folder else top)
+        # Only a folder that holds folders can be its own ancestor.
+        if entries.folders:
+            status = (top / folder).stat()
+            identity = (status.st_dev, status.st_ino)
+            # Some network drives give every folder inode 0.
+            if status.st_ino and identity in ancestors:
+                continue
+            above, ancestors = folder and f"{folder}/", (*ancestors, identity)
+            for name in reversed(entries.folders):
+                # Listing ImageNet's training split takes minutes, unless it is held in tables.
+                is_skipped = skip_training and name.lower() in ("train", "ilsvrc2012_img_train")
+                if not is_skipped or _holds_tables(top / folder / name):
+                    pending.append((above + name, ancestors))
         yield folder, entries
-        for name in entries.folders:
-            # Listing ImageNet's training split takes minutes, unless it is held in tables.
-            is_skipped = skip_training and name.lower() in ("train", "ilsvrc2012_img_train")
-            if not is_skipped or _holds_tables(top / folder / name):
-                yield from below(joined(folder, name), (*ancestors, identity))
-
-    return below("", ())

@@ -118,10 +118,9 @@ def _packed_files(loose: Folder) -> list[str]:
         path = loose.path / folder / name
         return is_packed(name) or (path.is_file() and container_kind(path) is not None)
 
-    names = {
-        name
-        for name in set(loose.names)
-        if not (is_image(name) or is_annotation(name) or _OTHER_FILES.search(name))
-    }
-    files = zip(loose.folders, loose.names, strict=True) if names else ()
-    return [joined(folder, name) for folder, name in files if name in names and is_container(folder, name)]
+    files = (
+        (loose.folders[key], name)
+        for key, name in loose.other_files.items()
+        if not (is_annotation(name) or _OTHER_FILES.search(name))
+    )
+    return [joined(folder, name) for folder, name in files if is_container(folder, name)]

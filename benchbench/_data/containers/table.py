@@ -1,14 +1,14 @@
 """This module defines `Table`, which finds the images, labels and conditions among a table's columns."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._data.containers.base import Container, Member, check_member_count, joined
+from benchbench._data.containers.base import Container, ImageColumns, check_member_count, joined
 from benchbench._data.labels.descriptions import are_unknown, describe_in_order
 from benchbench._user_files.text import leading_wnid, whole_number
 from benchbench._util.errors import BenchbenchError
@@ -102,10 +102,10 @@ class Table(Container):
                 return [str(path).partition("::")[0].replace("\\", "/") for path in found]
         return [""] * rows
 
-    def images(self) -> Iterator[Member]:
-        """Yield each row with the value of its label column."""
-        for key, (folder, name) in enumerate(zip(self.folders, self.names, strict=True)):
-            yield Member(key, folder, name, self._labels[key] if self._labels else None)
+    def image_columns(self) -> ImageColumns:
+        """Return every row, with the value of its label column."""
+        rows = len(self.names)
+        return ImageColumns(range(rows), self.folders, self.names, self._labels or [None] * rows)
 
     def locate(self, key: int) -> str:
         """Return the row's number, its image's name and the file."""

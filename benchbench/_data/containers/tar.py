@@ -43,6 +43,11 @@ _LINK = -1
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, lzma.LZMAError, OSError, ValueError, OverflowError)
 
 
+def _byte_sum(block: bytes | bytearray) -> int:
+    # Adler-32's low half is the sum modulo 65,521, which 256 bytes cannot reach. It is faster than sum.
+    return (zlib.adler32(block[:256], 0) & 0xFFFF) + (zlib.adler32(block[256:], 0) & 0xFFFF)
+
+
 class _StrictHeader(tarfile.TarInfo):
     """This header class raises on damage, which tarfile would take for the archive's end."""
 
@@ -52,7 +57,9 @@ class _StrictHeader(tarfile.TarInfo):
         size, stated = buf[124:136].rstrip(b" \0"), buf[148:156]
         is_ordinary = len(buf) == tarfile.BLOCKSIZE and buf[156:157] == tarfile.REGTYPE and not buf[345]
         # The checksum counts its own field as spaces.
-        if not (is_ordinary and size.isdigit() and stated == b"%06o\0 " % (sum(buf) - sum(stated) + 8 * 32)):
+        if not (
+            is_ordinary and size.isdigit() and stated == b"%06o\0 " % (_byte_sum(buf) - sum(stated) + 8 * 32)
+        ):
             return super().frombuf(buf, encoding, errors)
         header = cls(buf[:100].partition(b"\0")[0].decode(encoding, errors))
         header.size = int(size, 8)

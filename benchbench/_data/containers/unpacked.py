@@ -4,6 +4,8 @@ An archive that is not read is compared with the loose images, so that any image
 reported.
 """
 
+from collections import Counter
+from itertools import compress, count
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
@@ -36,6 +38,9 @@ from benchbench._results.schema import LeftOut
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import composed, loosely
 
+_Places = dict[str, ParsedFolder]
+"""The meaning of each of a container's folders."""
+
 START_BYTES = 32_000_000
 _IMAGES_COMPARED = 64
 _NOT_UNPACKED = (
@@ -49,8 +54,9 @@ def select_archives(
 ) -> tuple[list[str], list[LeftOut]]:
     """Return the archives to read, and what the others hold that is not among the loose images."""
     layout = FolderLayout(benchmark)
-    folders = [folder for folder, name in zip(loose.folders, loose.names, strict=True) if is_image(name)]
-    parsed_folders = {folder: layout.parse(folder) for folder in set(folders)}
+    images = Counter(loose.folders) - Counter(loose.folders[key] for key in loose.other_files)
+    places = {folder: layout.parse(folder) for folder in set(loose.folders)}
+    parsed_folders = {folder: places[folder] for folder in images}
     if benchmark.split:
         parsed_folders = {
             key: parsed
@@ -69,14 +75,14 @@ def select_archives(
         ]
     elif not facts and (
         sum(bool(parsed.class_name) for parsed in parsed_folders.values()) > 1
-        or sum(folder in parsed_folders for folder in folders) > FEW_IMAGES
+        or sum(images[folder] for folder in parsed_folders) > FEW_IMAGES
     ):
         read = []
     else:
         return select_split(benchmark, archives, location), []
     roots = select_split(benchmark, {parsed.root for parsed in parsed_folders.values()}, location)
     unread = [file for file in archives if file not in read and _may_join(benchmark, file, roots)]
-    names = [name for file in unread for name in _not_unpacked(benchmark, layout, loose, file, roots)]
+    names = [name for file in unread for name in _not_unpacked(benchmark, layout, loose, places, file, roots)]
     return read, records({_NOT_UNPACKED: names})
 
 
@@ -96,7 +102,7 @@ def _may_join(benchmark: Benchmark, path: str, roots: list[str]) -> bool:
 
 
 def _not_unpacked(
-    benchmark: Benchmark, layout: FolderLayout, loose: Folder, file: str, roots: list[str]
+    benchmark: Benchmark, layout: FolderLayout, loose: Folder, places: _Places, file: str, roots: list[str]
 ) -> list[str]:
     """Return the archive's images that have no loose copy, or the archive where they cannot be counted."""
     try:
@@ -109,7 +115,7 @@ def _not_unpacked(
             folder for folder, parsed in parsed_folders.items() if _may_join(benchmark, parsed.root, roots)
         }
         members = [member for member in listed if member.folder in kept]
-        copies = _loose_copies(layout, loose, members, parsed_folders)
+        copies = _loose_copies(loose, places, members, parsed_folders)
         if not _have_same_bytes(part, loose, copies):
             return [file]
     except NoImageColumn:
@@ -126,7 +132,7 @@ def _not_unpacked(
         if is_packed(path) and _may_join(benchmark, path, roots)
     ]
     # ImageNet's training archive holds a tar for each class, which unpacks to a folder of that name.
-    leaves = {folder.rpartition("/")[2] for folder in set(loose.folders)} if nested else set()
+    leaves = {folder.rpartition("/")[2] for folder in places} if nested else set()
     nested = [path for path in nested if unpacked_name(path.rpartition("/")[2]) not in leaves]
     return [joined(file, path) for path in (*(joined(item.folder, item.name) for item in absent), *nested)]
 
@@ -141,19 +147,19 @@ def _look_inside(benchmark: Benchmark, folder: Path, file: str) -> SetPart:
 
 
 def _loose_copies(
-    layout: FolderLayout, loose: Folder, members: list[Member], parsed_folders: dict[str, ParsedFolder]
+    loose: Folder, places: _Places, members: list[Member], parsed_folders: _Places
 ) -> dict[int, list[int]]:
     """Return, by a member's key, the keys of the loose files that have its name, class and condition."""
     names = {composed(member.name) for member in members}
-    wanted = {name: composed(name) for name in set(loose.names) if composed(name) in names}
-    loose_folders = {folder: layout.parse(folder) for folder in set(loose.folders)}
-    classes = {parsed.class_name for parsed in loose_folders.values()}
+    conditions = {(parsed.corruption, parsed.level) for parsed in parsed_folders.values()}
+    folders = {folder for folder, parsed in places.items() if (parsed.corruption, parsed.level) in conditions}
+    classes = {parsed.class_name for parsed in places.values()}
     found: dict[tuple[str | None, ...], list[int]] = {}
-    for key, name in enumerate(loose.names):
-        if name in wanted:
-            parsed = loose_folders[loose.folders[key]]
+    for key in compress(count(), map(folders.__contains__, loose.folders)):
+        if (name := composed(loose.names[key])) in names:
+            parsed = places[loose.folders[key]]
             for class_name in {parsed.class_name, None}:
-                found.setdefault((parsed.corruption, parsed.level, class_name, wanted[name]), []).append(key)
+                found.setdefault((parsed.corruption, parsed.level, class_name, name), []).append(key)
     copies = {}
     for member in members:
         parsed = parsed_folders[member.folder]

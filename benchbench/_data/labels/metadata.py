@@ -60,7 +60,7 @@ def find_metadata(benchmark: Benchmark, location: Location, parts: list[SetPart]
         Metadata(joined(part.prefix, files.folders[key]), files.locate(key), partial(_read, files, key))
         for part in parts
         if not (files := part.container).is_table
-        for key, name in enumerate(files.names)
+        for key, name in files.other_files.items()
         if is_metadata(name)
     ]
     if found or location.files or not (top := location.path.absolute()).is_dir():

@@ -212,7 +212,7 @@ def _raw_labels(group: ImageGroup, sources: LabelSources) -> Iterator[tuple[str,
 
 def is_labelled(group: ImageGroup, sources: LabelSources) -> bool:
     """Return whether any image in the group has a label."""
-    return any(raw for _, raw in _raw_labels(group, sources))
+    return bool(group.parsed.class_name) or any(raw for _, raw in _raw_labels(group, sources))
 
 
 def stated_numbering(benchmark: Benchmark, options: DataOptions) -> Numbering | None:

@@ -1,10 +1,11 @@
 """This module builds the `ImageIndex` of a data set, and makes every check that needs no model."""
 
 from array import array
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from benchbench._data.containers.arrow import is_saved_dataset
 from benchbench._data.containers.base import (
     SetPart,
     is_annotation,
-    is_image,
     is_packed,
     is_table_file,
     joined,
@@ -72,7 +72,7 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     parts, unread = open_containers(benchmark, location)
     pack = _only_pack(where, parts)
     warnings += [text for part in parts for text in part.container.warnings]
-    is_generated = any(MADE_SET_FILE in part.container.names for part in parts)
+    is_generated = any(MADE_SET_FILE in part.container.other_files.values() for part in parts)
     groups = group_images(parts)
     if isinstance(benchmark, Shift):
         benchmark = replace(benchmark, found=conditions_in(benchmark, where, groups))
@@ -144,10 +144,10 @@ def _image_index(
     labeller, assumed = resolve_labels.make_labeller(benchmark, where, labelled, sources, options)
     roots = {group.parsed.root for group in labelled}
     omissions = LeftOutFiles(benchmark, layout, roots)
-    columns = _Columns(layout, labeller, omissions)
+    columns = _Columns(labeller, omissions)
     for group in chosen:
-        if layout.condition(group.parsed):
-            columns.add(group)
+        if condition := layout.condition(group.parsed):
+            columns.add(group, condition)
         else:
             omissions.add_without_condition(group.paths())
     image_index = columns.image_index(where, assumed)
@@ -176,9 +176,8 @@ def _left_out(
             continue
         for folder, name in container.special:
             omissions.add_special(joined(part.prefix, folder), name)
-        names = {name for name in set(container.names) - given if not is_image(name)}
-        for key, name in enumerate(container.names if names else ()):
-            if name in names and joined(container.folders[key], name) not in part.archives:
+        for key, name in container.other_files.items():
+            if name not in given and joined(container.folders[key], name) not in part.archives:
                 folder = joined(part.prefix, container.folders[key])
                 omissions.add_other(
                     folder, name, is_link=not is_annotation(name) and container.is_broken_link(key)
@@ -232,54 +231,65 @@ def _name_warnings(benchmark: Benchmark, location: Location) -> list[str]:
 class _Columns:
     """This class collects the columns of an `ImageIndex`, one folder at a time."""
 
-    def __init__(self, layout: FolderLayout, labeller: Labeller, omissions: LeftOutFiles) -> None:
-        self._layout, self._labeller, self._omissions = layout, labeller, omissions
+    def __init__(self, labeller: Labeller, omissions: LeftOutFiles) -> None:
+        self._labeller, self._omissions = labeller, omissions
         self._codes = {condition: code for code, condition in enumerate(labeller.benchmark.conditions)}
         self._containers: dict[SetPart, int] = {}
-        self._container, self._key, self._condition, self._image = (array("i") for _ in range(4))
+        self._key, self._image = array("i"), array("i")
+        self._groups = array("i")
+        """Three numbers for each group: its container, its condition and how many entries it has."""
         self._images: dict[tuple[str, int], int] = {}
-        self._known: dict[tuple[str | None, str, str, str | None], int] = {}
-        self._rows_before: Counter[Condition] = Counter()
+        self._known: dict[tuple[str | None, str], dict[str | tuple[str, str], int]] = defaultdict(dict)
+        """The images met in each class or flat folder, by name, or by name and stated label."""
+        self._rows_before = [0] * len(self._codes)
 
-    def add(self, group: ImageGroup) -> None:
+    def add(self, group: ImageGroup, condition: Condition) -> None:
         """Label a folder's images and append them."""
-        parsed, labeller = group.parsed, self._labeller
-        condition = self._layout.condition(parsed) or Condition()
+        parsed, code, before = group.parsed, self._codes[condition], len(self._key)
         if parsed.class_name and parsed.extra_folder:
             raise nested_folder_error(parsed, group.locate())
-        before, folder = len(self._key), parsed.flat_folder
+        known = self._known[parsed.class_name, parsed.flat_folder]
+        # Most folders come again under each condition, and are then looked up whole.
+        images: list[Any] = list(map(known.get, group.names))
+        if None in images or group.labels.count(None) < len(images):
+            self._add_each(group, known, self._rows_before[code])
+        else:
+            self._key += group.keys
+            self._image.fromlist(images)
+        self._rows_before[code] += len(images)
+        container = self._containers.setdefault(group.part, len(self._containers))
+        self._groups.fromlist([container, code, len(self._key) - before])
+
+    def _add_each(self, group: ImageGroup, known: dict[str | tuple[str, str], int], rows_before: int) -> None:
+        parsed, labeller = group.parsed, self._labeller
         for position, (key, name, label) in enumerate(
             zip(group.keys, group.names, group.labels, strict=True)
         ):
-            name = name or f"{self._rows_before[condition] + position:05d}"
-            # Most images come again under each condition, so their ids are cached.
-            if (image := self._known.get((parsed.class_name, folder, name, label))) is None:
+            name = name or f"{rows_before + position:05d}"
+            if (image := known.get(seen := name if label is None else (name, label))) is None:
                 if (raw := labeller.sources.label_of(parsed, name, label)) is None:
                     labeller.check_stray(parsed, name, group.locate(position))
                     self._omissions.add_stray(group.folder, name)
                     continue
                 if labeller.is_unscored(raw):
                     continue
-                image = self._images.setdefault(labeller.identify(raw, name), len(self._images))
-                self._known[parsed.class_name, folder, name, label] = image
+                image = known[seen] = self._images.setdefault(labeller.identify(raw, name), len(self._images))
             self._key.append(key)
             self._image.append(image)
-        self._rows_before[condition] += len(group.keys)
-        added = len(self._key) - before
-        self._container.extend([self._containers.setdefault(group.part, len(self._containers))] * added)
-        self._condition.extend([self._codes[condition]] * added)
 
     def image_index(self, where: str, assumptions: list[str]) -> ImageIndex:
         """Return the finished index, after checking its counts and looking for duplicates."""
         benchmark = self._labeller.benchmark
-        order = np.lexsort((self._key, self._container))
+        containers, conditions, sizes = np.asarray(self._groups).reshape(-1, 3).T
+        container, key = np.repeat(containers, sizes), np.asarray(self._key)
+        order = np.lexsort((key, container))
         image_index = ImageIndex(
             benchmark,
             where,
             [part.container for part in self._containers],
-            container=np.asarray(self._container)[order],
-            key=np.asarray(self._key)[order],
-            condition=np.asarray(self._condition)[order],
+            container=container[order],
+            key=key[order],
+            condition=np.repeat(conditions, sizes)[order],
             image=np.asarray(self._image)[order],
             ids=[image for image, _ in self._images],
             labels=np.array([label for _, label in self._images], dtype=np.int32),

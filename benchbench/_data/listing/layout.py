@@ -8,8 +8,10 @@ import re
 from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
+from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.registry import DATA_SETS
@@ -142,9 +144,8 @@ _OWN_CONDITION, _OWN_CONDITION_OF_ROWS = (
 _STRENGTH = re.compile(r"[0-9]+\.[0-9]+")
 
 
-@dataclass(frozen=True)
-class ParsedFolder:
-    """This is a folder's path, split into its root, condition and class."""
+class ParsedFolder(NamedTuple):
+    """A folder's path, split into its root, condition and class."""
 
     root: str
     """The wrapper folders above the class or corruption, which all images of one set share."""
@@ -183,20 +184,18 @@ class FolderLayout:
         """Whether "images" is known to be a folder inside each class, in a set whose classes are unknown."""
         self.strengths: dict[str | None, list[str]] = {}
         """Each corruption's folders in order of severity, where they are named by strength."""
+        self._condition_folder = cache(self._as_condition_folder)
+        self._leaf = cache(lambda name: self._below([name]))
 
     def parse(self, folder: str) -> ParsedFolder:
         """Return the meaning of a folder, given its path relative to the set."""
-        parts = folder.split("/") if folder else []
         if self._corruptions:
-            for index in reversed(range(len(parts) - 1)):
-                if corruption := self._corruptions.get(loosely(parts[index])):
-                    return ParsedFolder(
-                        "/".join(parts[:index]),
-                        corruption,
-                        severity_named(parts[index + 1]),
-                        *self._below(parts[index + 2 :]),
-                    )
-            return ParsedFolder("/".join(parts[:-1]))
+            # Nearly every folder is CONDITION/CLASS, and both halves come again and again.
+            above, _, name = folder.rpartition("/")
+            if place := self._condition_folder(above):
+                return ParsedFolder(*place, *self._leaf(name))
+            return self._parse_corrupted(folder)
+        parts = folder.split("/") if folder else []
         if len(parts) > 1 and self._is_inside_class(parts[-1]) and self._is_class(parts[-2]):
             return ParsedFolder("/".join(parts[:-2]), None, None, *self._below(parts[-2:]))
         if parts and self._is_class(parts[-1]):
@@ -208,10 +207,28 @@ class FolderLayout:
         depth = max((depth for depth, part in enumerate(parts, 1) if self._names_a_set(part)), default=0)
         return ParsedFolder("/".join(parts[:depth]), storage="/".join(parts[depth:]))
 
+    def _parse_corrupted(self, folder: str) -> ParsedFolder:
+        parts = folder.split("/")
+        for index in reversed(range(len(parts) - 1)):
+            if corruption := self._corruptions.get(loosely(parts[index])):
+                level = severity_named(parts[index + 1])
+                return ParsedFolder(
+                    "/".join(parts[:index]), corruption, level, *self._below(parts[index + 2 :])
+                )
+        return ParsedFolder("/".join(parts[:-1]))
+
+    def _as_condition_folder(self, folder: str) -> tuple[str, str, str | None] | None:
+        """Return the root, corruption and level of a folder that ends with CORRUPTION/SEVERITY."""
+        parsed = self._parse_corrupted(folder)
+        is_deeper = (parsed.class_name, parsed.extra_folder) != (None, None)
+        if not parsed.corruption or is_deeper or loosely(folder.rpartition("/")[2]) in self._corruptions:
+            return None
+        return parsed.root, parsed.corruption, parsed.level
+
     def condition(self, parsed: ParsedFolder) -> Condition | None:
         """Return the condition that a folder stands for, or None if the benchmark has no such one."""
         severity = self._levels.get(parsed.level or "")
-        if parsed.level in (strengths := self.strengths.get(parsed.corruption, [])):
+        if self.strengths and parsed.level in (strengths := self.strengths.get(parsed.corruption, [])):
             severity = self._benchmark.manifest.severities[strengths.index(parsed.level)]
         return self._conditions.get((parsed.corruption, severity))
 
@@ -236,16 +253,16 @@ class FolderLayout:
         return self.has_class_folders and (is_known or whole_number(name) is not None)
 
 
-@dataclass
+@dataclass(slots=True)
 class ImageGroup:
     """A group holds the images in one folder of one container."""
 
     part: SetPart
     folder: str
-    parsed: ParsedFolder = ParsedFolder("")
-    keys: "array[int]" = field(default_factory=lambda: array("i"))
-    names: list[str] = field(default_factory=list)
-    labels: list[str | None] = field(default_factory=list)
+    keys: "array[int]"
+    names: list[str]
+    labels: list[str | None]
+    parsed: ParsedFolder = ParsedFolder("")  # noqa: RUF009 - it is a tuple
 
     def paths(self) -> list[str]:
         """Return the images' names relative to the set."""
@@ -263,12 +280,16 @@ def group_images(parts: list[SetPart]) -> list[ImageGroup]:
     groups: list[ImageGroup] = []
     for part in parts:
         by_folder: dict[str, ImageGroup] = {}
-        for key, folder, name, label in part.container.images():
+        keys, folders, names, labels = part.container.image_columns()
+        end = 0
+        for folder, run in groupby(folders):
+            start, end = end, end + len(list(run))
             if (group := by_folder.get(folder)) is None:
-                group = by_folder[folder] = ImageGroup(part, joined(part.prefix, folder))
-            group.keys.append(key)
-            group.names.append(name)
-            group.labels.append(label)
+                path = joined(part.prefix, folder) if part.prefix else folder
+                group = by_folder[folder] = ImageGroup(part, path, array("i"), [], [])
+            group.keys.extend(keys[start:end])
+            group.names += names[start:end]
+            group.labels += labels[start:end]
         groups += by_folder.values()
         _check_class_links(part)
     return groups
@@ -301,7 +322,9 @@ def _check_not_corrupted(benchmark: Benchmark, where: str, groups: list[ImageGro
 
 
 def _check_class_links(part: SetPart) -> None:
-    if broken := [key for key, name in enumerate(part.container.names) if len(name) == 9 and is_wnid(name)]:
+    if broken := [
+        key for key, name in part.container.other_files.items() if len(name) == 9 and is_wnid(name)
+    ]:
         raise BenchbenchError(
             f"{part.container.locate(broken[0])} is a file or a broken link, not a class folder. Remove it."
         )
@@ -316,7 +339,7 @@ def in_chosen_split(
         group.parsed = layout.parse(group.folder)
         if group.part.container.is_table:
             # A name such as train/cat/1.jpg tells where the image once was, which may be any split.
-            group.parsed = replace(group.parsed, root=group.part.prefix, extra_folder=None)
+            group.parsed = group.parsed._replace(root=group.part.prefix, extra_folder=None)
     _reclassify_wrappers(groups)
     _reclassify_splits(groups)
     chosen = set(select_split(benchmark, {group.parsed.root for group in groups}, where))
@@ -335,6 +358,8 @@ def _has_image_folders(groups: list[ImageGroup]) -> bool:
 
 def _without_masks(groups: list[ImageGroup]) -> list[ImageGroup]:
     """Leave out CLASS/masks beside CLASS/images, which annotates those images."""
+    if not any(group.parsed.extra_folder for group in groups):
+        return groups
     folders = {group.folder.lower() for group in groups}
     return [
         group
@@ -353,7 +378,7 @@ def _reclassify_wrappers(groups: list[ImageGroup]) -> None:
     """Treat pets as a wrapper, not a class, where pets/preview.png lies beside pets/cat/1.jpg."""
     roots = Counter(group.parsed.root for group in groups if group.parsed.class_name)
     for group in groups:
-        if group.parsed.class_name and roots[group.folder] > 1 and roots[group.parsed.root] == 1:
+        if group.parsed.class_name and roots.get(group.folder, 0) > 1 and roots[group.parsed.root] == 1:
             group.parsed = ParsedFolder(group.folder)
 
 
@@ -410,7 +435,8 @@ def check_one_series(benchmark: Benchmark, where: str, files: Iterable[str]) -> 
 
 def find_variant(benchmark: Benchmark, where: str, groups: list[ImageGroup]) -> str | None:
     """Return the variant that the groups' paths name, if any. Raise if they name several."""
-    paths = {joined(where, group.part.file, group.parsed.root) for group in groups} or {where}
+    places = {(group.part.file, group.parsed.root) for group in groups}
+    paths = {joined(where, *place) for place in places} or {where}
     variants = {variant_named(benchmark, path) for path in paths}
     if len(variants) > 1:
         raise _mixed_variants_error(benchmark, where, variants)
