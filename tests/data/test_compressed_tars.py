@@ -115,7 +115,7 @@ def test_the_user_is_told_the_place_and_size(cli, data, cache):
     assert f"{cache}, 0 bytes." in cli("data", "list")[1]
     assert not cache.parent.exists()
     first, second = (cli("data", "verify", "imagenet-c=c")[2] for _ in range(2))
-    assert f"into {cache}. That adds at least {size:,} bytes" in first
+    assert f"into {cache}. That takes at least {size:,} bytes" in first
     assert "Decompressing" not in second
     held = sum(file.stat().st_size for file in cache.glob("*/*"))
     assert f"{cache}, {held:,} bytes. It is safe to delete" in cli("data", "list")[1]
@@ -162,6 +162,14 @@ def test_an_archive_that_changes_while_it_is_decompressed_is_not_kept(files, cac
     monkeypatch.setattr(tar, "_headers", lambda *given: os.utime(archive, (1, 1)) or headers(*given))
     with pytest.raises(BenchbenchError, match=r"val\.tar changed during the run"):
         listed("imagenet", archive)
+    assert entries(cache) == []
+
+
+def test_the_copy_of_an_archive_that_was_unpacked_and_deleted_goes(files, cache):
+    listed("imagenet", archive := as_tar("val.tar", files, "gz"))
+    assert len(entries(cache)) == 1
+    archive.unlink()
+    listed("imagenet", as_folder("val", files))
     assert entries(cache) == []
 
 
@@ -276,7 +284,7 @@ def test_a_bomb_is_stopped_at_its_start(cache, monkeypatch):
 
 def test_too_little_disk_is_refused_before_the_work(data, walked, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=500))
-    refused(data, r"noise\.tar.*500 bytes are free\. Set BENCHBENCH_CACHE")
+    refused(data, r"noise\.tar.*has 500 bytes free\. Set BENCHBENCH_CACHE")
     assert walked() == []
 
 

@@ -17,6 +17,7 @@ from benchbench import BenchbenchError, check, compare, evaluate, gate, load_res
 from benchbench._data.containers import folder as folders
 from benchbench._metrics import betting
 from tests.support import gate_simulation as simulation
+from tests.support.containers import as_folder, as_tar, encoded
 from tests.support.networks import ColourReader
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, tinted
 from tests.support.paths import REPOSITORY
@@ -103,6 +104,14 @@ def test_an_equal_model_passes_early_and_a_later_eval_reuses_its_rows(cli):
     finished = evaluate(model := StrongestChannel(), ITEMS, out="run", **OWN, **NOISE)
     assert model.images - overhead == 900 * 5 - verdict.passes
     assert finished.benchmarks == load_result("base").benchmarks
+
+
+def test_a_compressed_tar_gives_the_verdict_and_rows_of_its_folder():
+    files = {f"{CLASSES[label]}/{number}.png": encoded(image) for number, (image, label) in enumerate(ITEMS)}
+    own_baseline(data={"custom": as_folder("own", files)})
+    for out, path in (("loose", "own"), ("packed", as_tar("own.tar.gz", files, "gz"))):
+        assert set(statuses(own_gate(data={"custom": path}, out=out)).values()) == {"pass"}
+    assert load_result("packed").to_json() == load_result("loose").to_json()
 
 
 def test_it_stops_at_the_first_failure_without_writing_anything():

@@ -105,7 +105,9 @@ def _save(file: Path, index: TarIndex, copy: list[int] | None) -> None:
 
 def entries_in(cache_folder: Path) -> list[Path]:
     """Return the folders of the entries and drafts. Nothing else in the cache's folder is ever removed."""
-    return [folder for folder in cache_folder.glob("v*") if _NAME.fullmatch(folder.name)]
+    with suppress(OSError):
+        return [folder for folder in cache_folder.iterdir() if _NAME.fullmatch(folder.name)]
+    return []
 
 
 def remove_stale_entries(cache_folder: Path) -> None:

@@ -106,4 +106,4 @@ def run_all(jobs: Sequence[Decompression], run: Callable[[Decompression], None],
 def _check_room(folder: Path, unread: int) -> None:
     """Raise if the disk is certain to fill up: a copy is no smaller than its archive."""
     if unread > (free := shutil.disk_usage(folder).free):
-        raise CannotWrite(f"at least {in_bytes(unread)} more are needed, and {in_bytes(free)} are free")
+        raise CannotWrite(f"it needs at least {in_bytes(unread)} more, and has {in_bytes(free)} free")

@@ -17,6 +17,7 @@ from benchbench._data.containers.arrow import with_saved_datasets
 from benchbench._data.containers.base import SetPart, is_annotation, is_image, is_packed, joined
 from benchbench._data.containers.cifar import CifarBatch, cifar_tables
 from benchbench._data.containers.folder import Folder
+from benchbench._data.containers.tar_cache import tidy_cache
 from benchbench._data.containers.unpacked import select_archives
 from benchbench._data.in_memory.open import open_object
 from benchbench._data.listing.held_out import check_paths, is_named_held_out
@@ -43,6 +44,8 @@ def open_containers(benchmark: Benchmark, location: Location) -> OpenedSet:
         return OpenedSet([SetPart(open_object(location.in_memory.dataset, str(path), benchmark))], [])
     if not path.exists():
         raise BenchbenchError(f"The {benchmark.name} data {path} does not exist. Check the path.")
+    # For any set, so that archives which were unpacked and deleted do not keep their copies.
+    tidy_cache()
     if not path.is_dir():
         return OpenedSet(_single_file(benchmark, path), missing_shards(benchmark, [path.name]))
     loose = Folder(path, location.files) if location.files else _tree(benchmark, location)

@@ -40,25 +40,39 @@ def cache_folder() -> Path:
     return top.absolute() / "tar-cache"
 
 
-def _temporary_folder() -> Path:
+def _folders() -> list[Path]:
+    """Return the cache's folder and, unless the user chose that, the one to use if the home is read-only."""
+    if os.environ.get(CACHE_VARIABLE):
+        return [cache_folder()]
     user = "" if sys.platform == "win32" else f"-{os.getuid()}"
-    return Path(tempfile.gettempdir(), f"benchbench-tar-cache{user}")
+    with suppress(OSError):  # There may be no writable temporary folder either.
+        return [cache_folder(), Path(tempfile.gettempdir(), f"benchbench-tar-cache{user}")]
+    return [cache_folder()]
 
 
 def describe_cache() -> str:
     """Return where the cache is and how large, for the user."""
-    folders = [cache_folder(), *filter(entries_in, [_temporary_folder()])]
+    usual, *spare = _folders()
+    folders = [usual, *filter(entries_in, spare)]
     places = "; ".join(f"{folder}, {in_bytes(_size_of(folder))}" for folder in folders)
     return f"Cache of decompressed archives: {places}. It is safe to delete, and {CACHE_VARIABLE} moves it."
 
 
 def _size_of(folder: Path) -> int:
     size = 0
-    with suppress(OSError):
-        for entry in entries_in(folder):
-            with suppress(OSError):  # Another run may remove it meanwhile.
-                size += sum(file.stat().st_size for file in entry.iterdir())
+    for entry in entries_in(folder):
+        with suppress(OSError):  # Another run may remove it meanwhile.
+            size += sum(file.stat().st_size for file in entry.iterdir())
     return size
+
+
+def tidy_cache() -> None:
+    """Remove stale entries and a killed run's drafts, unless another process is writing."""
+    for folder in _folders():
+        with suppress(OSError, NotImplementedError):
+            if entries_in(folder):
+                with _locked(_made_private(folder), timeout=0):
+                    pass  # Taking the lock removes them.
 
 
 def indexed(archive: Path) -> PlainTar:
@@ -92,8 +106,6 @@ def decompressed(archives: Sequence[Path]) -> dict[Path, PlainTar]:
         return [entry for entry in entries if entry.archive not in opened]
 
     if not (needed := [entry.archive for entry in lacking()]):
-        with suppress(OSError, NotImplementedError), _locked(folder, timeout=0):
-            pass  # Taking the lock removes what is stale.
         return opened
     _announce(folder, needed)
     try:
@@ -114,22 +126,25 @@ def _announce(folder: Path, archives: list[Path]) -> None:
     # Python's callers see only warnings, and must hear of a step that takes minutes and gigabytes.
     log.log(
         logging.WARNING if size > LARGE_BYTES else logging.INFO,
-        "Decompressing %s once, into %s. That adds at least %s to the %s there. The folder is safe to "
-        "delete, and %s moves it.",
-        *(some_of(archives), folder, in_bytes(size), in_bytes(_size_of(folder)), CACHE_VARIABLE),
+        "Decompressing %s once, into %s. That takes at least %s. The folder is safe to delete, and %s "
+        "moves it.",
+        some_of(archives),
+        folder,
+        in_bytes(size),
+        CACHE_VARIABLE,
     )
 
 
 def _usable_folder(archives: Sequence[Path]) -> Path:
     """Return the cache's folder. Where the home is read-only, a temporary one serves for small archives."""
+    usual, *spare = _folders()
     try:
-        return _made_private(cache_folder())
+        return _made_private(usual)
     except OSError as error:
-        is_small = sum(archive.stat().st_size for archive in archives) <= LARGE_BYTES
-        if is_small and not os.environ.get(CACHE_VARIABLE):
+        if spare and sum(archive.stat().st_size for archive in archives) <= LARGE_BYTES:
             with suppress(OSError):
-                return _made_private(_temporary_folder())
-        raise _cache_error(cache_folder(), archives, error) from None
+                return _made_private(spare[0])
+        raise _cache_error(usual, archives, error) from None
 
 
 def _made_private(folder: Path) -> Path:
