@@ -1,12 +1,10 @@
 """The three ways to run a model that perf/throughput.py times. Each lives in a process of its own."""
 
-import math
 import tempfile
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
@@ -77,8 +75,9 @@ def ours(task: Task) -> Timing:
     """`seconds` runs from the first file to the written rows; listing, checks and report are the rest."""
     import benchbench
     from benchbench._eval import evaluate as evaluation
+    from benchbench._util.errors import log
 
-    benchbench._util.errors.log.setLevel("ERROR")
+    log.setLevel("ERROR")
     spans, score = [], evaluation._score
 
     def timed(*arguments: object) -> None:
@@ -99,29 +98,21 @@ def ours(task: Task) -> Timing:
 
 
 def bare(task: Task) -> Timing:
-    """The network alone, tuned as benchbench tunes it, on one batch that is ready on the device."""
-    import benchbench
-    from benchbench._inference.device_model import DeviceModel
-    from benchbench._inference.prepare import probe_images
-    from benchbench._inference.speedups import Speedups, default_batch_size
+    """The model alone, tuned as benchbench tunes it, on one batch that is ready on the device."""
+    from benchbench._inference.runner import Runner
     from benchbench._runtime.cpu import keeping_freed_memory, usable_cores
     from benchbench._runtime.device import tuned_for
+    from perf.tuned import tuned
 
-    device = torch.device(task.device)
-    classifier = benchbench.load_model(_network(task.model, task.pretrained), input_size=224, **SETTINGS)
-    speedups = Speedups(DeviceModel(classifier, device, task.precision), partial(probe_images, 224), 2)
-    device_model = speedups.fastest()
-    if not task.compile:
-        device_model = replace(device_model, packs=speedups.pays_to_pack(device_model, gmacs=math.inf))
-    network = torch.compile(classifier.network) if task.compile else classifier.network
-    with ExitStack() as stack:
-        for setting in (tuned_for(device, usable_cores()), keeping_freed_memory(), device_model.active()):
-            stack.enter_context(setting)
-        size = default_batch_size(device, 224)
-        pixels = torch.randn(size, 3, 224, 224, device=device).contiguous(memory_format=device_model.layout)
-        network(pixels).cpu()
-        started, batches = time.perf_counter(), max(1, task.images // size)
-        for _ in range(batches):
-            logits = network(pixels)
-        logits.cpu()
-        return Timing((time.perf_counter() - started) * task.images / (batches * size))
+    options = {"device": task.device, "precision": task.precision, "compile": task.compile}
+    with tuned_for(torch.device(task.device), usable_cores()), keeping_freed_memory():
+        model, choice = tuned(_network(task.model, task.pretrained), task.images, **options)
+        with model.active():
+            runner, size = Runner(model, choice.speedups, choice.batch_size, pads=True), choice.batch_size
+            pixels = torch.randint(256, (size, 224, 224, 3), dtype=torch.uint8, device=task.device)
+            runner(pixels).cpu()
+            started, batches = time.perf_counter(), max(1, task.images // size)
+            for _ in range(batches):
+                logits = runner(pixels)
+            logits.cpu()
+            return Timing((time.perf_counter() - started) * task.images / (batches * size))

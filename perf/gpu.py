@@ -1,11 +1,11 @@
-"""Everything that needs a GPU, in under 8 minutes and with no download.
+"""Everything that needs a GPU, in under 10 minutes and with no download.
 
-python -m perf.gpu [--device cuda] [--out gpu.md]
-python -m perf.gpu --device cpu --model resnet10t --seconds 0.1 --precisions fp32      # a dry run
+python -m perf.gpu [--data TEST_DATA] [--models resnet50=WEIGHTS vit_base_patch16_224] [--out gpu.md]
+python -m perf.gpu --device cpu      # a dry run at a small size
 
-It runs the `gpu` tests, `benchbench doctor` and the timings of perf/gpu_rates.py. Each is a process that is
-stopped when its time is up, and time that one leaves goes to the next. It writes the Markdown for
-docs/performance.md, with a gap for whatever did not finish, and exits 1 unless everything passed.
+It times each model with perf/gpu_rates.py, and then runs the `gpu` tests and `benchbench doctor`. Each is a
+process that is stopped when the time is up. It writes a Markdown table, with a gap for whatever did not
+finish, and exits 1 unless everything passed.
 """
 
 import argparse
@@ -22,12 +22,25 @@ from pathlib import Path
 import torch
 
 REPOSITORY = Path(__file__).resolve().parents[1]
-SOURCES = {"files": "ImageNet-C files", "generated": "Generated corruptions", "full-size": "Full-size files"}
-# Each stage must end this many seconds after the start.
-DEADLINES = {"doctor": 100, "tests": 240, "rates": 465}
+SOURCES = {
+    "imagenet-c": "ImageNet-C files",
+    "corruptions": "Generated corruptions",
+    "fourier": "Fourier noise",
+}
+STAGES = ["rates", "tests", "doctor"]
 PASSED = "passed"
 
 Record = dict[str, str | float]
+
+
+def add_timing_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cuda", help="default: cuda")
+    parser.add_argument("--data", type=Path, help="the tests' folder of real images; default: made ones")
+    parser.add_argument("--precision", default="auto", help="benchbench's; default: auto")
+    parser.add_argument(
+        "--images", type=int, help="in each of ImageNet-C's conditions; default: enough to compile"
+    )
+    parser.add_argument("--seconds", type=float, default=4, help="how long each other loop is timed")
 
 
 def run_stage(arguments: list[str], deadline: float) -> str:
@@ -55,77 +68,85 @@ def gpu_test_files() -> list[str]:
     ]
 
 
-def table(records: list[Record], precisions: list[str]) -> list[str]:
-    """Return the lines of the Markdown table. A dash stands for a rate that was not measured."""
-    rates = {(item["loop"], item["source"], item["precision"]): item["rate"] for item in records}
+def table(records: list[Record]) -> list[str]:
+    """Return the lines of the Markdown table. A dash stands for what was not measured."""
+    found: dict[tuple[object, object], Record] = {}
+    for item in records:
+        found.setdefault((item["model"], item.get("source")), {}).update(item)
     lines = [
-        "| Images | Precision | Usual | benchbench | Bare | Ratio to usual | Ratio to bare |",
-        "|---|---|--:|--:|--:|--:|--:|",
+        "| Model | Images | Usual | timm | Bare | Ours | x timm | With tuning | Rerun | Differ | Way |",
+        "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|---|",
     ]
-    for source, title in SOURCES.items():
-        for precision in precisions:
-            keys = ("usual", source, ""), ("ours", source, precision), ("bare", "", precision)
-            usual, ours, bare = map(rates.get, keys)
-            cells = [f"{rate:,.1f}" if rate else "-" for rate in (usual, ours, bare)]
-            cells += [f"{ours / other:.2f}" if ours and other else "-" for other in (usual, bare)]
-            lines.append(f"| {' | '.join([title, precision, *cells])} |")
+    for model in dict.fromkeys(item["model"] for item in records):
+        for source, title in SOURCES.items():
+            row = found.get((model, None), {}) | found.get((model, source), {})
+            if "ours" in row and "timm" in row:
+                row["ratio"] = row["ours"] / row["timm"]
+            formats = dict.fromkeys(("usual", "timm", "bare", "ours"), ",.1f")
+            formats |= {"ratio": ".2f", "whole": ",.1f", "rerun": ".1%", "differing": "", "way": ""}
+            cells = [format(row[key], form) if key in row else "-" for key, form in formats.items()]
+            lines.append(f"| {' | '.join([str(model).partition('=')[0], title, *cells])} |")
     return lines
 
 
 def page(records: list[Record], outcomes: dict[str, str], arguments: argparse.Namespace) -> str:
-    """Return the section for docs/performance.md."""
-    notes = dict.fromkeys(str(item["note"]) for item in records if "note" in item)
-    lines = [
-        f"`python -m perf.gpu --device {arguments.device}` timed {arguments.model} with random weights, "
-        "on made images in the page cache. Rates are images/s, from one measurement each.",
-        "",
-        *table([item for item in records if "rate" in item], arguments.precisions),
-        "",
-        "- The usual loop has PyTorch's defaults in every row: fp32, with TF32 convolutions if available.",
-        "- benchbench is timed from the first file to the written rows, and the usual loop once it runs.",
-        *(f"- {note}" for note in notes),
-        f"- {' '.join(f'{name} {outcome}.' for name, outcome in outcomes.items())}",
+    """Return the table with its method."""
+    notes = [
+        "Rates are images/s once a loop runs, from one measurement, on repeated files in the page cache.",
+        "The usual loop has PyTorch's defaults, and timm's AMP and channels-last. Both read ImageNet-C.",
+        "Ours is timed from its first batch to the written rows. With tuning, that includes compiling.",
+        "Differ counts predictions that are not those of the untouched model in fp32, on a sample.",
+        *(
+            f"{model} has random weights, so its share of reruns is not a trained model's."
+            for model in arguments.models
+            if "=" not in model and "." not in model
+        ),
+        *dict.fromkeys(str(item["note"]) for item in records if "note" in item),
+        " ".join(f"{name}: {outcome}." for name, outcome in outcomes.items()),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n".join([*table(records), "", *(f"- {note}" for note in notes)]) + "\n"
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--device", default="cuda", help="default: cuda")
-    parser.add_argument("--model", default="resnet50", help="a timm name, for 224 px images")
+    add_timing_arguments(parser)
     parser.add_argument(
-        "--precisions", nargs="+", default=["bf16", "tf32", "fp32"], help="default: all three"
+        "--models",
+        nargs="+",
+        default=["resnet50", "vit_base_patch16_224"],
+        help="timm names for 224 px: with a tag to download weights, as ARCH=FILE, or bare for random ones",
     )
-    parser.add_argument("--seconds", type=float, default=5, help="how long each loop should be timed")
+    parser.add_argument("--stages", nargs="+", choices=STAGES, default=STAGES, help="default: all")
+    parser.add_argument("--minutes", type=float, default=9.5, help="the limit for all stages together")
     parser.add_argument("--out", type=Path, default=Path("gpu.md"), help="default: gpu.md")
     arguments = parser.parse_args()
-    started, device = time.monotonic(), ["--device", arguments.device]
-    is_cuda = arguments.device.startswith("cuda")
+    started, is_cuda = time.monotonic(), arguments.device.startswith("cuda")
     if is_cuda and not torch.cuda.is_available():
         # pytest would skip every `gpu` test, and exit as if they had passed.
         parser.error("torch finds no CUDA device. --help shows a dry run on the CPU.")
     arguments.out.write_text("")  # A bad path shows now, and an earlier table never stands for this run.
+    given = vars(arguments) | {"data": arguments.data and arguments.data.resolve()}
+    flags = [
+        f"--{key}={given[key]}" for key in ("device", "data", "precision", "images", "seconds") if given[key]
+    ]
 
-    def stage(name: str, *command: str) -> str:
-        return run_stage(list(command), started + DEADLINES[name])
-
-    doctor = stage("doctor", "benchbench", "doctor", *device)
-    outcomes = {"`benchbench doctor`": doctor}
-    tests = stage("tests", "pytest", "-q", "-m", "gpu", *([] if is_cuda else ["-n0"]), *gpu_test_files())
-    is_vacuous = tests == PASSED and not is_cuda
-    outcomes["The `gpu` tests"] = "need CUDA, so they say nothing about this device" if is_vacuous else tests
     with tempfile.TemporaryDirectory() as scratch:
-        settings = ["--model", arguments.model, "--seconds", str(arguments.seconds)]
-        rates = stage(
-            "rates", "perf.gpu_rates", scratch, *device, *settings, "--precisions", *arguments.precisions
-        )
+        commands = {
+            "rates": {model: ["perf.gpu_rates", scratch, model, *flags] for model in arguments.models},
+            "tests": {"The `gpu` tests": ["pytest", "-q", "-m", "gpu", *gpu_test_files()]} if is_cuda else {},
+            "doctor": {"`benchbench doctor`": ["benchbench", "doctor", flags[0]]},
+        }
+        outcomes = {
+            name: run_stage(command, started + 60 * arguments.minutes)
+            for stage in arguments.stages
+            for name, command in commands[stage].items()
+        }
         file = Path(scratch, "rates.jsonl")
         # A last line without its end was cut short.
         records = list(map(json.loads, file.read_text().split("\n")[:-1])) if file.exists() else []
-    outcomes["The timings"] = "finished" if rates == PASSED else rates
     arguments.out.write_text(text := page(records, outcomes, arguments))
     print(f"\n{text}\nWrote {arguments.out} after {time.monotonic() - started:.0f} s.")
-    return int({doctor, tests, rates} != {PASSED})
+    return int(set(outcomes.values()) != {PASSED})
 
 
 if __name__ == "__main__":

@@ -1,204 +1,190 @@
-"""The timings of perf/gpu.py. Each is appended to FOLDER/rates.jsonl at once, since time may run out."""
+"""One model's timings for perf/gpu.py. Each goes to FOLDER/rates.jsonl at once, as time may run out."""
 
 import argparse
 import json
-import random
-import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
-from functools import cache, partial
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from unittest.mock import patch
 
 import timm
 import torch
-from PIL import Image
-from torch import nn
+from timm.data import ImageDataset, create_loader
+from torch import Tensor, nn
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import benchbench
 from benchbench._eval import evaluate as evaluation
-from benchbench._report import plots
+from benchbench._eval import loop
+from benchbench._inference.runner import Runner
+from benchbench._inference.tuning import Choice, Tuner
 from benchbench._runtime.cpu import usable_cores
-from benchbench._runtime.device import check_precision, choose_device, describe_environment
+from benchbench._runtime.device import choose_device, cudnn_autotuning, describe_environment
 from benchbench._util.errors import log
-from perf import contenders, made_data
-from perf.contenders import SETTINGS, Task
-from perf.gpu import SOURCES
+from perf import made_data
+from perf.contenders import SETTINGS
+from perf.gpu import SOURCES, Record, add_timing_arguments
 
-_MAX_IMAGES = 50_000
-_USUAL_WORKERS = 4
+_KEYS = ["image", "corruption", "severity", "u", "v"]
+_WARM_UP_ROUNDS = 2
 
 
-def _corrupted(image: Image.Image) -> Image.Image:
-    name, severity = random.choice(made_data.CONDITIONS).split("/")
-    return benchbench.corrupt(image, name, int(severity), random.getrandbits(32))
+def network_of(spec: str, sample: Tensor) -> nn.Module:
+    """Return the network of ARCH=FILE, of a timm name with its tag, or of a bare name with random weights."""
+    arch, _, file = spec.partition("=")
+    torch.manual_seed(0)
+    network = timm.create_model(arch, pretrained="." in arch and not file, checkpoint_path=file or None)
+    if not file and "." not in arch:
+        # Untrained logits hardly differ between images or classes, so all would be near ties.
+        with torch.no_grad():
+            logits, head = network.eval()(sample), network.get_classifier()
+            scale = 3 / (logits - logits.mean(0)).std()
+            head.bias.sub_(logits.mean(0)).mul_(scale)
+            head.weight.mul_(scale)
+    return network.eval()
 
 
 class Timings:
-    """Each method returns one loop's images/s. A short pilot sizes the measurement to its time."""
+    """The loops that run one model. Rates are images/s once a loop is running."""
 
-    def __init__(self, scratch: Path, model: str, device: torch.device, seconds: float) -> None:
-        self.scratch, self.model, self.device, self.seconds = scratch, model, device, seconds
-        self.batch = 2 if device.type == "cpu" else 256
-        self.warnings: list[str] = []
-        self._files = cache(partial(made_data.source_files, scratch, test_data=None))
-        self._bare: dict[str, float] = {}
-        self._first: dict[str, float] = {}
-        self._folders: dict[tuple[bool, int], Path] = {}
-
-    def _network(self) -> nn.Module:
-        torch.manual_seed(0)
-        return timm.create_model(self.model).eval()
-
-    def _folder(self, source: str, images: int) -> Path:
-        """Return class folders of links. Those of ImageNet-C lie in CORRUPTION/SEVERITY."""
-        key = is_cropped, _ = source == "files", images
-        if key not in self._folders:
-            folder = self.scratch / f"set-{len(self._folders)}" / ("fog/3" if is_cropped else "")
-            files = self._files("imagenet-c" if is_cropped else "imagenet")
-            self._folders[key] = made_data.class_folders(folder, files, images)
-        return self._folders[key]
-
-    def _sized(self, seconds_for: Callable[[int], float], pilot: int) -> float:
-        """Time a pilot, which also warms the device up, and then about as many images as fit the time."""
-        images = pilot
-        seconds = seconds_for(images)
-        # A pilot pays for starting workers and choosing kernels, so one enlargement may fall short.
-        for _ in range(2):
-            images = min(_MAX_IMAGES, max(images, int(images / seconds * self.seconds))) // pilot * pilot
-            seconds = seconds_for(images)
-            if seconds > 0.6 * self.seconds or images + pilot > _MAX_IMAGES:
-                break
-        return images / seconds
-
-    def bare(self, precision: str) -> float:
-        def seconds_for(images: int) -> float:
-            task = Task(self.model, False, "", Path(), Path(), images, str(self.device), precision, False)
-            return contenders.bare(task).seconds
-
-        self._bare[precision] = self._sized(seconds_for, 4 * self.batch)
-        return self._bare[precision]
-
-    def ours(self, source: str, precision: str) -> float:
-        pilot = 4 * self.batch if source != "generated" else max(8 * self.batch, len(made_data.CONDITIONS))
-        seconds_for = partial(self._evaluate, self._network(), source, precision)
-        if source not in self._first:
-            self._first[source] = self._sized(seconds_for, pilot)
-            return self._first[source]
-        # A call costs seconds beyond those that are timed, so the other precisions go without a pilot.
-        likely = min(self._first[source], self._bare.get(precision, self._first[source]))
-        images = max(pilot, min(_MAX_IMAGES, int(likely * self.seconds)) // pilot * pilot)
-        return images / seconds_for(images)
-
-    def _evaluate(self, network: nn.Module, source: str, precision: str, images: int) -> float:
-        folder, seconds, score = self._folder(source, images), {}, evaluation._score
-        name = {"files": "imagenet-c", "generated": "corruptions", "full-size": "imagenet"}[source]
-
-        def timed(benchmark: benchbench.Benchmark, *arguments: object) -> None:
-            started = time.perf_counter()
-            score(benchmark, *arguments)
-            seconds[benchmark.name] = time.perf_counter() - started
-
-        with patch.object(evaluation, "_score", timed), patch.object(plots, "_drawn", lambda *_: {}):
-            result = benchbench.evaluate(
-                network,
-                {name: folder.parents[1]} if source == "files" else {"imagenet": folder},
-                benchmarks=[name],
-                quick=source == "generated",
-                # A new folder each time, since stored rows would be reused.
-                out=tempfile.mkdtemp(dir=self.scratch),
-                device=str(self.device),
-                precision=precision,
-                quiet=True,
-                input_size=224,
-                channels="rgb",
-                **SETTINGS,
-            )
-        self.warnings += result.environments[-1].warnings or []
-        if (rows := len(result.predictions(name))) != images:
-            raise AssertionError(f"{rows} rows were timed as {images} images")
-        return seconds[name]
-
-    def usual(self, source: str) -> float:
-        """Time torchvision's ImageFolder, with no setting of torch changed."""
-        crop = [transforms.Resize(256, transforms.InterpolationMode.BICUBIC), transforms.CenterCrop(224)]
-        steps = [*crop * (source != "files"), *[_corrupted] * (source == "generated"), transforms.ToTensor()]
-        steps.append(transforms.Normalize(SETTINGS["mean"], SETTINGS["std"]))
-        images = datasets.ImageFolder(self._folder(source, 4 * self.batch), transforms.Compose(steps))
-        workers = min(_USUAL_WORKERS, usable_cores())
-        loader = DataLoader(
-            images,
-            self.batch,
-            sampler=[number % len(images) for number in range(1000 * self.batch)],
-            num_workers=workers,
-            pin_memory=self.device.type == "cuda",
+    def __init__(self, scratch: Path, spec: str, arguments: argparse.Namespace) -> None:
+        self.device, self.seconds = choose_device(arguments.device), arguments.seconds
+        is_cpu = self.device.type == "cpu"
+        self.batch, self.workers = 2 if is_cpu else 256, min(usable_cores(), 16)
+        images = arguments.images or (1 if is_cpu else 9000 if "vit" in spec else 15_000)
+        cropped, whole = (
+            made_data.source_files(scratch, name, arguments.data) for name in ("imagenet-c", "val")
         )
-        network, ends = self._network().to(self.device), []
+        self.data = {
+            "imagenet-c": made_data.corruption_folders(scratch / "c", cropped, images, max(1, images // 50)),
+            "imagenet": made_data.class_folders(scratch / "val", whole, max(1, images // 10)),
+        }
+        self.folder = made_data.class_folders(scratch / "peers", cropped, 200 * self.batch, 10)
+        steps = [transforms.ToTensor(), transforms.Normalize(SETTINGS["mean"], SETTINGS["std"])]
+        self.images = datasets.ImageFolder(self.folder, transforms.Compose(steps))
+        self.network = network_of(spec, torch.stack([self.images[number][0] for number in range(8)]))
+        self.options = {"device": str(self.device), "quiet": True, "input_size": 224, "channels": "rgb"}
+        self.options |= {**SETTINGS, "benchmarks": list(SOURCES), "fourier_grid": 3 if is_cpu else None}
+        self.precision, self.out = arguments.precision, scratch / "run"
+
+    def _rate(self, batches: Iterable[tuple[Tensor, Tensor]], forward: Callable[[Tensor], Tensor]) -> float:
+        """Time whole rounds, since the workers deliver in rounds of one batch each."""
+        ends = []
         with torch.no_grad():
-            for number, (pixels, _) in enumerate(loader, 1):
-                network(pixels.to(self.device)).argmax(1).cpu()
-                # The workers deliver in rounds of one batch each, so only whole rounds are timed.
-                ends += [time.perf_counter()] * (number % workers == 0)
-                if len(ends) > 2 and ends[-1] - ends[0] > self.seconds:
+            for number, (pixels, _) in enumerate(batches, 1):
+                forward(pixels).argmax(1).sum().item()
+                ends += [time.perf_counter()] * (number % self.workers == 0)
+                if len(ends) > _WARM_UP_ROUNDS and ends[-1] - ends[_WARM_UP_ROUNDS - 1] > self.seconds:
                     break
-        return (len(ends) - 1) * workers * self.batch / (ends[-1] - ends[0])
+        timed = ends[_WARM_UP_ROUNDS - 1 :]
+        return (len(timed) - 1) * self.workers * self.batch / (timed[-1] - timed[0])
+
+    def usual(self) -> float:
+        """Time torchvision's ImageFolder, with no setting of torch changed."""
+        is_cuda, network = self.device.type == "cuda", self.network.to(self.device)
+        loader = DataLoader(self.images, self.batch, num_workers=self.workers, pin_memory=is_cuda)
+        return self._rate(loader, lambda pixels: network(pixels.to(self.device)))
+
+    def timm(self) -> float:
+        """Time the loader and the pass of timm's `validate.py --amp --channels-last --crop-pct 1`."""
+        network = self.network.to(self.device, memory_format=torch.channels_last)
+        options = {"crop_pct": 1.0, "num_workers": self.workers, "pin_memory": self.device.type == "cuda"}
+        loader = create_loader(ImageDataset(str(self.folder)), 224, self.batch, device=self.device, **options)
+        try:
+            with cudnn_autotuning(True), torch.autocast(self.device.type, torch.float16):
+                return self._rate(loader, lambda x: network(x.contiguous(memory_format=torch.channels_last)))
+        finally:
+            network.to("cpu", memory_format=torch.contiguous_format)
+
+    def ours(self) -> Iterator[Record]:
+        """Evaluate all the sources in one call, as a user would, and yield what each took."""
+        started, running, ended, chosen = {}, {}, {}, {}
+        score, take, choose = evaluation._score, loop._take, Tuner.choose
+
+        def timed_score(benchmarks: list[benchbench.Benchmark], *rest: object) -> None:
+            started[benchmarks[0].name] = time.perf_counter()
+            score(benchmarks, *rest)
+            ended[benchmarks[0].name] = time.perf_counter()
+
+        def timed_take(*arguments: object) -> None:
+            running.setdefault([*started][-1], time.perf_counter())
+            take(*arguments)
+
+        def noted(tuner: Tuner, model: object, *rest: object, **named: object) -> Choice:
+            chosen[[*started][-1]] = model, choose(tuner, model, *rest, **named)
+            return chosen[[*started][-1]][1]
+
+        with (
+            patch.object(evaluation, "_score", timed_score),
+            patch.object(evaluation, "_sharing_files", lambda data: [[benchmark] for benchmark in data]),
+            patch.object(loop, "_take", timed_take),
+            patch.object(Tuner, "choose", noted),
+        ):
+            result = benchbench.evaluate(
+                self.network, self.data, out=self.out, precision=self.precision, **self.options
+            )
+        for name in SOURCES:
+            rows, audit = (
+                sum(item.images for item in result.benchmarks[name].conditions),
+                result.benchmarks[name].audit,
+            )
+            yield {
+                "source": name,
+                "ours": rows / (ended[name] - running[name]),
+                "whole": rows / (ended[name] - started[name]),
+                "way": str(chosen[name][1].speedups) or "untouched",
+                "rerun": audit.rerun / rows if audit else 0,
+            }
+        yield {"bare": self._bare(*chosen["imagenet-c"])}
+        yield from self._differing(result)
+
+    def _bare(self, model: object, choice: Choice) -> float:
+        """Time the model as the run tuned it, on a batch that is on the device, and with no reruns."""
+        pixels = torch.randint(256, (choice.batch_size, 224, 224, 3), dtype=torch.uint8, device=self.device)
+        with model.active():
+            runner, done = Runner(model, choice.speedups, choice.batch_size, pads=True), 0
+            runner(pixels).cpu()
+            started = time.perf_counter()
+            while time.perf_counter() - started < self.seconds:
+                done += len(runner(pixels)) + len(runner(pixels).cpu())
+        return done / (time.perf_counter() - started)
+
+    def _differing(self, result: benchbench.Result) -> Iterator[Record]:
+        """Compare a sample of each source's predictions with those of the untouched model in fp32."""
+        sample = 30_000 if self.network.num_features > 1000 else 10_000
+        options = {"precision": "fp32", "no_speedups": True, "sample": sample, "out": False}
+        plain = benchbench.evaluate(self.network, self.data, **options, **self.options)
+        for name in SOURCES:
+            both = plain.predictions(name).merge(result.predictions(name), on=_KEYS, validate="1:1")
+            differing = int((both["prediction_x"] != both["prediction_y"]).sum())
+            yield {"source": name, "differing": f"{differing} of {len(both):,}"}
 
 
-def _has(device: torch.device, precision: str) -> bool:
-    try:
-        check_precision(device, precision)
-    except benchbench.BenchbenchError:
-        return False
-    return True
-
-
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--device", required=True)
-    parser.add_argument("--model", required=True)
-    parser.add_argument("--seconds", type=float, required=True)
-    parser.add_argument("--precisions", nargs="+", required=True)
+    parser.add_argument("model")
+    add_timing_arguments(parser)
     arguments = parser.parse_args()
     log.setLevel("ERROR")  # Random weights and partial sets earn warnings that are beside the point.
-    device, failures = choose_device(arguments.device), []
-    timings = Timings(arguments.folder, arguments.model, device, arguments.seconds)
 
-    def record(**values: object) -> None:
-        print(*values.values(), flush=True)
+    def record(values: Record) -> None:
+        print(values, flush=True)
         with (arguments.folder / "rates.jsonl").open("a") as file:
-            print(json.dumps(values), file=file)
+            print(json.dumps({"model": arguments.model, **values}), file=file)
 
-    def measure(loop: str, source: str = "", precision: str = "") -> None:
-        try:
-            rate = getattr(timings, loop)(*filter(None, (source, precision)))
-        except Exception:  # The other timings are still worth having.
-            traceback.print_exc()
-            failures.append(loop)
-            return
-        record(loop=loop, source=source, precision=precision, rate=rate)
-        while timings.warnings:
-            record(note=timings.warnings.pop())
-
-    environment = describe_environment(device)
-    facts = {**environment.hardware, **environment.versions}
-    record(note=f"Measured with {', '.join(f'{key} {value}' for key, value in facts.items())}.")
-    for source in SOURCES:  # These go first, while no setting of torch has been touched.
-        measure("usual", source)
-    precisions = [precision for precision in arguments.precisions if _has(device, precision)]
-    if lacking := [precision for precision in arguments.precisions if precision not in precisions]:
-        record(note=f"The device lacks {' and '.join(lacking)}.")
-    for precision in precisions:
-        measure("bare", precision=precision)
-    for source in SOURCES:
-        for precision in precisions:
-            measure("ours", source, precision)
-    return int(bool(failures))
+    with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:
+        timings = Timings(Path(scratch), arguments.model, arguments)
+        environment = describe_environment(timings.device)
+        facts = {**environment.hardware, **environment.versions}
+        record({"note": f"Measured with {', '.join(f'{key} {value}' for key, value in facts.items())}."})
+        record({"usual": timings.usual()})  # It goes first, while no setting of torch has been touched.
+        record({"timm": timings.timm()})
+        for values in timings.ours():
+            record(values)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -2,24 +2,26 @@
 
 python -m perf.memory [--images 50000]
 
-Only the pixels are left out: each file is read but not decoded, and the model gets 8 x 8 noise. Listing,
+Only the pixels are left out: each file is read but not decoded, and the model gets 8 x 8 pixels. Listing,
 planning, reading out, recording, scoring and the report are the real code, on every row.
 """
 
 import argparse
 import multiprocessing
+import random
 import resource
 import tempfile
 import time
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from benchbench._data.decode import pixels as decoding
-from benchbench._eval.loader import Loader
+from benchbench._data.decode import batches
 from benchbench._results.image_facts import ImageFacts
+from benchbench._util.errors import log
 from perf import made_data
 from perf.harness import SETTINGS
 
@@ -37,8 +39,9 @@ class Guesser(nn.Module):
         return self.logits[(pixels[:, :, 0].sum((1, 2)) * 1000).long() % len(self.logits)]
 
 
-def _noise(_: Loader, images: int, side: int) -> Tensor:
-    return torch.randint(256, (images, side, side, 3), dtype=torch.uint8)
+def _noise(_: bytes, __: object, frames: list[np.ndarray]) -> ImageFacts:
+    frames[0][0, 0] = tuple(random.randbytes(3))
+    return ImageFacts(224, 224)
 
 
 def _peak() -> float:
@@ -48,13 +51,11 @@ def _peak() -> float:
 def run(data: dict[str, Path], out: Path) -> str:
     import benchbench._eval.evaluate
 
-    benchbench._util.errors.log.setLevel("ERROR")
+    log.setLevel("ERROR")
     options = SETTINGS | {"input_size": _SIDE, "device": "cpu", "workers": 0, "quiet": True}
+    options |= {"precision": "fp16-checked", "batch_size": 256}  # As on a GPU.
     imports, started = _peak(), time.process_time()
-    with (
-        patch.object(decoding, "_frame", lambda *_: (ImageFacts(224, 224), [])),
-        patch.object(Loader, "_empty", _noise),
-    ):
+    with patch.object(batches, "_frame", _noise):
         result = benchbench.evaluate(Guesser(), data, out=out, **options)
     rows = sum(item.images for item in result.benchmarks["imagenet-c"].conditions)
     return (

@@ -8,6 +8,7 @@ PIL images, as torchvision's CIFAR10 does.
 
 import argparse
 import io
+import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -51,7 +52,7 @@ def main() -> None:
     parser.add_argument("--images", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
-    benchbench._util.errors.log.setLevel("ERROR")
+    logging.getLogger("benchbench").setLevel("ERROR")
     table = pq.read_table(next((arguments.data / "cifar10").rglob("test*.parquet")))
     rows = table.take(np.linspace(0, len(table) - 1, arguments.images).astype(int)).to_pylist()
     model = benchbench.load_model(next(arguments.data.rglob("resnet20-12fca82f.th"))).network.eval()

@@ -50,6 +50,10 @@ class ModelInput:
         )
 
 
+_Held = tuple[NDArray[np.intp], Tensor]
+"""The positions of some unread rows, and their pixels."""
+
+
 def _joined(parts: Sequence[ModelInput]) -> ModelInput:
     if len(parts) == 1:
         return parts[0]
@@ -86,8 +90,7 @@ class Predictor:
         self._unread: list[RowKeys] = []
         """The rows whose logits are in the buffer."""
         self._unread_rows = self._held_bytes = 0
-        self._held: list[tuple[int, Tensor]] = []
-        """The pixels of those rows, for each batch that may need them, with its position in the buffer."""
+        self._held: list[_Held] = []
         self._read_at = time.monotonic()
         self._downloads: deque[tuple[Download, Callable[[dict[str, NDArray[Any]]], None]]] = deque()
 
@@ -124,8 +127,7 @@ class Predictor:
             batch, images = images[: len(logits)], images[len(logits) :]
             self._logits[self._unread_rows : self._unread_rows + len(batch)] = logits
             if self._fast:
-                self._held.append((self._unread_rows, self._kept(batch.pixels)))
-                self._held_bytes += batch.pixels.nbytes
+                self._hold(batch, logits)
             self._unread.append(batch.keys)
             self._unread_rows += len(batch)
             is_full = self._unread_rows >= self._most_rows or self._held_bytes >= _MAX_HELD_BYTES
@@ -134,6 +136,16 @@ class Predictor:
                 # In a long run on a GPU, waiting for the latest would leave the device without work.
                 self._receive(leaving=int(self._plain.batch.pads))
         self._waiting = [images] if len(images) else []
+
+    def _hold(self, batch: ModelInput, logits: Tensor) -> None:
+        """Keep the pixels that may have to run again."""
+        places = np.arange(len(batch))
+        if self._device.type == "cpu" and not self._is_half:
+            # There, holding pixels costs a copy, and looking at logits costs no wait.
+            places = places[batch.keys["is_audited"] | ~np.isfinite(logits.sum(1).numpy())]
+        if len(places):
+            self._held.append((self._unread_rows + places, self._kept(rows_at(batch.pixels, places))))
+            self._held_bytes += self._held[-1][1].nbytes
 
     def _forward(self, pixels: Tensor) -> Tensor:
         job, name = self._job, self._plain.model.classifier.name
@@ -178,9 +190,7 @@ class Predictor:
             then(download.arrived())
         self._job.row_writer.save_if_due()
 
-    def _sort_out(
-        self, keys: RowKeys, logits: Tensor, held: list[tuple[int, Tensor]], columns: Columns
-    ) -> None:
+    def _sort_out(self, keys: RowKeys, logits: Tensor, held: list[_Held], columns: Columns) -> None:
         """Record the rows that stand, and queue the others for the untouched model."""
         is_doubted = keys["is_audited"] | np.isnan(columns["confidence"])
         if self._is_half:
@@ -188,10 +198,9 @@ class Predictor:
         columns = {**columns, "check": np.full(len(keys), Check.UNCHECKED, np.int8)}
         self._job.record(keys[~is_doubted], {name: column[~is_doubted] for name, column in columns.items()})
         doubted, parts = np.flatnonzero(is_doubted), []
-        for start, pixels in held:
-            if len(own := doubted[slice(*doubted.searchsorted([start, start + len(pixels)]))]):
-                # Copied, so that a few rows do not keep a whole batch in memory.
-                parts.append(pixels.index_select(0, to_device(own - start, self._device)))
+        for places, pixels in held:
+            if len(own := np.flatnonzero(is_doubted[places])):
+                parts.append(rows_at(pixels, own))
         if parts:
             self._doubted.append(
                 ModelInput(keys[doubted], torch.cat(parts), rows_at(logits, doubted).clone())

@@ -44,7 +44,7 @@ class Readout:
     def columns(self, logits: Tensor, label: Tensor) -> dict[str, Tensor]:
         """Return the columns. Confidence is NaN where the logits give no distribution."""
         scores, target = self._scores(logits), self._target(label)
-        best = scores.argmax(1)
+        best = scores.max(1).indices
         log_probabilities = scores.log_softmax(1)
         own = scores.gather(1, target)
         # Ties go to the lower index, as in argmax, so that rank 1 means a right prediction.
@@ -52,7 +52,7 @@ class Readout:
         confidence = log_probabilities.gather(1, best[:, None])[:, 0].exp()
         columns = {
             "prediction": best if self._mask is None else self._mask[best],
-            "rank": ((scores > own) | ((scores == own) & earlier)).sum(1) + 1,
+            "rank": ((scores > own) | ((scores == own) & earlier)).sum(1, dtype=torch.int32) + 1,
             "confidence": confidence.masked_fill(logits.amax(1).isnan(), torch.nan),
             "loss": -log_probabilities.gather(1, target)[:, 0],
         }

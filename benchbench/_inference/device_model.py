@@ -14,9 +14,16 @@ from benchbench._inference.class_mapping import ABSENT
 from benchbench._models.graph_devices import constants_on
 from benchbench._models.loaded_model import Classifier
 from benchbench._options import Arithmetic
-from benchbench._runtime.device import arithmetic, is_out_of_memory, seeded_randomness, to_unit_floats
+from benchbench._runtime.device import (
+    arithmetic,
+    is_out_of_memory,
+    seeded_randomness,
+    to_device,
+    to_unit_floats,
+)
 from benchbench._runtime.mps import needs_contiguous_gradients
 from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.sizes import sides
 
 _Output = TypeVar("_Output")
 
@@ -133,16 +140,17 @@ class DeviceModel:
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Return logits for pixels on the device: uint8 N x H x W x 3, or floats N x 3 x H x W in 0..1."""
-        is_bytes = pixels.dtype == torch.uint8
-        pixels = (
-            to_unit_floats(pixels, channels_last=self.layout == torch.channels_last)
-            if is_bytes
-            else pixels.contiguous(memory_format=self.layout)
-        )
+        classifier, is_bytes = self.classifier, pixels.dtype == torch.uint8
+        is_normalised = is_bytes and not self.compiled
+        if is_normalised:
+            pixels = self._normalised(pixels)
+        elif is_bytes:
+            pixels = to_unit_floats(pixels, channels_last=self.layout == torch.channels_last)
+        else:
+            pixels = pixels.contiguous(memory_format=self.layout)
         try:
-            # Floats may be another model's too.
             output = (
-                self.classifier._consume(pixels) if is_bytes and not self.compiled else self._module(pixels)
+                classifier.network(classifier._as_taken(pixels)) if is_normalised else self._module(pixels)
             )
         except torch.OutOfMemoryError:
             raise
@@ -168,6 +176,21 @@ class DeviceModel:
         if self.columns is None:
             return logits
         return logits[:, self._columns].masked_fill(self._columns == ABSENT, -torch.inf)
+
+    def _normalised(self, pixels: Tensor) -> Tensor:
+        """Return (pixels / 255 - mean) / std, bit for bit, in two passes over one new tensor."""
+        levels = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=self.layout)
+        white, minus_mean, std = self._constants
+        return torch.addcdiv(minus_mean, levels, white, out=levels).div_(std)
+
+    @cached_property
+    def _constants(self) -> tuple[Tensor, ...]:
+        info = self.classifier.info
+        channels = torch.tensor([[-value for value in info.mean], info.std], dtype=torch.float32)
+        # Repeating mean and std along a row lets a CPU vectorise over rows, not over three values.
+        rows = channels.view(2, 3, 1, 1).expand(-1, -1, -1, sides(info.input_size)[1])
+        both = to_device(rows.contiguous(memory_format=self.layout), self.device)
+        return torch.full((), 255.0, dtype=torch.float32, device=self.device), both[:1], both[1:]
 
     @cached_property
     def _module(self) -> Callable[[Tensor], object]:

@@ -34,6 +34,8 @@ _DEVICE_BATCHES = {"cuda": 256}
 _OTHER_BATCH = 64
 # In a smaller model, the cost of each call eats the gain.
 _MIN_GMACS_TO_PACK = 0.2
+# Decoded pixels are channels-last, so even without convolutions that layout saves 0.1 ms an image.
+_MIN_ROWS_TO_SAVE_TRANSPOSING = 5000
 
 # Timing takes a few seconds, most of them cuDNN's. This is 15,000 passes of ResNet-50, or 4 s on an H100.
 _MIN_GMACS_TO_TIME = 60_000
@@ -139,13 +141,14 @@ class Tuner:
         options, speedups = self._options, Speedups(half=half)
         if options.no_speedups:
             return speedups
-        if may_convolve(self._untouched.classifier.network):
+        convolves = may_convolve(self._untouched.classifier.network)
+        if convolves or self._rows >= _MIN_ROWS_TO_SAVE_TRANSPOSING:
             speedups = replace(speedups, channels_last=self._structure.takes_channels_last)
         if half or self._untouched.precision != "fp32":
             return speedups
         return replace(
             speedups,
-            folds=self._structure.folds if may_convolve(self._untouched.classifier.network) else (),
+            folds=self._structure.folds if convolves else (),
             packs=not options.compile and (self._gmacs or 0) >= _MIN_GMACS_TO_PACK and can_pack(),
         )
 
@@ -223,9 +226,8 @@ class Tuner:
     def _structure(self) -> _Structure:
         model = self._untouched
         pixels = torch.from_numpy(self._read_images()[-2:]).to(model.device)
-        may_help = may_convolve(model.classifier.network) and model.layout != torch.channels_last
         # Code that calls view() on activations needs the contiguous layout.
-        for channels_last in (True, False)[not may_help :]:
+        for channels_last in (False,) if model.layout == torch.channels_last else (True, False):
             layout = torch.channels_last if channels_last else model.layout
             exact = replace(model, precision="fp32", layout=layout)
             with suppress(ForwardFailed), exact.active():

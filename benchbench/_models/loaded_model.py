@@ -143,12 +143,6 @@ class Classifier(nn.Module):
         output: Tensor = self.network(self._as_taken((pixels - self._mean) / self._std))
         return output
 
-    def _consume(self, pixels: Tensor) -> object:
-        """Do what `forward` does, but faster, by normalising `pixels` in place."""
-        # Repeating mean and std along a row lets a CPU vectorise over rows, not over three values.
-        mean, std = (torch.empty_like(pixels[:1, :, :1]).copy_(item) for item in (self._mean, self._std))
-        return self.network(self._as_taken(pixels.sub_(mean).div_(std)))
-
     def _as_taken(self, pixels: Tensor) -> Tensor:
         if self._channels == "grey":
             # These are Pillow's weights (ITU-R 601). In this form, a grey image keeps its exact values.

@@ -8,19 +8,26 @@ from perf import gpu
 
 
 def test_the_table_pairs_the_right_rates_and_leaves_gaps():
-    measured = [
-        ("usual", "files", "", 500),
-        ("bare", "", "bf16", 4000),
-        ("bare", "", "fp32", 1000),
-        ("ours", "files", "bf16", 3000),
-        ("ours", "generated", "fp32", 900),
+    records = [
+        {"model": "a=a.pt", "usual": 500},
+        {"model": "a=a.pt", "timm": 1500},
+        {
+            "model": "a=a.pt",
+            "source": "imagenet-c",
+            "ours": 3000,
+            "whole": 2000,
+            "rerun": 0.05,
+            "way": "w",
+        },
+        {"model": "a=a.pt", "bare": 4000},
+        {"model": "a=a.pt", "source": "imagenet-c", "differing": "1 of 9"},
+        {"model": "b", "source": "fourier", "ours": 900},
     ]
-    records = [dict(zip(("loop", "source", "precision", "rate"), row, strict=True)) for row in measured]
-    assert gpu.table(records, ["bf16", "fp32"])[2:6] == [
-        "| ImageNet-C files | bf16 | 500.0 | 3,000.0 | 4,000.0 | 6.00 | 0.75 |",
-        "| ImageNet-C files | fp32 | 500.0 | - | 1,000.0 | - | - |",
-        "| Generated corruptions | bf16 | - | - | 4,000.0 | - | - |",
-        "| Generated corruptions | fp32 | - | 900.0 | 1,000.0 | - | 0.90 |",
+    lines = gpu.table(records)
+    assert [lines[2], lines[3], lines[7]] == [
+        "| a | ImageNet-C files | 500.0 | 1,500.0 | 4,000.0 | 3,000.0 | 2.00 | 2,000.0 | 5.0% | 1 of 9 | w |",
+        "| a | Generated corruptions | 500.0 | 1,500.0 | 4,000.0 | - | - | - | - | - | - |",
+        "| b | Fourier noise | - | - | - | 900.0 | - | - | - | - | - |",
     ]
 
 

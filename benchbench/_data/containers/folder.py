@@ -16,7 +16,6 @@ from benchbench._data.containers.base import (
     check_regular,
     file_stamp,
     is_table_file,
-    joined,
     path_stamp,
     read_entries,
     read_span,
@@ -29,6 +28,7 @@ class Folder(Container):
     def __init__(self, path: Path, files: Iterable[tuple[str, str]]) -> None:
         """Hold these files, each given as its folder below `path` and its name."""
         super().__init__(path)
+        self._top = f"{path}{os.sep}"
         for folder, name in files:
             self._add(folder, name)
 
@@ -44,7 +44,8 @@ class Folder(Container):
 
     def locate(self, key: int) -> str:
         """Return the file's path."""
-        return f"{self.path}{os.sep}{joined(self.folders[key], self.names[key])}"
+        folder = self.folders[key]
+        return f"{self._top}{folder}/{self.names[key]}" if folder else self._top + self.names[key]
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         """Yield a reader of each file."""

@@ -1,0 +1,23 @@
+"""A network as benchbench would run it, for the scripts that time its passes alone."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+import benchbench
+from benchbench._inference.device_model import DeviceModel
+from benchbench._inference.prepare import count_macs, probe_images
+from benchbench._inference.tuning import Choice, Tuner
+from benchbench._options import RunOptions
+from perf.contenders import SETTINGS
+
+
+def tuned(network: nn.Module, rows: int, **options: object) -> tuple[DeviceModel, Choice]:
+    """Return the untouched model, and the speed-ups of a run of so many rows."""
+    run, classifier = RunOptions(**options), benchbench.load_model(network, input_size=224, **SETTINGS)
+    model = DeviceModel(classifier, torch.device(run.device), run.arithmetic)
+    info = classifier.info.model_copy(update={"gmacs": count_macs(model) / 1e9})
+    is_timed = model.device.type != "cpu"
+    tuner = Tuner(model, info, partial(probe_images, 224), run, is_auditable=True, is_timed=is_timed)
+    return model, tuner.choose(model, rows)
