@@ -36,6 +36,7 @@ from benchbench._util.errors import (
     keyword_of,
     log,
 )
+from benchbench._util.garbage import collecting_seldom_until_exit
 from benchbench._util.text import printable
 from benchbench._version import __version__
 
@@ -153,8 +154,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.propagate = False
     try:
-        with ExitStack() as plugins:
-            return _run(sys.argv[1:] if arguments is None else arguments, plugins)
+        with ExitStack() as stack:
+            if arguments is None and sys.argv[1:2] in (["eval"], ["gate"], ["inspect"], ["demo"]):
+                stack.enter_context(collecting_seldom_until_exit())
+            return _run(sys.argv[1:] if arguments is None else arguments, stack)
     except BenchbenchError as error:
         _say(f"error: {command_line_message(error)}")
         return _ERROR

@@ -104,7 +104,7 @@ class AuditLog:
         if (errors := columns.get("margin_error")) is None:
             return
         self._errors.append(errors[np.isfinite(errors)])
-        self._compared += len(errors)
+        self._compared += int(((self.check[slots] > Check.UNCHECKED) & ~np.isnan(self.margin[slots])).sum())
         if self._compared >= max(_FEWEST_ERRORS, 1.5 * self._compared_before):
             margins, errors, _ = self.evidence()
             if len(errors) >= _FEWEST_ERRORS:

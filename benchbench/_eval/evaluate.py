@@ -110,9 +110,8 @@ class ModelRun:
                     check_gradients(device_model, benchmark.name)
                     device_model = in_safe_layout(device_model)
                 elif options.run.compile:
-                    self.tuner.choose(
-                        device_model, 0
-                    )  # A failure to compile comes before anything is written.
+                    # A failure to compile comes before anything is written.
+                    self.tuner.choose(device_model, 0 if self.tuner.is_long() else rows)
                 # Under its own key, each benchmark carries the settings for this model's input size.
                 self.device_models[benchmark.name] = benchmark, device_model
         if not is_auditable and (options.run.compile or options.run.precision == "fp16-checked"):

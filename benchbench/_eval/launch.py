@@ -18,6 +18,7 @@ from benchbench._data.plan import DataPlan, plan_data
 from benchbench._gallery.stale import GALLERY_FILE
 from benchbench._options import InMemory, Options, user_path
 from benchbench._report.run_report import write_reports
+from benchbench._report.tables import describe_reruns
 from benchbench._results.files import locked_folder
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
@@ -135,6 +136,7 @@ def evaluate_and_report(
         results = evaluate_models(models, data, options, report, ranks)
         for result in results:
             warn(result, list(result.benchmarks))
+            _note_reruns(result, options, has_company=len(models) > 1)
             if kept := [name for name in result.benchmarks if name not in {item.name for item in data}]:
                 log.info(
                     "%s: The figures of %s are kept from an earlier command into this folder, and were not "
@@ -145,6 +147,12 @@ def evaluate_and_report(
             if options.run.gallery:
                 _write_gallery(result, data, options)
         return results
+
+
+def _note_reruns(result: Result, options: Options, *, has_company: bool) -> None:
+    for name, benchmark in result.benchmarks.items():
+        if (reruns := describe_reruns(benchmark)) and not options.run.quiet:
+            log.info("%s: %s.", f"{result.name}, {name}" if has_company else name, reruns)
 
 
 def _write_gallery(result: Result, data: DataPlan, options: Options) -> None:

@@ -123,7 +123,7 @@ class Loader:
 
         upload, pending, damage = Uploader(device), iter(pieces), None
         free: deque[tuple[int, Callable[[], object]]] = deque(
-            (slot * slot_bytes, bool) for slot in range(slots)
+            (slot * slot_bytes, lambda: None) for slot in range(slots)
         )
         ahead: deque[tuple[_About, list[Region], Callable[[], Decoded]]] = deque()
         started: deque[Future[Decoded]] = deque(maxlen=slots)

@@ -14,7 +14,6 @@ from benchbench._benchmarks.geometry import Geometry
 from benchbench._data.decode.batches import File
 from benchbench._data.plan import unreadable
 from benchbench._eval.attacker import Attacker
-from benchbench._eval.garbage import collecting_new_objects_only
 from benchbench._eval.inputs import Feed, feed
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Batch, Loader, in_pieces
@@ -30,6 +29,7 @@ from benchbench._runtime.cpu import keeping_freed_memory
 from benchbench._runtime.device import at_most_threads, cudnn_autotuning
 from benchbench._runtime.distributed import Ranks
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.garbage import collecting_new_objects_only
 from benchbench._util.progress import Advance, progress
 
 # Handing a few images to a worker costs about as much as decoding them, and many delay the first batch.
@@ -181,11 +181,12 @@ def _predictors(
         if is_long := tuner.is_long() and not is_attack:
             stack.enter_context(cudnn_autotuning(True))
         stack.enter_context(model.active())
-        plain = Runner(model, Speedups(), tuner.batch_size, pads=is_long)
-        fast = Runner(model, choice.speedups, choice.batch_size, pads=is_long) if choice.speedups else None
-        stack.callback(tuner.keep_halved_size, plain, tuner.batch_size)
-        if fast:
-            stack.callback(tuner.keep_halved_size, fast, choice.batch_size)
+        runner = Runner(model, choice.speedups, choice.batch_size, pads=is_long)
+        stack.callback(tuner.keep_halved_size, runner, choice.batch_size)
+        plain, fast = runner, None
+        if choice.speedups:
+            plain, fast = Runner(model, Speedups(), tuner.batch_size, pads=is_long), runner
+            stack.callback(tuner.keep_halved_size, plain, tuner.batch_size)
         found += [
             (
                 job,

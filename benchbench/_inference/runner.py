@@ -35,7 +35,8 @@ class Runner:
         self.model = replace(untouched, layout=layout, compiled=speedups.compiled)
         self.batch = AdaptiveBatchSize(self.model, batch_size, warns, pads or speedups.compiled)
         self._swaps = speedups.swaps(untouched.classifier, layout)
-        self._passes: dict[tuple[int, torch.dtype], Callable[[Tensor], Tensor]] = {}
+        self._graphs: dict[tuple[int, torch.dtype], Callable[[Tensor], Tensor] | None] = {}
+        """The inputs that it has met, each with its CUDA graph if it has one."""
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -56,12 +57,11 @@ class Runner:
             return self._forward(pixels)
         if images < size:
             pixels = torch.cat([pixels, pixels[-1:].expand(size - images, -1, -1, -1)])
-        if forward := self._passes.get((size, pixels.dtype)):
-            return forward(pixels)[:images]
+        if (key := (size, pixels.dtype)) in self._graphs:
+            return (self._graphs[key] or self._forward)(pixels)[:images]
         with _without_recompile_limit() if self.speedups.compiled else nullcontext():
             logits = self._forward(pixels)
-            replay = self.speedups.replays and captured(self._forward, pixels)
-        self._passes[size, pixels.dtype] = replay or self._forward
+            self._graphs[key] = captured(self._forward, pixels) if self.speedups.replays else None
         return logits[:images]
 
     def _forward(self, pixels: Tensor) -> Tensor:

@@ -190,10 +190,12 @@ class Tuner:
         """Compile now, so that a failure comes before the run."""
         speedups = replace(choice.speedups, compiled=True)
         try:
-            self._time(model, speedups, choice.batch_size, seconds=0)
+            seconds = self._time(model, speedups, choice.batch_size, _TIMED_SECONDS * self.is_long())
         except ForwardFailed as error:
             name = model.classifier.name
             raise BenchbenchError(f"Cannot compile {name}: {error.cause}. Leave --compile out.") from error
+        if self.is_long():
+            self._timings[model.classifier, speedups, choice.batch_size] = seconds
         return choice._replace(speedups=speedups)
 
     def _seconds(self, model: DeviceModel, speedups: Speedups, size: int) -> float:

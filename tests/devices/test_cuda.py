@@ -21,7 +21,7 @@ def test_a_long_run_gives_the_cpus_outcomes_and_never_waits(monkeypatch, caplog,
 
     def strictly(self, images):
         # The first batch captures the graph, which waits.
-        torch.cuda.set_sync_debug_mode("error" if self._fast and self._fast._passes else "default")
+        torch.cuda.set_sync_debug_mode("error" if self._fast and self._fast._graphs else "default")
         try:
             add(self, images)
         finally:
