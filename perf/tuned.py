@@ -10,12 +10,14 @@ from benchbench._inference.device_model import DeviceModel
 from benchbench._inference.prepare import count_macs, probe_images
 from benchbench._inference.tuning import Choice, Tuner
 from benchbench._options import RunOptions
-from perf.contenders import SETTINGS
 
 
 def tuned(network: nn.Module, rows: int, **options: object) -> tuple[DeviceModel, Choice]:
     """Return the untouched model, and the speed-ups of a run of so many rows."""
-    run, classifier = RunOptions(**options), benchbench.load_model(network, input_size=224, **SETTINGS)
+    run, classifier = (
+        RunOptions(**options),
+        benchbench.load_model(network, input_size=224, mean=0.5, std=0.25),
+    )
     model = DeviceModel(classifier, torch.device(run.device), run.arithmetic)
     info = classifier.info.model_copy(update={"gmacs": count_macs(model) / 1e9})
     is_timed = model.device.type != "cpu"

@@ -72,7 +72,9 @@ def near_tie_threshold(margins: Floats, errors: Floats) -> float:
     if len(errors) < _FEWEST_ERRORS:
         return math.inf
     widened = np.sort(errors) * np.float32(1 + _CAUTION / math.sqrt(len(errors)))
-    under = np.sort(margins).searchsorted(widened) / len(margins)
+    # The share of rows under each error. It is interpolated, since a small run has few near ties to count.
+    steps = np.sort(np.append(margins[margins >= 0], np.float32(0)))
+    under = np.interp(widened, steps, np.arange(len(steps))) / len(margins)
     between = under[::-1].cumsum()[::-1] - under * np.arange(len(under), 0, -1)
     return float(widened[np.argmax(between / (2 * len(errors)) <= _CHANGED_SHARE)])
 
@@ -82,6 +84,8 @@ class Evidence(NamedTuple):
 
     margins: Floats
     errors: Floats
+    audited: int
+    unchecked: int
     has_failed: bool
 
 
@@ -106,7 +110,7 @@ class AuditLog:
         self._errors.append(errors[np.isfinite(errors)])
         self._compared += int(((self.check[slots] > Check.UNCHECKED) & ~np.isnan(self.margin[slots])).sum())
         if self._compared >= max(_FEWEST_ERRORS, 1.5 * self._compared_before):
-            margins, errors, _ = self.evidence()
+            margins, errors, *_ = self.evidence()
             if len(errors) >= _FEWEST_ERRORS:
                 self.threshold = near_tie_threshold(margins, errors)
             self._compared_before = self._compared
@@ -117,13 +121,20 @@ class AuditLog:
     def evidence(self) -> Evidence:
         """Return what the rows so far say."""
         margins = self.margin[~np.isnan(self.margin)]
-        return Evidence(margins, np.concatenate(self._errors), bool((self.check == Check.FAILED).any()))
+        audited, unchecked, failed = (
+            int(np.count_nonzero(self.check == kind))
+            for kind in (Check.AUDITED, Check.UNCHECKED, Check.FAILED)
+        )
+        return Evidence(margins, np.concatenate(self._errors), audited, unchecked, failed > 0)
 
-    def settle(self, of_ranks: Sequence[Evidence], *, has_failed: bool) -> NDArray[np.bool_]:
+    def settle(self, of_ranks: Sequence[Evidence]) -> NDArray[np.bool_]:
         """Fix the threshold from all ranks' evidence, and return which rows must be computed again."""
-        margins, errors, _ = zip(*of_ranks, strict=True)
+        margins, errors, audited, unchecked, failures = zip(*of_ranks, strict=True)
         self.threshold = near_tie_threshold(np.concatenate(margins), np.concatenate(errors))
-        return np.asarray((self.check == Check.UNCHECKED) & (has_failed | (self.margin < self.threshold)))
+        # A run may have been stopped while its audited rows waited, and then finished without speed-ups.
+        is_unaudited = sum(audited) < sum(unchecked) * _SHARE / 4
+        is_doubted = any(failures) | is_unaudited | (self.margin < self.threshold)
+        return np.asarray((self.check == Check.UNCHECKED) & is_doubted)
 
 
 def audit_record(rows: pa.Table, threshold: float) -> Audit | None:

@@ -134,8 +134,9 @@ class BenchmarkJob:
     def record(self, keys: RowKeys, columns: Columns) -> None:
         """Record rows up to the first one with invalid outputs, and raise if there is such a one."""
         if self.is_settling and not self.tuner.has_failed:
-            check = np.full(len(keys), Check.RERUN, np.int8)
-            columns = {**columns, "check": check, "margin": self.audit.margin[keys["slot"]]}
+            margin = self.audit.margin[keys["slot"]]
+            check = np.where(np.isnan(margin), 0, Check.RERUN).astype(np.int8)
+            columns = {**columns, "check": check, "margin": margin}
         is_invalid = np.isnan(columns["confidence"]) | ~np.isfinite(columns.get("lipschitz", 0.0))
         sound = int(is_invalid.argmax()) if is_invalid.any() else len(keys)
         columns = {name: column[:sound] for name, column in columns.items()}
@@ -157,7 +158,7 @@ class BenchmarkJob:
         """Mark as lacking the rows that the audit of all ranks leaves in doubt. All ranks must call it."""
         evidence = self._ranks.gather(self.audit.evidence()._replace(has_failed=self.tuner.has_failed))
         self.tuner.has_failed = any(item.has_failed for item in evidence)
-        self.lacking = self.audit.settle(evidence, has_failed=self.tuner.has_failed)
+        self.lacking = self.audit.settle(evidence)
         self.is_settling = True
 
     def commit(self) -> None:

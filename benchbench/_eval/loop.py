@@ -192,7 +192,7 @@ def _predictors(
                 job,
                 Attacker(job, plain, fast)
                 if is_attack
-                else Predictor(job, plain, fast, choice.max_rerun_share),
+                else Predictor(job, plain, fast, choice.max_rerun_share, len(jobs)),
             )
             for job in own
         ]

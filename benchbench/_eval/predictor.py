@@ -28,7 +28,8 @@ _READOUT_LOGITS = 2_000_000
 _READOUT_ROWS = 2048
 _READOUT_SECONDS = 0.5
 # Pixels stay on the device until it is known which of them must run again.
-_MAX_HELD_BYTES = 256 << 20
+_MAX_HELD_BYTES = 512 << 20
+_FIRST_RECHECK = 8
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,11 @@ class Predictor:
     With a `fast` runner, audited rows and near ties join a second queue, for the `plain` one.
     """
 
-    def __init__(self, job: BenchmarkJob, plain: Runner, fast: Runner | None, max_rerun_share: float) -> None:
+    def __init__(
+        self, job: BenchmarkJob, plain: Runner, fast: Runner | None, max_rerun_share: float, jobs: int = 1
+    ) -> None:
+        """Take as `jobs` the number that share the device's memory."""
+        self._most_bytes = _MAX_HELD_BYTES // max(jobs, 2)
         self._job, self._plain, self._fast, self._max_rerun_share = job, plain, fast, max_rerun_share
         self._is_half = bool(fast and fast.speedups.half)
         self._device = plain.model.device
@@ -87,6 +92,8 @@ class Predictor:
         self._logits = torch.empty(rows, outputs, dtype=torch.float32, device=self._device)
         self._waiting: list[ModelInput] = []
         self._doubted: list[ModelInput] = []
+        self._due = _FIRST_RECHECK
+        """How many rows the second queue needs before it runs."""
         self._unread: list[RowKeys] = []
         """The rows whose logits are in the buffer."""
         self._unread_rows = self._held_bytes = 0
@@ -130,7 +137,7 @@ class Predictor:
                 self._hold(batch, logits)
             self._unread.append(batch.keys)
             self._unread_rows += len(batch)
-            is_full = self._unread_rows >= self._most_rows or self._held_bytes >= _MAX_HELD_BYTES
+            is_full = self._unread_rows >= self._most_rows or self._held_bytes >= self._most_bytes
             if is_full or time.monotonic() - self._read_at >= _READOUT_SECONDS:
                 self._read_out()
                 # In a long run on a GPU, waiting for the latest would leave the device without work.
@@ -209,8 +216,13 @@ class Predictor:
             self._recheck(keeping_rest=self._is_half or self._plain.batch.pads)
 
     def _recheck(self, *, keeping_rest: bool) -> None:
-        if sum(map(len, self._doubted)) < (self._plain.batch.size if keeping_rest else 1):
+        if sum(map(len, self._doubted)) < (min(self._due, self._plain.batch.size) if keeping_rest else 1):
             return
+        # The first batches are short, since a full one of audited rows would take 50,000 images to gather.
+        keeping_rest, self._due = (
+            keeping_rest and self._due >= self._plain.batch.size,
+            min(4 * self._due, self._plain.batch.size),
+        )
         images, self._doubted = _joined(self._doubted), []
         while len(images) >= (self._plain.batch.size if keeping_rest else 1):
             exact = self._plain(images.pixels).clone()

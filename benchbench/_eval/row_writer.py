@@ -104,6 +104,8 @@ def _joined(name: str, parts: list[tuple[RowKeys, Columns]]) -> pa.Array:
     is_null = np.repeat([name not in columns for _, columns in parts], [len(keys) for keys, _ in parts])
     if name in EXTRA_COLUMNS:
         is_null |= values < 0
+    elif name in ("check", "margin", "margin_error"):
+        is_null |= values == 0 if name == "check" else np.isnan(values)
     return pa.array(
         values.tolist() if values.dtype == object else values, ROW_SCHEMA.field(name).type, is_null
     )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -24,10 +25,15 @@ class HalfPrecision:
     offsets: Sequence[tuple[nn.BatchNorm2d, Tensor]] = ()
     """For each BatchNorm, how far rounding the weights before it moves the mean of its input."""
 
+    @cached_property
+    def _head_in_fp32(self) -> object:
+        """It is made once, since torch.compile would compile the model anew for another object."""
+        return self.head is not None and _InFp32(self.head)
+
     def swaps(self) -> Iterator[Swap]:
         """Yield the changes."""
         if self.head is not None:
-            yield vars(self.head), "forward", _InFp32(self.head)
+            yield vars(self.head), "forward", self._head_in_fp32
         for norm, offset in self.offsets:
             assert norm.running_mean is not None
             yield norm._buffers, "running_mean", norm.running_mean + offset
@@ -51,12 +57,12 @@ def rounding_offsets(pairs: Sequence[Fold], run: Callable[[], object]) -> list[t
     """
     means: dict[nn.Module, Tensor] = {}
 
-    def note(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        means[layer] = inputs[0].mean((0, 2, 3), keepdim=True)
+    def note(layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]) -> None:
+        means[layer] = (*args, *kwargs.values())[0].mean((0, 2, 3), keepdim=True)
 
     with ExitStack() as hooks:
         for pair in pairs:
-            hooks.enter_context(pair.convolution.register_forward_pre_hook(note))
+            hooks.enter_context(pair.convolution.register_forward_pre_hook(note, with_kwargs=True))
         run()
 
     def offset(layer: nn.Conv2d) -> Tensor:

@@ -59,6 +59,8 @@ class Runner:
             pixels = torch.cat([pixels, pixels[-1:].expand(size - images, -1, -1, -1)])
         if (key := (size, pixels.dtype)) in self._graphs:
             return (self._graphs[key] or self._forward)(pixels)[:images]
+        # The graphs of a batch size that did not fit still hold their memory.
+        self._graphs = {other: graph for other, graph in self._graphs.items() if other[0] == size}
         with _without_recompile_limit() if self.speedups.compiled else nullcontext():
             logits = self._forward(pixels)
             self._graphs[key] = captured(self._forward, pixels) if self.speedups.replays else None

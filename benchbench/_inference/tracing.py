@@ -18,6 +18,8 @@ _READING_VALUES = {
 
 def is_plain(module: nn.Module, forwards: Sequence[object]) -> bool:
     """Return whether a module runs one of these forwards, with no hook or parametrisation."""
+    if isinstance(module, torch.jit.ScriptModule):
+        return False
     # torch has no public way to list a module's hooks.
     is_changed = module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module)
     return type(module).forward in forwards and not is_changed and not hasattr(module, "parametrizations")

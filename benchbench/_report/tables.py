@@ -91,8 +91,8 @@ def describe_reruns(benchmark: BenchmarkResult) -> str | None:
     """Return how a benchmark's rows in fp16 were checked, if it has any."""
     if not (audit := benchmark.audit) or not audit.fp16_rows or audit.failed:
         return None
-    rerun = f"{audit.rerun:,} ({audit.rerun / audit.fp16_rows:.1%}) were rerun in fp32 as near ties"
-    return f"of {counted(audit.fp16_rows, 'row')} in fp16, {rerun}, and {audit.audited:,} audited"
+    rerun = f"{audit.rerun:,} ({audit.rerun / audit.fp16_rows:.1%}) rerun in fp32"
+    return f"{counted(audit.fp16_rows, 'row')} in fp16, {rerun}, and {audit.audited:,} audited"
 
 
 def model_facts(result: Result) -> list[str]:

@@ -271,7 +271,7 @@ class Audit(Record):
     audited: int
     """Rows of a seeded sample, which the untouched model computed too."""
     rerun: int
-    """Other rows that were computed again in fp32, because they were near ties or not finite in fp16."""
+    """Other rows that were computed again in fp32, because they were, or may have been, near ties."""
     fp16_rows: int
     """Rows that had a pass in fp16. It is 0 unless the precision is fp16-checked."""
     threshold: float | None = None

@@ -6,7 +6,9 @@ On other devices each of these is a plain copy that blocks, or nothing.
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from numpy.typing import NDArray
@@ -73,6 +75,14 @@ class Download:
         return {name: column.numpy().copy() for name, column in self._columns.items()}
 
 
+_GRAPHS: dict[torch.device, WeakSet[torch.cuda.CUDAGraph]] = {}
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def can_capture(device: torch.device) -> bool:
     """Return whether the device has CUDA graphs."""
     return device.type == "cuda"
@@ -81,9 +91,12 @@ def can_capture(device: torch.device) -> bool:
 def captured(forward: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor] | None:
     """Return a function that replays `forward` as a CUDA graph, or None if it cannot be captured.
 
-    It takes tensors of the example's shape, and each call overwrites the last one's output.
+    It takes tensors of the example's shape. A device's graphs share their memory, as eager passes do, so a
+    replay of any of them may overwrite the last output.
     """
-    computing, side = torch.cuda.current_stream(example.device), torch.cuda.Stream(example.device)
+    computing, side = torch.cuda.current_stream(example.device), _capturing_stream(example.device)
+    alive = _GRAPHS.setdefault(example.device, WeakSet())
+    pool = next((graph.pool() for graph in alive), None)
     try:
         given, graph = example.clone(), torch.cuda.CUDAGraph()
         side.wait_stream(computing)
@@ -91,7 +104,7 @@ def captured(forward: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[
             # A capture that fails half-way can leave CUDA unusable, so look for waits first.
             with _refusing_waits():
                 forward(given)
-            with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, side, capture_error_mode="thread_local"):
                 output = forward(given)
     except Exception as error:  # A model's own code may fail in any way.
         log.info(
@@ -100,6 +113,7 @@ def captured(forward: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[
         return None
     finally:
         computing.wait_stream(side)
+    alive.add(graph)
 
     def replay(pixels: Tensor) -> Tensor:
         given.copy_(pixels)

@@ -28,6 +28,7 @@ def test_a_long_run_gives_the_cpus_outcomes_and_never_waits(monkeypatch, caplog,
             torch.cuda.set_sync_debug_mode("default")
 
     monkeypatch.setattr(tuning, "_MIN_GMACS_TO_TIME", 0)
+    monkeypatch.setattr("benchbench._eval.audit._SHARE", 0.1)  # Full batches of reruns then come early.
     monkeypatch.setattr(predictor, "_READOUT_ROWS", 128)
     monkeypatch.setattr(predictor.Predictor, "add", strictly)
     monkeypatch.setattr(runner, "captured", lambda *given: graphs.append(captured(*given)) or graphs[-1])
@@ -51,7 +52,8 @@ def test_the_ring_is_pinned():
 def test_code_that_waits_is_not_captured_and_cuda_goes_on():
     ones = torch.ones(3, device=CUDA)
     assert captured(lambda x: x * x.sum().item(), ones) is None
-    assert captured(lambda x: x * x.sum(), ones)(2 * ones).tolist() == [12] * 3
+    first, second = captured(lambda x: x * x.sum(), ones), captured(lambda x: x + x.sum(), ones)
+    assert [graph(2 * ones).tolist() for graph in (first, second, first)] == [[12] * 3, [8] * 3, [12] * 3]
 
 
 @pytest.mark.gpu

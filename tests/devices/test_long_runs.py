@@ -1,11 +1,25 @@
 """A long run on a GPU is tuned by timing. Here a made clock and a CPU stand in for the GPU."""
 
+import contextlib
+from pathlib import Path
+
 import pytest
 import torch
 
 from benchbench._inference import runner, tuning
 from benchbench._inference.device_model import DeviceModel
-from tests.support.near_ties import as_folders, cnn, images, logits_of, outcomes, run, stored_outcomes
+from benchbench._inference.speedups import Speedups
+from tests.support.near_ties import (
+    as_folders,
+    cnn,
+    images,
+    logits_of,
+    outcomes,
+    rows_of,
+    run,
+    stored_outcomes,
+)
+from tests.support.networks import Then
 
 PIXELS = images(700)
 SIZE = 16
@@ -107,3 +121,27 @@ def test_a_replayed_graph_whose_output_is_overwritten_gives_the_same_rows(long_r
     monkeypatch.setattr(runner, "captured", captured)
     assert long_run(like_an_h100(0.01))[0] == "fp16, channels-last, a CUDA graph"
     assert (len(replays) > 40) == is_captured
+
+
+@pytest.mark.parametrize("passes", [3, 30])
+def test_rows_of_a_stopped_run_are_not_trusted_without_their_audit(other_device, monkeypatch, passes):
+    """Its audited rows wait for a batch, and what is left is too short for any speed-up."""
+    as_folders(PIXELS)
+    network, made = cnn(), []
+
+    def faulty(logits):
+        made.extend([1] * (not network[0].weight.is_contiguous() and Path("run/run.json").exists()))
+        if len(made) == passes:
+            made.append(1)
+            raise KeyboardInterrupt
+        return logits if network[0].weight.is_contiguous() else -logits
+
+    model, options = Then(network, faulty), {"device": other_device, "precision": "fp32", "batch_size": 16}
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(tuning, "_MIN_GMACS_TO_TIME", 0)
+        patch.setattr(tuning.Tuner, "_fastest", lambda *_: tuning.Choice(Speedups(channels_last=True), 16))
+        patch.setattr("benchbench._eval.predictor._READOUT_ROWS", 32)
+        run(model, **options)
+    assert (
+        rows_of(run(model, **options))["prediction"].tolist() == logits_of(network, PIXELS).argmax(1).tolist()
+    )

@@ -257,3 +257,25 @@ def test_rounded_weights_leave_the_mean_of_each_channel_where_it_was():
         assert (norm(convolution(pixels)) - expected).abs().max() > 1e-5
         with swapped(HalfPrecision(offsets=offsets).swaps()):
             assert (norm(convolution(pixels)) - expected).abs().max() < 1e-6
+
+
+class ByKeyword(nn.Sequential):
+    def forward(self, pixels):
+        return nn.Sequential(*list(self)[1:])(self[0](input=pixels))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("precision", ["auto", "fp16-checked"])
+@pytest.mark.parametrize(
+    "rebuild",
+    [
+        lambda network: nn.Sequential(torch.jit.script(network[:-1]), network[-1]),
+        lambda network: ByKeyword(*network),
+        lambda network: Then(network, lambda logits: logits.softmax(1)),
+    ],
+    ids=["scripted backbone", "called by keyword", "probabilities"],
+)
+def test_other_kinds_of_module_pass_their_audit(labels, rebuild, precision):
+    result = run(rebuild(cnn()), precision=precision)
+    assert rows_of(result)["prediction"].tolist() == logits_of(cnn(), PIXELS).argmax(1).tolist()
+    assert result.benchmarks["custom"].audit.failed is None

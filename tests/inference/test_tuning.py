@@ -158,12 +158,14 @@ def backend(monkeypatch):
 
 
 @pytest.mark.slow
-def test_compiling_happens_once_and_gives_the_same_rows(backend):
+@pytest.mark.parametrize("precision", ["fp32", "fp16-checked"])
+def test_compiling_happens_once_and_gives_the_same_rows(backend, precision):
     graphs = []
     backend(lambda graph, _: graphs.append(graph) or graph)
     data = {name: class_folders(name, range(11)) for name in ("imagenet", "imagenet-sketch")}
     plain, fast = (
-        evaluate(seeded(), data, compile=flag, batch_size=4, out=str(flag)) for flag in (False, True)
+        evaluate(seeded(), data, compile=flag, precision=precision, batch_size=4, out=str(flag))
+        for flag in (False, True)
     )
     assert len(graphs) == 1
     for name in data:
@@ -173,17 +175,17 @@ def test_compiling_happens_once_and_gives_the_same_rows(backend):
 
 
 @pytest.mark.slow
-def test_the_ninth_model_is_compiled_too(backend, monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config.cache_size_limit", 8)
+def test_the_ninth_model_is_compiled_too(backend):
     passes = []
     backend(lambda graph, _: lambda *inputs: passes.append(1) or graph(*inputs))
     own_set()
     for width in range(1, 11):
         passes.clear()
         network = nn.Sequential(nn.Conv2d(3, width, 32), nn.Flatten(), nn.Linear(width, 3))
-        run_own(model=network, compile=True, out=False, batch_size=4)
+        with torch._dynamo.config.patch(cache_size_limit=8):
+            run_own(model=network, compile=True, out=False, batch_size=4)
+            assert torch._dynamo.config.cache_size_limit == 8
         assert len(passes) >= 3
-    assert torch._dynamo.config.cache_size_limit == 8
 
 
 def test_a_failure_to_compile_is_refused_before_anything_is_written(backend):
