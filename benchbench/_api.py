@@ -25,8 +25,9 @@ from benchbench._options import (
 )
 from benchbench._report.compare.comparison import Comparison
 from benchbench._results.result import Result, read_result
-from benchbench._util.errors import BenchbenchError, explaining_os_errors, log, naming_keywords
+from benchbench._util.errors import BenchbenchError, explaining_os_errors, naming_keywords
 from benchbench._util.extras import LazyModule
+from benchbench._util.notices import DoubtKind, warn
 
 if TYPE_CHECKING:
     import torch
@@ -75,6 +76,10 @@ def evaluate(
     preprocess: Preprocess = "standard",
     transform: Callable[..., Any] | str | None = None,
     exif: Exif | None = None,
+    bit_depth: int | None = None,
+    split: str | None = None,
+    label_column: str | None = None,
+    accept: Sequence[DoubtKind] | str = (),
     skip_unreadable: bool = False,
     labels: _Path | None = None,
     classes: _Path | Sequence[str] | None = None,
@@ -82,6 +87,7 @@ def evaluate(
     arch: str | None = None,
     weights: Weights | None = None,
     entry: str | None = None,
+    output: str | int | None = None,
     head_classes: _Path | None = None,
     mean: Sequence[float] | float | str | None = None,
     std: Sequence[float] | float | str | None = None,
@@ -159,7 +165,11 @@ def evaluate(
             are not already cropped. "squash" resizes the whole image, and "none" leaves it as it is.
         transform: Your own validation transform of an RGB PIL image, or "file.py:function". A final
             torchvision `Normalize` is taken as the model's mean and std.
-        exif: Whether to turn the custom set's images upright by their EXIF data. Default: ignore, and warn.
+        exif: Whether to turn the custom set's images upright by their EXIF data. Default: "apply".
+        bit_depth: How many bits your own 16-bit files use, such as 12. Default: what they state, else 16.
+        split: The split of your own sets to score, by name or by its value in a table. Default: held-out.
+        label_column: The column of a table that holds the labels.
+        accept: The kinds of doubt to go on despite, as the error names them. The result records them.
         skip_unreadable: Record each image that cannot be read and go on, instead of stopping.
         labels: A list, Kaggle's CSV or ImageNet's devkit, for images that are not in class folders.
         classes: The custom set's classes in the model's output order, as a list or a file. Default: the
@@ -169,6 +179,7 @@ def evaluate(
             Default: identified from the checkpoint.
         weights: Which weights to run, where a checkpoint has both raw and EMA ones. Default: "raw".
         entry: The key or prefix of the weights to run, where a checkpoint has several networks.
+        output: The name or position of the output to score, where a model has several.
         head_classes: A file that names the class of each output, for a head in another order.
         mean: The red, green and blue means to subtract from 0..1 pixels, or one for all. Default: the
             model's, else ImageNet's.
@@ -178,7 +189,7 @@ def evaluate(
         input_size: The side of a square input in pixels, or (height, width). Default: the model's.
         name: The model's name in results. Default: its timm or file name.
         trained_on: The noise and augmentations in its training, or "none". The leaderboard shows them.
-        strict: Raise instead of making an assumption, and on any warning that puts a figure in doubt.
+        strict: Raise instead of making an assumption.
         trust: Let the checkpoint run code, as TorchScript, .pt2 and pickled modules do.
         out: The run folder. Default: reports/NAME-HASH. False writes nothing, and the result keeps its rows.
         overwrite: Replace another model's run in the run folder.
@@ -253,6 +264,7 @@ def load_model(
     arch: str | None = None,
     weights: Weights | None = None,
     entry: str | None = None,
+    output: str | int | None = None,
     head_classes: _Path | None = None,
     mean: Sequence[float] | float | str | None = None,
     std: Sequence[float] | float | str | None = None,
@@ -274,6 +286,7 @@ def load_model(
             Default: identified from the checkpoint.
         weights: Which weights to run, where a checkpoint has both raw and EMA ones. Default: "raw".
         entry: The key or prefix of the weights to run, where a checkpoint has several networks.
+        output: The name or position of the output to score, where a model has several.
         head_classes: A file that names the class of each output, for a head in another order.
         mean: The red, green and blue means to subtract from 0..1 pixels, or one for all. Default: the
             model's, else ImageNet's.
@@ -283,7 +296,7 @@ def load_model(
         input_size: The side of a square input in pixels, or (height, width). Default: the model's.
         name: The model's name in results. Default: its timm or file name.
         trained_on: The noise and augmentations in its training, or "none". The leaderboard shows them.
-        strict: Raise instead of making an assumption, and on any warning that puts a figure in doubt.
+        strict: Raise instead of making an assumption.
         trust: Let the checkpoint run code, as TorchScript, .pt2 and pickled modules do.
         **settings: Any other keyword is an error, which names the closest one above.
 
@@ -487,8 +500,8 @@ def compare(
         cited = None if published is None else cited_tables(published)
         options = PaperOptions(columns, digits, cited, caption, label)
         comparison = Comparison(line_up(find_runs(runs, group), benchmarks, names), options)
-    for warning in comparison.warnings:
-        log.warning("%s", warning)
+    for text in comparison.warnings:
+        warn(text)
     return comparison
 
 

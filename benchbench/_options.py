@@ -15,6 +15,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, Valida
 from pydantic.dataclasses import dataclass
 
 from benchbench._util.errors import BenchbenchError, flag_of
+from benchbench._util.notices import DoubtKind
 from benchbench._util.sizes import Size, size_of
 from benchbench._util.text import composed, loosely, suggestion
 
@@ -270,6 +271,9 @@ class ModelOptions:
     entry: str | None = None
     """Run the weights under this key or prefix, where a checkpoint has several networks."""
 
+    output: Annotated[str, BeforeValidator(str), Field(min_length=1)] | None = None
+    """Score this output, by its name or position, where a model has several. Default: the logits."""
+
     head_classes: UserPath | None = None
     """Read the class of each output from a file, for a head that is not in the benchmark's order."""
 
@@ -295,7 +299,7 @@ class ModelOptions:
     """Tell the leaderboard what noise and augmentations it trained on, such as speckle,augmix or none."""
 
     strict: bool = False
-    """Stop instead of making an assumption, and on any warning that puts a figure in doubt."""
+    """Stop instead of making an assumption."""
 
     trust: bool = False
     """Let the checkpoint run code, as TorchScript, .pt2 and pickled modules do."""
@@ -313,6 +317,12 @@ class LabelOptions:
 
     numbering: Annotated[_NamedNumberings | None, as_typed("NAME=KIND"), Parameter(group=LABELS)] = None
     """Say what a set's label numbers mean: index, index+1, devkit, devkit-1, subset, subset+1 or name."""
+
+    label_column: Annotated[str | None, Field(min_length=1), Parameter(group=LABELS)] = None
+    """Take the labels from this column of a table. Default: the one that is named or filled like labels."""
+
+    accept: Annotated[tuple[DoubtKind, ...], _COMMAS, as_typed("KIND"), Parameter(group=RUNNING)] = ()
+    """Go on despite this kind of doubt, which the error names. The result and its reports record it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -335,6 +345,9 @@ class DataOptions(LabelOptions):
 
     benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(split_commas), as_typed("A,B")] = None
     """Run these data sets, and benchmarks computed from them, such as pgd. Default: every set found."""
+
+    split: Annotated[str, BeforeValidator(str), Field(min_length=1)] | None = None
+    """Score this split of your own sets, by its name or its value in a table. Default: the held-out one."""
 
     plugin: Annotated[tuple[UserPath, ...], BeforeValidator(_one_or_more), as_typed("FILE.py")] = ()
     """Load benchmarks and metrics from this Python file. Repeat for more."""
@@ -363,7 +376,10 @@ class DataOptions(LabelOptions):
     """Preprocess each PIL image with your own validation transform. A final Normalize gives mean and std."""
 
     exif: Exif | None = None
-    """Turn the custom set's images upright by their EXIF data, or not. Default: ignore it, and warn."""
+    """Turn the custom set's images upright by their EXIF data, or not. Default: apply."""
+
+    bit_depth: Annotated[int | None, Field(ge=8, le=16)] = None
+    """Scale your own 16-bit files from this many bits, such as 12. Default: what they state, else 16."""
 
     skip_unreadable: bool = False
     """Report each image that cannot be read and go on, instead of stopping."""
@@ -502,6 +518,12 @@ class Options:
     """This is false for `out=False`, which keeps the run in memory."""
     gallery_options: GalleryOptions = dataclasses.field(default_factory=GalleryOptions)
     """What the page of --gallery holds. `eval` has no flags for it."""
+
+    @property
+    def accepted(self) -> list[str]:
+        """The kinds of doubt that do not stop the run. --skip-unreadable names one, unless under --strict."""
+        skips = self.data.skip_unreadable and not self.model.strict
+        return sorted({*self.data.accept, *(["unreadable"] if skips else [])})
 
 
 _Group = TypeVar("_Group", ModelOptions, DataOptions, RunOptions)

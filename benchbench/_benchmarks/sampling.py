@@ -15,7 +15,8 @@ import xxhash
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._metrics.intervals import Codes
 from benchbench._results.schema import Sample
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.text import counted
 
 
@@ -63,11 +64,9 @@ class Draw:
         """Return which of these images a benchmark shows under which conditions."""
         passes = passes_for(benchmark, self.budget, len(self))
         if self.budget is None and passes > len(self):
-            log.warning(
-                "%s: %s cannot reach %s at one pass each, so --quick shows some of them again.",
-                benchmark.name,
-                counted(len(self), "image"),
-                counted(passes, "condition"),
+            warn(
+                f"{benchmark.name}: {counted(len(self), 'image')} cannot reach "
+                f"{counted(passes, 'condition')} at one pass each, so --quick shows some of them again."
             )
         return Plan(self, self.slots(benchmark), passes)
 

@@ -20,7 +20,8 @@ from benchbench._options import (
     reject_unknown,
     split_commas,
 )
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import warn
 
 
 class Setting(NamedTuple):
@@ -124,4 +125,4 @@ def warn_of_unused_settings(parsed: Mapping[str, Any], running: list[str]) -> No
     """Warn of each setting whose benchmark is not in the run."""
     for keyword, setting in all_settings().items():
         if keyword in parsed and setting.benchmark.name not in running:
-            log.warning("%s is not used: add %s to --benchmarks.", setting.flag, setting.benchmark.name)
+            warn(f"{setting.flag} is not used: add {setting.benchmark.name} to --benchmarks.")

@@ -12,7 +12,8 @@ from benchbench._api import check
 from benchbench._gate.verdict import Verdict
 from benchbench._options import user_path
 from benchbench._results.files import write_output
-from benchbench._util.errors import BenchbenchError, command_line_message, describe, explaining_os_errors, log
+from benchbench._util.errors import BenchbenchError, command_line_message, describe, explaining_os_errors
+from benchbench._util.notices import warn
 
 _CHECK_FAILED = 1
 _SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
@@ -71,7 +72,7 @@ def report_verdict(
             cause = command_line_message(error) if isinstance(error, BenchbenchError) else describe(error)
             reports = outputs.error_junit(cause), outputs.error_markdown(cause)
         for failure in _publish(*reports, junit, summary):
-            log.warning("%s", failure)
+            warn(str(failure))
         raise
     if failures := _publish(*reports, junit, summary):
         raise BenchbenchError(" ".join(failures))

@@ -30,7 +30,7 @@ _CHECK_FAILED = 1
 data_app = App(name="data", help="Find, download, check, pack and corrupt data sets.")
 
 _DataRoot = Annotated[DataOptions, flags("data_root", "plugin", group=DATA)]
-_LABEL_FLAGS = ("labels", "classes", "numbering")
+_LABEL_FLAGS = ("labels", "classes", "numbering", "label_column", "split", "accept")
 _DATA_DEFAULTS, _MODEL_DEFAULTS, _RUN_DEFAULTS = DataOptions(), ModelOptions(), RunOptions()
 
 
@@ -175,6 +175,9 @@ def pack_command(
         image_index = plan_one_set(chosen)
         if image_index.benchmark.name != name:
             raise BenchbenchError("A corruption set of your own cannot be packed. Give eval --quick instead.")
+        # The pack keeps its doubts, and eval stops on them.
+        for notice in (*image_index.notices, *image_index.left_out_notices):
+            notice.tell(name)
         with progress(name, len(image_index), 0, quiet=False) as advance:
             images = write_pack(image_index, path, advance)
     print(printable(f"{path}: {counted(images, 'image')}, {in_bytes(path.stat().st_size)}"))

@@ -16,7 +16,7 @@ from benchbench._util.text import printable
 _PAGE = Group("Page", sort_key=-1)
 # These say where the files and the user's code are. The run itself records everything else.
 _DATA_FLAGS = (
-    *("data", "data_root", "shifts", "labels", "classes", "numbering"),
+    *("data", "data_root", "shifts", "labels", "classes", "numbering", "label_column", "split"),
     *("perturbations", "plugin", "transform"),
 )
 

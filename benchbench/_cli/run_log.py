@@ -5,9 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from benchbench._util.errors import log
-
-# A warning about a model or a benchmark is logged in this form, with its subject and its text.
-_ABOUT_A_SUBJECT = "%s: %s"
+from benchbench._util.notices import ABOUT_A_SUBJECT, warn
 
 
 class _Repeats(logging.Filter):
@@ -21,7 +19,7 @@ class _Repeats(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         self.messages.append(record.getMessage())
-        if (record.levelno, record.msg) != (logging.WARNING, _ABOUT_A_SUBJECT):
+        if (record.levelno, record.msg) != (logging.WARNING, ABOUT_A_SUBJECT):
             return True
         subject, text = map(str, record.args or ())
         is_new = not any(text in texts for texts in self._texts.values())
@@ -36,9 +34,9 @@ class _Repeats(logging.Filter):
         for first, *others in alike.values():
             for text, was_printed in self._texts[first].items():
                 if not was_printed:
-                    log.warning(_ABOUT_A_SUBJECT, first, text)
+                    warn(text, first)
             if others:
-                log.warning("What is said above after '%s:' also holds for %s.", first, "; ".join(others))
+                warn(f"What is said above after '{first}:' also holds for {'; '.join(others)}.")
 
 
 @contextmanager

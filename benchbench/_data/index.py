@@ -16,7 +16,9 @@ from benchbench._data.containers.base import Container, Read, checksum
 from benchbench._data.labels.label_files import LabelUse
 from benchbench._metrics.intervals import Codes
 from benchbench._results.schema import LeftOut, Sample
+from benchbench._scoring.left_out import left_out_notices
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, assumption
 from benchbench._util.text import some_of
 
 
@@ -58,8 +60,6 @@ class ImageIndex:
     """Each entry's position in `ids` and `labels`."""
     ids: list[str]
     labels: Codes
-    label_assumptions: list[str]
-    """What had to be assumed about the meaning of the labels, as sentences for the user."""
     sample: Sample | None = None
     """The sample's size and seed, if the images are a sample."""
     plan: Plan | None = None
@@ -78,8 +78,8 @@ class ImageIndex:
     """The images on which to test a model's preprocessing, if this index holds too few."""
     listed: int | None = None
     """How many images a clean set had before a sample was drawn from it."""
-    warnings: list[str] = field(default_factory=list)
-    """Signs that the data is not what it is taken for. They put every figure on it in doubt."""
+    notices: list[Notice] = field(default_factory=list)
+    """What the listing noticed, apart from the files that it left out and the order of the classes."""
     left_out: list[LeftOut] = field(default_factory=list)
     label_use: LabelUse | None = None
     """The entries of the label file that were used. Training compares them between its two splits."""
@@ -87,13 +87,13 @@ class ImageIndex:
     """True for a custom set whose class order comes from the data, because --classes was not given."""
 
     @property
-    def assumptions(self) -> list[str]:
-        """Return all assumptions as sentences. The class order matters only to a model without names."""
+    def class_order_notices(self) -> list[Notice]:
+        """The assumed order of the classes, which matters only to a model without names."""
         order = (
             "A checkpoint without class names is assumed to have its outputs in the order "
             f"{some_of(self.benchmark.own_classes)}. Pass --classes to confirm."
         )
-        return [order, *self.label_assumptions] if self.assumes_class_order else self.label_assumptions
+        return [assumption(order)] if self.assumes_class_order else []
 
     @property
     def uses_label_file(self) -> bool:
@@ -101,9 +101,15 @@ class ImageIndex:
         return self.label_use is not None
 
     @property
-    def doubts(self) -> list[str]:
-        """Return the warnings, and a sentence for each group of files that was left out."""
-        return [*self.warnings, *(files.warning for files in self.left_out)]
+    def left_out_notices(self) -> list[Notice]:
+        """A notice for each group of files that was left out."""
+        return left_out_notices(self.left_out, self.listed or len(self))
+
+    @property
+    def all_notices(self) -> list[Notice]:
+        """All that is known before a run. Whether an official set lacks anything, its rows show."""
+        left_out = [] if self.benchmark.manifest.images else self.left_out_notices
+        return [*self.class_order_notices, *self.notices, *left_out]
 
     def __len__(self) -> int:
         return len(self.key)

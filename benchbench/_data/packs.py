@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Final, Literal
+from typing import Any, Final, Literal
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pydantic import model_validator
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.base import UnreadableImage, reason_of
@@ -18,11 +19,13 @@ from benchbench._data.containers.parquet import PACK_KEY, Parquet
 from benchbench._data.containers.tar import damaged_error
 from benchbench._data.decode.pixels import decode
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
+from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.files import check_format, output_file
 from benchbench._results.record import Record
 from benchbench._results.schema import LeftOut, Sample, Subset
 from benchbench._scoring.outcomes import condition_codes
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, doubt, texts, warning_texts
 from benchbench._util.text import some_of
 
 PACK_FORMAT: Final = 1
@@ -55,6 +58,12 @@ class _Header(Record):
     warnings: list[str] = []  # noqa: RUF012
     left_out: list[LeftOut] = []  # noqa: RUF012
     rows: int | None = None
+    notices: list[Notice] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_kinds(cls, fields: Any) -> Any:
+        return with_kinds(fields, assumptions="assumption", warnings="earlier-release")
 
 
 def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], None]) -> int:
@@ -70,8 +79,9 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
         generated=benchmark.generated,
         subset=benchmark.subset,
         sample=image_index.sample,
-        assumptions=[*order, *image_index.label_assumptions],
-        warnings=image_index.warnings,
+        assumptions=[*order, *texts(image_index.notices, "assumption")],
+        warnings=warning_texts(image_index.notices),
+        notices=image_index.notices or None,
         left_out=image_index.left_out,
         rows=len(image_index),
     )
@@ -164,12 +174,12 @@ def read_pack(benchmark: Benchmark, pack: Parquet) -> ImageIndex:
         image=image,
         ids=list(ids),
         labels=labels,
-        label_assumptions=[text for text in header.assumptions if text != _class_order_marker(benchmark)],
         assumes_class_order=_class_order_marker(benchmark) in header.assumptions,
         sample=header.sample,
         turn=table["turn"].to_numpy(),
         listed=header.sample.drawn_from if header.sample else None,
-        warnings=header.warnings + _shortfall(header, table),
+        notices=[item for item in header.notices or () if item.text != _class_order_marker(benchmark)]
+        + _shortfall(header, table),
         left_out=header.left_out,
     )
     if twins := find_twins(benchmark, condition, image, image_index.ids):
@@ -211,14 +221,15 @@ def _check_cells(benchmark: Benchmark, path: Path, table: pa.Table) -> None:
             )
 
 
-def _shortfall(header: _Header, table: pa.Table) -> list[str]:
-    """Return a warning if a pack that does not record its length has gaps in its plan."""
+def _shortfall(header: _Header, table: pa.Table) -> list[Notice]:
+    """Return a doubt if a pack that does not record its length has gaps in its plan."""
     if header.rows is not None or (header.subset and not header.sample):
         return []
     planned = header.sample.passes if header.sample else int(table["turn"].to_numpy().max()) + 1
     if len(table) >= planned:
         return []
-    return [f"The pack has only {len(table):,} of the {planned:,} rows planned. Pack the whole set again."]
+    shortfall = f"The pack has only {len(table):,} of the {planned:,} rows planned. Pack the whole set again."
+    return [doubt("missing-files", shortfall)]
 
 
 def _as_packed(benchmark: Benchmark, header: _Header, path: Path) -> Benchmark:

@@ -26,7 +26,8 @@ from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import BenchmarkSetup
 from benchbench._scoring.data_checks import incomplete_warning, missing_conditions
 from benchbench._scoring.metrics import BUILTIN_METRICS
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 
 DataPlan = dict[Benchmark, ImageIndex]
 """The benchmarks of a run in their order, each with the images that it reads."""
@@ -119,9 +120,9 @@ def list_data(
     shifts = list_shifts(image_indexes, options)
     image_indexes = [with_exif(image_index, options) for image_index in (*image_indexes, *shifts)]
     if options.exif == "apply" and not any(image_index.benchmark.exif for image_index in image_indexes):
-        log.warning("--exif is not used: it is for the custom set, and official sets ignore EXIF data.")
+        warn("--exif is not used: it is for the custom set, and official sets ignore EXIF data.")
     if options.labels and not any(image_index.uses_label_file for image_index in image_indexes):
-        log.warning("%s is not used: the images have labels of their own.", options.labels)
+        warn(f"{options.labels} is not used: the images have labels of their own.")
     for name, path in options.subset or ():
         image_indexes = on_subset(image_indexes, name, path)
     asked = {benchmark.name for benchmark in (sets if options.benchmarks else locations)}
@@ -131,11 +132,13 @@ def list_data(
     data = selected(with_computed(image_indexes, computed, asked, settings or {}), options, unlisted)
     for image_index in dict.fromkeys(data.values()):
         benchmark = image_index.benchmark
-        for text in (*image_index.assumptions, *image_index.doubts):
-            log.warning("%s: %s", benchmark.name, text)
+        for notice in image_index.all_notices:
+            # A doubt either ends the command as an error, or is told with the figures.
+            if not notice.is_doubt:
+                notice.tell(benchmark.name)
         present = {benchmark.conditions[code] for code in np.unique(image_index.condition)}
         if missing := missing_conditions(benchmark, present):
-            log.warning("%s: %s", benchmark.name, incomplete_warning(benchmark, missing))
+            warn(incomplete_warning(benchmark, missing), benchmark.name)
     return data
 
 
@@ -154,7 +157,7 @@ def _with_needed_clean_sets(
         elif benchmark in named or options.benchmarks or len(locations) == 1:
             raise BenchbenchError(f"{problem} Give it with --data {clean.name}=PATH.")
         else:
-            log.warning("%s It is left out.", problem)
+            warn(f"{problem} It is left out.")
             locations = {other: location for other, location in locations.items() if other != benchmark}
     return locations
 
@@ -279,11 +282,6 @@ class Sources:
         if wanted := self._image_index.wanted:
             return wanted.conditions[benchmark.source_of(image)]
         return self.plan.conditions_of(benchmark.source_of(image)) if self.plan else benchmark.conditions
-
-
-def data_assumptions(data: DataPlan) -> list[str]:
-    """Return what was assumed about any of the run's data sets."""
-    return list(dict.fromkeys(text for image_index in data.values() for text in image_index.assumptions))
 
 
 def geometry_for(

@@ -15,7 +15,8 @@ from benchbench._metrics.intervals import Codes
 from benchbench._results.schema import Sample, Subset
 from benchbench._scoring.data_checks import is_official_set
 from benchbench._user_files.text import content_lines, read_text
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 
 # Of the sorted val numbers in RobustBench's helper_files/imagenet_test_image_ids.txt, joined by spaces.
 _PUBLISHED = {"robustbench": "8bd4ebd803b6119fe1766bcd34925703fe025b5d527d5dda9905e02bcddebd8b"}
@@ -34,7 +35,7 @@ def on_subset(image_indexes: list[ImageIndex], name: str, path: Path) -> list[Im
             raise BenchbenchError(
                 f"--subset lists ImageNet val images, which are not in {' or '.join(whole)}. Leave it out."
             )
-        log.warning("--subset lists ImageNet val images, so it does not narrow %s.", " or ".join(whole))
+        warn(f"--subset lists ImageNet val images, so it does not narrow {' or '.join(whole)}.")
     return [
         _narrowed(item, subset, classes, path) if item.benchmark.shows_val_images else item
         for item in image_indexes
@@ -192,9 +193,7 @@ def _from_pack(
             "with it."
         )
     if seed != held.seed:
-        log.warning(
-            "%s was packed with --seed %d, so its sample keeps that seed.", image_index.where, held.seed
-        )
+        warn(f"{image_index.where} was packed with --seed {held.seed}, so its sample keeps that seed.")
     return replace(
         image_index.only(np.flatnonzero(turn < passes)), sample=held.model_copy(update={"passes": passes})
     )

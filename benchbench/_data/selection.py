@@ -9,7 +9,8 @@ from benchbench._benchmarks.base import Benchmark, ComputedBenchmark
 from benchbench._data.index import ImageIndex
 from benchbench._options import DataOptions
 from benchbench._results.schema import Selection
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.text import loosely, suggestion
 
 _LEFT_OUT = "Left out %s, which has none of the chosen conditions."
@@ -37,20 +38,20 @@ def selected(
         return data
     graded = [benchmark for benchmark in (*unlisted, *data) if _severities(benchmark)]
     if options.benchmarks and options.corruptions and not any(map(_corruptions, graded)):
-        log.warning("--corruptions is not used: none of the chosen benchmarks has corruptions.")
+        warn("--corruptions is not used: none of the chosen benchmarks has corruptions.")
         return selected(data, replace(options, corruptions=None))
     if options.benchmarks and not graded:
-        log.warning("--severities is not used: none of the chosen benchmarks has severities.")
+        warn("--severities is not used: none of the chosen benchmarks has severities.")
         return data
     _check_choice(graded, options)
     for benchmark in unlisted:
-        log.warning(_LEFT_OUT, benchmark.name)
+        warn(_LEFT_OUT % benchmark.name)
     narrowed = {}
     for benchmark, image_index in data.items():
         if benchmark not in graded:
             narrowed[benchmark] = image_index
         elif not (selection := _selection(benchmark, options)):
-            log.warning(_LEFT_OUT, benchmark.name)
+            warn(_LEFT_OUT % benchmark.name)
         elif options.corruptions is None and list(selection.severities) == _severities(benchmark):
             narrowed[benchmark] = image_index
         else:

@@ -16,7 +16,8 @@ from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.layout import HoldsCorruptions
 from benchbench._data.listing.locate import Location, named_location
 from benchbench._options import DataOptions, InMemory
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import doubt, warn
 from benchbench._util.sizes import size_of
 from benchbench._util.text import some_of
 
@@ -50,10 +51,9 @@ def list_set_or_corruptions(benchmark: Benchmark, location: Location, options: D
         return list_images(benchmark, location, options)
     except HoldsCorruptions:
         listed = list_images(shift_named(OWN_CORRUPTION_SET, benchmark), location, options)
-    log.warning(
-        "%s is laid out as CORRUPTION/SEVERITY/CLASS, so it is read as a corruption set named %s.",
-        location,
-        OWN_CORRUPTION_SET,
+    warn(
+        f"{location} is laid out as CORRUPTION/SEVERITY/CLASS, so it is read as a corruption set named "
+        f"{OWN_CORRUPTION_SET}."
     )
     return _related_to(None, listed)
 
@@ -74,7 +74,7 @@ def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:
     """Return a corruption set's index, with what its names and sizes show about the clean originals."""
     shift = listed.benchmark
     assert isinstance(shift, Shift)
-    originals, warnings = None if clean is None else _originals(clean, listed), list(listed.warnings)
+    originals, notices = None if clean is None else _originals(clean, listed), list(listed.notices)
     sizes, cropped_size = _sizes(listed), None
     # Cropping a second time would change the corruption, so crops are shown as they are stored.
     if len(sizes) == 1 and (clean is None or shift.generated or not sizes & _sizes(clean)):
@@ -82,12 +82,15 @@ def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:
         cropped_size = size_of(height, width)
     levels = Counter(condition.corruption for condition in shift.found)
     if short := [name for name, count in levels.items() if count < len(shift.manifest.severities)]:
-        warnings.append(
-            f"Some corruptions lack severities that others have ({some_of(short)}). Each folder of a "
-            "corruption and severity counts equally, so those weigh less."
+        notices.append(
+            doubt(
+                "missing-files",
+                f"Some corruptions lack severities that others have ({some_of(short)}). Each folder of a "
+                "corruption and severity counts equally, so those weigh less.",
+            )
         )
     related = replace(shift, is_paired=bool(originals), cropped_size=cropped_size, generated=False)
-    return replace(listed, benchmark=related, ids=originals or listed.ids, warnings=warnings)
+    return replace(listed, benchmark=related, ids=originals or listed.ids, notices=notices)
 
 
 def _originals(clean: ImageIndex, listed: ImageIndex) -> list[str] | None:

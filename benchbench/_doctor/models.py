@@ -41,13 +41,13 @@ def _compare(build: Callable[[], DeviceModel], device: torch.device, precision: 
         return Finding("skipped", detail="The device lacks this precision.")
     model, size = replace(build(), precision=precision), timed_batch_size(device)
     try:
-        warning = check_model(
+        notice = check_model(
             model, made_images(_IMAGES, LARGE_SIDE), size, needs_gradients=precision == "fp32"
         )
     except DeviceMismatch as error:
         return Finding("MISMATCH", detail=error.finding)
-    if warning:
-        return Finding("MISMATCH", detail=warning.text)
+    if notice:
+        return Finding("MISMATCH", detail=notice.text)
     batch = torch.from_numpy(made_images(size, LARGE_SIDE)).to(device)
     with model.active():
         return Finding("ok", images_per_second(lambda: model.forward(batch), size))

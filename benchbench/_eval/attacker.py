@@ -29,7 +29,8 @@ from benchbench._results.identity import PROBE_TOLERANCE
 from benchbench._results.rows import Flaw
 from benchbench._runtime.device import arithmetic, cudnn_autotuning, is_out_of_memory, to_unit_floats
 from benchbench._runtime.mps import guard_batch_norms, needs_contiguous_gradients
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import warn
 
 
 def for_gradients(device_model: DeviceModel) -> DeviceModel:
@@ -76,7 +77,7 @@ def check_gradients(device_model: DeviceModel, benchmark: str) -> None:
             f"or leave {benchmark} out of --benchmarks."
         ) from error
     if exact.precision != device_model.precision:
-        log.warning("%s", attack_precision_note(device_model.precision))
+        warn(attack_precision_note(device_model.precision))
 
 
 class Attacker:

@@ -10,7 +10,8 @@ from benchbench._benchmarks.settings import read_options
 from benchbench._options import Options, user_path
 from benchbench._results.files import check_format
 from benchbench._user_files.project import named_table, project_table
-from benchbench._util.errors import BenchbenchError, keyword_of, log
+from benchbench._util.errors import BenchbenchError, keyword_of
+from benchbench._util.notices import warn
 
 CONFIG_FORMAT = 1
 
@@ -63,7 +64,7 @@ def read_config(file: Path | None) -> Config:
         keywords[keyword] = _with_paths(keyword, value, Path(os.path.relpath(file.parent)))
     for keyword in _WITHOUT_EFFECT:
         if keywords.pop(keyword, None) is not None:
-            log.warning("%s sets %s, which has no effect any more. Remove that line.", file, keyword)
+            warn(f"{file} sets {keyword}, which has no effect any more. Remove that line.")
     models = keywords.pop("model", [])
     models = models if isinstance(models, list) else [models]
     if not all(isinstance(model, str) for model in models):

@@ -47,9 +47,7 @@ def demo_data(settings: Mapping[str, Any]) -> DataPlan:
         location = Location(folder, tuple(("", match[0]) for match in found))
         image_index = list_images(clean, location, DataOptions(labels=labels))
     origin = f"The images are the {len(found)} samples of the foolbox package, standing in for ImageNet val."
-    data = with_computed(
-        [replace(image_index, label_assumptions=[origin])], list(_PASSES), {clean.name}, settings
-    )
+    data = with_computed([replace(image_index, notices=[origin])], list(_PASSES), {clean.name}, settings)
     return {
         benchmark: drawn(images, None, _PASSES[type(benchmark)], seed=0)
         if isinstance(benchmark, ComputedBenchmark)

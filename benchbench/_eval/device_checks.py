@@ -12,6 +12,7 @@ from benchbench._inference.check_cache import cached_check
 from benchbench._inference.device_check import check_model
 from benchbench._inference.device_model import DeviceModel
 from benchbench._inference.prepare import Prepared, probe_images
+from benchbench._util.notices import Notice, warning
 
 
 @dataclass(frozen=True)
@@ -20,24 +21,22 @@ class DeviceFindings:
 
     mismatches: dict[str, list[Mismatch]] = field(default_factory=dict)
     """By benchmark, these are the perturbations that the CPU must compute."""
-    warnings: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
-    """These are the warnings that mean that figures may be wrong."""
+    notices: list[Notice] = field(default_factory=list)
 
 
 def check_device(prepared: Prepared, pixels: Pixels, batch_size: int) -> DeviceFindings:
     """Hold the model's outputs for `pixels`, and the run's perturbations, to the CPU's."""
     untouched, benchmarks = prepared.probe.device_model, list(prepared.device_models)
     needs_gradients = any(benchmark.needs_gradients for benchmark in benchmarks)
-    warning = check_model(untouched, pixels, batch_size, needs_gradients=needs_gradients)
-    warnings, mismatches = [warning.text] if warning else [], {}
+    notice = check_model(untouched, pixels, batch_size, needs_gradients=needs_gradients)
+    notices, mismatches = [notice] if notice else [], {}
     for benchmark in benchmarks:
         if not isinstance(benchmark, ComputedBenchmark) or benchmark.needs_gradients:
             continue
         if found := _mismatches(benchmark, untouched):
             mismatches[benchmark.name] = found
-            warnings.append(fallback_warning(benchmark, found, untouched.device))
-    return DeviceFindings(mismatches, warnings, [warning.text] if warning and warning.is_doubt else [])
+            notices.append(warning(fallback_warning(benchmark, found, untouched.device)))
+    return DeviceFindings(mismatches, notices)
 
 
 def _mismatches(benchmark: ComputedBenchmark, model: DeviceModel) -> list[Mismatch]:

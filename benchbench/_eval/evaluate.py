@@ -33,7 +33,7 @@ from benchbench._inference.own_input import with_checked_transform
 from benchbench._inference.prepare import Prepared, prepare, probe_images
 from benchbench._inference.trial_images import sample_pixels
 from benchbench._inference.tuning import Tuner
-from benchbench._models.load import Model, announce, build_model, refuse_doubts_if_strict
+from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._options import Options, RunOptions, user_path
 from benchbench._results.files import RUN_FILE
@@ -53,6 +53,7 @@ from benchbench._runtime.distributed import Ranks
 from benchbench._scoring.outcomes import Outcomes
 from benchbench._scoring.score_run import RunScorer
 from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.notices import settle, warn, warning_texts
 
 _DEFAULT_HOME = Path("reports")
 _IMAGES_TO_COMPARE = 6
@@ -84,7 +85,7 @@ class ModelRun:
         untouched = prepared.probe.device_model
         images = cache(partial(_some_images, prepared, data, options))
         # A model that is random or mixes images would fail any audit, and ONNX Runtime tunes itself.
-        is_auditable = not (prepared.probe.warnings or loaded.graph)
+        is_auditable = prepared.probe.is_steady and not loaded.graph
         self.tuner = Tuner(
             untouched,
             prepared.info,
@@ -103,7 +104,7 @@ class ModelRun:
                 # cuDNN keeps the first kernels that it picks for a shape, and this is the run's shape.
                 with cudnn_autotuning(self.tuner.is_long(rows)):
                     findings = check_device(prepared, images(), self.tuner.batch_size)
-            refuse_doubts_if_strict(prepared.name, findings.doubts, options.model)
+            of_device = settle(prepared.name, findings.notices, options.accepted)
             self._mismatches = findings.mismatches
             for benchmark, device_model in prepared.device_models.items():
                 if benchmark.needs_gradients:
@@ -115,18 +116,18 @@ class ModelRun:
                 # Under its own key, each benchmark carries the settings for this model's input size.
                 self.device_models[benchmark.name] = benchmark, device_model
         if not is_auditable and (options.run.compile or options.run.precision == "fp16-checked"):
-            log.warning("%s cannot be audited, so it runs without --compile or fp16-checked.", prepared.name)
-        for warning in findings.warnings:
-            log.warning("%s: %s", prepared.name, warning)
-        doubts = [*(prepared.info.warnings or ()), *findings.doubts]
+            warn(f"{prepared.name} cannot be audited, so it runs without --compile or fp16-checked.")
+        for notice in of_device:
+            notice.tell(prepared.name)
+        notices = [*(prepared.info.notices or ()), *(notice for notice in of_device if notice.is_doubt)]
         environment = describe_environment(device)
         record = RunRecord(
             format=RUN_FORMAT,
             name=prepared.name,
-            model=prepared.info.model_copy(update={"warnings": doubts or None}),
+            model=prepared.info.with_notices(notices),
             precision=options.run.arithmetic,
             probe=prepared.probe.outputs,
-            environments=[environment.model_copy(update={"warnings": findings.warnings or None})],
+            environments=[environment.model_copy(update={"warnings": warning_texts(of_device) or None})],
         )
         out = options.run.out
         path = out if out and alone else (out or _DEFAULT_HOME) / record.folder_name
@@ -251,8 +252,9 @@ def _evaluate_group(
                     results[run] = run.result_after(benchmark)
                     on_result(results[run])
                 for run, benchmark in finished:
-                    doubts = results[run].benchmarks[benchmark.name].doubts or []
-                    refuse_doubts_if_strict(benchmark.name, doubts, options.model)
+                    notices = results[run].benchmarks[benchmark.name].notices or ()
+                    subject = benchmark.name if len(runs) == 1 else f"{benchmark.name} of {results[run].name}"
+                    settle(subject, notices, rows_are_saved=options.writes_files)
 
         passes = _sharing_files(data)
         for number, benchmarks in enumerate(passes):
@@ -313,9 +315,7 @@ def claimed_runs(
 def _check_request(models: Sequence[Model], data: DataPlan, options: Options) -> None:
     """Raise for whatever can be refused before a model is loaded."""
     for benchmark, image_index in data.items():
-        # Files that are left out do no harm beside a whole official set, which only its rows can show.
-        doubts = image_index.warnings if benchmark.manifest.images else image_index.doubts
-        refuse_doubts_if_strict(benchmark.name, doubts, options.model)
+        settle(image_index.benchmark.name, image_index.all_notices, options.accepted)
         benchmark.check_installed()
     warn_of_unused_settings(options.settings, [benchmark.name for benchmark in data])
 

@@ -38,7 +38,8 @@ from benchbench._results.schema import CleanReference, SkippedImage
 from benchbench._runtime.distributed import Ranks
 from benchbench._scoring.outcomes import text_codes
 from benchbench._scoring.score_run import with_plugin_metrics
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import accepting, texts, warn, warning_texts
 
 
 class _RankReport(NamedTuple):
@@ -66,6 +67,7 @@ class BenchmarkJob:
         """Take as `running` the names of all the benchmarks that the model runs on."""
         self.device_model, self.tuner, self.image_index = device_model, tuner, image_index
         self._folder, self._options, self._ranks = folder, options.run, ranks
+        self._accepted = options.accepted
         self.sources, sample, model = None, image_index.sample, folder.record.model
         if isinstance(benchmark, ComputedBenchmark):
             self.sources = Sources(benchmark, image_index)
@@ -202,28 +204,26 @@ class BenchmarkJob:
         if not self.sources and len(rows) + len(skipped) != len(image_index):
             raise AssertionError(f"{len(rows)} rows and {len(skipped)} skipped for {len(image_index)} files")
         rows, plugin_metrics = with_plugin_metrics(benchmark, _with_partners_marked(rows, image_index))
+        listed = [*image_index.class_order_notices, *image_index.notices]
+        notices = accepting([*listed, *second_crop_doubts(image_index, self.framing[0])], self._accepted)
         found = {
-            "data_warnings": [
-                *image_index.warnings,
-                *second_crop_doubts(image_index, self.framing[0]),
-            ]
-            or None,
+            "notices": notices or None,
+            "accepted": self._accepted or None,
+            "data_warnings": warning_texts(notices) or None,
             "left_out": image_index.left_out or None,
             "audit": audit_record(rows, threshold),
             "skipped": skipped,
             "plugin_metrics": plugin_metrics or None,
             "data_checksum": data_checksum(without_partners(rows)),
-            "assumptions": image_index.assumptions or None,
+            "assumptions": texts(notices, "assumption") or None,
             "run_with": self._clean_rows() if benchmark.records_clean_rows else None,
         }
         header = self._header.model_copy(update={"setup": setup.model_copy(update=found)})
         self._store.commit(header, rows, set_aside)
         if dropped := [name for name in self._store.metrics_before if name not in plugin_metrics]:
-            log.warning(
-                "%s: this run has no plug-in for %s, so the result no longer holds that. Add --plugin to "
-                "get it back; the rows are reused.",
-                benchmark.name,
-                ", ".join(dropped),
+            warn(
+                f"{benchmark.name}: this run has no plug-in for {', '.join(dropped)}, so the result no "
+                "longer holds that. Add --plugin to get it back; the rows are reused."
             )
         is_stage = bool(setup.sample and setup.sample.stopped_early)
         is_smaller = (setup.sample or setup.selection) and self._store.rows_before > len(rows)
@@ -260,10 +260,7 @@ def _in_order(skipped: list[SkippedImage], benchmark: Benchmark) -> list[Skipped
 
 
 def _warn_of_replaced_run(benchmark: Benchmark, which: str, folder: Path) -> None:
-    log.warning(
-        "%s: these figures replace those of %s run in %s. Its rows are kept, and its own "
-        "command brings them back at once; --out keeps the two apart.",
-        benchmark.name,
-        which,
-        folder,
+    warn(
+        f"{benchmark.name}: these figures replace those of {which} run in {folder}. Its rows are kept, and "
+        "its own command brings them back at once; --out keeps the two apart."
     )

@@ -26,6 +26,7 @@ from benchbench._results.unfinished import note_attempt, read_unfinished
 from benchbench._runtime.cpu import usable_cores
 from benchbench._runtime.distributed import PipedRanks, Ranks, torchrun_ranks, under_torchrun
 from benchbench._util.errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
+from benchbench._util.notices import open_doubts
 from benchbench._util.subprocess_channel import Child, channel_to_parent
 from benchbench._util.text import loosely
 
@@ -113,21 +114,19 @@ def evaluate_and_report(
         raise BenchbenchError("--gallery writes into the run folder, and there is none. Give --out DIR.")
     plotted: dict[tuple[Path, str], BenchmarkResult] = {}
 
-    def warn(result: Result, names: Sequence[str]) -> None:
-        for name in names:
-            for warning in result.benchmarks[name].warnings:
-                log.warning("%s: %s", name if len(models) == 1 else f"{result.name}, {name}", warning)
+    def tell(result: Result, names: Sequence[str]) -> None:
+        _tell_notices(result, names, data, has_company=len(models) > 1)
 
     def report(result: Result) -> None:
         found = result.benchmarks
         if not options.writes_files:
-            warn(result, list(found))
+            tell(result, list(found))
             return
         write_reports(result, [name for name in found if plotted.get((result.path, name)) != found[name]])
         plotted.update({(result.path, name): found[name] for name in found})
         # The folder's other figures are an earlier command's, and this one may yet change them.
         finished = {benchmark.name for benchmark in data} - {*read_unfinished(result.path).benchmarks}
-        warn(result, [name for name in found if name in finished])
+        tell(result, [name for name in found if name in finished])
 
     with explaining_os_errors(), without_repeated_warnings():
         data = find_data()
@@ -135,7 +134,7 @@ def evaluate_and_report(
 
         results = evaluate_models(models, data, options, report, ranks)
         for result in results:
-            warn(result, list(result.benchmarks))
+            tell(result, list(result.benchmarks))
             _note_reruns(result, options, has_company=len(models) > 1)
             if kept := [name for name in result.benchmarks if name not in {item.name for item in data}]:
                 log.info(
@@ -147,6 +146,15 @@ def evaluate_and_report(
             if options.run.gallery:
                 _write_gallery(result, data, options)
         return results
+
+
+def _tell_notices(result: Result, names: Sequence[str], data: DataPlan, *, has_company: bool) -> None:
+    running = {benchmark.name for benchmark in data}
+    for name in names:
+        for notice in result.benchmarks[name].notices or ():
+            # The listing has told its assumptions, and an open doubt of this command ends it as an error.
+            if notice.kind != "assumption" and not (name in running and open_doubts([notice])):
+                notice.tell(f"{result.name}, {name}" if has_company else name)
 
 
 def _note_reruns(result: Result, options: Options, *, has_company: bool) -> None:

@@ -19,7 +19,8 @@ from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._data.decode.batches import FILE_FACTS, Decoded, File, decode_into
 from benchbench._data.decode.worker import DecoderProcess, Region, mapped
 from benchbench._runtime.cuda import Uploader, pinned
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import warn
 from benchbench._util.sizes import sides
 
 _About = TypeVar("_About")
@@ -167,9 +168,7 @@ class Loader:
     def _do_without_processes(self, error: BaseException) -> None:
         if self._may_start_processes:
             self._may_start_processes = False
-            log.warning(
-                "Worker processes cannot run here (%s). Decoding goes on in threads.", describe(error)
-            )
+            warn(f"Worker processes cannot run here ({describe(error)}). Decoding goes on in threads.")
 
     def _start(
         self, regions: list[Region], files: Sequence[File], in_process: bool, started: deque[Future[Decoded]]
@@ -187,7 +186,7 @@ class Loader:
             return [region.image(position) for region in regions], files[position : position + 1]
 
         if (decoded := self._decode_in_process(regions, files)) is None:
-            log.warning("A worker process has died. A new one takes over its images.")
+            warn("A worker process has died. A new one takes over its images.")
             decoded = Decoded(np.zeros(len(files), FILE_FACTS))
             for position in range(len(files)):
                 found = self._decode_in_process(*alone(position)) or self._decode_in_process(*alone(position))

@@ -22,6 +22,7 @@ from benchbench._results.rows import Check
 from benchbench._runtime.cuda import Download
 from benchbench._runtime.device import to_device
 from benchbench._util.errors import log
+from benchbench._util.notices import warn
 
 # Logits are read out many batches at a time, which spreads the fixed costs of that.
 _READOUT_LOGITS = 2_000_000
@@ -165,9 +166,7 @@ class Predictor:
             try:
                 return self._fast(pixels)
             except ForwardFailed as error:
-                log.warning(
-                    "%s fails with %s (%s), so it runs without.", name, self._fast.speedups, error.cause
-                )
+                warn(f"{name} fails with {self._fast.speedups} ({error.cause}), so it runs without.")
                 self._go_on_plainly()
         return self._plain(pixels)
 

@@ -4,7 +4,7 @@ import time
 
 from benchbench._data.decode.batches import Decoded
 from benchbench._runtime.cpu import usable_cores
-from benchbench._util.errors import log
+from benchbench._util.notices import warn
 
 # Shorter waits are start-up, or too brief to act on.
 _TELLING_SECONDS = 20.0
@@ -25,7 +25,7 @@ class StallMonitor:
         self._reading += decoded.read_seconds
         self._loading += decoded.seconds
         if not self._has_warned and (advice := self._advice(self._workers, usable_cores())):
-            log.warning("%s: %s", self._benchmark, advice)
+            warn(advice, self._benchmark)
             self._has_warned = True
 
     def _advice(self, workers: int, cores: int) -> str | None:

@@ -21,7 +21,8 @@ from benchbench._manifests import imagenet_indices
 from benchbench._options import DataOptions, ModelOptions, Preprocess, fill, user_path
 from benchbench._perturb.corruptions import CIFAR_SIDE
 from benchbench._results.model_info import ModelInfo
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import settle, warn
 from benchbench._util.sizes import Size, size_of
 
 _CLEAN_SETS = {name: benchmark for name, benchmark in DATA_SETS.items() if benchmark.is_clean}
@@ -47,10 +48,12 @@ def list_clean_set(source: str, options: DataOptions) -> tuple[Location, ImageIn
     else:
         image_index = _list_by_guess(benchmark, location, options)
     # The class order affects no file's name or pixels, so that assumption is not shown.
-    for text in (*image_index.label_assumptions, *image_index.doubts):
-        log.warning("%s", text)
+    for notice in settle(
+        str(location), [*image_index.notices, *image_index.left_out_notices], options.accept
+    ):
+        notice.tell()
     if options.labels and not image_index.uses_label_file:
-        log.warning("%s is not used: the images have labels of their own.", options.labels)
+        warn(f"{options.labels} is not used: the images have labels of their own.")
     return location, image_index
 
 

@@ -30,7 +30,8 @@ from benchbench._results.image_facts import Trait
 from benchbench._results.made_set import MadeSet
 from benchbench._runtime.cpu import usable_cores
 from benchbench._runtime.device import choose_device
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.progress import progress
 from benchbench._util.sizes import sides
 from benchbench._util.text import counted, some_of
@@ -130,11 +131,9 @@ class _Exporter:
                         files += count
                         advance(count)
         if gone := sorted(folder.sources.keys() - self._seen.values()):
-            log.warning(
-                "%s also holds %s from an earlier run that the clean set lacks: %s.",
-                folder.path,
-                counted(len(gone), "image"),
-                some_of(gone, 3),
+            warn(
+                f"{folder.path} also holds {counted(len(gone), 'image')} from an earlier run that the clean "
+                f"set lacks: {some_of(gone, 3)}."
             )
         self._warn_of_traits()
         if skipped == len(self._seen):
@@ -148,15 +147,14 @@ class _Exporter:
             for trait in (Trait.EXIF_ROTATION, Trait.TRANSPARENT)
         )
         if rotated and not benchmark.exif:
-            log.warning(
-                "The EXIF orientation of %s was ignored. To turn them upright, add --exif apply and choose "
-                "a new --out.",
-                counted(rotated, "image"),
+            warn(
+                f"The EXIF orientation of {counted(rotated, 'image')} was ignored. To turn them upright, add "
+                "--exif apply and choose a new --out."
             )
         if transparent and benchmark.own_classes:
-            log.warning(
-                "The transparent pixels of %s took the colour that is stored under them, often black.",
-                counted(transparent, "image"),
+            warn(
+                f"The transparent pixels of {counted(transparent, 'image')} took the colour that is stored "
+                "under them, often black."
             )
 
     def _name(self, image: str, label: int) -> str:
@@ -202,7 +200,7 @@ class _Exporter:
         for position, reason in sorted(decoded.unreadable.items()):
             if not skip_unreadable:
                 raise unreadable(items[position].locate(), reason)
-            log.warning("Skipping %s: %s.", items[position].locate(), reason)
+            warn(f"Skipping {items[position].locate()}: {reason}.")
         readable = [position for position in range(len(items)) if position not in decoded.unreadable]
         self._traits.update(decoded.facts["traits"][readable].tolist())
         found = [(items[position], int(decoded.facts["checksum"][position])) for position in readable]

@@ -11,8 +11,9 @@ from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._data.labels.descriptions import class_name
 from benchbench._metrics.intervals import Codes
 from benchbench._results.result import Result
-from benchbench._scoring.outcomes import Outcomes, Warnings, pair_with_clean
+from benchbench._scoring.outcomes import Notices, Outcomes, pair_with_clean
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import open_doubts
 
 _COLUMNS = ("image", *CONDITION_FIELDS, "label", "prediction", "rank", "confidence", "checksum")
 
@@ -91,7 +92,7 @@ def clean_rows(result: Result, outcomes: Outcomes) -> CleanRows | None:
     ran_with = stored.run_with.data_checksum if stored.run_with else theirs.data_checksum
     if theirs.classes != stored.classes or ran_with != theirs.data_checksum:
         return None
-    clean, said = read_outcomes(result, benchmark.clean, with_partners=True), Warnings()
+    clean, said = read_outcomes(result, benchmark.clean, with_partners=True), Notices()
     source = pd.Index(clean.source_names).get_indexer(pd.Index(outcomes.source_names))
     position = np.append(np.argsort(clean.source), -1)[source][outcomes.source]
     is_original = clean.label[position] == outcomes.label
@@ -99,4 +100,4 @@ def clean_rows(result: Result, outcomes: Outcomes) -> CleanRows | None:
         is_original &= clean.rows["checksum"].to_numpy()[position] == outcomes.rows["checksum"].to_numpy()
     else:
         pair_with_clean(said, outcomes, clean)
-    return None if said.doubts else CleanRows(clean, np.where(is_original, position, -1))
+    return None if open_doubts(said.notices) else CleanRows(clean, np.where(is_original, position, -1))

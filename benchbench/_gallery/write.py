@@ -19,7 +19,8 @@ from benchbench._gallery.replay import Replay
 from benchbench._options import DataOptions, GalleryOptions, UserFunction
 from benchbench._results.files import output_file
 from benchbench._results.result import Result
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.sizes import sides
 from benchbench._util.text import counted, in_bytes
 
@@ -87,10 +88,10 @@ def list_and_write_gallery(
 
 def _write(page: Page, html: bytes, chosen: _Chosen, out: Path) -> WrittenGallery:
     for text in page.warnings:
-        log.warning("Gallery: %s", text)
+        warn(f"Gallery: {text}")
     for section in page.sections:
         for text in section.problems:
-            log.warning("Gallery of %s: %s", section.name, text)
+            warn(f"Gallery of {section.name}: {text}")
     with output_file(out) as stream:
         stream.write(html)
     failures = sum(item.count for item in chosen.values() if isinstance(item, Failures))

@@ -18,7 +18,8 @@ from benchbench._results.result import Result
 from benchbench._scoring.metrics import BUILTIN_METRICS, metric_of, metrics_of
 from benchbench._user_files.project import named_table, project_table
 from benchbench._user_files.toml import validated
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.text import eps_text, loosely, printable, read_eps, suggestion
 
 RULES_FORMAT = 1
@@ -131,9 +132,7 @@ class Requirement:
                 f"{rule.limit:g}% if that is meant."
             )
         if is_floor != (meaning.better == "higher"):
-            log.warning(
-                "%s is better when %s, so '%s' fails the better models.", meaning.label, meaning.better, rule
-            )
+            warn(f"{meaning.label} is better when {meaning.better}, so '{rule}' fails the better models.")
         return rule
 
 

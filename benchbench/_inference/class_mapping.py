@@ -11,7 +11,8 @@ from benchbench._benchmarks.registry import computed_name, find_data_set
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
 from benchbench._manifests import imagenet_indices
 from benchbench._options import Options
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.text import counted, loosely, some_of
 
 ABSENT = -1
@@ -80,11 +81,9 @@ def map_classes(
     if not mappings:
         raise next(iter(unfit.values()))
     if unfit:
-        log.warning(
-            "%s: Left out %s, because the model's %d outputs are for other classes.",
-            model,
-            ", ".join(unfit),
-            width,
+        warn(
+            f"{model}: Left out {', '.join(unfit)}, because the model's {width} outputs are for other "
+            "classes."
         )
     return mappings
 

@@ -40,6 +40,7 @@ from benchbench._models.preprocessing import (
 )
 from benchbench._options import DataOptions, ModelOptions, Options
 from benchbench._util.errors import log
+from benchbench._util.notices import assumption, note
 from benchbench._util.sizes import Size, size_text
 
 # These are CIFAR-10's statistics, its mean with the narrower std of a widely copied script, and CIFAR-100's.
@@ -274,8 +275,9 @@ def run_trials(
     if loaded.has_fixed_preprocessing or not untried(loaded):
         return loaded
     if not (found := _best_sample(data)):
-        note = "Too few clean labelled images were found to test the assumptions about this model."
-        return loaded.changed(notes=[note])
+        return loaded.changed(
+            note("Too few clean labelled images were found to test the assumptions about this model.")
+        )
     benchmark, sample = found
     if not options.run.quiet:
         log.info(
@@ -315,7 +317,7 @@ def run_trials(
         if outcome == TrialOutcome.BETTER:
             changes.append(f"Chose {other.change} after a trial on {figures}.")
             current = alternative
-    return current.loaded.changed(assumptions=changes, notes=_notes(outcomes, benchmark))
+    return current.loaded.changed(*map(assumption, changes), *map(note, _notes(outcomes, benchmark)))
 
 
 def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None:

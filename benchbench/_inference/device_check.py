@@ -15,6 +15,7 @@ from benchbench._options import Arithmetic
 from benchbench._perturb.attacks.pgd import gradient_of
 from benchbench._runtime.device import to_unit_floats
 from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import Notice, doubt, warning
 
 CPU = torch.device("cpu")
 
@@ -53,14 +54,6 @@ class DeviceMismatch(BenchbenchError):
         self.finding = finding
 
 
-class DeviceWarning(NamedTuple):
-    """What the user must be told about a model that may still run."""
-
-    text: str
-    is_doubt: bool = False
-    """Whether it means that figures may be wrong."""
-
-
 def is_cpu(device: torch.device) -> bool:
     """Return whether the device is the one that all others are held to, and so needs no check."""
     return device.type == "cpu"
@@ -68,7 +61,7 @@ def is_cpu(device: torch.device) -> bool:
 
 def check_model(
     model: DeviceModel, pixels: Pixels, batch_size: int, *, needs_gradients: bool
-) -> DeviceWarning | None:
+) -> Notice | None:
     """Raise if the untouched model does not give the CPU's outputs. Speed-ups are left to the audit."""
     device, name, unchecked = model.device, model.classifier.name, None
     reference = Reference(replace(model, device=CPU), pixels, batch_size, needs_gradients)
@@ -82,16 +75,16 @@ def check_model(
         is_steady = reference.is_steady()
     if not is_steady:
         random = f"The model is random or mixes images, so its outputs on {device} are unchecked."
-        return DeviceWarning(unchecked or random)
+        return warning(unchecked or random)
     if not reference.mismatch(model):
-        return DeviceWarning(unchecked) if unchecked else None
+        return warning(unchecked) if unchecked else None
     basis = "plain fp32" if unchecked else "the CPU"
     if not (mismatch := reference.mismatch(model, _AMPLIFIED)):
-        return DeviceWarning(
+        return doubt(
+            "device",
             f"On {device}, the model's outputs differ from those of {basis} by more than fp32 usually "
             "rounds. A model that quantises its activations does that, and so may a faulty device. Run "
             "`benchbench doctor`, and compare a sample with --device cpu.",
-            is_doubt=True,
         )
     is_precision = mismatch == _outputs_in(model.precision) and model.precision != "fp32"
     raise DeviceMismatch(

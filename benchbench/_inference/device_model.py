@@ -22,7 +22,8 @@ from benchbench._runtime.device import (
     to_unit_floats,
 )
 from benchbench._runtime.mps import needs_contiguous_gradients
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import warn
 from benchbench._util.sizes import sides
 
 _Output = TypeVar("_Output")
@@ -263,9 +264,7 @@ class AdaptiveBatchSize:
                 torch.cuda.empty_cache()  # cuDNN and cuBLAS cannot use the blocks that torch keeps.
             if self.warns:
                 device, name = self.model.device, self.model.classifier.name
-                log.warning(
-                    "A batch is too large for %s, so %s goes on with batches of %d.", device, name, self.size
-                )
+                warn(f"A batch is too large for {device}, so {name} goes on with batches of {self.size}.")
 
 
 @contextmanager

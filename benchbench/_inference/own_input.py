@@ -27,7 +27,8 @@ from benchbench._models.preprocessing import (
     with_flags,
 )
 from benchbench._options import ModelOptions, Options
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import assumption, warn
 from benchbench._util.sizes import size_of, size_text
 
 _MAX_TRIES = 20
@@ -64,7 +65,7 @@ def with_checked_transform(options: Options, data: DataPlan) -> Options:
         raise error.at(where) from error.__cause__
     _refuse_contradictions(geometry, options.model)
     if options.model.interpolation:
-        log.warning("--interpolation is not used: the transform does its own resizing.")
+        warn("--interpolation is not used: the transform does its own resizing.")
     for image_index in dict.fromkeys(data.values()):
         _warn_of_second_crop(image_index, geometry)
     if geometry.draws and any(isinstance(benchmark, ComputedBenchmark) for benchmark in data):
@@ -93,11 +94,10 @@ def _warn_of_second_crop(image_index: ImageIndex, geometry: Transformed) -> None
         stored = np.asarray(image).transpose(2, 0, 1) / 255
         with suppress(UnfitImage):
             if (seen := geometry(image)).shape != stored.shape or not np.allclose(seen, stored, atol=1e-3):
-                log.warning(
-                    "%s: Its files are already resized and cropped, and the transform changes them again. "
-                    "Resampling weakens most corruptions. For figures that compare with published ones, "
-                    "leave --transform out.",
-                    benchmark.name,
+                warn(
+                    f"{benchmark.name}: Its files are already resized and cropped, and the transform changes "
+                    "them again. Resampling weakens most corruptions. For figures that compare with "
+                    "published ones, leave --transform out."
                 )
 
 
@@ -128,7 +128,7 @@ def with_own_input(loaded: LoadedModel, data: DataPlan, options: Options) -> Loa
         if key in stated and (theirs := hints.recorded.get(key)) and not getattr(options.model, key)
         if not np.allclose(theirs, stated[key], atol=1e-3)
     ]
-    assumption = (
+    assumed = (
         f"The model records {' and '.join(overruled)}, which {source} does not give it. Assumed that this is "
         "intended. To confirm, state the values in use with --input-size, --mean and --std."
     )
@@ -137,8 +137,8 @@ def with_own_input(loaded: LoadedModel, data: DataPlan, options: Options) -> Loa
         arch: partial(_built_with_own_input, build, data, options)
         for arch, build in loaded.other_architectures.items()
     }
-    assumptions = [*loaded.assumptions, *([assumption] if overruled else [])]
-    return replace(changed, other_architectures=others, assumptions=assumptions)
+    notices = [*loaded.notices, *([assumption(assumed)] if overruled else [])]
+    return replace(changed, other_architectures=others, notices=notices)
 
 
 def _built_with_own_input(build: Callable[[], LoadedModel], data: DataPlan, options: Options) -> LoadedModel:

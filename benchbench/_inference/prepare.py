@@ -20,7 +20,6 @@ from benchbench._data.plan import (
     DataPlan,
     check_data,
     check_one_source,
-    data_assumptions,
     for_model,
     with_class_subsets,
 )
@@ -30,7 +29,7 @@ from benchbench._inference.config_search import plausible_sizes, run_trials, wit
 from benchbench._inference.device_model import DeviceModel, ForwardFailed, invalid_logits
 from benchbench._inference.own_input import with_checked_transform, with_own_input
 from benchbench._metrics.agreement import differing_outputs
-from benchbench._models.load import Model, build_model, refuse_doubts_if_strict, refuse_if_strict
+from benchbench._models.load import Model, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel, classifier_of, has_grey_stem
 from benchbench._models.preprocessing import with_flags
 from benchbench._models.sources.clip import ZeroShot
@@ -40,6 +39,7 @@ from benchbench._results.identity import PROBE_TOLERANCE
 from benchbench._results.model_info import Inspection, ModelInfo
 from benchbench._runtime.device import choose_device, to_unit_floats
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, assumption, doubt, note, settle, texts
 from benchbench._util.sizes import Size, sides
 
 _DEPENDS_ON_BATCH = (
@@ -71,15 +71,19 @@ class Probe:
     """This is the model, with the memory layout that worked and its number of outputs filled in."""
     outputs: list[float]
     """These are the outputs for both images, flattened. A run stores them to detect a changed model."""
-    assumptions: list[str]
-    warnings: list[str]
+    notices: list[Notice]
 
     @property
     def fingerprint(self) -> object:
         """Return what must be unchanged for an earlier call's checks of this model to hold."""
         model = self.device_model
-        info = model.classifier.info.model_dump(exclude={"assumptions", "notes"})
+        info = model.classifier.info.model_dump(exclude={"assumptions", "notes", "notices"})
         return info, self.outputs, model.device, model.layout
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether an image gets the same outputs in any batch."""
+        return not texts(self.notices, "batch-dependent")
 
     @property
     def width(self) -> int:
@@ -129,12 +133,12 @@ def probe(device_model: DeviceModel) -> Probe:
     )
     if device_model.precision != "fp32":
         _outputs(device_model)
-    assumption = _WITHIN_ONE if is_single else _SUM_TO_ONE
+    notices = [assumption(_WITHIN_ONE if is_single else _SUM_TO_ONE)] if probabilities else []
+    notices += [doubt("batch-dependent", _DEPENDS_ON_BATCH)] if is_unsteady else []
     return Probe(
         device_model,
         [float(f"{value:.6g}") for value in outputs.flatten().tolist()],
-        [assumption] if probabilities else [],
-        [_DEPENDS_ON_BATCH] if is_unsteady else [],
+        notices,
     )
 
 
@@ -228,25 +232,23 @@ def prepare(loaded: LoadedModel, data: DataPlan, device: torch.device, options: 
         probed = _probe_likeliest_size(loaded, [], device, options, first.sha256)
     data = with_class_subsets(data, {benchmark: item.subset for benchmark, item in mappings.items()}, options)
     mappings = dict(zip(data, mappings.values(), strict=True))
-    of_mappings = list(
-        dict.fromkeys(mapping.assumption for mapping in mappings.values() if mapping.assumption)
-    )
-    assumed = probed.classifier.info.assumptions + of_mappings + probed.probe.assumptions
-    of_data, named = data_assumptions(data), set(loaded.class_names or ())
-    if all(named == set(classes) for found in data.values() if (classes := found.benchmark.own_classes)):
-        of_data = list(dict.fromkeys(text for found in data.values() for text in found.label_assumptions))
-    refuse_if_strict(loaded.name, assumed + of_data, options.model)
-    refuse_doubts_if_strict(loaded.name, probed.probe.warnings, options.model)
+    of_mappings = [assumption(mapping.assumption) for mapping in mappings.values() if mapping.assumption]
+
+    def settled(*others: Notice) -> list[Notice]:
+        notices = [*(probed.classifier.info.notices or ()), *of_mappings, *probed.probe.notices, *others]
+        return settle(loaded.name, notices, options.accepted, strict=options.model.strict)
+
+    named = set(loaded.class_names or ())
+    states_order = all(named == set(own) for found in data.values() if (own := found.benchmark.own_classes))
+    of_data = (found.notices if states_order else found.all_notices for found in data.values())
+    settled(*(notice for notices in of_data for notice in notices if notice.kind == "assumption"))
 
     if data:
         probed = _after_trials(probed, mappings, data, options)
     info = probed.classifier.info
     macs = loaded.graph.macs if loaded.graph else _macs(probed)
-    assumed = info.assumptions + of_mappings + probed.probe.assumptions
-    refuse_if_strict(loaded.name, assumed, options.model)
-    found = {"assumptions": assumed, "warnings": probed.probe.warnings or None, "gmacs": macs and macs / 1e9}
-    notes = [*(info.notes or ()), *_notes(info, mappings)]
-    info = info.model_copy(update={**found, "notes": notes or None})
+    info = info.with_notices(settled(*map(note, _notes(info, mappings))))
+    info = info.model_copy(update={"gmacs": macs and macs / 1e9})
     device_models = {
         for_model(benchmark, data[benchmark], info, options): probed.device_model(benchmark, mapping)
         for benchmark, mapping in mappings.items()

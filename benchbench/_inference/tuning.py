@@ -23,7 +23,8 @@ from benchbench._options import RunOptions
 from benchbench._results.model_info import ModelInfo
 from benchbench._runtime.cuda import can_capture
 from benchbench._runtime.device import cudnn_autotuning
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import warn
 from benchbench._util.sizes import Size, area
 
 # A CPU is fastest while a batch's activations fit its cache, which takes about four images a thread.
@@ -207,9 +208,7 @@ class Tuner:
                 if not speedups:
                     raise
                 cause = error.cause if isinstance(error, ForwardFailed) else describe(error)
-                log.warning(
-                    "%s fails with %s (%s), so it runs without.", model.classifier.name, speedups, cause
-                )
+                warn(f"{model.classifier.name} fails with {speedups} ({cause}), so it runs without.")
                 self._timings[key] = math.inf
         return self._timings[key]
 

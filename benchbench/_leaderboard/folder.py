@@ -18,7 +18,8 @@ from benchbench._results.unfinished import read_unfinished
 from benchbench._scoring.added_metrics import with_added_metrics
 from benchbench._scoring.metrics import headline_metrics
 from benchbench._user_files.toml import MAX_TOML_BYTES
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import warn
 
 PUBLISHED_FOLDER = "published"
 
@@ -96,12 +97,12 @@ def _files_in(folder: Path) -> Iterator[Path]:
         visited.add(here.resolve())
         folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
         if RUN_FILE in files and RESULT_FILE not in files:
-            log.warning(f"{here} has a {RUN_FILE} and no {RESULT_FILE}. Has its run finished?")
+            warn(f"{here} has a {RUN_FILE} and no {RESULT_FILE}. Has its run finished?")
         elif RUN_FILE in files and (reason := read_unfinished(here).explain(here)):
-            log.warning("%s", reason)
+            warn(reason)
         for file in (here / file for file in sorted(files) if not file.startswith(".")):
             if not file.exists():
-                log.warning(f"Left out {file}, a link that leads nowhere.")
+                warn(f"Left out {file}, a link that leads nowhere.")
             elif file.is_file():
                 yield file
 
@@ -113,7 +114,7 @@ def _results_in(file: Path) -> list[Any]:
     except ValueError as error:
         if is_named_so or _REMAINS_OF_A_RESULT.search(_start_of(file, _SEARCHED_JSON_BYTES)):
             raise BenchbenchError(f"Cannot read {file} as JSON ({describe(error)}). {_WAY_OUT}") from None
-        log.warning(f"Left out {file}, which is neither valid JSON nor like a result ({describe(error)}).")
+        warn(f"Left out {file}, which is neither valid JSON nor like a result ({describe(error)}).")
         return []
     # `eval --json` prints a list for several models.
     items = content if isinstance(content, list) and content else [content]

@@ -10,7 +10,8 @@ from benchbench._metrics.intervals import Estimate, difference
 from benchbench._results.schema import BenchmarkResult, Coverage
 from benchbench._scoring.comparability import images_of, protocol_of
 from benchbench._scoring.metrics import headline_metrics, metric_of
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 
 # Equal counts, summed in another order, differ in their last bits.
 _DECIMALS = 8
@@ -142,6 +143,6 @@ def _number_repeats(name: str, rows: list[Row]) -> None:
     for label, repeats in by_label.items():
         if len(repeats) > 1:
             files = " and ".join(str(row.stored.file) for row in repeats)
-            log.warning(f"{files} give {label} different figures on the same {name} images. Each is listed.")
+            warn(f"{files} give {label} different figures on the same {name} images. Each is listed.")
             for number, row in enumerate(repeats, 1):
                 row.repeat = number

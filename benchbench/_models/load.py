@@ -47,7 +47,8 @@ from benchbench._models.sources.state_dicts import from_checkpoint
 from benchbench._options import ModelOptions, user_path
 from benchbench._results.model_info import ModelInfo
 from benchbench._runtime.device import seeded_randomness
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import note, settle, warn
 from benchbench._util.text import printable, some_of, suggestion
 
 Model = str | os.PathLike[str] | nn.Module
@@ -56,7 +57,7 @@ Model = str | os.PathLike[str] | nn.Module
 def load_classifier(model: Model, options: ModelOptions) -> Classifier:
     """Load a model with its preprocessing, and log what was assumed. No images are used to test that."""
     classifier = classifier_of(build_model(model, options), options)
-    refuse_if_strict(classifier.name, classifier.info.assumptions, options)
+    settle(classifier.name, classifier.info.notices or (), strict=options.strict)
     announce(classifier.name, classifier.info)
     return classifier
 
@@ -78,32 +79,13 @@ def build_model(model: Model, options: ModelOptions) -> LoadedModel:
     return loaded.changed(name=printable(options.name or loaded.name), class_names=names)
 
 
-def refuse_if_strict(name: str, assumptions: list[str], options: ModelOptions) -> None:
-    """Raise under --strict if anything had to be assumed about the model or its data."""
-    if assumptions and options.strict:
-        raise BenchbenchError(
-            f"--strict stops the run, because {name} needs assumptions. {' '.join(assumptions)} "
-            "State the values with flags, or leave --strict out."
-        )
-
-
-def refuse_doubts_if_strict(subject: str, doubts: list[str], options: ModelOptions) -> None:
-    """Raise under --strict if a warning says that the results of a model or a benchmark may be wrong."""
-    if doubts and options.strict:
-        raise BenchbenchError(
-            f"--strict stops the run, because the results for '{subject}' may be wrong. {' '.join(doubts)} "
-            "Fix the cause, or leave --strict out to get the results with a warning."
-        )
-
-
 def announce(name: str, info: ModelInfo, *, quiet: bool = False) -> None:
     """Log the model's assumptions and warnings, and its notes unless `quiet` is set."""
-    for note in () if quiet else info.notes or ():
-        log.info("%s: %s", name, note)
     if info.other_weights or info.weights == "ema":
-        log.warning("%s: %s", name, info.which_weights())
-    for text in (*info.assumptions, *(info.warnings or ())):
-        log.warning("%s: %s", name, text)
+        warn(info.which_weights(), name)
+    for notice in info.notices or ():
+        if not (quiet and notice.kind == "note"):
+            notice.tell(name)
 
 
 def _from_spec(model: object, options: ModelOptions) -> LoadedModel:
@@ -248,9 +230,7 @@ def _with_timm_arguments(content: Any, file: Path, options: ModelOptions) -> Loa
         return None
     loaded = from_checkpoint(content, beside, file, options)
     return (
-        None
-        if loaded.identified_by == "shapes"
-        else loaded.changed(notes=["Read the settings in args.yaml."])
+        None if loaded.identified_by == "shapes" else loaded.changed(note("Read the settings in args.yaml."))
     )
 
 

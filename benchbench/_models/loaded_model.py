@@ -6,7 +6,7 @@ preprocessing and turns it into a `Classifier`, which takes pixels in 0..1.
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -17,6 +17,7 @@ from benchbench._models.preprocessing import UNCHANGED, PreprocessingHints, reso
 from benchbench._options import ModelOptions, Weights
 from benchbench._results.model_info import Identification, ModelInfo
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, assumption
 from benchbench._util.text import some_of
 
 
@@ -64,26 +65,21 @@ class LoadedModel:
     """This is False if the architecture is known to need one input size."""
     has_fixed_preprocessing: bool = False
     """This is True for a `Classifier` that the caller passed in, whose preprocessing no trial may change."""
-    assumptions: list[str] = field(default_factory=list)
-    """Each is a sentence about something that was guessed. --strict turns them into an error."""
-    notes: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
-    def changed(
-        self, *, assumptions: Sequence[str] = (), notes: Sequence[str] = (), **fields: Any
-    ) -> "LoadedModel":
-        """Return a copy with new field values, and with `assumptions` and `notes` appended.
+    def changed(self, *notices: Notice, **fields: Any) -> "LoadedModel":
+        """Return a copy with new field values, and with `notices` appended.
 
         The models in `other_architectures` get the same changes when they are built.
         """
 
         def alike(build: Callable[[], LoadedModel]) -> Callable[[], LoadedModel]:
-            return lambda: build().changed(assumptions=assumptions, notes=notes, **fields)
+            return lambda: build().changed(*notices, **fields)
 
         return replace(
             self,
             other_architectures={arch: alike(build) for arch, build in self.other_architectures.items()},
-            assumptions=[*self.assumptions, *assumptions],
-            notes=[*self.notes, *notes],
+            notices=[*self.notices, *notices],
             **fields,
         )
 
@@ -158,7 +154,7 @@ def classifier_of(loaded: LoadedModel, options: ModelOptions, sha256: str | None
     """
     loaded = replace(loaded, hints=with_flags(loaded.hints, options))
     values, assumed = resolve_preprocessing(loaded.hints)
-    notes, network, graph = list(loaded.notes), loaded.network, loaded.graph
+    network, graph = loaded.network, loaded.graph
     if loaded.other_architectures:
         others = some_of(loaded.other_architectures, 8)
         assumed.insert(
@@ -181,9 +177,7 @@ def classifier_of(loaded: LoadedModel, options: ModelOptions, sha256: str | None
         identified_by=loaded.identified_by,
         candidates=[loaded.arch, *loaded.other_architectures] if loaded.other_architectures else None,
         trained_on=list(options.trained_on or loaded.trained_on) or None,
-        assumptions=loaded.assumptions + assumed,
-        notes=notes or None,
         **asdict(loaded.origin),
         **values,
     )
-    return Classifier(loaded, info)
+    return Classifier(loaded, info.with_notices([*loaded.notices, *map(assumption, assumed)]))

@@ -1,9 +1,14 @@
 """This module defines what a result records about its model."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal, Self
+
+from pydantic import model_validator
 
 from benchbench._options import Channels, Interpolation, Weights
+from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.record import Record
+from benchbench._util.notices import Notice, texts, warning_texts
 from benchbench._util.sizes import Size
 
 Identification = Literal["user", "file", "metadata", "shapes"]
@@ -53,9 +58,26 @@ class ModelInfo(Record):
     assumptions: list[str] = []
     """A sentence for each setting that was not stated, giving the value that was assumed."""
     warnings: list[str] | None = None
-    """Warnings that put every figure of this model in doubt. --strict fails on them."""
+    """The doubts about every figure of this model."""
     notes: list[str] | None = None
     """What was changed between the file and the network, and what trials showed."""
+    notices: list[Notice] | None = None
+    """The assumptions, warnings and notes, each with its kind."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_kinds(cls, fields: Any) -> Any:
+        return with_kinds(fields, assumptions="assumption", warnings="earlier-release", notes="note")
+
+    def with_notices(self, notices: Sequence[Notice]) -> Self:
+        """Return a copy that holds these notices, and lists their texts."""
+        found = {
+            "assumptions": texts(notices, "assumption"),
+            "warnings": warning_texts(notices) or None,
+            "notes": texts(notices, "note") or None,
+            "notices": list(dict.fromkeys(notices)) or None,
+        }
+        return self.model_copy(update=found)
 
     def which_weights(self) -> str:
         """Return a message that says whether the raw or EMA weights are used, and how to get the others."""

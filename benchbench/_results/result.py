@@ -109,7 +109,9 @@ class Result(Record):
             file = held.with_columns(columns)
         else:
             file = read_rows(predictions_path(self.path, benchmark), columns)
-        scored = self.benchmarks[benchmark].model_dump(include=set(BenchmarkSetup.model_fields))
+        scored = self.benchmarks[benchmark].model_dump(
+            include=BenchmarkSetup.model_fields.keys() - {"notices"}
+        )
         if file.header.model != self.identity or not scored.items() <= file.header.setup.model_dump().items():
             raise BenchbenchError(
                 f"A later run replaced the {benchmark} rows in {self._folder}. "

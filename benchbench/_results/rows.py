@@ -16,7 +16,8 @@ from benchbench._results.files import NewerFormatError, atomic_file, check_forma
 from benchbench._results.image_facts import ImageFacts
 from benchbench._results.record import Record
 from benchbench._results.schema import BenchmarkSetup
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import warn
 
 ROWS_FORMAT: Final = 1
 _HEADER_KEY = b"benchbench"
@@ -257,5 +258,5 @@ def read_rows_if_sound(path: Path) -> RowFile | None:
     except NewerFormatError:
         raise
     except BenchbenchError as error:
-        log.warning("%s", error)
+        warn(str(error))
         return None

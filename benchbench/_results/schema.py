@@ -7,10 +7,14 @@ from collections.abc import Collection
 from dataclasses import astuple
 from typing import TYPE_CHECKING, Any, Literal, Self
 
+from pydantic import model_validator
+
 from benchbench._metrics.intervals import Estimate
 from benchbench._options import Exif, Norm, Preprocess
+from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.record import Record
 from benchbench._util.extras import LazyModule
+from benchbench._util.notices import Notice
 from benchbench._util.sizes import Size
 from benchbench._util.text import counted, printable, some_of
 
@@ -325,10 +329,20 @@ class BenchmarkSetup(Record):
     """A sentence for each fact about the data that was not stated, giving what was assumed."""
     data_warnings: list[str] | None = None
     """What was found wrong with the data when it was listed."""
+    notices: list[Notice] | None = None
+    """Everything that was noticed, each with its kind. The header of rows has only those of the listing."""
+    accepted: list[str] | None = None
+    """The kinds of doubt that --accept named."""
     left_out: list[LeftOut] | None = None
     skipped: list[SkippedImage] = []
     data_checksum: str = ""
     """A hash of the scored files' bytes and labels, in row order. Copies of one data set share it."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_kinds(cls, fields: Any) -> Any:
+        earlier = dict.fromkeys(("doubts", "data_warnings"), "earlier-release")
+        return with_kinds(fields, assumptions="assumption", **earlier, warnings="warning")
 
     @property
     def is_non_standard(self) -> bool:
@@ -360,7 +374,7 @@ class BenchmarkResult(BenchmarkSetup):
     """Conditions that the metrics need and the data lacks."""
     warnings: list[str] = []
     doubts: list[str] | None = None
-    """The warnings that mean that a figure may be wrong. --strict fails on them."""
+    """The warnings that mean that a figure may be wrong."""
 
     def __repr_args__(self) -> list[tuple[str, object]]:
         # Hundreds of conditions would flood a notebook.

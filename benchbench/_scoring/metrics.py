@@ -26,7 +26,7 @@ from benchbench._metrics.intervals import (
 from benchbench._metrics.paired import Linearised, on_separate_images
 from benchbench._results.rows import metric_column
 from benchbench._results.schema import BenchmarkResult, MetricRecord, MetricValue
-from benchbench._scoring.outcomes import Outcomes, Scoring, Warnings, pair_with_clean
+from benchbench._scoring.outcomes import Notices, Outcomes, Scoring, pair_with_clean
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.extras import LazyModule
 from benchbench._util.text import eps_text, loosely, read_eps
@@ -83,7 +83,7 @@ class Metric:
             is_yes_or_no = np.isin(scoring.outcomes.floats(metric_column(self.name)), (0, 1)).all()
             return bounded(mean.value, variance, mean.sources, 2 * rows if is_yes_or_no else math.inf)
         if mean.sources < 2:
-            scoring.warnings.append(f"One image gives no interval for {self.label}. Run more.")
+            scoring.warn(f"One image gives no interval for {self.label}. Run more.")
         reach = float(stdtrit(max(mean.sources - 1, 1), UPPER_QUANTILE)) * math.sqrt(variance)
         return Estimate(mean.value, mean.value - reach, mean.value + reach)
 
@@ -244,7 +244,7 @@ class _RelativeMce(Metric):
     needs_clean_rows = is_paired_with_clean = True
 
     @staticmethod
-    def _reference(outcomes: Outcomes, said: Warnings) -> tuple[Floats, float] | None:
+    def _reference(outcomes: Outcomes, said: Notices) -> tuple[Floats, float] | None:
         normaliser = outcomes.benchmark.manifest.normaliser
         if not normaliser or normaliser.clean_error is None:
             return None
@@ -252,7 +252,7 @@ class _RelativeMce(Metric):
             (errors := _reference_errors(outcomes.benchmark))[outcomes.required] > normaliser.clean_error
         ).all():
             return errors, normaliser.clean_error
-        said.warnings.append("No relative mCE: some corruption does not raise the reference's error.")
+        said.warn("No relative mCE: some corruption does not raise the reference's error.")
         return None
 
     def estimate(self, scoring: Scoring) -> Estimate | None:
@@ -264,9 +264,9 @@ class _RelativeMce(Metric):
         )
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
-        if not clean or not (reference := self._reference(outcomes, Warnings())):
+        if not clean or not (reference := self._reference(outcomes, Notices())):
             return None
-        errors, clean_errors = pair_with_clean(Warnings(), outcomes, clean)
+        errors, clean_errors = pair_with_clean(Notices(), outcomes, clean)
         weights = corruption.relative_weights(outcomes.required, *reference)
         if clean_errors is None:
             return None
@@ -284,9 +284,7 @@ class _Retention(Metric):
             return None
         kept = corruption.retention(corruption.mean_rate(sides[0], scoring.outcomes.required), sides[1])
         if kept is None:
-            scoring.warnings.append(
-                "Retention is undefined, because none of the clean images is classified right."
-            )
+            scoring.warn("Retention is undefined, because none of the clean images is classified right.")
         return kept
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
@@ -314,7 +312,7 @@ class _Gap(Metric):
 def _top1_and_clean_top1(outcomes: Outcomes, clean: Outcomes) -> tuple[Linearised, Linearised] | None:
     is_paired = outcomes.benchmark.shows_clean_images
     errors, clean_errors = (
-        pair_with_clean(Warnings(), outcomes, clean) if is_paired else (outcomes.errors, clean.errors)
+        pair_with_clean(Notices(), outcomes, clean) if is_paired else (outcomes.errors, clean.errors)
     )
     if clean_errors is None:
         return None
@@ -335,9 +333,7 @@ class _ImageNet200Top1(Metric):
         clean = stored.outcomes.only(np.flatnonzero(stored.outcomes.rows["partner"].is_null()))
         prediction = clean.rows["prediction_r"].fill_null(-1).to_numpy()
         if not (images := int((in_mask := prediction >= 0).sum())):
-            scoring.warnings.append(
-                "No ImageNet-200 gap: the clean set has no image of ImageNet-R's classes."
-            )
+            scoring.warn("No ImageNet-200 gap: the clean set has no image of ImageNet-R's classes.")
             return None
         scoring.record_use_of(stored, images, paired=False)
         return wilson(float((prediction == clean.label)[in_mask].mean()), images)
@@ -378,7 +374,7 @@ class _RmsCalibration(Metric):
         found = calibration.rms_calibration_error(confidence, correct, skip_last_bin=self.skips_last_bin)
         if found is None and self.skips_last_bin:
             needed = 2 * calibration.RMS_BIN_SIZE
-            scoring.warnings.append(f"No RMS calibration error: it needs at least {needed} images.")
+            scoring.warn(f"No RMS calibration error: it needs at least {needed} images.")
         return found
 
 
@@ -417,7 +413,7 @@ class _Lipschitz(Metric):
 
     def estimate(self, scoring: Scoring) -> Estimate:
         if len(scoring.outcomes.source) == 1:
-            scoring.warnings.append("One image gives no interval. Run more.")
+            scoring.warn("One image gives no interval. Run more.")
         return positive_mean(scoring.outcomes.floats(self.name))
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:

@@ -17,6 +17,7 @@ from benchbench._metrics.intervals import Codes, ConditionMeans, Flags, Floats, 
 from benchbench._results.rows import ALREADY_WRONG
 from benchbench._results.schema import BenchmarkSetup, CleanReference, Sample
 from benchbench._util.extras import LazyModule
+from benchbench._util.notices import DoubtKind, Notice, doubt, warning
 from benchbench._util.text import counted
 
 if TYPE_CHECKING:
@@ -162,20 +163,22 @@ class StoredBenchmark(NamedTuple):
 
 
 @dataclass(kw_only=True)
-class Warnings:
-    """This gathers the warnings about a benchmark's figures."""
+class Notices:
+    """What has been noticed about a benchmark's figures."""
 
-    warnings: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    notices: list[Notice] = field(default_factory=list)
 
-    def doubt(self, *warnings: str) -> None:
-        """Add warnings that mean that a figure may be wrong, on which --strict refuses."""
-        self.warnings += warnings
-        self.doubts += warnings
+    def warn(self, *texts: str) -> None:
+        """Add warnings, such as why a figure is absent."""
+        self.notices += map(warning, texts)
+
+    def doubt(self, kind: DoubtKind, *texts: str) -> None:
+        """Add notices that a figure may be wrong."""
+        self.notices += (doubt(kind, text) for text in texts)
 
 
 @dataclass
-class Scoring(Warnings):
+class Scoring(Notices):
     """This holds everything that a metric can use while one benchmark is scored."""
 
     outcomes: Outcomes
@@ -199,9 +202,9 @@ class Scoring(Warnings):
             return None
         samples = {own: self.setup.sample, name: clean.setup.sample}
         if stopped := [key for key, sample in samples.items() if sample and sample.stopped_early]:
-            self.warnings.append(f"No {figures}: the gate stopped {stopped[0]} early, which would bias that.")
+            self.warn(f"No {figures}: the gate stopped {stopped[0]} early, which would bias that.")
         elif clean.setup.preprocess != self.setup.preprocess:
-            self.warnings.append(
+            self.warn(
                 f"No {figures}: {name} was run with --preprocess {clean.setup.preprocess} and {own} has the "
                 f"{self.setup.preprocess} crop. Run both with --preprocess standard."
             )
@@ -209,14 +212,13 @@ class Scoring(Warnings):
             clean.setup.data_checksum,
             clean.setup.geometry,
         ):
-            self.doubt(
+            self.warn(
                 f"No {figures}: the {name} rows in this folder are of other images, labels or preprocessing "
                 f"than {own} was run with. Run both in one command, which reuses their rows."
             )
         elif self.setup.perturbation and not self._was_computed_from(clean):
-            # A smaller sample of the same set lacks images too, and leaves the other figures sound.
             fewer = "a smaller sample, or " if clean.setup.sample else ""
-            (self.warnings.append if clean.setup.sample else self.doubt)(
+            self.warn(
                 f"No {figures}: the {name} rows in this folder are {fewer}of other images or labels than "
                 f"{own} was computed from. Run {own} again, which also scores its own clean images."
             )
@@ -263,7 +265,7 @@ class Scoring(Warnings):
                 return None
         else:
             clean = clean.only(np.flatnonzero(clean.rows["partner"].is_null()))
-            self.warnings += _class_mix_warning(self.outcomes, clean)
+            self.warn(*_class_mix_warning(self.outcomes, clean))
         self.record_use_of(stored, len(clean.source_names), paired=False)
         clean_error = clean.errors.weighted_sum(np.ones(1)).estimate
         return errors, Mean(clean_error, np.zeros(len(self.outcomes.source_names)))
@@ -273,19 +275,19 @@ class Scoring(Warnings):
         outcomes, clean = self.outcomes, stored.outcomes
         is_whole = len(clean.source_names) == clean.benchmark.manifest.images
         if (self.setup.sample or stored.setup.sample) and not is_whole:
-            self.warnings.append(
+            self.warn(
                 f"No retention or relative mCE: too few of the sampled photographs were also scored in "
                 f"{clean.benchmark.name}. Run both sets in one command on copies that show the same "
                 "photographs, or take a larger --sample."
             )
             return False
-        warning = (
+        unpaired = (
             "Its image names do not match the clean set's, so retention and relative mCE use all clean images"
         )
         if is_whole and outcomes.errors.sources(outcomes.required) == len(clean.source_names):
-            self.warnings.append(f"{warning}.")
+            self.warn(f"{unpaired}.")
         else:
-            self.doubt(f"{warning}, which may be other photographs.")
+            self.doubt("unpaired", f"{unpaired}, which may be other photographs.")
         return True
 
 
@@ -298,12 +300,12 @@ def _class_mix_warning(outcomes: Outcomes, clean: Outcomes) -> list[str]:
         return []
     accuracies = np.bincount(clean.label, clean.correct, classes) / np.maximum(sizes, 1)
     own, mixed = clean.correct.mean(), np.average(accuracies, weights=weights)
-    warning = (
+    text = (
         f"Its classes come in other proportions than in {clean.benchmark.name}, where top-1 would be "
         f"{mixed:.1%} instead of {own:.1%} at these proportions. Part of its gap and retention comes from "
         "that, so compare the balanced accuracies too."
     )
-    return [warning] if abs(mixed - own) >= _TELLING_CLASS_MIX else []
+    return [text] if abs(mixed - own) >= _TELLING_CLASS_MIX else []
 
 
 def _class_by_file_name(outcomes: Outcomes) -> dict[str, str]:
@@ -313,7 +315,7 @@ def _class_by_file_name(outcomes: Outcomes) -> dict[str, str]:
 
 
 def pair_with_clean(
-    said: Warnings, outcomes: Outcomes, clean: Outcomes
+    said: Notices, outcomes: Outcomes, clean: Outcomes
 ) -> tuple[ConditionMeans, ConditionMeans | None]:
     """Return the perturbed and the clean errors over the source images that both sides have.
 
@@ -328,8 +330,9 @@ def pair_with_clean(
         # Where names are only row numbers, a copy in another order still matches some by chance.
         matched[:] = False
         said.doubt(
+            "labels",
             f"It and the clean set give different classes to {counted(len(contradictions), 'image name')}, "
-            f"such as {contradictions[0]}. One has wrong labels, or numbers its images in another order."
+            f"such as {contradictions[0]}. One has wrong labels, or numbers its images in another order.",
         )
     shared = np.zeros(sources, dtype=bool)
     shared[position[matched]] = True
@@ -337,7 +340,7 @@ def pair_with_clean(
     if not errors.images[outcomes.required].all():
         return outcomes.errors, None
     if shared.sum() < in_use.sum():
-        said.warnings.append(
+        said.warn(
             f"Only {shared.sum():,} of its {in_use.sum():,} source images are in the clean set. "
             "Retention and relative mCE use just those, on both sides."
         )

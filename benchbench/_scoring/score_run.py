@@ -34,6 +34,7 @@ from benchbench._scoring.imbalance import imbalance_warnings
 from benchbench._scoring.metrics import BUILTIN_METRICS, PLUGIN_METRICS, Metric, metric_of, stored_metric
 from benchbench._scoring.outcomes import Outcomes, Scoring, StoredBenchmark
 from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import accepting, doubt, warning, warning_texts
 from benchbench._util.text import some_of
 
 # Shares of the way from chance to 100%. AlexNet has 56% on val and 11% or more on the shifted sets.
@@ -111,34 +112,34 @@ def score(
     }
     coverage: Coverage = "incomplete"
     if missing := missing_conditions(benchmark, set(present)):
-        scoring.warnings.append(incomplete_warning(benchmark, missing))
+        scoring.warn(incomplete_warning(benchmark, missing))
     else:
         coverage, metrics = assess_coverage(scoring), _metrics(scoring)
-    scoring.warnings += subset_warnings(setup, len(outcomes.source_names))
+    scoring.warn(*subset_warnings(setup, len(outcomes.source_names)))
     if not check_images(scoring, coverage) and not missing:
         coverage = "subset"
     if setup.sample and setup.sample.stopped_early and not missing:
         coverage = "stopped early"
-        scoring.warnings.append(
+        scoring.warn(
             "Stopped early by the gate, so its figures are biased and its intervals too narrow. Do not quote "
             "them. An eval into this folder reuses its rows."
         )
     if setup.audit and setup.audit.failed:
-        scoring.warnings.append(
+        scoring.warn(
             "The audit found that speed-ups change this model's outputs, so the rows were computed without "
             "them. The figures hold. --no-speedups saves the second pass."
         )
     reference = setup.perturbation and setup.perturbation.reference
     if reference and reference.data_checksum != setup.data_checksum:
+        text = f"The reference, {reference.name}, was scored on other images or labels than these."
         # A sample differs from its reference's whole set by design.
-        (scoring.warnings.append if setup.sample else scoring.doubt)(
-            f"The reference, {reference.name}, was scored on other images or labels than these."
-        )
+        scoring.notices.append(warning(text) if setup.sample else doubt("unpaired", text))
 
     manifest, is_scored = benchmark.manifest, outcomes.required[outcomes.condition]
     headline_rows = None if is_scored.all() else outcomes.rows.select(["checksum", "label"]).filter(is_scored)
+    notices = accepting(scoring.notices, setup.accepted or ())
     return BenchmarkResult(
-        **dict(setup),
+        **dict(setup.model_copy(update={"notices": notices or None})),
         coverage=coverage,
         images=len(outcomes.source_names),
         headline_checksum=None if headline_rows is None else data_checksum(headline_rows),
@@ -151,8 +152,8 @@ def score(
         corruptions=_breakdowns(scoring, ((name, item.group) for name, item in manifest.corruptions.items())),
         conditions=list(present.values()),
         missing=[ConditionRecord(**asdict(condition)) for condition in missing],
-        warnings=list(dict.fromkeys(scoring.warnings)),
-        doubts=list(dict.fromkeys(scoring.doubts)) or None,
+        warnings=warning_texts(notices),
+        doubts=warning_texts(notice for notice in notices if notice.is_doubt) or None,
     )
 
 
@@ -170,7 +171,7 @@ def _metrics(scoring: Scoring) -> dict[str, MetricValue]:
         for metric in metrics
         if (figure := _figure(metric, scoring))
     }
-    scoring.warnings += imbalance_warnings(scoring, figures)
+    scoring.warn(*imbalance_warnings(scoring, figures))
     for check in benchmark.row_checks:
         check(scoring)
     if not benchmark.may_score_near_chance:
@@ -180,7 +181,7 @@ def _metrics(scoring: Scoring) -> dict[str, MetricValue]:
         ):
             outputs = benchmark.output_classes
             order = "sorted wnids" if outputs == Benchmark().output_classes else some_of(outputs, 3)
-            scoring.warnings.append(
+            scoring.warn(
                 f"Top-1 is {top1:.1%}, near chance ({chance:.1%}) or below it. Likely causes: untrained "
                 "weights; the wrong --arch or --channels; the wrong --mean and --std, or a model that also "
                 f"normalises inside; outputs in another class order than {order}; wrong labels, or labels in "

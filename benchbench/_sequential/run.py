@@ -33,6 +33,7 @@ from benchbench._sequential.order import Order, order_of
 from benchbench._sequential.stopping import Track, has_failed, run_tracks
 from benchbench._sequential.tracks import benchmarks_for, check_budget, describe, tracks_for, verdict_of
 from benchbench._util.errors import BenchbenchError, log, without_repeated_warnings
+from benchbench._util.notices import warn
 from benchbench._util.text import counted
 
 if TYPE_CHECKING:
@@ -148,7 +149,7 @@ def _checked(options: Options, baseline: Result, names: list[str]) -> Options:
         flag = "--skip-unreadable" if options.data.skip_unreadable else "--devices"
         raise BenchbenchError(f"The gate scores each of the baseline's rows on one device. Leave {flag} out.")
     if options.run.gallery:
-        log.warning("The gate writes no gallery. Run `benchbench gallery RUN --baseline RUN` after it.")
+        warn("The gate writes no gallery. Run `benchbench gallery RUN --baseline RUN` after it.")
     for name in names:
         if name not in (*DATA_SETS, *COMPUTED, OWN_CORRUPTION_SET, *options.data.own_names):
             raise BenchbenchError(

@@ -33,6 +33,7 @@ from benchbench._train.step import Diverged
 from benchbench._train.trainer import Trainer
 from benchbench._user_files.toml import validated
 from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.notices import warn
 from benchbench._util.text import counted, some_of
 
 CHECKPOINT_FILE = "last.pt"
@@ -158,10 +159,9 @@ class SavedCheckpoint:
                 counted(len(differing), "training image"),
             )
         if not before["val"].is_same(now["val"]):
-            log.warning(
-                "The held-out images or their labels have changed. The held-out figures up to step %s were "
-                "measured on the earlier ones.",
-                f"{self.card.step:,}",
+            warn(
+                "The held-out images or their labels have changed. The held-out figures up to step "
+                f"{self.card.step:,} were measured on the earlier ones."
             )
 
 

@@ -27,6 +27,7 @@ from benchbench._options import ModelOptions, user_path
 from benchbench._train.recipe import ModelSettings, Recipe
 from benchbench._train.seeds import reseed, seed_at
 from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.notices import warn
 from benchbench._util.text import in_bytes
 
 # The leaderboard does not know this word, so it shows that part of the training as unjudged.
@@ -67,9 +68,7 @@ def build_initial_network(
         values, assumed = resolve_preprocessing(source.hints)
         for assumption in [] if model.mean and model.std else assumed:
             if "--mean" in assumption:
-                log.warning(
-                    "%s: %s. Set model.mean and model.std to change it.", weights, assumption.split(". ")[0]
-                )
+                warn(f"{weights}: {assumption.split('. ')[0]}. Set model.mean and model.std to change it.")
         if not all(weight.isfinite().all() for weight in network.parameters()):
             raise BenchbenchError(
                 f"{weights} holds weights that are not finite. Start from an earlier checkpoint."

@@ -14,7 +14,8 @@ from benchbench._options import user_path
 from benchbench._results.files import check_format
 from benchbench._train.recipe import FORMAT, Recipe
 from benchbench._user_files.toml import check_limits, parse_toml, read_toml, validated
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.text import composed, suggestion
 
 _SHIPPED = Path(__file__).with_name("recipes")
@@ -45,7 +46,7 @@ def load_recipe(name_or_path: str, settings: Sequence[str] = ()) -> Recipe:
     recipe = validated(Recipe, content, f"the recipe {name_or_path}{' with --set' if settings else ''}")
     for path, _ in changes:
         if path[0] in recipe.unused_tables:
-            log.warning("--set %s does nothing, since the method is %s.", ".".join(path), recipe.method)
+            warn(f"--set {'.'.join(path)} does nothing, since the method is {recipe.method}.")
     return recipe
 
 

@@ -15,7 +15,7 @@ from benchbench import load_result
 from benchbench._cli.run_log import watched_log
 from benchbench._report.run_report import print_result
 from benchbench._report.summary import print_summary
-from benchbench._util.errors import log
+from benchbench._util.notices import warn
 from tests.support.made_runs import chances, made_run
 from tests.support.paths import REPOSITORY
 from tests.support.samples import C_NAMES, NETWORKS, class_folders, corruption_folders
@@ -181,7 +181,7 @@ def test_a_warning_that_was_held_back_is_logged_even_after_an_error(caplog):
     def run():
         with watched_log(enabled=True):
             for subject, text in ("a1", "a2", "b1", "b3", "c1", "c2"):
-                log.warning("%s: %s", subject, text)
+                warn(text, subject)
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):

@@ -8,7 +8,8 @@ from benchbench._architectures.rbformer.keywords import rate
 from benchbench._architectures.rbformer.layers import chain
 from benchbench._architectures.rbformer.mixers import token_mixer
 from benchbench._architectures.staged import rising_rates
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 
 
 def _block(design: RBFormerConfig, stage: StagePlan, index: int, drop_path: float) -> nn.Module:
@@ -61,7 +62,7 @@ class RBFormer(nn.Module):
     ) -> None:
         super().__init__()
         if rate("drop_path_rate", drop_path_rate) and not design.skip:
-            log.warning("This RBFormer has no skips, so drop_path_rate has no effect.")
+            warn("This RBFormer has no skips, so drop_path_rate has no effect.")
         self.design, self.in_chans = design, in_chans
         self.num_features = self.head_hidden_size = width = design.stages[-1].width
         self.stages = _stages(design, in_chans, drop_path_rate)

@@ -68,8 +68,9 @@ class _ShapeBias(Metric):
         # A model that guesses names one of an image's two classes this often.
         if conflicts and shape + texture <= 2 * conflicts / len(scoring.outcomes.benchmark.classes):
             scoring.doubt(
+                "chance",
                 "The model names an image's shape or texture no more often than chance would, so it has no "
-                "shape bias to speak of. Check its weights, --mean and --std on ImageNet's val."
+                "shape bias to speak of. Check its weights, --mean and --std on ImageNet's val.",
             )
         return wilson(shape / (shape + texture), shape + texture) if shape + texture else None
 

@@ -90,7 +90,7 @@ class _Detection(Metric):
     def estimate(self, scoring: Scoring) -> Estimate | None:
         outcomes, stored = scoring.outcomes, scoring.clean_rows("AUPR, AUROC or FPR")
         if not stored or not (scores := _scores(outcomes, known := _known(stored.outcomes))):
-            scoring.doubt(
+            scoring.warn(
                 "No AUPR, AUROC or FPR: they need val images of its classes, scored in the same way. Run it "
                 "in one command with a copy of val that has some, or take a larger --sample."
             )
@@ -104,7 +104,7 @@ class _Detection(Metric):
             "known_in_set": round(known_count * stored.outcomes.weight),
         }
         if parts := [item.benchmark.name for item in (stored.outcomes, outcomes) if not _is_whole(item)]:
-            scoring.warnings.append(
+            scoring.warn(
                 f"This is only part of {' and of '.join(parts)}. AUPR depends on the proportion of the two "
                 f"sets, and is {_chance(scoring.counts):.2f} by chance here, so do not compare it with "
                 "published figures."

@@ -31,9 +31,10 @@ def _check_class_order(scoring: "Scoring") -> None:
             and len(set(outcomes.label[fits])) >= _TELLING_CLASSES
         ):
             scoring.doubt(
+                "class-order",
                 f"The model's outputs seem to be in another class order: {fits.mean():.1%} of its "
                 f"predictions would be right instead of {right:.1%}. Run it with --head-classes "
-                f"{name}."
+                f"{name}.",
             )
 
 

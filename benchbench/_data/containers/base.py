@@ -25,6 +25,7 @@ import xxhash
 
 from benchbench._data import limits
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice
 from benchbench._util.text import in_bytes
 
 _IMAGE_SUFFIXES = (
@@ -307,7 +308,7 @@ class Container(ABC):
 
     is_table = False
     """True for a table, whose paths only tell where its images were before they were packed."""
-    warnings: Sequence[str] = ()
+    notices: Sequence[Notice] = ()
     """What puts its images or labels in doubt."""
     class_names: Sequence[str] = ()
     """The order of the classes, where a table records it."""

@@ -23,7 +23,8 @@ from benchbench._data.in_memory.open import open_object
 from benchbench._data.listing.held_out import check_paths, is_named_held_out
 from benchbench._data.listing.locate import Location
 from benchbench._results.schema import LeftOut
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.text import some_of
 
 # Never opened to see whether they are archives. Checkpoints are zips, and unfinished downloads look whole.
@@ -85,7 +86,7 @@ def _tables_of_whole_set(benchmark: Benchmark, location: Location, files: list[s
     tables = [part.container for part in open_parts(benchmark, location.path, files)]
     if sum(len(table.names) for table in tables) != benchmark.manifest.images:
         return []
-    log.warning("%s: The splits add up to the whole set, so all of them are scored.", benchmark.name)
+    warn(f"{benchmark.name}: The splits add up to the whole set, so all of them are scored.")
     return [SetPart(table) for table in tables]
 
 

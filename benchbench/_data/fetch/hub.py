@@ -21,17 +21,20 @@ from benchbench._data.listing.left_out import records
 from benchbench._options import DataOptions
 from benchbench._results.files import write_text
 from benchbench._results.schema import LeftOut
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import Notice, doubt, warn
 from benchbench._util.text import counted, in_bytes
 
-_CUT_SHORT = (
+_CUT_SHORT = doubt(
+    "missing-files",
     "The Hub converted only the start of this set to Parquet, as its folder named partial shows. Leave out "
-    "the revision to read the set's own files."
+    "the revision to read the set's own files.",
 )
 _NOT_CACHED = "The Hub cannot be reached, and its cache lacks them. Run the same command online."
-_MAY_BE_PARTIAL = (
+_MAY_BE_PARTIAL = doubt(
+    "missing-files",
     "The Hub's list of this set's files is not available, so some may be missing. Run the same command "
-    "once the Hub answers, or name the set's folder."
+    "once the Hub answers, or name the set's folder.",
 )
 
 
@@ -41,7 +44,7 @@ class HubFiles(NamedTuple):
     snapshot: Path
     files: list[str]
     left_out: list[LeftOut]
-    warnings: list[str]
+    notices: list[Notice]
     is_partial: bool = False
     """True when the Hub cannot be reached and `left_out` names the files that its cache lacks."""
 
@@ -50,7 +53,7 @@ def fetch_hub_files(benchmark: Benchmark, name: str, options: DataOptions) -> Hu
     """Download the files of the split to score, or find them in the cache. No script runs."""
     found = _fetch(benchmark, name, options)
     is_cut_short = any(re.search(r"(^|/)partial[-/].*[0-9]\.parquet$", file) for file in found.files)
-    return found._replace(warnings=[*found.warnings, _CUT_SHORT]) if is_cut_short else found
+    return found._replace(notices=[*found.notices, _CUT_SHORT]) if is_cut_short else found
 
 
 def _fetch(benchmark: Benchmark, name: str, options: DataOptions) -> HubFiles:
@@ -96,7 +99,7 @@ def _download(name: str, snapshot: Path, sizes: dict[str, int]) -> None:
             f"{name} needs {in_bytes(needed)}, and {cache} has {in_bytes(free)} free. Free some space, set "
             "HF_HOME to another disk, or name a part of it as hf:owner/name/folder."
         )
-    log.warning("Downloading %s (%s) of %s.", counted(len(sizes), "file"), in_bytes(needed), name)
+    warn(f"Downloading {counted(len(sizes), 'file')} ({in_bytes(needed)}) of {name}.")
     try:
         patterns = sorted(set(map(_pattern_for, sizes)))
         hub.snapshot_download(
@@ -167,7 +170,7 @@ def _cached_snapshot(name: str, repo: str, revision: str, cause: Exception) -> P
     snapshot = home / "snapshots" / (reference.read_text().strip() if reference.is_file() else revision)
     if not snapshot.is_dir():
         raise _unreachable(name, cause)
-    log.warning("Cannot reach %s, so its cached files are used.", name)
+    warn(f"Cannot reach {name}, so its cached files are used.")
     return snapshot
 
 

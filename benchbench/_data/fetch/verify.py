@@ -17,6 +17,7 @@ from benchbench._data.index import ImageIndex, ImageRef, find_twins
 from benchbench._results.image_facts import Trait
 from benchbench._scoring.data_checks import missing_conditions
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warning_texts
 from benchbench._util.text import counted, some_of
 
 _IMAGES_AT_ONCE = 256
@@ -60,7 +61,7 @@ def verify(image_index: ImageIndex, advance: Callable[[int], None]) -> VerifyRep
             report.images += len(piece)
             advance(len(piece))
     report.problems += _pixel_problems(benchmark, by_trait, report.images)
-    report.problems += image_index.doubts
+    report.problems += warning_texts([*image_index.notices, *image_index.left_out_notices])
     report.problems += [
         f"These files are byte-identical, so they count {len(copies)} times: {some_of(copies)}."
         for copies in by_checksum.values()

@@ -12,7 +12,8 @@ from benchbench._data.in_memory.hugging_face import HuggingFaceDataset
 from benchbench._data.in_memory.items import MODEL_INPUT
 from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.in_memory.wrappers import is_instance, origins_of, reads_items_as
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warn
 from benchbench._util.text import some_of
 
 
@@ -56,10 +57,9 @@ def _sampled_part(loader: Any, name: str) -> Any:
     from torch.utils import data
 
     if loader.collate_fn not in (data.default_collate, data.default_convert):
-        log.warning(
-            "%s has its own collate_fn, which is not used. If that resizes or normalises the images, give "
-            "those steps as transform=.",
-            name,
+        warn(
+            f"{name} has its own collate_fn, which is not used. If that resizes or normalises the images, "
+            "give those steps as transform=."
         )
     sampler = loader.sampler
     if loader.batch_sampler is not None:

@@ -8,6 +8,7 @@ from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.index import ImageIndex
 from benchbench._options import Options
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, assumption, doubt
 from benchbench._util.sizes import Size, sides_text
 
 
@@ -49,20 +50,21 @@ def without_second_resize(options: Options, sets: Iterable[ImageIndex], *, is_li
     return replace(options, data=replace(options.data, preprocess="none"))
 
 
-def second_crop_doubts(image_index: ImageIndex, geometry: Geometry) -> Iterator[str]:
-    """Yield a warning if a Dataset's tensors look ready for the model, and are cropped all the same."""
+def second_crop_doubts(image_index: ImageIndex, geometry: Geometry) -> Iterator[Notice]:
+    """Yield a doubt if a Dataset's tensors look ready for the model, and are cropped all the same."""
     is_cropped = isinstance(geometry, ResizeAndCrop) and geometry.resize != geometry.size
     if is_cropped and any(dataset.tensor_sizes == {geometry.size} for dataset in _datasets(image_index)):
-        yield (
+        yield doubt(
+            "resized",
             f"Its tensors already have the model's size, {sides_text(geometry.size)}, and were enlarged and "
-            f"cropped again ({geometry.key}). To feed them as they are, pass preprocess='none'."
+            f"cropped again ({geometry.key}). To feed them as they are, pass preprocess='none'.",
         )
 
 
-def rounding_assumptions(image_index: ImageIndex) -> list[str]:
+def rounding_assumptions(image_index: ImageIndex) -> list[Notice]:
     """Return a sentence if a Dataset's floats were not exactly those of 8-bit images."""
-    assumption = (
+    assumed = assumption(
         f"Assumed that the values of {image_index.where} may be rounded to 256 levels, which can change a "
         "close prediction. To avoid that, give PIL images, and pass the steps that follow as transform=."
     )
-    return [assumption] if any(dataset.is_rounded for dataset in _datasets(image_index)) else []
+    return [assumed] if any(dataset.is_rounded for dataset in _datasets(image_index)) else []

@@ -13,7 +13,7 @@ from benchbench._data.containers.folder import read_file
 from benchbench._data.containers.table import Table
 from benchbench._data.in_memory.items import NORMALISED, BadItem, Item, encoded
 from benchbench._data.in_memory.wrappers import (
-    hidden_order_warnings,
+    hidden_order_doubts,
     named_labels,
     origins_of,
     reads_items_as,
@@ -58,8 +58,8 @@ class TorchDataset(Table):
         labels = [label for _, label in samples] if self._files else self._read_all()
         labels, classes = named_labels(labels, origins, benchmark.own_classes, name)
         self._label_with(labels, classes, benchmark)
-        self.warnings = [
-            text for part in parts for text in hidden_order_warnings(part, benchmark.own_classes, name)
+        self.notices = [
+            notice for part in parts for notice in hidden_order_doubts(part, benchmark.own_classes, name)
         ]
         names = [Path(path).name for path, _ in samples]
         are_distinct = len(set(zip(labels, names, strict=False))) == len(labels)

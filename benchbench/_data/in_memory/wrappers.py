@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, doubt
 from benchbench._util.text import some_of
 
 
@@ -78,13 +79,16 @@ def named_labels(
     return found, classes if numbers else ()
 
 
-def hidden_order_warnings(dataset: Any, run_classes: tuple[str, ...], name: str) -> list[str]:
-    """Return a warning if a wrapper of the user's may pass on label numbers in another order of classes."""
+def hidden_order_doubts(dataset: Any, run_classes: tuple[str, ...], name: str) -> list[Notice]:
+    """Return a doubt if a wrapper of the user's may pass on label numbers in another order of classes."""
     inner = () if class_list(dataset) else map(class_list, getattr(dataset, "__dict__", {}).values())
     return [
-        f"The label numbers of {name} are taken to count through {some_of(run_classes)}, but the data set "
-        f"inside it lists {some_of(names)}. Give the wrapper an attribute `classes` with the order of its "
-        "own labels."
+        doubt(
+            "class-order",
+            f"The label numbers of {name} are taken to count through {some_of(run_classes)}, but the data "
+            f"set inside it lists {some_of(names)}. Give the wrapper an attribute `classes` with the order "
+            "of its own labels.",
+        )
         for names in inner
         if names != run_classes and set(names) == set(run_classes)
     ]

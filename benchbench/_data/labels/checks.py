@@ -27,6 +27,7 @@ from benchbench._options import DataOptions
 from benchbench._results.schema import LeftOut
 from benchbench._user_files.text import is_wnid, leading_wnid, whole_number
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, doubt, note
 from benchbench._util.text import composed, counted, loosely, printable
 
 _ABSENT = "Add the images, or remove their lines from the label file."
@@ -86,7 +87,7 @@ def labels_in(groups: list[ImageGroup], given: LabelSources) -> set[str]:
 
 def choose_layout(
     benchmark: Benchmark, where: str, groups: list[ImageGroup], given: LabelSources
-) -> tuple[FolderLayout, list[str]]:
+) -> tuple[FolderLayout, list[Notice]]:
     """Return a layout with class folders, unless the label file labels the images in them otherwise."""
     by_folders, file = FolderLayout(benchmark), given.file
     if benchmark.manifest.corruptions:
@@ -120,9 +121,8 @@ def choose_layout(
     if None in keys or len(set(keys)) < len(keys):
         return by_folders, []
     is_unsure = benchmark.split is not None and not any(map(str.isdecimal, folders))
-    return by_file, [
-        "The class folders differ from the label file, so the file's labels are used."
-    ] if is_unsure else []
+    differs = note("The class folders differ from the label file, so the file's labels are used.")
+    return by_file, [differs] if is_unsure else []
 
 
 def agree(benchmark: Benchmark, pairs: set[tuple[str, str]]) -> bool:
@@ -141,10 +141,10 @@ def agree(benchmark: Benchmark, pairs: set[tuple[str, str]]) -> bool:
     return any(all(same(pair, table) for pair in pairs) for table in numberings(benchmark).values())
 
 
-def unused_file_warnings(
+def unused_file_doubts(
     labeller: Labeller, groups: list[ImageGroup], given: LabelSources, options: DataOptions
-) -> list[str]:
-    """Return a warning if a label file that labelled no image was meant for this set, and differs from it."""
+) -> list[Notice]:
+    """Return a doubt if a label file that labelled no image was meant for this set, and differs from it."""
     benchmark, file = labeller.benchmark, given.file
     pairs: set[tuple[str, str]] = set()
     images = named = 0
@@ -163,8 +163,11 @@ def unused_file_warnings(
     else:
         return []
     return [
-        f"The file of --labels is not used: it {fault}. The set's own labels count. Correct the file, or "
-        "leave --labels out."
+        doubt(
+            "labels",
+            f"The file of --labels is not used: it {fault}. The set's own labels count. Correct the file, or "
+            "leave --labels out.",
+        )
     ]
 
 

@@ -36,6 +36,7 @@ from benchbench._data.listing.layout import (
 from benchbench._data.listing.locate import Location
 from benchbench._user_files.text import is_wnid
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, doubt
 from benchbench._util.text import composed, loosely
 
 
@@ -88,8 +89,8 @@ def named_among(files: list[Metadata], labels: Path) -> list[Metadata]:
 
 def metadata_labels(
     benchmark: Benchmark, where: str, files: list[Metadata], groups: list[ImageGroup], *, is_named: bool
-) -> tuple[LabelSources, list[str]]:
-    """Return the labels of these files if the images need them, and a warning if they differ from folders.
+) -> tuple[LabelSources, list[Notice]]:
+    """Return the labels of these files if the images need them, and a doubt if they differ from folders.
 
     A file that --labels names is treated as any other given file, except that it keeps to its own folder.
     """
@@ -137,8 +138,11 @@ def metadata_labels(
     if benchmark.classes and not is_mixed and not are_named_alike:
         return none, []
     return none, [
-        f"The class folders give other labels than {Path(file.path).name} does, and the folders count. To "
-        "use the file, name it with --labels. Otherwise move it away."
+        doubt(
+            "labels",
+            f"The class folders give other labels than {Path(file.path).name} does, and the folders count. "
+            "To use the file, name it with --labels. Otherwise move it away.",
+        )
     ]
 
 

@@ -20,6 +20,7 @@ from benchbench._data.listing.layout import ImageGroup, ParsedFolder, split_name
 from benchbench._options import DataOptions, Numbering
 from benchbench._user_files.text import is_wnid, leading_wnid, whole_number
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, doubt
 from benchbench._util.text import composed, loosely, some_of
 
 # The Hub's copy of val appends each image's class to its name.
@@ -303,7 +304,7 @@ def _spelt_alike(names: Iterable[str]) -> list[str]:
     return next((alike for alike in spellings.values() if len(alike) > 1), [])
 
 
-def class_folder_warnings(groups: list[ImageGroup]) -> list[str]:
+def class_folder_doubts(groups: list[ImageGroup]) -> list[Notice]:
     """Return the signs that the folders which gave a custom set its classes are not all classes."""
     names = {name for group in groups if (name := group.parsed.class_name) and group.labels[0] is None}
     warnings = []
@@ -312,7 +313,7 @@ def class_folder_warnings(groups: list[ImageGroup]) -> list[str]:
     splits = sorted(name for name in names if split_named(name))
     if len(set(map(split_named, splits))) > 1 and not split_named(groups[0].parsed.root):
         warnings.append(f"The folders {some_of(splits)} count as classes, though they are named as splits.")
-    return [f"{text} If that is right, pass --classes to confirm." for text in warnings]
+    return [doubt("labels", f"{text} If that is right, pass --classes to confirm.") for text in warnings]
 
 
 def make_labeller(

@@ -52,15 +52,16 @@ from benchbench._results.schema import LeftOut
 from benchbench._user_files.class_lists import parse_class_list
 from benchbench._user_files.text import read_text
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, assumption, doubt
 from benchbench._util.text import some_of
 
 SPLITS_NEEDED = "--data must hold a split named train, and one named val or test unless --val-data gives it."
 
 
 def list_images(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
-    """Return the index of the set at a location, with the files that it leaves out and any warnings."""
+    """Return the index of the set at a location, with the files that it leaves out and any notices."""
     where = str(location)
-    warnings = [] if location.in_memory else [*location.warnings, *_name_warnings(benchmark, location)]
+    notices = [] if location.in_memory else [*location.notices, *_name_doubts(benchmark, location)]
     # The held-out split of a training comes with the training split's classes.
     class_file = None if benchmark.classes else options.classes
     if isinstance(class_file, tuple):
@@ -71,14 +72,14 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
             benchmark = replace(benchmark, own_classes=tuple(parse_class_list(class_file, class_text)))
     parts, unread = open_containers(benchmark, location)
     pack = _only_pack(where, parts)
-    warnings += [text for part in parts for text in part.container.warnings]
+    notices += [notice for part in parts for notice in part.container.notices]
     is_generated = any(MADE_SET_FILE in part.container.other_files.values() for part in parts)
     groups = group_images(parts)
     if isinstance(benchmark, Shift):
         benchmark = replace(benchmark, found=conditions_in(benchmark, where, groups))
     if benchmark.manifest.corruptions and is_generated:
         benchmark = replace(benchmark, generated=True)
-    given, label_warnings = _label_file(benchmark, location, parts, groups, options)
+    given, of_labels = _label_file(benchmark, location, parts, groups, options)
     if class_file:
         used = label_checks.labels_in(groups, given)
         benchmark = replace(benchmark, own_classes=tuple(parse_class_list(class_file, class_text, used)))
@@ -87,8 +88,7 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     image_index = _image_index(benchmark, location, parts, groups, given, options)
     return replace(
         image_index,
-        label_assumptions=image_index.label_assumptions + rounding_assumptions(image_index),
-        warnings=warnings + label_warnings + image_index.warnings,
+        notices=[*notices, *of_labels, *image_index.notices, *rounding_assumptions(image_index)],
         left_out=[*location.left_out, *unread, *image_index.left_out],
     )
 
@@ -99,8 +99,8 @@ def _label_file(
     parts: list[SetPart],
     groups: list[ImageGroup],
     options: DataOptions,
-) -> tuple[LabelSources, list[str]]:
-    """Return the labels of --labels, or else of the files that lie beside the images, and any warnings."""
+) -> tuple[LabelSources, list[Notice]]:
+    """Return the labels of --labels, or else of the files that lie beside the images, and any notices."""
     files = metadata.find_metadata(benchmark, location, parts)
     if options.labels and (named := metadata.named_among(files, options.labels)):
         return metadata.metadata_labels(benchmark, str(location), named, groups, is_named=True)
@@ -109,8 +109,8 @@ def _label_file(
         given = label_checks.given_labels(benchmark, location, groups, options)
     if not files or label_checks.names_any(groups, given):
         return given, []
-    found, warnings = metadata.metadata_labels(benchmark, str(location), files, groups, is_named=False)
-    return found if found.file.labels else given, warnings
+    found, notices = metadata.metadata_labels(benchmark, str(location), files, groups, is_named=False)
+    return found if found.file.labels else given, notices
 
 
 def _image_index(
@@ -122,9 +122,9 @@ def _image_index(
     options: DataOptions,
 ) -> ImageIndex:
     where = str(location)
-    layout, warnings = FolderLayout(benchmark), list[str]()
+    layout, notices = FolderLayout(benchmark), list[Notice]()
     if given.file.labels:
-        layout, warnings = label_checks.choose_layout(benchmark, where, everything, given)
+        layout, notices = label_checks.choose_layout(benchmark, where, everything, given)
     chosen = in_chosen_split(benchmark, where, layout, everything)
     if not (groups := [group for group in chosen if layout.condition(group.parsed)]):
         raise BenchbenchError(_no_images(benchmark, location, parts))
@@ -132,7 +132,7 @@ def _image_index(
     labelled = [group for group in groups if resolve_labels.is_labelled(group, sources)]
     check_one_copy(benchmark, where, labelled)
     benchmark = replace(benchmark, variant=find_variant(benchmark, where, labelled))
-    warnings += held_out.check_images(benchmark, location.set_path, labelled or groups, where)
+    notices += held_out.check_images(benchmark, location.set_path, labelled or groups, where)
     in_use = sources if sources.file.labels else given
     use = None
     if in_use.file.labels:
@@ -140,7 +140,7 @@ def _image_index(
 
     if assumes_order := not benchmark.classes:
         benchmark = resolve_labels.with_own_classes(benchmark, where, labelled or groups, sources)
-        warnings += resolve_labels.class_folder_warnings(labelled)
+        notices += resolve_labels.class_folder_doubts(labelled)
     labeller, assumed = resolve_labels.make_labeller(benchmark, where, labelled, sources, options)
     roots = {group.parsed.root for group in labelled}
     omissions = LeftOutFiles(benchmark, layout, roots)
@@ -150,15 +150,16 @@ def _image_index(
             columns.add(group, condition)
         else:
             omissions.add_without_condition(group.paths())
-    image_index = columns.image_index(where, assumed)
+    image_index = columns.image_index(where)
+    notices += map(assumption, assumed)
     left_out = _left_out(parts, labelled, omissions, options)
     if options.labels and not sources.file.labels:
-        warnings += label_checks.unused_file_warnings(labeller, labelled, given, options)
+        notices += label_checks.unused_file_doubts(labeller, labelled, given, options)
     if use and not benchmark.split:
         left_out += label_checks.absent_files(use.absent, use.path)
     return replace(
         image_index,
-        warnings=warnings,
+        notices=notices,
         left_out=left_out,
         label_use=use,
         assumes_class_order=assumes_order and not location.in_memory,
@@ -197,9 +198,9 @@ def _only_pack(where: str, parts: list[SetPart]) -> Parquet | None:
     return packs[0] if packs else None
 
 
-def _name_warnings(benchmark: Benchmark, location: Location) -> list[str]:
-    """Return warnings if the path's name suggests another set. Swapped sets may pass every other check."""
-    warnings = []
+def _name_doubts(benchmark: Benchmark, location: Location) -> list[Notice]:
+    """Return notices if the path's name suggests another set. Swapped sets may pass every other check."""
+    notices = []
     other = None if location.files else set_named(location.path.name)
     if (
         other
@@ -207,25 +208,31 @@ def _name_warnings(benchmark: Benchmark, location: Location) -> list[str]:
         and not benchmark.is_custom
         and not DATA_SETS[other].shows_val_images
     ):
-        warnings.append(
-            f"The data is scored as {benchmark.name}, though its name says {other}. Give it as --data "
-            f"{other}=PATH, or rename it."
+        notices.append(
+            doubt(
+                "other-set",
+                f"The data is scored as {benchmark.name}, though its name says {other}. Give it as --data "
+                f"{other}=PATH, or rename it.",
+            )
         )
     *_, corruption, severity = ("", "", *(location.hub_name or location.set_path).split("/"))
     is_condition = severity_named(severity).isdecimal() and corruption in ImageNetC().manifest.corruptions
     if is_condition and not (benchmark.manifest.corruptions or benchmark.stored_side):
-        warnings.append(
-            f"{corruption}/{severity} looks like one condition of a corruption set. As {benchmark.name} it "
-            "is resized and cropped again, which changes the corruption. Give its top folder as imagenet-c, "
-            "or use --benchmarks corruptions."
+        notices.append(
+            doubt(
+                "other-set",
+                f"{corruption}/{severity} looks like one condition of a corruption set. As {benchmark.name} "
+                "it is resized and cropped again, which changes the corruption. Give its top folder as "
+                "imagenet-c, or use --benchmarks corruptions.",
+            )
         )
     # Listing ImageNet's training images takes minutes, while a table shows its images' names at once.
     name = location.path.name
     if is_table_file(name) or is_saved_dataset(location.path):
-        return warnings
+        return notices
     if location.path.is_file() or name.lower() == "train":
         held_out.check_paths(benchmark, location.set_path, [name], location)
-    return warnings
+    return notices
 
 
 class _Columns:
@@ -277,7 +284,7 @@ class _Columns:
             self._key.append(key)
             self._image.append(image)
 
-    def image_index(self, where: str, assumptions: list[str]) -> ImageIndex:
+    def image_index(self, where: str) -> ImageIndex:
         """Return the finished index, after checking its counts and looking for duplicates."""
         benchmark = self._labeller.benchmark
         containers, conditions, sizes = np.asarray(self._groups).reshape(-1, 3).T
@@ -293,7 +300,6 @@ class _Columns:
             image=np.asarray(self._image)[order],
             ids=[image for image, _ in self._images],
             labels=np.array([label for _, label in self._images], dtype=np.int32),
-            label_assumptions=assumptions,
         )
         if not len(image_index):
             raise BenchbenchError(

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._data.containers.base import joined
 from benchbench._data.listing.layout import ImageGroup, split_named
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice, doubt, warn
 from benchbench._util.text import some_of
 
 _TRAINING_NAME = re.compile(r"(n[0-9]{8})_[0-9]+(_\1)?\.JPEG")
@@ -18,17 +19,20 @@ _TRAINING_NAME = re.compile(r"(n[0-9]{8})_[0-9]+(_\1)?\.JPEG")
 _HUB_FOLDER = re.compile(
     r"data|default|snapshots|[0-9a-f]{40}|(partial-)?train(ing)?|train-.*|[0-9]+\.parquet"
 )
-_ONLY_TRAIN = (
+_ONLY_TRAIN = doubt(
+    "training-images",
     "The data has only a split named train, and figures on training images are too good. Name a held-out "
-    "split, or rename this one if the model never saw it."
+    "split, or rename this one if the model never saw it.",
 )
-_RECORDED_TRAIN = (
+_RECORDED_TRAIN = doubt(
+    "training-images",
     "The saved Dataset records its split as train, and figures on training images are too good. Name a "
-    "held-out split, or rename the folder to val (test for CIFAR) if it is one."
+    "held-out split, or rename the folder to val (test for CIFAR) if it is one.",
 )
-_NAMED_AS_TRAINING = (
+_NAMED_AS_TRAINING = doubt(
+    "training-images",
     "Some files are named as ImageNet's training images are (WNID_NUMBER.JPEG), and figures on those are too "
-    "good. Name the val split, or rename the files if they are val images."
+    "good. Name the val split, or rename the files if they are val images.",
 )
 
 
@@ -65,8 +69,8 @@ def training_images_error(benchmark: Benchmark, where: object, paths: Iterable[s
     )
 
 
-def check_images(benchmark: Benchmark, set_path: str, groups: list[ImageGroup], where: str) -> list[str]:
-    """Refuse an official set's training images, and return a warning where the images may be such."""
+def check_images(benchmark: Benchmark, set_path: str, groups: list[ImageGroup], where: str) -> list[Notice]:
+    """Refuse an official set's training images, and return a doubt where the images may be such."""
     if benchmark.split or not benchmark.is_clean:
         return []
     top = name if (name := set_path.rpartition("/")[2]).lower() in ("train", "training") else ""
@@ -89,10 +93,8 @@ def check_images(benchmark: Benchmark, set_path: str, groups: list[ImageGroup], 
         raise training_images_error(benchmark, where, paths)
     if len(names) != benchmark.manifest.images:
         return [_ONLY_TRAIN]
-    log.warning(
-        "%s: The split named train is scored as %s, since the set's name says so and it has %s images.",
-        benchmark.name,
-        _held_out_split(benchmark),
-        f"{len(names):,}",
+    warn(
+        f"{benchmark.name}: The split named train is scored as {_held_out_split(benchmark)}, since the set's "
+        f"name says so and it has {len(names):,} images."
     )
     return []

@@ -15,6 +15,7 @@ from benchbench._data.listing.layout import select_split
 from benchbench._options import DataOptions, InMemory, user_path
 from benchbench._results.schema import LeftOut
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import Notice
 from benchbench._util.text import loosely, some_of
 
 ROOT_VARIABLE = "BENCHBENCH_DATA"
@@ -30,7 +31,7 @@ class Location:
     files: tuple[tuple[str, str], ...] = ()
     """Folders and names below the path, where only some of its files are the set."""
     hub_name: str | None = None
-    warnings: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
     left_out: tuple[LeftOut, ...] = ()
     """The files of a Hub set that were not fetched."""
     is_partial: bool = False
@@ -102,11 +103,11 @@ def named_location(
         return Location(Path(f"{type(path.dataset).__name__} '{benchmark.name}'"), in_memory=path)
     if not path.as_posix().startswith("hf:"):
         return Location(path) if path.exists() else _shards(path) or Location(path)
-    snapshot, files, left_out, warnings, is_partial = fetch_hub_files(
+    snapshot, files, left_out, notices, is_partial = fetch_hub_files(
         benchmark, path.as_posix(), options or DataOptions()
     )
     pairs = tuple(file.rpartition("/")[::2] for file in files)
-    return Location(snapshot, pairs, path.as_posix(), tuple(warnings), tuple(left_out), is_partial)
+    return Location(snapshot, pairs, path.as_posix(), tuple(notices), tuple(left_out), is_partial)
 
 
 def _shards(pattern: Path) -> Location | None:

@@ -26,6 +26,7 @@ from benchbench._options import ModelOptions
 from benchbench._results.model_info import Identification
 from benchbench._util.errors import BenchbenchError, describe, log
 from benchbench._util.extras import import_extra
+from benchbench._util.notices import note
 from benchbench._util.text import suggestion
 
 PREFIX = "open_clip:"
@@ -138,7 +139,7 @@ def _build(
             if other != name
         },
         takes_any_size=False,
-        notes=["Scored zero-shot, with open_clip's 80 ImageNet prompts for each class."],
+        notices=[note("Scored zero-shot, with open_clip's 80 ImageNet prompts for each class.")],
     )
 
 

@@ -16,8 +16,9 @@ from benchbench._models.loaded_model import LoadedModel, OnnxGraphInfo, WeightsO
 from benchbench._models.preprocessing import BYTES, PreprocessingHints
 from benchbench._models.sources.serialized_models import in_batches_of
 from benchbench._options import ModelOptions
-from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.errors import BenchbenchError, describe
 from benchbench._util.extras import import_extra
+from benchbench._util.notices import warn
 from benchbench._util.sizes import Size, sides, size_of, size_text
 
 _INPUT_TYPES = {
@@ -104,7 +105,7 @@ def _gpu_session(runtime: Any, file: Path, settings: Any, index: int) -> Any:
                 session.disable_fallback()
                 return session
             reason = f"ONNX Runtime's CUDA provider does not start. {advice}"
-    log.warning("%s runs on the CPU, because %s", file.name, reason)
+    warn(f"{file.name} runs on the CPU, because {reason}")
     return None
 
 

@@ -18,6 +18,7 @@ from benchbench._models.sources import clip
 from benchbench._models.sources.state_dicts import load_into_timm
 from benchbench._options import ModelOptions
 from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import assumption
 from benchbench._util.sizes import size_text
 
 HUB_NAME = re.compile(r"hf[-_]hub:(?P<repository>[^@]*)(@(?P<revision>.+))?")
@@ -57,7 +58,9 @@ def from_timm(text: str, options: ModelOptions) -> LoadedModel:
     if not network.num_classes:
         raise BenchbenchError(f"{name} is a backbone without a classifier head. Choose a fine-tuned tag.")
     class_names = names_in_order(config.get("label_names"))
-    return LoadedModel(network, arch, name, hints, class_names=class_names, assumptions=assumptions)
+    return LoadedModel(network, arch, name, hints, class_names=class_names).changed(
+        *map(assumption, assumptions)
+    )
 
 
 def from_torchvision(text: str, options: ModelOptions) -> LoadedModel:
@@ -75,8 +78,8 @@ def from_torchvision(text: str, options: ModelOptions) -> LoadedModel:
         candidate_states(state, file), CheckpointMetadata(), file, replace(options, arch=name)
     )
     is_open = not architecture.tag and len(architecture.released_tags) > 1
-    assumption = f"Assumed torchvision's default weights, {name}. Write @WEIGHTS to choose others."
-    return loaded.changed(name=name, assumptions=[assumption] if is_open else [])
+    assumed = f"Assumed torchvision's default weights, {name}. Write @WEIGHTS to choose others."
+    return loaded.changed(*([assumption(assumed)] if is_open else []), name=name)
 
 
 def download_from_hub(text: re.Match[str], options: ModelOptions) -> Path:

@@ -24,6 +24,7 @@ from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions
 from benchbench._runtime.device import seeded_randomness
 from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import assumption, note
 from benchbench._util.sizes import Size, size_text
 from benchbench._util.text import some_of
 
@@ -60,10 +61,12 @@ def from_checkpoint(
         loaded.origin, entry=entry.name or None, weights=entry.weights, other_weights=choice.other_weights
     )
     return loaded.changed(
+        *([note(f"The checkpoint records {', '.join(recorded.stated)}.")] if recorded.stated else []),
+        *map(
+            assumption, [*choice.assumptions, *recorded.assumptions, *_unused_size(recorded, loaded, options)]
+        ),
         origin=origin,
         class_names=recorded.class_names,
-        notes=[f"The checkpoint records {', '.join(recorded.stated)}."] if recorded.stated else [],
-        assumptions=[*choice.assumptions, *recorded.assumptions, *_unused_size(recorded, loaded, options)],
     )
 
 
@@ -160,8 +163,7 @@ def _load_fit(found: Fit, match: Match, recorded: CheckpointMetadata, file: Path
             if other is not found
         },
         takes_any_size=_fixed_size(found) is None,
-        assumptions=_assumptions(found, match, recorded),
-        notes=found.candidate.notes,
+        notices=[*map(assumption, _assumptions(found, match, recorded)), *map(note, found.candidate.notes)],
     )
 
 

@@ -19,6 +19,7 @@ from benchbench._options import Interpolation, ModelOptions
 from benchbench._results.files import check_format
 from benchbench._results.record import Record
 from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import note
 
 FORMAT = 1
 FORMAT_KEY = "benchbench_training"
@@ -90,7 +91,7 @@ def from_training(content: dict[str, Any], file: Path, options: ModelOptions) ->
         name=card.name,
         class_names=tuple(card.classes),
         trained_on=tuple(card.trained_on),
-        notes=[card.history],
+        notices=[note(card.history)],
     )
 
 

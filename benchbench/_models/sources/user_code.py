@@ -29,6 +29,7 @@ from benchbench._models.preprocessing import BYTES, UNCHANGED, PreprocessingHint
 from benchbench._models.strict_loading import Differences, differences_from, load_strictly
 from benchbench._options import user_path
 from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import note
 from benchbench._util.text import suggestion
 
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w*))?", re.DOTALL | re.IGNORECASE)
@@ -164,7 +165,9 @@ def load_weights(
         stated = {key: value for key, value in recorded.stated.items() if key not in saved}
         usual = {**hints.usual, **recorded.usual, **saved}
     hints = replace(hints, recorded={**hints.recorded, **stated}, usual=usual)
-    return replace(loaded, name=file.stem, hints=hints, notes=[*candidate.notes, *loaded.notes])
+    return replace(
+        loaded, name=file.stem, hints=hints, notices=[*map(note, candidate.notes), *loaded.notices]
+    )
 
 
 def _load(network: nn.Module, state: State, file: Path, arch: str) -> CandidateState:

@@ -17,7 +17,7 @@ from benchbench._perturb.corruptions import box, jpeg
 from benchbench._perturb.corruptions.planes import images_at_once, is_gpu
 from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._runtime.device import to_device
-from benchbench._util.errors import log
+from benchbench._util.notices import warn
 
 RELEASE_QUALITY = 85
 
@@ -58,7 +58,7 @@ def _matches_pillow(device: torch.device) -> bool:
     pairs.append((_tensor_pixelate(sent, (21, 15)), _pillow_pixelate(noise, (21, 15))))
     if all(torch.equal(ours.cpu(), pillows) for ours, pillows in pairs):
         return True
-    log.warning("JPEG coding and pixelate on %s differ from this Pillow's, so they run on the CPU.", device)
+    warn(f"JPEG coding and pixelate on {device} differ from this Pillow's, so they run on the CPU.")
     return False
 
 

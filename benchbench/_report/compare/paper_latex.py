@@ -8,7 +8,7 @@ from itertools import groupby
 from benchbench._report.compare.paper_formats import BEST_NOTE, has_best, label_of
 from benchbench._report.compare.paper_table import PaperTable, Value
 from benchbench._report.latex import escaped, prose
-from benchbench._util.errors import log
+from benchbench._util.notices import warn
 
 # These widths are in characters of \small type, in a two-column article.
 _COLUMN_ROOM, _PAGE_ROOM, _GAP = 50, 104, 2
@@ -138,10 +138,9 @@ def as_fragment(table: PaperTable) -> str:
     """Return a float to \\input, with its caption, label and notes. A wide one spans two columns."""
     parts = _parts(table)
     if (rows := len(parts) * sum(len(block.rows) + 2 for block in table.blocks)) > _ROWS_PER_PAGE:
-        log.warning(
-            "The table has about %d lines and may not fit on a page, where LaTeX would cut it off. "
-            "Choose fewer rows or columns. FILE#TABLE cites just one published table.",
-            rows,
+        warn(
+            f"The table has about {rows} lines and may not fit on a page, where LaTeX would cut it off. "
+            "Choose fewer rows or columns. FILE#TABLE cites just one published table."
         )
     kind = "table" if not parts[1:] and _width(table, parts[0]) <= _COLUMN_ROOM else "table*"
     paragraphs = [

@@ -12,6 +12,7 @@ from benchbench._data.listing.build_index import SPLITS_NEEDED, list_images
 from benchbench._data.listing.locate import named_location
 from benchbench._options import DataOptions, TrainOptions
 from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.notices import settle, warn
 from benchbench._util.text import counted, some_of
 
 
@@ -29,19 +30,22 @@ class Splits(NamedTuple):
 
 def list_splits(name: str, data: Path, options: TrainOptions) -> Splits:
     """List both splits of the set called `name`, and refuse an image that is in both."""
-    reading = DataOptions(labels=options.labels, classes=options.classes, numbering=options.numbering)
+    reading = DataOptions(
+        labels=options.labels,
+        classes=options.classes,
+        numbering=options.numbering,
+        label_column=options.label_column,
+    )
     train = _listed(replace(find_data_set(name), split="train"), data, reading)
     val = _listed(replace(train.benchmark, split="val"), options.val_data or data, reading)
     if shared := _shared_image(train, val):
         raise BenchbenchError(f"{shared} would be both trained and validated on. {SPLITS_NEEDED}")
     shown = set(train.labels.tolist())
     if absent := [name for label, name in enumerate(train.benchmark.classes) if label not in shown]:
-        log.warning("%s has no training image of %s.", train.where, some_of(absent))
-    for assumption in dict.fromkeys(train.label_assumptions + val.label_assumptions):
-        log.warning("%s", assumption)
-    for split, image_index in (("Training images", train), ("Held-out images", val)):
-        for text in image_index.doubts:
-            log.warning("%s: %s", split, text)
+        warn(f"{train.where} has no training image of {some_of(absent)}.")
+    for split, image_index in (("the training images", train), ("the held-out images", val)):
+        for notice in settle(split, [*image_index.notices, *image_index.left_out_notices], options.accept):
+            notice.tell(split.removeprefix("the ").capitalize())
     _warn_of_label_file(train, val)
     log.info("%s to train on, and %s held out.", counted(len(train), "image"), f"{len(val):,}")
     return Splits(train, val)
@@ -52,12 +56,11 @@ def _warn_of_label_file(train: ImageIndex, val: ImageIndex) -> None:
     if not (uses := [image_index.label_use for image_index in (train, val) if image_index.label_use]):
         return
     for files in absent_files(set.intersection(*(use.absent for use in uses)), uses[0].path):
-        log.warning("%s", files.warning)
+        warn(files.warning)
     if len(uses) > 1 and (both := uses[0].used & uses[1].used):
-        log.warning(
-            "Both splits have images named %s, and one line of the label file labels both. If they are "
-            "different images, write each with its folder, as in train/1.png.",
-            some_of(sorted(both), 3),
+        warn(
+            f"Both splits have images named {some_of(sorted(both), 3)}, and one line of the label file "
+            "labels both. If they are different images, write each with its folder, as in train/1.png."
         )
 
 

@@ -26,7 +26,7 @@ from benchbench._train.methods.plain import PlainTraining, Steps
 from benchbench._train.schedule import Schedule
 from benchbench._train.seeds import reseed, seed_at
 from benchbench._train.trainer import Trainer
-from benchbench._util.errors import log
+from benchbench._util.notices import warn
 
 _EARLIER_FRACTION = 0.2
 
@@ -102,14 +102,11 @@ class NoiseTraining(PlainTraining, ABC):
                 if self.settings.constraint == "whitened"
                 else "--set ant.constraint=whitened, which is benchbench's own addition to ANT"
             )
-            log.warning(
-                "The noise generator has collapsed: %.0f%% of its noise's energy is a colour cast and %.0f%% "
-                "lies along one colour axis, against %.0f%% and %.0f%% untrained. The classifier may learn "
-                "to ignore only that kind of noise. Training goes on. To prevent it, train into another "
-                "--out with %s.",
-                *shares,
-                *start,
-                remedy,
+            warn(
+                f"The noise generator has collapsed: {shares.cast:.0f}% of its noise's energy is a colour "
+                f"cast and {shares.axis:.0f}% lies along one colour axis, against {start.cast:.0f}% and "
+                f"{start.axis:.0f}% untrained. The classifier may learn to ignore only that kind of noise. "
+                f"Training goes on. To prevent it, train into another --out with {remedy}."
             )
         return {"noise_cast": shares.cast, "noise_axis": shares.axis}
 

@@ -10,8 +10,9 @@ from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark, Length,
 from benchbench._benchmarks.builtin.attacks.masked_gradients import warn_of_masking
 from benchbench._options import AttackName, Count, Norm
 from benchbench._results.schema import Attack
-from benchbench._util.errors import BenchbenchError, log
+from benchbench._util.errors import BenchbenchError
 from benchbench._util.extras import import_extra
+from benchbench._util.notices import warn
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -53,7 +54,7 @@ class AutoAttack(AttackBenchmark):
             problem = f"apgd-t needs {_MIN_CLASSES_FOR_DLR} classes, and there are {classes}"
             if chosen.attacks:
                 raise BenchbenchError(f"{problem}. Leave it out of --autoattack-attacks.")
-            log.warning("autoattack: %s, so this is a custom version without it.", problem)
+            warn(f"autoattack: {problem}, so this is a custom version without it.")
             attacks.remove("apgd-t")
         if "square" in attacks and chosen.norm == "l2" and size < _MIN_PIXELS_FOR_L2_SQUARE:
             raise BenchbenchError(

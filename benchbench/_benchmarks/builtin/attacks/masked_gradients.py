@@ -46,7 +46,7 @@ def warn_of_masking(consequence: str) -> Callable[[Scoring], None]:
         if "top1" in outcomes.benchmark.metrics:
             size = scoring.setup.perturbation and scoring.setup.perturbation.size
             signs += _accuracy_does_not_fall(outcomes, attack, size or 1)
-        scoring.doubt(*(f"{SIGN} {sign}. {consequence}" for sign in signs))
+        scoring.doubt("masked-gradients", *(f"{SIGN} {sign}. {consequence}" for sign in signs))
 
     return check
 
@@ -55,7 +55,7 @@ def check_steps(scoring: Scoring) -> None:
     """Warn if the steps are too short to reach the bound."""
     attack, name = _attack(scoring), scoring.outcomes.benchmark.name
     if attack.steps * step_size_at(attack, attack.eps[-1]) < _NEARLY * attack.eps[-1]:
-        scoring.warnings.append(
+        scoring.warn(
             f"The steps add up to less than eps {eps_text(attack.eps[-1])}, so the search is weaker than "
             f"that bound allows. Raise --{name}-steps or --{name}-step-size."
         )

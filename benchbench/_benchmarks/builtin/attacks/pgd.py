@@ -52,8 +52,9 @@ def _check_against_autoattack(scoring: Scoring) -> None:
         weak, strong = compare_on_shared(correct_at(pgd, eps), correct_at(autoattack, eps))
         if weak.sum() - strong.sum() >= max(_MIN_IMAGES_APART, _MAX_SHARE_APART * len(weak)):
             scoring.doubt(
+                "masked-gradients",
                 f"{SIGN} at eps {eps_text(eps)}, AutoAttack leaves {strong.mean():.1%} of "
-                f"{counted(len(weak), 'image')} and PGD {weak.mean():.1%}. Report AutoAttack's figure."
+                f"{counted(len(weak), 'image')} and PGD {weak.mean():.1%}. Report AutoAttack's figure.",
             )
 
 
