@@ -19,6 +19,7 @@ from benchbench._data.plan import DataPlan, with_computed
 from benchbench._data.sampling import drawn
 from benchbench._options import DataOptions
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import assumption
 
 # These samples keep the demo under a minute on two cores.
 _PASSES: dict[type[ComputedBenchmark], int] = {GeneratedCorruptions: 375, Fourier: 130, LowPass: 100}
@@ -47,7 +48,9 @@ def demo_data(settings: Mapping[str, Any]) -> DataPlan:
         location = Location(folder, tuple(("", match[0]) for match in found))
         image_index = list_images(clean, location, DataOptions(labels=labels))
     origin = f"The images are the {len(found)} samples of the foolbox package, standing in for ImageNet val."
-    data = with_computed([replace(image_index, notices=[origin])], list(_PASSES), {clean.name}, settings)
+    data = with_computed(
+        [replace(image_index, notices=[assumption(origin)])], list(_PASSES), {clean.name}, settings
+    )
     return {
         benchmark: drawn(images, None, _PASSES[type(benchmark)], seed=0)
         if isinstance(benchmark, ComputedBenchmark)

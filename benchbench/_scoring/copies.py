@@ -34,4 +34,4 @@ def copies_notices(outcomes: Outcomes, *, is_whole_official_set: bool) -> list[N
         is_val and images > _MAX_SHARE_OF_COPIES_IN_VAL * len(outcomes.source_names)
     ):
         return [note(f"{text} The official set holds copies too, and published figures count them.")]
-    return [doubt("copies", f"{text} Keep one of each.")]
+    return [doubt("copies", f"{text} Keep one of each.") if is_whole_official_set else note(text)]

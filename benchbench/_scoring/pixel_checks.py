@@ -13,6 +13,8 @@ from benchbench._util.notices import Notice, doubt, note, warning
 from benchbench._util.text import counted
 
 _MIN_IMAGES_TO_JUDGE_SIZES = 20
+# With less than one image for each class, a figure stands beside no published one.
+_MIN_IMAGES_TO_QUOTE = 1000
 _UNIFORM_SHARE = 0.9
 # Flickr's medium size, which most of val and of ImageNetV2 has.
 _USUAL_LONG_SIDE = 500
@@ -86,9 +88,9 @@ def _resized(outcomes: Outcomes) -> Iterator[Notice]:
     if (median := int(np.median(short))) < _MIN_MEDIAN_SHORT_SIDE:
         signs.append(f"half of its images have a short side of {median} px or less")
     if signs:
-        yield doubt(
-            "resized",
+        text = (
             f"This copy seems to have been resized: {signs[0]}, while the original photographs are of many "
             "sizes, mostly 500 px or more across. Resizing twice changes the figures, so use the original "
-            "files.",
+            "files."
         )
+        yield doubt("resized", text) if len(rows) >= _MIN_IMAGES_TO_QUOTE else warning(text)
