@@ -1,5 +1,6 @@
 """`benchbench leaderboard` ranks a folder of results as a Markdown page."""
 
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -9,12 +10,13 @@ from cyclopts import Parameter
 
 from benchbench._cli.printing import print_file
 from benchbench._options import user_path
-from benchbench._results.files import write_output
+from benchbench._results.files import check_replaceable, write_output
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import printable
 
 _USUAL_PAGE = "README.md"
 _STALE = 1
+_OPENING = re.compile(r"\W*Leaderboard\s+Written by `benchbench leaderboard`")
 
 
 def leaderboard_command(
@@ -47,6 +49,7 @@ def leaderboard_command(
             return _STALE
         print(printable(f"{file} is up to date."))
     elif out:
+        check_replaceable(file, _OPENING.match)
         write_output(file, page)
     else:
         print_file(page)

@@ -1,11 +1,10 @@
 """This module writes a benchmark's plot to plots/BENCHMARK.png, .svg and .pdf, and its numbers to .csv."""
 
-import csv
-import io
 from functools import partial
 
 from benchbench._benchmarks.display import Plot, SeverityPanels, describe_settings
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._report.csv_text import csv_text
 from benchbench._report.tables import title_of
 from benchbench._results.files import PLOT_KINDS, atomic_file, plot_path, write_text
 from benchbench._results.result import Result
@@ -23,11 +22,7 @@ def write_plot(result: Result, name: str) -> None:
             plot_path(result.path, name, kind).unlink(missing_ok=True)
         return
     rows = plot.rows
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(rows[0]), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_text(plot_path(result.path, name, "csv"), text.getvalue())
+    write_text(plot_path(result.path, name, "csv"), csv_text([rows[0], *(row.values() for row in rows)]))
     for kind, content in _drawn(result, name, plot).items():
         with atomic_file(plot_path(result.path, name, kind)) as stream:
             stream.write(content)

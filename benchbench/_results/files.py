@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -109,6 +109,17 @@ def write_text(path: Path, text: str) -> None:
     """Write UTF-8 text atomically to a file in a locked folder."""
     with atomic_file(path) as stream:
         stream.write(text.encode())
+
+
+def check_replaceable(path: Path, is_ours: Callable[[str], object], flag: str = "--out") -> None:
+    """Raise if `path` is a file with content, unless `is_ours` knows its text as benchbench's own."""
+    if not (path.is_file() and path.stat().st_size):
+        return
+    with explaining_write_errors(path), path.open(encoding="utf-8", errors="replace") as stream:
+        if not is_ours(stream.read(MAX_JSON_BYTES)):
+            raise BenchbenchError(
+                f"{path} exists, and is not as benchbench wrote it. Delete it, or give {flag} another place."
+            )
 
 
 @contextmanager

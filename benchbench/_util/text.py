@@ -8,10 +8,16 @@ from collections.abc import Iterable
 
 # Control characters, and the surrogates that stand for undecodable bytes in file names.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
+# The first character of what GitHub Actions, Azure Pipelines or TeamCity would run.
+_CI_COMMAND = re.compile(r"(?<![\w:]):(?=:\S)|#(?=#(?:vso|teamcity)?\[)")
 
 
 def printable(text: str) -> str:
-    """Spell out characters that would steer a terminal or cannot be written as UTF-8."""
+    """Spell out characters that would steer a terminal or a CI log, or cannot be written as UTF-8."""
+    return _CI_COMMAND.sub(lambda match: f"\\x{ord(match[0]):x}", _without_controls(text))
+
+
+def _without_controls(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
@@ -45,7 +51,7 @@ def natural_key(text: str) -> list[str | int]:
 
 def composed(name: str) -> str:
     """Return a file name in printable NFC form, which is the same on macOS as on other systems."""
-    return printable(unicodedata.normalize("NFC", name))
+    return _without_controls(unicodedata.normalize("NFC", name))
 
 
 def in_bytes(size: int) -> str:

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
 from benchbench._options import user_path
-from benchbench._report.compare.destination import FILES, TABLE_FILES, Format, format_at, remove_earlier_files
+from benchbench._report.compare.destination import FILES, TABLE_FILES, Format, format_at, make_room
+from benchbench._report.compare.seal import is_comparison, sealed
 from benchbench._report.document import Document, Picture
 from benchbench._report.formats import as_html, as_markdown
-from benchbench._results.files import output_file, plot_path, write_output
+from benchbench._results.files import check_replaceable, output_file, plot_path, write_output
 from benchbench._util.errors import BenchbenchError, explaining_os_errors, naming_keywords
 
 if TYPE_CHECKING:
@@ -62,6 +63,9 @@ class Comparison:
             raise BenchbenchError(
                 "--fragment is one LaTeX table. Use it with --format latex and without --details."
             )
+        return sealed(self._text(format, details, fragment=fragment), format)
+
+    def _text(self, format: Format, details: bool | None, *, fragment: bool) -> str:
         if format == "model-card":
             from benchbench._report.compare.model_card import as_model_card
 
@@ -93,6 +97,7 @@ class Comparison:
         path = user_path(out)
         with explaining_os_errors():
             if found := format_at(path):
+                check_replaceable(path, is_comparison)
                 found = "model-card" if (found, format) == ("markdown", "model-card") else found
                 write_output(
                     path, self.render(found, details=details, fragment=fragment and found == "latex")
@@ -132,17 +137,22 @@ class Comparison:
 
     def _write_folder(self, folder: Path, *, with_table: bool) -> None:
         document = self._with_plots
-        texts = {name: self._in_full(format) for format, name in FILES.items()}
-        texts[FILES["markdown"]] = as_markdown(document)
+        texts = {name: sealed(self._in_full(format), format) for format, name in FILES.items()}
+        texts[FILES["markdown"]] = sealed(as_markdown(document), "markdown")
         if with_table:
-            texts |= {name: self._one_table(format, fragment=True) for format, name in TABLE_FILES.items()}
-        remove_earlier_files(folder)
+            texts |= {
+                name: self.render(format, details=False, fragment=format == "latex")
+                for format, name in TABLE_FILES.items()
+            }
+        files = {folder / name: text.encode() for name, text in texts.items()}
         for picture in (picture for section in document.sections for picture in section.pictures):
-            for kind, content in picture.files.items():
-                with output_file(plot_path(folder, picture.name, kind)) as stream:
-                    stream.write(content)
-        for name, text in texts.items():
-            write_output(folder / name, text)
+            files |= {
+                plot_path(folder, picture.name, kind): content for kind, content in picture.files.items()
+            }
+        make_room(folder, files)
+        for path, content in files.items():
+            with output_file(path) as stream:
+                stream.write(content)
 
     def _outline(self, pictures: Sequence[Picture] = ()) -> Document:
         from benchbench._report.compare.outline import outline

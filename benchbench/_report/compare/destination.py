@@ -1,10 +1,11 @@
 """This module decides whether `compare --out` names a file or a folder, and protects a run's files."""
 
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
+from benchbench._report.compare.seal import is_comparison
 from benchbench._results.files import (
     PAGE_FILE,
     PICTURE_KINDS,
@@ -12,6 +13,7 @@ from benchbench._results.files import (
     REPORT_FILE,
     RESULT_FILE,
     RUN_FILE,
+    check_replaceable,
     plot_path,
     read_json,
     resolved,
@@ -77,17 +79,29 @@ def format_at(path: Path) -> Format | None:
     return None
 
 
-def remove_earlier_files(folder: Path) -> None:
-    """Delete an earlier comparison's plots and table, which would be mistaken for part of the new one."""
-    if (folder / _JSON_FILE).exists():
-        names = [*DATA_SETS, *COMPUTED]
-        with suppress(ValueError, LookupError, TypeError):
-            # Plug-ins have other names. The file may have been edited, so only a plain name is taken from it.
-            listed = {figure["benchmark"] for figure in read_json(folder / _JSON_FILE)["figures"]}
-            names += [name for name in listed if Path(name).name == name]
-        for file in TABLE_FILES.values():
-            (folder / file).unlink(missing_ok=True)
-        forms = ("{}", "clean-against-{}", "{}-difference")
-        for name in (TRAINING_PLOT, *(form.format(name) for name in names for form in forms)):
-            for kind in PICTURE_KINDS:
-                plot_path(folder, name, kind).unlink(missing_ok=True)
+def make_room(folder: Path, files: Iterable[Path]) -> None:
+    """Refuse to replace others' files, and delete an earlier comparison's, which would pass for new ones."""
+    record = folder / _JSON_FILE
+    check_replaceable(record, is_comparison)
+    earlier = _earlier_plots(folder) if record.exists() else set()
+    for file in files:
+        if file not in earlier:
+            check_replaceable(file, is_comparison)
+    for name in TABLE_FILES.values():
+        with suppress(BenchbenchError):
+            check_replaceable(folder / name, is_comparison)
+            earlier.add(folder / name)
+    for file in earlier:
+        file.unlink(missing_ok=True)
+
+
+def _earlier_plots(folder: Path) -> set[Path]:
+    """Return the paths that the plots of the comparison in a folder may have."""
+    names = []
+    with suppress(ValueError, LookupError, TypeError):
+        # The file may have been edited, so only a plain name is taken from it.
+        listed = {figure["benchmark"] for figure in read_json(folder / _JSON_FILE)["figures"]}
+        names = [name for name in listed if Path(name).name == name]
+    forms = ("{}", "clean-against-{}", "{}-difference")
+    plots = (TRAINING_PLOT, *(form.format(name) for name in names for form in forms))
+    return {plot_path(folder, name, kind) for name in plots for kind in PICTURE_KINDS}

@@ -6,8 +6,8 @@ from decimal import Decimal
 from rich.text import Text
 
 from benchbench._report.compare.paper_table import PaperTable, Row
-from benchbench._report.compare.records import csv_text
 from benchbench._report.compare.summary import table_lines, wrapped
+from benchbench._report.csv_text import csv_text
 from benchbench._report.document import Cell, Grid
 from benchbench._report.formats import escaped
 

@@ -1,19 +1,16 @@
 """This module writes a comparison as CSV or JSON, with one record for each figure of each run."""
 
-import csv
-import io
 import json
-import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from benchbench._metrics.paired import Change
 from benchbench._report.compare.findings import Findings
 from benchbench._report.compare.lineup import Entry, Lineup
 from benchbench._report.compare.losses import PLURALS, losses
+from benchbench._report.csv_text import csv_text
 from benchbench._report.headlines import overview_keys
 from benchbench._report.tables import title_of
 from benchbench._scoring.metrics import figures_of, metric_of
-from benchbench._util.text import printable
 
 FORMAT = 1
 
@@ -26,10 +23,6 @@ _CHANGE_FIELDS = (
     "paired_images",
     "paired_first",
     "paired_value",
-)
-# A spreadsheet would run these as formulas, or turn them into numbers, dates or truth values.
-_NOT_TEXT = re.compile(
-    r"\s*([=+\-@\uff1d\uff0b\uff0d\uff20].*|[\d.][\d.,:/%e+\- ]*|true|false)", re.IGNORECASE | re.DOTALL
 )
 
 
@@ -81,21 +74,6 @@ def _losses(findings: Findings) -> Iterator[_Record]:
                         **_change_fields(change),
                         "shared_rows_only": found.is_narrowed,
                     }
-
-
-def _as_cell(value: object) -> object:
-    if not isinstance(value, str):
-        return value
-    return ("'" if _NOT_TEXT.fullmatch(value) else "") + printable(value)
-
-
-def csv_text(rows: Iterable[Iterable[object]]) -> str:
-    """Return rows as CSV, in which a spreadsheet reads every string as text."""
-    text = io.StringIO()
-    # Quoted, since a spreadsheet may split at semicolons too.
-    writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerows(map(_as_cell, row) for row in rows)
-    return text.getvalue()
 
 
 def _records(lineup: Lineup) -> list[_Record]:
