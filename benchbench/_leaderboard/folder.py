@@ -148,7 +148,7 @@ def _checked(file: Path, content: Any) -> Result:
         except BenchbenchError as error:
             raise BenchbenchError(f"{file}: {error}") from None
         headlines = [benchmark.metrics[key] for key in headline_metrics(benchmark)]
-        is_explained = benchmark.doubts or benchmark.withheld
+        is_explained = benchmark.warnings or benchmark.withheld
         if not (headlines or is_explained or benchmark.coverage in ("incomplete", "stopped early")):
             raise invalid(f"{name} has no headline metric")
         if not all(metric.low <= metric.value <= metric.high for metric in headlines):

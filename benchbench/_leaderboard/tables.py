@@ -135,7 +135,8 @@ def incomplete_table(name: str, rows: list[Row]) -> Table:
         f"{row.label}: {reason}"
         for row in rows
         if not row.benchmark.metrics
-        for reason in (*(row.benchmark.doubts or ()), *(row.benchmark.withheld or {}).values())
+        if row.benchmark.coverage not in ("incomplete", "stopped early")
+        for reason in (*row.benchmark.warnings, *(row.benchmark.withheld or {}).values())
     ]
     return Table(title, ["Model", "Result", "Conditions missing"], body, reasons)
 

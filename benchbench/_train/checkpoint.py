@@ -5,6 +5,7 @@ The file holds only plain values and tensors. Its keys are a stored format, so t
 
 import io
 import json
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -34,11 +35,19 @@ from benchbench._train.trainer import Trainer
 from benchbench._user_files.toml import validated
 from benchbench._util.errors import BenchbenchError, describe, log
 from benchbench._util.notices import warn
+from benchbench._util.sharing import shareable
 from benchbench._util.text import counted, some_of
 
 CHECKPOINT_FILE = "last.pt"
 START_AGAIN = "Give another --out, or add --overwrite to start again."
 _CHECKSUMS = "image_checksums"
+
+
+def _disguised(setting: str) -> str:
+    """Return a path or URL without its folders or password, but so that it still differs from any other."""
+    if not (Path(setting).is_absolute() or "://" in setting):
+        return setting
+    return f".../{Path(shareable(setting)).name} ({zlib.crc32(ascii(setting).encode()):08x})"
 
 
 @dataclass
@@ -66,7 +75,7 @@ class TrainingState:
             FORMAT_KEY: FORMAT,
             CARD: self.card.model_copy(update={"step": self.step}).model_dump_json(),
             "epoch": self.step / self.steps_per_epoch,
-            "recipe": self.recipe.model_dump_json(),
+            "recipe": self.recipe.with_paths(_disguised).model_dump_json(),
             "data_digest": self.data_digest,
             _CHECKSUMS: {split: found.state() for split, found in self.checksums.items()},
             RAW: trainer.network.state_dict(),
@@ -114,7 +123,7 @@ class SavedCheckpoint:
         except (RecursionError, TypeError, ValueError) as error:
             raise self.unusable(error) from error
         stored = validated(Recipe, content, f"the recipe in {self.file}")
-        before, now = stored.fixed_settings(), recipe.fixed_settings()
+        before, now = (item.with_paths(_disguised).fixed_settings() for item in (stored, recipe))
         changes = [
             f"{key} was {before.get(key, 'unset')!r}, not {now.get(key, 'unset')!r}"
             for key in before | now
@@ -169,5 +178,5 @@ def read_checkpoint(file: Path) -> SavedCheckpoint:
     """Read a training checkpoint with `eval`'s reader, which verifies its CRCs and runs no code."""
     content = read_content(file, detect_format(file))
     if not is_ours(content):
-        raise BenchbenchError(f"{file} was not written by benchbench train. {START_AGAIN}")
+        raise BenchbenchError(f"{file} was not written by benchbench train. Move it, or give another --out.")
     return SavedCheckpoint(file, content, card_of(content, file))

@@ -28,6 +28,7 @@ from benchbench._train.recipe import ModelSettings, Recipe
 from benchbench._train.seeds import reseed, seed_at
 from benchbench._util.errors import BenchbenchError, log
 from benchbench._util.notices import warn
+from benchbench._util.sharing import shareable
 from benchbench._util.text import in_bytes
 
 # The leaderboard does not know this word, so it shows that part of the training as unjudged.
@@ -77,7 +78,7 @@ def build_initial_network(
     return network, TrainingCard.model_validate(
         {
             "name": recipe.name,
-            "arch": model.arch,
+            "arch": shareable(model.arch),
             "arguments": arguments,
             "mean": model.mean or pretraining.normalisation["mean"],
             "std": model.std or pretraining.normalisation["std"],
@@ -86,7 +87,7 @@ def build_initial_network(
             "data": recipe.data,
             "classes": classes,
             "trained_on": list(dict.fromkeys([*recipe.trained_on(), *pretraining.trained_on])),
-            "start": pretraining.name,
+            "start": pretraining.name and shareable(pretraining.name),
             "steps": steps,
         }
     )

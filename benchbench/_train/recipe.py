@@ -1,6 +1,6 @@
 """This module defines and validates the keys of a training recipe. docs/recipes.md describes each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
@@ -164,6 +164,16 @@ class Recipe(RecipeTable):
         """Return the method and augmentations, named as the leaderboard's training flags name them."""
         own = f"{self.ant.noise}-{self.method}" if self.uses_ant else self.method
         return [*([] if self.method == "plain" else [own]), *self.augment.trained_on()]
+
+    def with_paths(self, change: Callable[[str], str]) -> Self:
+        """Return the recipe with `change` applied to each setting that may name a file."""
+        model = {key: change(getattr(self.model, key)) for key in ("arch", "weights", "first_recipe")}
+        augment = {"pixmix_pictures": change(self.augment.pixmix_pictures)}
+        tables = {
+            "model": self.model.model_copy(update=model),
+            "augment": self.augment.model_copy(update=augment),
+        }
+        return self.model_copy(update=tables)
 
     def fixed_settings(self) -> dict[str, Any]:
         """Return the settings that must not change when a run resumes, by dotted key."""

@@ -37,6 +37,7 @@ from benchbench._train.seeds import reseed, seed_at
 from benchbench._train.trainer import Trainer
 from benchbench._train.validation import standard_view
 from benchbench._util.errors import BenchbenchError, describe, log
+from benchbench._util.sharing import shareable
 
 RECIPE_FILE = "recipe-used.toml"
 _FIRST_FOLDER = "first"
@@ -93,12 +94,13 @@ def _train_in(
     with ExitStack() as stack:
         if group.ranks.is_first:
             stack.enter_context(locked_folder(folder, "Wait for it, or give another --out."))
+        _check_own(folder)
         saved = None if options.overwrite else _saved_in(folder, recipe, digest)
         group.ranks.check_alike(saved and saved.card, "checkpoint", "Give an --out that all of them see.")
         earlier = saved.checksums() if saved else {}
         if saved:
             card = saved.card.model_copy(update={"name": recipe.name})
-            network = build_network(card.arch, card.arguments, len(card.classes))
+            network = build_network(recipe.model.arch, card.arguments, len(card.classes))
         else:
             weights = recipe.model.weights
             if recipe.model.first_recipe and not weights:
@@ -135,6 +137,18 @@ def _train_in(
         Loop(training, schedule, loader, held_out, folder, options.quiet or not group.ranks.is_first).run()
         group.ranks.gather(None)  # The last checkpoint is written before any rank goes on.
     return training
+
+
+def _check_own(folder: Path) -> None:
+    """Refuse a folder in which another program has left files under a training's names."""
+    if (folder / RECIPE_FILE).exists():
+        return
+    if (folder / CHECKPOINT_FILE).exists():
+        read_checkpoint(folder / CHECKPOINT_FILE)
+    elif others := [name for name in _DERIVED_FILES if (folder / name).exists()]:
+        raise BenchbenchError(
+            f"{folder} holds {others[0]}, which training would replace. Move it, or give another --out."
+        )
 
 
 def _saved_in(folder: Path, recipe: Recipe, digest: int) -> SavedCheckpoint | None:
@@ -180,7 +194,7 @@ def _complete_folder(folder: Path, training: TrainingState, val: ImageIndex, gro
         held_out = BatchLoader(shown, standard_view(val.benchmark, training.card), group, workers=0)
         write_log_and_plots(training, held_out, folder)
         if not (folder / RECIPE_FILE).exists():
-            write_text(folder / RECIPE_FILE, as_toml(training.recipe))
+            write_text(folder / RECIPE_FILE, as_toml(training.recipe.with_paths(shareable)))
 
 
 def _dataset(image_index: ImageIndex, folder: Path, group: RankGroup) -> RandomAccessImages:
@@ -195,5 +209,5 @@ def _prepare_folder(folder: Path, training: TrainingState) -> None:
         training.save(folder / CHECKPOINT_FILE)
         for name in _DERIVED_FILES:
             (folder / name).unlink(missing_ok=True)
-    write_text(folder / RECIPE_FILE, as_toml(training.recipe))
+    write_text(folder / RECIPE_FILE, as_toml(training.recipe.with_paths(shareable)))
     training.metrics_log.write(folder)

@@ -24,7 +24,7 @@ def misleading(pixels):
 
 
 def warnings_of(before, name="pgd", **options):
-    attack(Brightness(before=before), name, **options)
+    attack(Brightness(before=before), name, accept="masked-gradients,batch-dependent", **options)
     return "\n".join(load_result("run").benchmarks[name].warnings)
 
 
@@ -41,6 +41,15 @@ def test_flawed_gradients_are_recorded(before, sign, name, caplog):
     grey_set()
     assert sign in warnings_of(before, name)
     assert sign in caplog.text
+
+
+def test_masked_gradients_stop_the_run_and_keep_its_rows():
+    grey_set()
+    with pytest.raises(BenchbenchError, match=r"gradient is zero .* add accept='masked-gradients'"):
+        attack(Brightness(before=rounded))
+    [notice] = [notice for notice in load_result("run").benchmarks["pgd"].notices if notice.is_doubt]
+    assert (notice.kind, notice.accepted) == ("masked-gradients", False)
+    assert "Accepted with --accept masked-gradients." in warnings_of(rounded)
 
 
 def test_misleading_gradients_show_at_any_eps_and_in_a_level_curve():

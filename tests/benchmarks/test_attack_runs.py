@@ -79,7 +79,7 @@ def test_neither_a_sure_model_nor_low_precision_passes_for_robust(precision, slo
 def test_an_image_that_only_the_attack_gets_right_is_not_robust():
     # Only a flat image is taken for class 1, and any random start is rough.
     model = Brightness(before=lambda pixels: pixels - 1000 * pixels.flatten(1).std(1).view(-1, 1, 1, 1))
-    rows = rows_of(attack(model, pgd_steps=1, pgd_step_size=1e-6))
+    rows = rows_of(attack(model, pgd_steps=1, pgd_step_size=1e-6, accept="masked-gradients"))
     assert rows[rows["image"] == "0/005-130.png"][["rank", "broken_by"]].to_numpy().tolist() == [[2, "clean"]]
 
 

@@ -125,7 +125,9 @@ def test_shape_bias_counts_the_decisions_by_mean_probability():
 
 
 def test_a_model_that_names_neither_cue_has_no_shape_bias_and_passes_no_gate():
-    result = evaluate(Table({KNIFE: 9}, {KNIFE: 9}), stimuli("cat1-dog1", "dog1-cat1"), out="run", **STATED)
+    with pytest.raises(BenchbenchError, match="accept='chance'"):
+        evaluate(Table({KNIFE: 9}, {KNIFE: 9}), stimuli("cat1-dog1", "dog1-cat1"), out="run", **STATED)
+    result = load_result("run")
     assert result.benchmarks["cue-conflict"].metrics == {}
     with pytest.raises(BenchbenchError, match="no more often than chance"):
         check(result, result)

@@ -244,6 +244,7 @@ def test_a_stopped_run_resumes_to_the_same_result(capsys):
     for number in range(5):
         save(f"val/{val_id(number, number)}", noise(number))
     options = {"data": {"imagenet": "val"}, "benchmarks": "fourier", "fourier_grid": 3, "batch_size": 2}
+    options["no_speedups"] = True  # The audit would add calls.
     calls, stopped = [], []
 
     def stop_once(logits):

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from benchbench import BenchbenchError
+from benchbench import BenchbenchError, evaluate
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._data import limits
 from benchbench._results.folder import RunFolder
@@ -269,9 +269,9 @@ def test_a_custom_class_without_a_folder_shifts_no_label_and_the_run_is_rescored
     assert RunScorer(folder).result_with_new_rows(DATA_SETS["custom"]).to_json() == result.to_json()
 
 
-def test_a_custom_set_of_training_images_gets_a_warning(caplog):
-    listed("custom", as_folder("set", under("train", PETS)))
-    assert "only a split named train" in caplog.text
+def test_a_custom_set_of_training_images_is_in_doubt():
+    with pytest.raises(BenchbenchError, match=r"only a split named train.*accept='training-images'"):
+        evaluate("resnet18", {"custom": as_folder("set", under("train", PETS))})
 
 
 def test_custom_folders_that_look_like_numbers_are_names():

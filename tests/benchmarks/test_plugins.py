@@ -81,7 +81,7 @@ def test_the_example_goes_through_every_command(cli):
     stored = json.loads(Path("runs/good/result.json").read_text())["benchmarks"]["posterize"]["metrics"]
     assert [stored["confident_errors"][key] for key in ("label", "better")] == ["confident errors", "lower"]
     assert "| bits 7 |" in Path("runs/good/report.md").read_text()
-    assert Path("runs/good/plots/posterize.csv").read_text().startswith("value,images,top1")
+    assert Path("runs/good/plots/posterize.csv").read_text().startswith('"value","images","top1"')
 
     def without_plugin(*arguments):
         script = "import sys; sys.modules['torch'] = None; from benchbench._cli import main; exit(main())"

@@ -26,7 +26,14 @@ def evaluate_stored_model(out):
 
 def test_a_format_1_result_opens_whole():
     result = load_result(STORED / "format-1")
-    assert json.loads(result.to_json()) == json.loads((STORED / "format-1/result.json").read_text())
+    # Reading gives each stored sentence a kind, and changes nothing else.
+    added = {"model": {"notices"}, "benchmarks": {"__all__": {"notices"}}}
+    assert [
+        notice.text for notice in result.model.notices if notice.kind == "assumption"
+    ] == result.model.assumptions
+    assert result.model_dump(mode="json", exclude_none=True, exclude=added) == json.loads(
+        (STORED / "format-1/result.json").read_text()
+    )
     assert result.predictions("imagenet-c")["image"].tolist() == [val_id(0, 0), val_id(30, 30)]
 
 

@@ -84,9 +84,9 @@ def test_a_faulty_precision_stops_the_run(other_device, plant_in_model):
 
 def test_a_small_difference_is_a_doubt(other_device, plant_in_model):
     plant_in_model(lambda _, logits: 1.02 * logits)
-    assert "more than fp32 usually rounds" in run(other_device).model.warnings[0]
-    with pytest.raises(BenchbenchError, match=r"strict=True stops .* usually rounds"):
-        run(other_device, strict=True)
+    assert "more than fp32 usually rounds" in run(other_device, accept="device").model.warnings[0]
+    with pytest.raises(BenchbenchError, match=r"usually rounds.*accept='device'"):
+        run(other_device)
 
 
 def test_wrong_gradients_stop_only_an_attack(other_device, plant_in_model):
@@ -126,7 +126,7 @@ def test_a_model_that_cannot_run_on_the_cpu_says_so(other_device, monkeypatch):
 
 def test_a_random_model_is_not_blamed_on_the_device(other_device):
     network = Then(seeded_network(smooth_network), lambda logits: logits + torch.randn_like(logits))
-    assert "is random or mixes images" in warnings(run(other_device, network))
+    assert "is random or mixes images" in warnings(run(other_device, network, accept="batch-dependent"))
 
 
 def test_probabilities_that_underflow_sooner_are_no_fault(other_device, plant_in_model):

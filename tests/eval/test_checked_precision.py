@@ -71,7 +71,7 @@ def test_top1_and_top5_are_fp32s(build, labels):
 def test_masked_predictions_are_fp32s():
     network, mask = cnn(1000), torch.tensor(DATA_SETS["imagenet-r"].class_mask)
     labels = as_folders(PIXELS, [WNIDS[label] for label in mask])
-    result = run(network, {"imagenet": "own", "imagenet-r": "own"})
+    result = run(network, {"imagenet": "own", "imagenet-r": "own"}, accept="resized")
     logits = logits_of(network, PIXELS)
     best, in_top5 = outcomes(logits[:, mask], labels)
     assert logits_of(network, PIXELS, torch.float16)[:, mask].argmax(1).tolist() != best
@@ -232,7 +232,9 @@ def test_attacks_stay_in_fp32(labels):
 
 
 def test_a_model_that_mixes_images_is_not_run_in_fp16(labels, caplog):
-    assert run(Then(cnn(), lambda logits: logits - logits.mean(0))).precision == "fp32"
+    assert (
+        run(Then(cnn(), lambda logits: logits - logits.mean(0)), accept="batch-dependent").precision == "fp32"
+    )
     assert "cannot be audited" in caplog.text
 
 

@@ -15,11 +15,11 @@ import pytest
 
 from benchbench import evaluate
 from benchbench._eval import predictor as predictor
-from benchbench._eval import row_cache
+from benchbench._eval import row_writer
 from tests.support.networks import seeded
 from tests.support.samples import NETWORKS, noise, save, val_id
 
-COMMAND = ["eval", f"{NETWORKS}:stalling", "--data", "imagenet=val", "--batch-size", "2"]
+COMMAND = ["eval", f"{NETWORKS}:stalling", "--data", "imagenet=val", "--batch-size", "2", "--no-speedups"]
 
 
 @pytest.fixture(autouse=True)
@@ -102,7 +102,7 @@ def killed_at_change(monkeypatch, step):
 @pytest.mark.slow
 @pytest.mark.parametrize("earlier", ["nothing", "other images", "another model"])
 def test_a_kill_before_each_change_to_the_disk(monkeypatch, earlier):
-    monkeypatch.setattr(row_cache, "_MAX_SECONDS_APART", 0)
+    monkeypatch.setattr(row_writer, "_MAX_SECONDS_APART", 0)
     monkeypatch.setattr(predictor, "_READOUT_SECONDS", 0)
     data = {"imagenet": "val", "imagenet-r": "val"}
 

@@ -31,7 +31,7 @@ EVAL += [
     "--channels=rgb",
     "--benchmarks=imagenet,imagenet-c,imagenet-sketch,low-pass",
 ]
-EVAL += ["--low-pass-radii=8,9", "--json"]
+EVAL += ["--low-pass-radii=8,9", "--json", "--no-speedups"]
 # Each label is one image's. Those of val come once clean and once for each radius.
 ONCE = Counter([*range(1, 24)] * 3 + [*range(100, 140), *range(200, 219)])
 

@@ -97,7 +97,7 @@ def test_there_is_no_clean_line_unless_every_image_has_its_original():
     assert clean_line_of(made_run("alone", corrupted)) is None
     assert clean_line_of(made_run("some", {"imagenet": [1, 1, 0], **corrupted})) is None
     data = {"imagenet": class_folders("val", [5]), "imagenet-c": corruption_folders("c", [1])}
-    result = read_colours(data)
+    result = read_colours(data, accept="labels,unpaired")
     assert "retention" in result.benchmarks["imagenet-c"].metrics
     assert clean_line_of(result) is None
 

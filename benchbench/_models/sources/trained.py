@@ -88,10 +88,10 @@ def from_training(content: dict[str, Any], file: Path, options: ModelOptions) ->
     else:
         loaded = _as_recorded(card, networks, file, options)
     return loaded.changed(
+        note(card.history),
         name=card.name,
         class_names=tuple(card.classes),
         trained_on=tuple(card.trained_on),
-        notices=[note(card.history)],
     )
 
 
