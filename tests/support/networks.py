@@ -149,6 +149,7 @@ def logging_reader():
         if os.environ.get("RANK", "") == os.environ.get("DYING_RANK"):
             time.sleep(1.1 * (batches == 2))  # Long enough that this batch is followed by a save.
             if batches == 3:
+                time.sleep(1)  # Another thread does that save.
                 os.kill(os.getpid(), signal.SIGKILL)
         Path("scored").mkdir(exist_ok=True)
         with Path("scored", str(os.getpid())).open("a") as file:

@@ -193,6 +193,26 @@ def test_weights_of_unknown_past_leave_the_training_unjudged(cli):
     assert benchbench.load_model("out").info.trained_on == ["crop", "flip", "pretraining"]
 
 
+def test_shared_files_hold_no_full_path_and_a_resume_still_tells_two_paths_apart(cli):
+    succeeds(cli, "cifar10-plain", "max_steps=1", out="first")
+    shutil.copytree("first", "other")
+    start, other = (f"weights={Path(name, 'last.pt').absolute()}" for name in ("first", "other"))
+    succeeds(cli, "cifar10-plain", "max_steps=1", start)
+    for name in ("last.pt", "recipe-used.toml"):
+        assert Path.cwd().name.encode() not in Path("out", name).read_bytes()
+    fails(cli, "is from another recipe: model.weights", "cifar10-plain", "max_steps=2", other)
+    assert "Resuming after step 1" in succeeds(cli, "cifar10-plain", "max_steps=2", start)
+
+
+@pytest.mark.parametrize("name", ["last.pt", "metrics.csv"])
+def test_overwrite_replaces_no_other_programs_files(cli, name):
+    Path("out").mkdir()
+    torch.save({"mine": torch.ones(1)}, Path("out", name))
+    code, _, errors = cli(*command("cifar10-plain"), "--overwrite")
+    assert (code, "Move it, or give another --out" in errors) == (2, True)
+    assert "mine" in torch.load(Path("out", name))
+
+
 def test_a_first_recipe_is_trained_and_then_started_from(cli):
     Path("small.toml").write_text('base = "cifar10-noise"\nmodel.size = 16\nmodel.arguments.width = 4')
     succeeds(cli, "cifar10-ant", "first_recipe=small.toml", "max_steps=1")
