@@ -9,6 +9,7 @@ import pytest
 from benchbench import BenchbenchError
 from benchbench._options import TrainOptions
 from benchbench._train.data.splits import list_splits
+from tests.data.notices import doubts
 from tests.support.containers import as_folder, as_tar, as_zip, index_of, listed, under
 from tests.support.samples import WNIDS
 
@@ -87,13 +88,13 @@ def test_every_table_gives_the_true_labels_found_or_given(form):
     given = index_of(as_folder("a", images(*RIGHT)), labels="labels")
     found = index_of(as_folder("b", images(*RIGHT) | {"metadata.csv": TABLES[form]}))
     for image_index in (given, found):
-        assert (classes_by_file(image_index), image_index.doubts) == (RIGHT, [])
+        assert (classes_by_file(image_index), doubts(image_index)) == (RIGHT, [])
 
 
 def test_metadata_in_parquet():
     as_folder("set", images(*RIGHT))
     pd.DataFrame(RIGHT.items(), columns=["file_name", "label"]).to_parquet("set/metadata.parquet")
-    assert (classes_by_file(index_of("set")), index_of("set").doubts) == (RIGHT, [])
+    assert (classes_by_file(index_of("set")), doubts(index_of("set"))) == (RIGHT, [])
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def export(file, write, inner=""):
 def test_each_split_has_its_own_file(pack, inner, file, write):
     path = PACKERS[pack]("set", export(file, write, inner))
     found = index_of(path)
-    assert (classes_by_file(found), found.doubts) == (under(f"valid/{inner}".rstrip("/"), RIGHT), [])
+    assert (classes_by_file(found), doubts(found)) == (under(f"valid/{inner}".rstrip("/"), RIGHT), [])
     assert sorted(found.ids) == sorted(f"{label}/{name}" for name, label in RIGHT.items())
     train, val = map(classes_by_file, list_splits("custom", path, TrainOptions()))
     assert [list(train.values()), list(val.values())] == [list(SWAPPED.values()), list(RIGHT.values())]
@@ -163,7 +164,7 @@ def test_one_file_above_all_splits():
     labels = under("train", SWAPPED) | under("test", RIGHT)
     as_folder("set", images(*labels) | {"metadata.csv": imagefolder(labels)})
     for path in ("set", "set/test"):
-        assert (classes_by_file(index_of(path)), index_of(path).doubts) == (under("test", RIGHT), [])
+        assert (classes_by_file(index_of(path)), doubts(index_of(path))) == (under("test", RIGHT), [])
     for other, message in ((under("train", SWAPPED), "no label"), (RIGHT, "test and train both hold")):
         Path("set/metadata.csv").write_bytes(imagefolder(other))
         with pytest.raises(BenchbenchError, match=message):
@@ -181,7 +182,7 @@ def test_a_file_beside_the_folder_must_be_about_it():
 
 def test_an_image_that_the_file_names_and_the_set_lacks_is_reported():
     found = index_of(as_folder("set", images(*list(RIGHT)[1:]) | {"metadata.csv": imagefolder()}))
-    assert "named in metadata.csv" in found.doubts[0]
+    assert "named in metadata.csv" in doubts(found)[0]
 
 
 def test_a_given_file_outranks_a_found_one():
@@ -205,13 +206,13 @@ IN_FOLDERS = {f"{label}/{name}": label for name, label in RIGHT.items()}
 )
 def test_class_folders_outrank_a_found_file(content, warns):
     found = index_of(as_folder("set", images(*IN_FOLDERS) | {"metadata.csv": content}))
-    assert (classes_by_file(found), bool(found.doubts)) == (IN_FOLDERS, warns)
+    assert (classes_by_file(found), bool(doubts(found))) == (IN_FOLDERS, warns)
 
 
 def test_a_found_label_column_outranks_storage_folders():
     labels = under("batch1", RIGHT) | under("batch2", SWAPPED)
     found = index_of(as_folder("set", images(*labels) | {"metadata.csv": imagefolder(labels)}))
-    assert (classes_by_file(found), found.doubts) == (labels, [])
+    assert (classes_by_file(found), doubts(found)) == (labels, [])
 
 
 @pytest.mark.parametrize("pack", PACKERS)
@@ -221,7 +222,7 @@ def test_images_in_a_folder_inside_their_class(pack, classes):
     Path("classes").write_text(classes or "")
     path = PACKERS[pack]("set", images(*right, "top/bus/masks/1.png", "top/bus/boxes.txt"))
     found = index_of(path, classes=classes and "classes")
-    assert (classes_by_file(found), found.ids, found.doubts) == (right, ["bus/1.png", "train/1.png"], [])
+    assert (classes_by_file(found), found.ids, doubts(found)) == (right, ["bus/1.png", "train/1.png"], [])
 
 
 def test_a_class_may_be_called_images():

@@ -10,6 +10,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from benchbench import BenchbenchError
 from benchbench._data.fetch import hub as hub_module
+from tests.data.notices import doubts
 from tests.support.containers import (
     as_dataset,
     as_folder,
@@ -95,7 +96,7 @@ CORRUPTED = {
 def test_layouts_of_imagenet_c(hub, layout):
     hub.files = CORRUPTED[layout]("fog", 5) | CORRUPTED[layout]("snow", 2)
     found = index_of("hf:me/c", "imagenet-c")
-    assert (conditions(found), found.doubts) == (FOG_AND_SNOW, [])
+    assert (conditions(found), doubts(found)) == (FOG_AND_SNOW, [])
 
 
 def test_only_the_chosen_conditions_are_downloaded(hub):
@@ -113,7 +114,7 @@ def test_only_the_chosen_conditions_are_downloaded(hub):
 
 def test_one_condition_given_as_val_is_a_doubt(hub):
     hub.files = CORRUPTED["severity folders"]("fog", 5)
-    assert "one condition" in index_of("hf:me/c/data/fog/severity_5", "imagenet").warnings[0]
+    assert "one condition" in doubts(index_of("hf:me/c/data/fog/severity_5", "imagenet"))[0]
 
 
 def test_a_severity_that_is_a_class_label_is_read_by_its_name():
@@ -125,19 +126,19 @@ def test_a_severity_that_is_a_class_label_is_read_by_its_name():
 def test_val_under_the_name_train(hub, sets_of_three, caplog):
     hub.files = {"data/train-00000-of-00001.parquet": table(keep_paths=False)}
     found = index_of("hf:me/ImageNet1K-val", "imagenet")
-    assert (found.labels.tolist(), found.doubts) == ([3, 500, 700], [])
+    assert (found.labels.tolist(), doubts(found)) == ([3, 500, 700], [])
     assert "The split named train is scored as val" in caplog.text
-    assert index_of(f"cache/datasets--me--ImageNet1K-val/snapshots/{COMMIT}", "imagenet").doubts == []
+    assert doubts(index_of(f"cache/datasets--me--ImageNet1K-val/snapshots/{COMMIT}", "imagenet")) == []
 
 
 def test_without_the_whole_count_or_vals_names_it_stays_in_doubt(hub):
     hub.files = {"data/train-00000-of-00001.parquet": table(keep_paths=False)}
-    assert "only a split named train" in index_of("hf:me/ImageNet1K-val", "imagenet").warnings[0]
+    assert "only a split named train" in doubts(index_of("hf:me/ImageNet1K-val", "imagenet"))[0]
 
 
 def test_vals_file_names_show_what_a_split_named_train_is():
     for path in (as_parquet("a/train-0.parquet", VAL).parent, as_folder("ImageNet-val/train", VAL).parent):
-        assert (listed("imagenet", path), index_of(path, "imagenet").doubts) == (expected(VAL), [])
+        assert (listed("imagenet", path), doubts(index_of(path, "imagenet"))) == (expected(VAL), [])
 
 
 def test_a_real_training_split_is_never_val(sets_of_three):
@@ -149,10 +150,10 @@ def test_a_real_training_split_is_never_val(sets_of_three):
     ):
         with pytest.raises(BenchbenchError, match="only training images"):
             listed("imagenet", path)
-    assert "named as ImageNet's training" in index_of(as_folder("other", TRAINING), "imagenet").warnings[0]
+    assert "named as ImageNet's training" in doubts(index_of(as_folder("other", TRAINING), "imagenet"))[0]
     nameless = as_dataset({f"{WNIDS[label]}/a.png": b"x" for label in (1, 2)})
     datasets.Dataset(nameless.data, split=datasets.Split.TRAIN).save_to_disk("saved")
-    assert "records its split as train" in index_of("saved", "imagenet").warnings[0]
+    assert "records its split as train" in doubts(index_of("saved", "imagenet"))[0]
 
 
 @pytest.mark.parametrize("rows", [(3, 0), (2, 1)])
@@ -186,7 +187,7 @@ def test_revisions_work_online_and_then_offline(hub, given, revision):
 
 def test_a_conversion_that_was_cut_short_is_a_doubt(hub):
     hub.files = {"default/partial-validation/0000.parquet": table()}
-    assert "only the start" in index_of("hf:me/set@refs/convert/parquet", "imagenet").warnings[0]
+    assert "only the start" in doubts(index_of("hf:me/set@refs/convert/parquet", "imagenet"))[0]
 
 
 @pytest.mark.parametrize(

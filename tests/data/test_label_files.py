@@ -11,9 +11,8 @@ from scipy.io import savemat
 from timm.data import ImageNetInfo
 
 from benchbench import BenchbenchError
-from benchbench._data.plan import data_assumptions, list_data
 from benchbench._manifests import devkit_classes
-from benchbench._options import DataOptions
+from tests.data.notices import assumptions
 from tests.support.containers import (
     as_folder,
     as_parquet,
@@ -22,6 +21,7 @@ from tests.support.containers import (
     as_zip,
     expected,
     flat,
+    index_of,
     label_of,
     listed,
     val_files,
@@ -213,5 +213,5 @@ def test_a_numbering_taken_by_convention_is_printed_and_recorded(caplog):
     (assumption,) = read_colours(data).benchmarks["imagenet"].assumptions
     assert "--numbering imagenet=index" in assumption
     assert assumption in caplog.text
-    assert data_assumptions(list_data(DataOptions(data=data))) == [assumption]
-    assert data_assumptions(list_data(DataOptions(data=data, numbering="imagenet=index"))) == []
+    assert assumptions(index_of("set", "imagenet")) == [assumption]
+    assert assumptions(index_of("set", "imagenet", numbering="imagenet=index")) == []

@@ -13,6 +13,7 @@ from benchbench._data.plan import list_data
 from benchbench._options import DataOptions, TrainOptions, fill
 from benchbench._train.data.splits import list_splits
 from benchbench._user_files.class_lists import read_class_list
+from tests.data.notices import assumptions, doubts
 from tests.support.containers import (
     as_folder,
     as_parquet,
@@ -60,9 +61,9 @@ def test_flat_splits_are_no_classes(splits):
 
 
 def test_splits_among_other_folders_get_a_warning_and_a_class_called_train_does_not():
-    (warning,) = catalogue_of(as_folder("a", images("train/1.png", "val/2.png", "extra/3.png"))).warnings
+    (warning,) = doubts(catalogue_of(as_folder("a", images("train/1.png", "val/2.png", "extra/3.png"))))
     assert "named as splits" in warning
-    assert catalogue_of(as_folder("b", images("train/1.png", "bus/2.png"))).warnings == []
+    assert doubts(catalogue_of(as_folder("b", images("train/1.png", "bus/2.png")))) == []
 
 
 @pytest.mark.parametrize("with_folders", [False, True])
@@ -108,7 +109,7 @@ def test_a_label_file_outranks_storage_folders(layout, classes, pack):
     found = catalogue_of(
         pack("set", images(*right)), labels=labels, classes=classes and written("c", classes)
     )
-    assert (classes_by_file(found), found.doubts) == (right, [])
+    assert (classes_by_file(found), doubts(found)) == (right, [])
 
 
 def test_a_class_folder_called_train_is_no_split_when_the_file_renumbers_it():
@@ -134,7 +135,7 @@ def test_one_line_for_images_in_two_storage_folders_is_ambiguous():
 def test_a_label_file_that_agrees_with_the_folders_changes_no_id(labels):
     file = written("labels", "cat/1.png,{}\ndog/1.png,{}".format(*labels))
     found = catalogue_of(as_folder("set", images("cat/1.png", "dog/1.png")), labels=file)
-    assert (found.ids, found.labels.tolist(), found.doubts) == (["cat/1.png", "dog/1.png"], [0, 1], [])
+    assert (found.ids, found.labels.tolist(), doubts(found)) == (["cat/1.png", "dog/1.png"], [0, 1], [])
 
 
 @pytest.mark.parametrize(
@@ -147,15 +148,15 @@ def test_a_label_file_that_agrees_with_the_folders_changes_no_id(labels):
 )
 def test_a_label_file_that_is_not_used_is_a_doubt(text, sign):
     as_folder("set", images("cat/1.png", "dog/2.png", "dog/3.png"))
-    assert sign in catalogue_of("set", labels=written("labels", text)).warnings[0]
+    assert sign in doubts(catalogue_of("set", labels=written("labels", text)))[0]
 
 
 def test_a_label_file_that_differs_from_a_column_or_a_wnid_is_a_doubt():
     files = val_files([5, 900])
     for path in (as_folder("set", files), as_parquet("set.parquet", files)):
-        for numbers, doubts in (((5, 900), 0), ((900, 5), 1)):
+        for numbers, count in (((5, 900), 0), ((900, 5), 1)):
             rows = "".join(f"{name},{number}\n" for name, number in zip(flat(files), numbers, strict=True))
-            assert len(catalogue_of(path, "imagenet", labels=written("labels", rows)).warnings) == doubts
+            assert len(doubts(catalogue_of(path, "imagenet", labels=written("labels", rows)))) == count
 
 
 @pytest.mark.slow
@@ -169,9 +170,9 @@ def test_vals_list_casts_no_doubt_on_the_other_sets_of_a_run():
         "imagenet-r": as_folder("r", images(f"{WNIDS[1]}/art.png")),
     }
     found = list_data(fill(DataOptions, {"data": data, "labels": written("all", f"{WNIDS[7]}\n" * 50_000)}))
-    assert [image_index.doubts for image_index in found.values()] == [[]] * 4
+    assert [doubts(image_index) for image_index in found.values()] == [[]] * 4
     assert list(found.values())[1].ids == list(own)
-    assert catalogue_of("r", "imagenet-r", labels="all").doubts == []
+    assert doubts(catalogue_of("r", "imagenet-r", labels="all")) == []
 
 
 @pytest.mark.parametrize(
@@ -227,7 +228,7 @@ def test_labels_that_differ_only_in_case():
     for classes, right in (("a\nb", [0, 0, 1]), ("A\na\nb", [0, 1, 2])):
         found = listed("custom", "set", labels=labels, classes=written("classes", classes))
         assert [label for label, _ in found.values()] == right
-    (warning,) = catalogue_of(as_zip("set.zip", images("A/1.png", "a/2.png", "b/3.png"))).warnings
+    (warning,) = doubts(catalogue_of(as_zip("set.zip", images("A/1.png", "a/2.png", "b/3.png"))))
     assert "A and a count as different classes" in warning
 
 
@@ -255,7 +256,7 @@ DESCRIPTIONS = ImageNetInfo().label_descriptions(detailed=False)
 def test_a_tables_descriptions_are_read(names):
     files = val_files([2, 10])
     assert listed("imagenet", as_parquet("a.parquet", files, names=names)) == expected(files)
-    assert catalogue_of("a.parquet", "imagenet").assumptions == []
+    assert assumptions(catalogue_of("a.parquet", "imagenet")) == []
     for other in (names[::-1], [*names[:2], names[3], names[2], *names[4:]]):
         with pytest.raises(BenchbenchError, match="order of the sorted wnids"):
             listed("imagenet", as_parquet("b.parquet", files, names=other))
@@ -265,8 +266,8 @@ def test_names_that_describe_nothing_leave_an_assumption():
     files = val_files([2, 10])
     path = as_parquet("a.parquet", files, names=[f"LABEL_{number}" for number in range(1000)])
     assert listed("imagenet", path) == expected(files)
-    assert "--numbering imagenet=index" in catalogue_of(path, "imagenet").assumptions[0]
-    assert catalogue_of(path, "imagenet", numbering="imagenet=index").assumptions == []
+    assert "--numbering imagenet=index" in assumptions(catalogue_of(path, "imagenet"))[0]
+    assert assumptions(catalogue_of(path, "imagenet", numbering="imagenet=index")) == []
 
 
 def test_the_class_mask_needs_no_sorted_class_list(monkeypatch):

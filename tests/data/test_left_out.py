@@ -19,6 +19,7 @@ from benchbench._data import limits
 from benchbench._data.plan import list_data
 from benchbench._options import DataOptions, TrainOptions, fill
 from benchbench._train.data.splits import list_splits
+from tests.data.notices import doubts
 from tests.support.containers import (
     as_folder,
     as_parquet,
@@ -307,7 +308,7 @@ def test_official_archives_beside_their_images_are_read_only_at_the_start(monkey
     ],
 )
 def test_signs_of_the_wrong_data_are_stored_without_a_path(name, path, sign, tmp_path):
-    (warning,) = catalogue_of(as_folder(tmp_path / path, val_files([1, 2])), name).warnings
+    (warning,) = doubts(catalogue_of(as_folder(tmp_path / path, val_files([1, 2])), name))
     assert sign in warning
     assert str(tmp_path) not in warning
 
@@ -371,9 +372,9 @@ def test_gaps_in_a_pack_that_does_not_record_its_length(cli):
     del header["rows"]
     table = table.replace_schema_metadata({b"benchbench.pack": json.dumps(header)})
     pq.write_table(table, "p.parquet")
-    assert catalogue_of("p.parquet").warnings == []
+    assert doubts(catalogue_of("p.parquet")) == []
     pq.write_table(table[1:], "p.parquet")
-    assert "only 5 of the 6 rows" in catalogue_of("p.parquet").warnings[0]
+    assert "only 5 of the 6 rows" in doubts(catalogue_of("p.parquet"))[0]
 
 
 @pytest.fixture
@@ -406,8 +407,8 @@ def hub(monkeypatch):
 def test_a_hub_set_is_listed_whole_and_a_partial_cache_is_noticed(hub):
     for hub.is_online in (True, False):
         assert listed("custom", "hf:me/set").keys() == pets().keys()
-        assert (left_out("hf:me/set"), catalogue_of("hf:me/set").warnings) == (["cat/scan.dcm"], [])
+        assert (left_out("hf:me/set"), doubts(catalogue_of("hf:me/set"))) == (["cat/scan.dcm"], [])
     (hub.home / "snapshots/abc/dog/dog1.png").unlink()
     assert left_out("hf:me/set") == ["cat/scan.dcm", "dog/dog1.png"]
     (hub.home / "benchbench/abc.json").unlink()
-    assert "may be missing" in catalogue_of("hf:me/set").warnings[0]
+    assert "may be missing" in doubts(catalogue_of("hf:me/set"))[0]

@@ -11,6 +11,7 @@ from pyarrow import feather
 from benchbench import BenchbenchError
 from benchbench._options import TrainOptions
 from benchbench._train.data.splits import list_splits
+from tests.data.notices import doubts
 from tests.support.containers import as_dataset, as_folder, expected, index_of, listed, val_files
 from tests.support.own_sets import own_set, run_own
 from tests.support.samples import noise
@@ -63,7 +64,7 @@ SAVERS = {
 @pytest.mark.parametrize("saver", SAVERS)
 def test_ids_labels_and_bytes_survive(saver):
     path = SAVERS[saver](PETS)
-    assert (listed("custom", path), index_of(path).doubts) == (RIGHT, [])
+    assert (listed("custom", path), doubts(index_of(path))) == (RIGHT, [])
 
 
 @pytest.mark.parametrize("has_state", [True, False])
@@ -72,7 +73,7 @@ def test_the_cache_that_map_leaves_in_the_folder_is_not_read(has_state):
     assert list(Path("set").glob("cache-*.arrow"))
     if not has_state:
         Path("set/state.json").unlink()
-    assert (listed("custom", "set"), index_of("set").doubts) == (RIGHT, [])
+    assert (listed("custom", "set"), doubts(index_of("set"))) == (RIGHT, [])
 
 
 @pytest.mark.slow

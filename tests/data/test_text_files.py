@@ -63,4 +63,4 @@ def test_a_pack_stores_the_class_order_assumption_as_format_1_does(cli):
         "Say so with --classes FILE."
     ]
     (packed,) = list_data(DataOptions(data="custom=p.parquet")).values()
-    assert (packed.assumes_class_order, packed.label_assumptions) == (True, [])
+    assert (packed.assumes_class_order, packed.notices) == (True, [])
