@@ -184,6 +184,10 @@ class Benchmark:
     """The conditions that --corruptions and --severities chose, if not all."""
     split: Literal["train", "val"] | None = None
     """Which split of a clean set is listed for training."""
+    asked_split: str | None = field(default=None, compare=False)
+    """What --split says, while its data is listed."""
+    label_column: str | None = field(default=None, compare=False)
+    """What --label-column says, while its data is listed."""
     exif: Exif | None = None
     """What --exif says of a custom set."""
 
