@@ -16,7 +16,7 @@ from benchbench._data.containers.base import Container, Read, checksum
 from benchbench._data.labels.label_files import LabelUse
 from benchbench._metrics.intervals import Codes
 from benchbench._results.schema import LeftOut, Sample
-from benchbench._scoring.left_out import left_out_notices
+from benchbench._scoring.left_out import are_missing, left_out_notices
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import Notice, assumption
 from benchbench._util.text import some_of
@@ -103,12 +103,14 @@ class ImageIndex:
     @property
     def left_out_notices(self) -> list[Notice]:
         """A notice for each group of files that was left out."""
-        return left_out_notices(self.left_out, self.listed or len(self))
+        return left_out_notices(self.left_out, self.listed or len(self.ids))
 
     @property
     def all_notices(self) -> list[Notice]:
-        """All that is known before a run. Whether an official set lacks anything, its rows show."""
-        left_out = [] if self.benchmark.manifest.images else self.left_out_notices
+        """All that is known before a run. Whether an official set's other files matter, its rows show."""
+        is_official = self.benchmark.manifest.images
+        known = [files for files in self.left_out if not is_official or are_missing(files)]
+        left_out = left_out_notices(known, self.listed or len(self.ids))
         return [*self.class_order_notices, *self.notices, *left_out]
 
     def __len__(self) -> int:

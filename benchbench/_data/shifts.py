@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 
@@ -11,13 +11,15 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, Shift, shift_named
 from benchbench._data.containers.base import UnreadableImage, is_image
 from benchbench._data.decode.pixels import read_facts
+from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.layout import HoldsCorruptions
 from benchbench._data.listing.locate import Location, named_location
+from benchbench._data.overlap import count_copies, is_more_than_a_few, sample_checksums
 from benchbench._options import DataOptions, InMemory
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import doubt, warn
+from benchbench._util.notices import Notice, doubt, note
 from benchbench._util.sizes import size_of
 from benchbench._util.text import some_of
 
@@ -29,11 +31,16 @@ def list_shifts(sets: list[ImageIndex], options: DataOptions) -> list[ImageIndex
     if not (shifts := options.running(options.shifts)):
         return []
     clean, found = _clean_set(sets), []
+    originals = sample_checksums(clean, seed=0)
     for name, source in shifts:
         shift = shift_named(name, clean.benchmark)
         try:
             # Its files may have the same names as the clean set's, so that set's label file must not serve.
-            listed = list_images(shift, named_location(shift, source), replace(options, labels=None))
+            listed = list_images(
+                shift,
+                named_location(shift, source, DataOptions(split=options.split)),
+                replace(options, labels=None),
+            )
         except BenchbenchError as error:
             if isinstance(source, InMemory) or "--labels" not in str(error):
                 raise
@@ -41,6 +48,7 @@ def list_shifts(sets: list[ImageIndex], options: DataOptions) -> list[ImageIndex
                 f"The images of the shift {name} have no labels. A shift does not use --labels: "
                 "sort them into class folders, or put a metadata.csv beside them."
             ) from None
+        listed = replace(listed, notices=[*listed.notices, *_copy_notices(clean, originals, listed)])
         found.append(_related_to(clean, listed) if listed.benchmark.manifest.corruptions else listed)
     return found
 
@@ -51,10 +59,10 @@ def list_set_or_corruptions(benchmark: Benchmark, location: Location, options: D
         return list_images(benchmark, location, options)
     except HoldsCorruptions:
         listed = list_images(shift_named(OWN_CORRUPTION_SET, benchmark), location, options)
-    warn(
+    note(
         f"{location} is laid out as CORRUPTION/SEVERITY/CLASS, so it is read as a corruption set named "
         f"{OWN_CORRUPTION_SET}."
-    )
+    ).tell()
     return _related_to(None, listed)
 
 
@@ -68,6 +76,30 @@ def _clean_set(sets: list[ImageIndex]) -> ImageIndex:
             f"--benchmarks {names[0]}."
         )
     return clean[0]
+
+
+def _copy_notices(clean: ImageIndex, originals: list[int], listed: ImageIndex) -> list[Notice]:
+    """Return a notice if the shift holds files of the clean set, whose sampled checksums are `originals`."""
+    # A corruption may leave a plain picture as it was.
+    if listed.benchmark.generated:
+        return []
+    checksums = sample_checksums(listed, seed=1)
+    if not (copies := count_copies(checksums, originals)):
+        return []
+    seen = len(originals) / len(clean)
+    text = (
+        f"About {min(1, copies / seen / len(checksums)):.0%} of its images are byte-identical to images of "
+        f"the {clean.benchmark.name} set"
+    )
+    if not is_more_than_a_few(copies, len(checksums), seen) or _is_its_own_folder(clean, listed):
+        return [note(f"{text}.")]
+    return [doubt("copies", f"{text}, so its retention is too good. Check its path, or remove the copies.")]
+
+
+def _is_its_own_folder(clean: ImageIndex, listed: ImageIndex) -> bool:
+    """Return whether the shift is the folder behind a clean Dataset, which checks how that reads it."""
+    dataset = clean.containers[0]
+    return isinstance(dataset, TorchDataset) and dataset.root == Path(listed.where).resolve()
 
 
 def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:

@@ -115,7 +115,8 @@ def check_images(scoring: Scoring, coverage: Coverage) -> bool:
     scoring.notices += [*(setup.notices or ()), *pixel_notices(outcomes, setup)]
     # When every official image is there, other files are no part of the set.
     is_whole = bool(outcomes.benchmark.manifest.images) and coverage in ("full", "sample")
-    images = setup.sample.drawn_from if setup.sample else len(outcomes.source_names)
+    drawn_from = setup.perturbation and setup.perturbation.drawn_from
+    images = drawn_from or (setup.sample.drawn_from if setup.sample else len(outcomes.source_names))
     found = left_out_notices(setup.left_out or (), images, is_whole=is_whole)
     if setup.skipped:
         skipped = f"Skipped {counted(len(setup.skipped), 'unreadable image')}; result.json names each one."

@@ -6,6 +6,9 @@ import pytest
 from PIL import Image
 
 from benchbench import BenchbenchError, check, compare, evaluate, load_result
+from benchbench._data.plan import list_data
+from benchbench._options import DataOptions
+from tests.support.containers import as_folder, as_parquet, as_zip, encoded
 from tests.support.networks import ColourReader
 from tests.support.own_sets import CLASSES, StrongestChannel, own_set, run_own, tinted
 from tests.support.samples import save
@@ -25,7 +28,10 @@ def corrupted_set(wrong_by_folder, suffix="png", each=4, size=32):
 
 def test_each_shift_gets_its_retention_and_gap_to_the_clean_set():
     own_set(each=10, wrong=2)
-    shifts = {"site2": own_set("two", 5, wrong=2), "Night_1": own_set("night", 8, wrong=4)}
+    shifts = {
+        "site2": own_set("two", 5, wrong=2, first=20),
+        "Night_1": own_set("night", 8, wrong=4, first=40),
+    }
     result = run_own(shifts=shifts)
     for name, top1 in (("site2", 60), ("Night_1", 50)):
         found = figures(load_result("run"), name)
@@ -44,7 +50,10 @@ def test_the_gap_has_newcombes_interval_for_independent_sets():
     for folder, images, right in (("own", 70, 56), ("two", 80, 48)):
         for number in range(images):
             label = number % 3
-            save(f"{folder}/{CLASSES[label]}/{number}.png", tinted((label + (number >= right)) % 3, number))
+            save(
+                f"{folder}/{CLASSES[label]}/{number}.png",
+                tinted((label + (number >= right)) % 3, 10 * images + number * 1000),
+            )
     gap = run_own(shifts={"two": "two"}).benchmarks["two"].metrics["gap"]
     assert (gap.low, gap.high) == pytest.approx((5.24, 33.39), abs=0.01)
 
@@ -57,6 +66,36 @@ def test_a_shift_that_lacks_a_class_keeps_the_clean_sets_labels_and_says_so():
     shift = run_own(shifts={"two": "two"}, classes=None).benchmarks["two"]
     assert (shift.metrics["top1"].value, shift.coverage) == (100, "subset")
     assert any("100.0% instead of 75.0%" in warning for warning in shift.warnings)
+
+
+def test_a_copy_of_the_clean_set_is_no_shift():
+    for file in own_set(each=10).glob("*/*.png"):
+        as_folder("copy", {f"{file.parent.name}/other-{file.name}": file.read_bytes()})
+    for path in ("own", "copy"):
+        with pytest.raises(BenchbenchError, match=r"100% of its images are byte-identical.*accept='copies'"):
+            run_own(shifts={"two": path})
+    assert figures(run_own(shifts={"two": "copy"}, accept="copies"), "two")["retention"] == 100
+    shutil.copy("own/a/0.png", own_set("two", 10, first=50) / "a")
+    assert not run_own(shifts={"two": "two"}).benchmarks["two"].warnings
+
+
+@pytest.mark.parametrize(("shared", "stops"), [(0, False), (50, False), (1500, True)])
+def test_copies_are_found_among_samples_of_large_sets(shared, stops):
+    for name, first in (("own", 0), ("two", 5000 - shared)):
+        as_zip(f"{name}.zip", {f"{CLASSES[n % 3]}/{n}.png": b"%d" % n for n in range(first, first + 5000)})
+    _, shift = list_data(DataOptions(data="custom=own.zip", shifts="two=two.zip")).values()
+    assert [notice.kind for notice in shift.notices if notice.is_doubt] == ["copies"] * stops
+
+
+def test_numbers_that_may_count_only_the_classes_present_stop_the_run():
+    own_set()
+    files = {f"{n}.png": encoded(tinted(2 * (n % 2), 70 + n)) for n in range(4)}
+    as_parquet("two.parquet", files, [0, 1, 0, 1])
+    with pytest.raises(BenchbenchError, match=r"count the classes present.*numbering"):
+        run_own(shifts={"two": "two.parquet"})
+    assert figures(run_own(shifts={"two": "two.parquet"}, numbering="two=index"), "two")["top1"] == 50
+    as_parquet("two.parquet", files, [0, 1, 0, 1], ["a", "c"])
+    assert figures(run_own(shifts={"two": "two.parquet"}), "two")["top1"] == 100
 
 
 def test_a_class_that_the_clean_set_lacks_is_refused():
@@ -77,10 +116,10 @@ def test_the_clean_sets_label_file_never_labels_a_shift():
 
 def test_another_clean_set_in_the_folder_withholds_retention():
     own_set()
-    run_own(shifts={"two": own_set("two", wrong=1)})
+    run_own(shifts={"two": own_set("two", wrong=1, first=50)})
     shift = run_own(own_set("other", wrong=2, first=20)).benchmarks["two"]
     assert not {"retention", "gap"} & shift.metrics.keys()
-    assert "other images" in shift.doubts[0]
+    assert "other images" in shift.warnings[0]
     assert figures(run_own(shifts={"two": "two"}), "two")["retention"] == 75
 
 
@@ -100,7 +139,9 @@ def test_a_set_laid_out_by_corruption_is_paired_whatever_its_extensions():
 def test_uneven_severities_put_the_mean_in_doubt():
     own_set()
     corrupted_set({"rain/1": 1, "rain/2": 2, "snow/1": 3})
-    camera = run_own(shifts={"camera": "c"}).benchmarks["camera"]
+    with pytest.raises(BenchbenchError, match="lack severities"):
+        run_own(shifts={"camera": "c"})
+    camera = run_own(shifts={"camera": "c"}, accept="missing-files").benchmarks["camera"]
     assert camera.metrics["top1"].value == 50
     assert "(snow)" in camera.doubts[0]
 
@@ -148,7 +189,7 @@ def test_retention_and_gap_are_held_to_a_baseline():
 
 def test_benchmarks_can_name_only_some_shifts():
     own_set()
-    result = run_own(shifts={"one": own_set("one"), "two": "absent"}, benchmarks="one")
+    result = run_own(shifts={"one": own_set("one", first=50), "two": "absent"}, benchmarks="one")
     assert list(result.benchmarks) == ["custom", "one"]
 
 

@@ -143,10 +143,6 @@ def test_rows_without_names_are_told_apart_across_shards(files):
     assert list(listed("imagenet", "set")) == [f"{WNIDS[7]}/0000{row}" for row in range(4)]
 
 
-def test_a_table_that_mixes_splits_is_refused():
-    refused({"imagenet": as_parquet("all.parquet", val_files([1, 2]), split=["train", "val"])}, "mixes")
-
-
 def test_a_resumed_table_reads_just_the_right_rows(files):
     as_parquet("set.parquet", dict(list(files.items())[::3]))
     read_colours({"imagenet": "set.parquet"})

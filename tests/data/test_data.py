@@ -179,8 +179,10 @@ def test_an_image_over_the_pixel_limit_is_refused_undecoded(monkeypatch):
     refused({"imagenet": "set"}, "over the limit of 150,000,000 pixels")
 
 
-def test_a_folder_named_for_another_set_gets_a_warning(caplog):
-    read_colours({"imagenet": class_folders("ImageNet-R", [6])})
+def test_a_folder_named_for_another_set_stops_until_that_is_accepted(caplog):
+    data = {"imagenet": class_folders("ImageNet-R", [6])}
+    refused(data, "its name says imagenet-r")
+    read_colours(data, accept="other-set")
     assert "its name says imagenet-r" in caplog.text
 
 

@@ -107,7 +107,6 @@ def test_metadata_in_parquet():
         (json_lines()[:-5], "not valid JSON.*line 4"),
         (json_lines().replace(b'"fox"', b"null"), r"2\.png .* empty label"),
         (table("file_name,text", "{name},a {label}"), "no column of labels"),
-        (imagefolder().replace(b"\n2.png,fox", b""), r"metadata.csv has no label for .*2\.png"),
     ],
 )
 def test_a_doubtful_table_is_refused(content, message):

@@ -10,7 +10,7 @@ from huggingface_hub.hf_api import RepoFile
 
 from benchbench import BenchbenchError
 from benchbench._data.fetch import hub as hub_module
-from tests.data.notices import doubts
+from tests.data.notices import doubts, notes
 from tests.support.containers import (
     as_dataset,
     as_folder,
@@ -123,11 +123,11 @@ def test_a_severity_that_is_a_class_label_is_read_by_its_name():
     assert conditions(index_of("c.parquet", "imagenet-c")) == FOG_AND_SNOW[:3]
 
 
-def test_val_under_the_name_train(hub, sets_of_three, caplog):
+def test_val_under_the_name_train(hub, sets_of_three):
     hub.files = {"data/train-00000-of-00001.parquet": table(keep_paths=False)}
     found = index_of("hf:me/ImageNet1K-val", "imagenet")
     assert (found.labels.tolist(), doubts(found)) == ([3, 500, 700], [])
-    assert "The split named train is scored as val" in caplog.text
+    assert "The split named train is scored as val" in notes(found)[0]
     assert doubts(index_of(f"cache/datasets--me--ImageNet1K-val/snapshots/{COMMIT}", "imagenet")) == []
 
 
@@ -216,8 +216,75 @@ def test_the_size_is_said_and_must_fit(hub, monkeypatch, caplog):
         patch.setattr(hub_module.shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
         with pytest.raises(BenchbenchError, match="needs 1,200 bytes"):
             listed("custom", "hf:me/set")
+    caplog.set_level("INFO", "benchbench")
     listed("custom", "hf:me/set")
     assert "Downloading 2 files (1,200 bytes)" in caplog.text
+
+
+CARD = b"""---
+license: mit
+configs:
+- config_name: small
+  data_files: {train: small/a.parquet, test: small/b.parquet}
+- config_name: default
+  data_files:
+  - {split: train, path: [data/part-0.parquet, "more/**"]}
+  - {split: %s, path: "data/*-1.parquet"}
+---
+# Pets
+"""
+
+
+def with_card(split=b"test"):
+    names = ["data/part-0", "data/part-1", "more/deep/part-2", "small/a", "small/b"]
+    files = {
+        f"{name}.parquet": table({f"{name}.png": name.encode(), "x.png": b"x"}, [0, 1], ["cat", "dog"])
+        for name in names
+    }
+    return files | {"README.md": CARD % split}
+
+
+def first_image(path, **options):
+    found = index_of(path, **options)
+    return len(found), next(found.all_items()).read()[0], doubts(found)
+
+
+def test_a_cards_splits_choose_the_files_online_offline_and_in_a_local_copy(hub):
+    hub.files = with_card()
+    for hub.is_online in (True, False):
+        assert first_image("hf:me/set") == (2, b"data/part-1", [])
+    assert hub.downloaded == ["README.md", "data/part-1.parquet"]
+    assert first_image(as_folder("copy", hub.files)) == (2, b"data/part-1", [])
+    hub.is_online = True
+    assert first_image("hf:me/set/small") == (2, b"small/b", [])
+    assert first_image("hf:me/set/small", split="train") == (2, b"small/a", [])
+    assert "only a split named train" in first_image("hf:me/set/small/a.parquet")[2][0]
+
+
+def test_shards_that_a_card_gives_to_another_split_are_not_missing(hub):
+    shards = {f"data/{number}-of-2.parquet": with_card()[f"data/part-{number}.parquet"] for number in (0, 1)}
+    card = b"---\nconfigs:\n- data_files: {train: data/0-*, test: data/1-*}\n---"
+    hub.files = shards | {"README.md": card}
+    for path in ("hf:me/set", as_folder("copy", hub.files)):
+        assert first_image(path) == (2, b"data/part-1", [])
+
+
+def test_a_card_whose_held_out_split_is_unclear_needs_split(hub):
+    hub.files = with_card(b"ood")
+    with pytest.raises(BenchbenchError, match=r"splits ood, train.*--split ood"):
+        index_of("hf:me/set")
+    assert hub.downloaded == ["README.md"]
+    assert first_image("hf:me/set", split="ood") == (2, b"data/part-1", [])
+
+
+def test_cached_files_without_their_card_are_in_doubt(hub):
+    hub.files = {
+        name: content for name, content in with_card().items() if not name.startswith(("more", "small"))
+    }
+    index_of("hf:me/set")
+    Path(f"cache/datasets--me--set/snapshots/{COMMIT}/README.md").unlink()
+    hub.is_online = False
+    assert "card" in doubts(index_of("hf:me/set"))[0]
 
 
 def test_cached_files_are_not_requested_again(hub):

@@ -89,8 +89,8 @@ def test_a_dataset_that_crops_its_images_gives_its_plain_loops_predictions():
         run(dataset, network(), input_size=None, shifts={"two": "own"})
 
     # Nothing shows that these were cropped.
-    hidden = run(TensorDataset(images, labels), network(), input_size=72).benchmarks["custom"]
-    assert "preprocess" in hidden.doubts[0]
+    with pytest.raises(BenchbenchError, match="preprocess='none'"):
+        run(TensorDataset(images, labels), network(), input_size=72)
     whole = run(TensorDataset(images, labels), network(), input_size=72, mean=0.4, std=0.2, preprocess="none")
     assert (rows(whole)[2], whole.benchmarks["custom"].doubts) == (rows(result)[2], None)
 
@@ -112,9 +112,8 @@ def test_only_the_rows_that_a_view_has_are_scored():
 def test_classes_give_the_models_order_by_name_or_name_the_numbers():
     folder = ImageFolder(own_set())
     assert run(folder, StrongestChannel(1), classes=["c", "a", "b"]).to_dict()["custom/top1"] == 100
-    result = run(
-        list(folder), classes=["ok", "scratch", "dent"], shifts={"two": list(folder)[:6]}, strict=True
-    )
+    other = list(ImageFolder(own_set("two", first=50)))
+    result = run(list(folder), classes=["ok", "scratch", "dent"], shifts={"two": other[:6]}, strict=True)
     assert result.per_class("two")[["class", "images"]].to_numpy().tolist() == [["ok", 4], ["scratch", 2]]
 
 
@@ -123,22 +122,6 @@ def test_joined_datasets_keep_the_meaning_of_their_own_labels():
     joined = ConcatDataset([ImageFolder("two"), Subset(ImageFolder(own_set()), range(6))])
     assert run(joined).to_dict()["custom/top1"] == 100
     assert run(joined, StrongestChannel(1), classes=["c", "a", "b"]).to_dict()["custom/top1"] == 100
-
-
-def test_a_wrapper_that_hides_another_order_of_classes_puts_the_figures_in_doubt():
-    class Wrapper:
-        def __init__(self, inner):
-            self.inner = inner
-
-        def __len__(self):
-            return len(self.inner)
-
-        def __getitem__(self, key):
-            return self.inner[key]
-
-    wrapper = Wrapper(ImageFolder(own_set()))
-    assert not run(wrapper, classes=CLASSES).benchmarks["custom"].doubts
-    assert "lists a, b, c" in run(wrapper, classes=["a", "c", "b"]).benchmarks["custom"].doubts[0]
 
 
 @pytest.mark.parametrize("way", ["with_transform", "map"])

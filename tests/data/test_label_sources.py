@@ -84,10 +84,13 @@ def test_flat_splits_with_a_label_file(with_folders, caplog):
     assert classes_by_file(catalogue_of(data, labels=labels)) == right[1]
 
 
-def test_one_line_for_an_image_of_each_split_gets_a_warning(caplog):
+def test_one_line_for_an_image_of_each_split_stops():
     data = as_folder("data", images("train/1.png", "train/2.png", "val/1.png"))
-    list_splits("custom", data, TrainOptions(labels=written("labels", "1.png,cat\n2.png,dog")))
-    assert "labels both" in caplog.text
+    with pytest.raises(BenchbenchError, match="labels both"):
+        list_splits("custom", data, TrainOptions(labels=written("labels", "1.png,cat\n2.png,dog")))
+    options = TrainOptions(labels="labels", val_data=as_folder("b", images("a/8.png", "b/9.png")))
+    with pytest.raises(BenchbenchError, match="labels none of them"):
+        list_splits("custom", as_folder("a", images("a/6.png", "b/7.png")), options)
 
 
 STORED = {
@@ -142,7 +145,6 @@ def test_a_label_file_that_agrees_with_the_folders_changes_no_id(labels):
     ("text", "sign"),
     [
         ("7.png,cat\n8.png,dog", "labels none"),
-        ("1.png,cat\n2.png,dog", "only 2 of the 3"),
         ("1.png,dog\n2.png,dog", "other labels"),
     ],
 )

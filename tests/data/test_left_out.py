@@ -31,6 +31,7 @@ from tests.support.containers import (
     under,
     val_files,
 )
+from tests.support.own_sets import own_set, run_own
 from tests.support.samples import C_NAMES, WNIDS, read_colours, reader_of, showing, val_id
 
 needs_pipes = pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="no named pipes")
@@ -59,9 +60,9 @@ def left_out(path, name="custom", **options):
     return sorted(name for files in catalogue_of(path, name, **options).left_out for name in files.files)
 
 
-def scored(path):
+def scored(path, **options):
     Path("classes.txt").write_text("cat\ndog\n")
-    return read_colours({"custom": path}, reader_of(2), classes="classes.txt").benchmarks["custom"]
+    return read_colours({"custom": path}, reader_of(2), classes="classes.txt", **options).benchmarks["custom"]
 
 
 @pytest.mark.parametrize("pack", PACKERS)
@@ -91,10 +92,59 @@ def test_other_files_are_named_and_annotations_are_not(pack, name):
 
 def test_the_result_names_them_and_is_equal_for_every_copy():
     files = pets() | {"cat/scan.dcm": b"x", "dog/IMG_7": b"x"}
-    first, *others = (scored(pack(name, files)) for name, pack in PACKERS.items())
+    with pytest.raises(BenchbenchError, match="accept='left-out'"):
+        scored(as_folder("set", files))
+    first, *others = (scored(pack(name, files), accept="left-out") for name, pack in PACKERS.items())
     assert (first.images, first.coverage, first.left_out[0].count) == (6, "subset", 2)
     assert "cat/scan.dcm, dog/IMG_7" in first.doubts[0]
     assert others == [first] * 3
+
+
+@pytest.mark.parametrize("options", [{}, {"sample": 8}])
+def test_an_ordinary_folders_strays_and_class_order_are_only_notes(caplog, options):
+    strays = ["README", "cat/Thumbs.db", "cat/clip.mov", "dog/IMG_7", "loose.png", "other.jpg"]
+    as_folder("set", pets(range(10)) | dict.fromkeys(strays, b"x"))
+    result = read_colours({"custom": "set"}, reader_of(2), **options).benchmarks["custom"]
+    assert (result.coverage, result.warnings) == ("sample" if options else "full", [])
+    assert sum(files.count for files in result.left_out) == 4
+    assert "in the order cat, dog" in result.assumptions[0]
+    assert [
+        item.message for item in caplog.records if item.levelname == "WARNING" and "custom" in item.message
+    ] == []
+    with pytest.raises(BenchbenchError, match="in the order a, b, c"):
+        run_own(own_set(), classes=None, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("others", "kind"),
+    [([f"cat/{number}.dcm" for number in range(6)], "left-out"), (["more.zip.part"], "missing-files")],
+)
+def test_files_that_may_be_a_real_share_of_the_set_stop_the_run(others, kind):
+    with pytest.raises(BenchbenchError, match=f"accept='{kind}'"):
+        scored(as_folder("set", pets(range(20)) | dict.fromkeys(others, b"x")))
+
+
+@pytest.mark.parametrize("name", ["custom", "imagenet"])
+def test_a_missing_last_shard_stops_before_any_pass(name):
+    as_zip("set/val-0-of-2.zip", val_files([0, 1]))
+    with pytest.raises(BenchbenchError, match=r"val-1-of-2\.zip.*accept='missing-files'\.$"):
+        read_colours({name: "set"})
+
+
+@pytest.mark.parametrize(
+    ("index", "text", "missing"),
+    [
+        ("nshards.txt", "3\n", ["val-2.zip"]),
+        ("nshards.txt", "2\n", []),
+        ("sizes.json", '{"val-0.zip": 2, "val-1.zip": 2, "val-2.zip": 1, "train-7.zip": 2}', ["val-2.zip"]),
+        ("SHA256SUMS", "ab  ./val-2.zip\ncd  old/val-3.zip\nef  trainval-4.zip", ["val-2.zip"]),
+    ],
+)
+def test_an_index_beside_the_shards_shows_a_missing_last_one(index, text, missing):
+    for number in range(2):
+        as_zip(f"set/val-{number}.zip", pets([number]))
+    Path("set", index).write_text(text)
+    assert left_out("set") == missing
 
 
 @pytest.mark.parametrize("pack", ["zip", "tar", "gzip"])
@@ -185,7 +235,7 @@ def test_labelled_files_that_are_absent(pack, form, suffix, monkeypatch):
 
 def test_missing_files_are_reported_with_the_label_file_that_names_them():
     labels = Path(write_labels(pets(range(4)))).absolute()
-    (doubt,) = catalogue_of(as_folder("set", flat(pets(range(3)))), labels=labels).doubts
+    (doubt,) = doubts(catalogue_of(as_folder("set", flat(pets(range(3)))), labels=labels))
     assert doubt.startswith("2 files named in labels.csv are missing (cat3.png, dog3.png). Add the images")
 
 
@@ -208,8 +258,8 @@ def test_one_label_file_serves_every_split(caplog):
     assert "Left out" not in caplog.text
     assert "missing" not in caplog.text
     Path("pictures/cat1.png").unlink()
-    list_splits("custom", Path("pictures"), options)
-    assert "1 file named in labels.csv is missing (cat1.png)" in caplog.text
+    with pytest.raises(BenchbenchError, match=r"1 file named in labels.csv is missing \(cat1.png\)"):
+        list_splits("custom", Path("pictures"), options)
 
 
 @pytest.mark.parametrize(
@@ -317,6 +367,7 @@ def test_training_and_corrupting_say_what_is_left_out(cli, caplog):
     as_folder(
         "data", under("train", pets() | {"cat/a.dcm": b""}) | under("val", pets([5]) | {"dog/b.dcm": b""})
     )
+    caplog.set_level("INFO", "benchbench")
     list_splits("custom", Path("data"), TrainOptions())
     assert "Training images: Left out 1 file (train/cat/a.dcm)" in caplog.text
     assert "Held-out images: Left out 1 file (val/dog/b.dcm)" in caplog.text

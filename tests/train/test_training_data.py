@@ -1,6 +1,7 @@
 """Training reads the same containers as evaluation, and never validates on what it trains on."""
 
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from benchbench._data.containers.base import checksum
 from benchbench._options import TrainOptions
 from benchbench._train.data.image_checksums import ImageChecksums
 from benchbench._train.data.random_access import copy_if_needed, open_random_access
-from benchbench._train.data.splits import list_splits
+from benchbench._train.data.splits import check_held_out, list_splits
 from tests.support.containers import as_folder, as_parquet, as_tar, as_zip, encoded, under
 from tests.support.samples import WNIDS, showing, val_id
 from tests.support.trainings import colour_set, command
@@ -62,13 +63,16 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_container_gives_the_training_split_and_val_before_test(layout):
     LAYOUTS[layout]()
-    assert shown() == EXPECTED
+    # Folders named train and test at the top of an archive could be splits.
+    assert shown(classes=tuple(NAMES) if layout == "a tar beside a folder" else None) == EXPECTED
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_container_gives_the_checksums_of_its_images_bytes(layout):
     LAYOUTS[layout]()
-    for number, image_index in enumerate(list_splits("custom", Path("data"), TrainOptions())):
+    for number, image_index in enumerate(
+        list_splits("custom", Path("data"), TrainOptions(classes=tuple(NAMES)))
+    ):
         found = ImageChecksums.of(image_index, None)
         assert sorted(found.contents) == sorted(map(checksum, files(number).values()))
         assert ImageChecksums.of(image_index, found) is found
@@ -97,7 +101,7 @@ def test_cifars_own_batches(compression):
 def test_held_out_images_keep_their_labels_when_they_lack_a_class():
     as_folder("pictures", files(0))
     as_folder("others", dict(list(files(1).items())[1:]))
-    assert shown(data="pictures", val_data="others") == [EXPECTED[0], {11: 1, 12: 2}]
+    assert shown(data="pictures", val_data="others", classes=tuple(NAMES)) == [EXPECTED[0], {11: 1, 12: 2}]
 
 
 @pytest.mark.parametrize(
@@ -113,6 +117,22 @@ def test_a_set_without_two_fitting_splits_is_refused(content, message):
     as_folder("data", content)
     with pytest.raises(BenchbenchError, match=message):
         shown()
+
+
+def test_held_out_copies_of_training_images_stop_the_training(cli):
+    colour_set(train=4, val=1)
+    shutil.rmtree("data/val")
+    for file in Path("data/train").glob("*/*.png"):
+        as_folder("data/val", {f"{file.parent.name}/copy-{file.name}": file.read_bytes()})
+    code, _, errors = cli(*command("cifar10-plain", "data=custom", "max_steps=1"))
+    assert (code, "--accept training-images" in errors, Path("out/last.pt").exists()) == (2, True, False)
+
+
+def test_a_few_held_out_copies_are_ordinary():
+    check_held_out(range(100), range(95, 195), TrainOptions())
+    with pytest.raises(BenchbenchError, match="6 of the 100 held-out images"):
+        check_held_out(range(100), range(94, 194), TrainOptions())
+    check_held_out(range(100), range(100), TrainOptions(accept=("training-images",)))
 
 
 def test_a_link_to_the_training_images_is_no_held_out_split():

@@ -5,7 +5,8 @@ are not.
 """
 
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
@@ -22,11 +23,13 @@ from benchbench._data.containers.base import (
     Container,
     SetPart,
     check_regular,
+    is_annotation,
     is_table_file,
     joined,
     unpacked_name,
 )
 from benchbench._data.containers.cifar import cifar_tables
+from benchbench._data.containers.folder import Folder
 from benchbench._data.containers.parquet import Parquet
 from benchbench._data.containers.tar import DECOMPRESSORS
 from benchbench._data.containers.tar_cache import decompressed, indexed
@@ -34,7 +37,8 @@ from benchbench._data.containers.zip import Zip
 from benchbench._data.listing.layout import select_set, severity_named, split_named
 from benchbench._data.listing.left_out import records
 from benchbench._results.schema import LeftOut
-from benchbench._user_files.text import is_wnid, refuse_failed_download
+from benchbench._scoring.left_out import Reason
+from benchbench._user_files.text import is_wnid, refuse_failed_download, whole_number
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import loosely
 
@@ -140,7 +144,8 @@ _WITH_TOTAL = re.compile(
 _NUMBERED = re.compile(r"(.*?)(?<![0-9])([0-9]{1,8})([^0-9/]*)")
 _CIFAR_BATCH = re.compile(r"data_batch_([1-5])(?:\.bin)?")
 _MAX_SHARDS = 100_000
-_MISSING = "These shards are missing, judging by the others' names. Get every shard, and name them all."
+_SHARD_COUNT = "nshards.txt"
+_MAX_INDEX_BYTES = 1_000_000
 
 
 def states_total(file: str) -> bool:
@@ -148,8 +153,8 @@ def states_total(file: str) -> bool:
     return bool(_WITH_TOTAL.fullmatch(file))
 
 
-def missing_shards(benchmark: Benchmark, files: Iterable[str]) -> list[LeftOut]:
-    """Return the shards that a stated total or a gap in the numbers shows to be missing."""
+def missing_shards(benchmark: Benchmark, files: Iterable[str], beside: Folder | None = None) -> list[LeftOut]:
+    """Return the shards that a stated total, a gap in the numbers or an index `beside` them shows missing."""
     series: dict[tuple[str, str, int | None], list[str]] = {}
     for file in files:
         stem = unpacked_name(file)
@@ -160,12 +165,26 @@ def missing_shards(benchmark: Benchmark, files: Iterable[str]) -> list[LeftOut]:
     missing = [
         f"{before}{number:0{min(map(len, digits))}d}{after}"
         for (before, after, total), digits in series.items()
-        for number in _missing_numbers(digits, total)
+        for number in _missing_numbers(digits, total, _indexed(beside, before, after) if beside else set())
     ]
-    return records({_MISSING: missing})
+    return records({Reason.MISSING_SHARD: missing})
 
 
-def _missing_numbers(digits: list[str], total: int | None) -> Iterator[int]:
+def _indexed(beside: Folder, before: str, after: str) -> set[int]:
+    """Return the numbers of a series' shards that the texts in its folder list, as sizes.json does."""
+    folder, _, start = before.rpartition("/")
+    shard = re.compile(rf"(?<![\w./-])(?:\./)?{re.escape(start)}([0-9]{{1,5}}){re.escape(after)}(?![\w.])")
+    numbers: set[int] = set()
+    for key, name in beside.other_files.items():
+        if beside.folders[key] == folder and is_annotation(name) and not name.lower().startswith("readme"):
+            with suppress(OSError), beside.open(key) as stream:
+                text = stream.read(_MAX_INDEX_BYTES).decode("utf-8", "replace")
+                count = whole_number(text.strip()) if name == _SHARD_COUNT else None
+                numbers.update(range(min(count or 0, _MAX_SHARDS)), map(int, shard.findall(text)))
+    return numbers
+
+
+def _missing_numbers(digits: list[str], total: int | None, indexed: set[int]) -> list[int]:
     numbers = set(map(int, digits))
     if total is not None:
         expected = range(1, total + 1) if total in numbers else range(total)
@@ -178,7 +197,7 @@ def _missing_numbers(digits: list[str], total: int | None) -> Iterator[int]:
         expected = range(min(1, *numbers), max(numbers))
     else:
         expected = range(0)
-    return (number for number in expected if number not in numbers)
+    return sorted({*expected, *indexed} - numbers)
 
 
 def missing_batches(benchmark: Benchmark, names: Iterable[str]) -> list[LeftOut]:
@@ -186,4 +205,6 @@ def missing_batches(benchmark: Benchmark, names: Iterable[str]) -> list[LeftOut]
     present = {found[1] for name in names if (found := _CIFAR_BATCH.fullmatch(name.lower()))}
     if benchmark.split != "train" or not present:
         return []
-    return records({_MISSING: [f"data_batch_{number}" for number in "12345" if number not in present]})
+    return records(
+        {Reason.MISSING_SHARD: [f"data_batch_{number}" for number in "12345" if number not in present]}
+    )

@@ -91,13 +91,13 @@ class Arrow(Table):
                 for file, stamp in self._stamps.items():
                     with suppress(FileNotFoundError):  # A deleted file stays mapped.
                         check_untouched(file, path_stamp(file), stamp)
-            yield cell_reader(self._cells[key].as_py(), self._member_stamp(key))
+            yield self._in_mode(cell_reader(self._cells[key].as_py(), self._member_stamp(key)))
 
     def stamp(self, key: int) -> int | None:
         """Return the row's stamp, or that of the file that it names."""
         cell = self._cells[key]
-        if not (pa.types.is_struct(cell.type) and cell.is_valid) or cell["bytes"].is_valid:
-            return self._member_stamp(key)
+        if self._mode or not (pa.types.is_struct(cell.type) and cell.is_valid) or cell["bytes"].is_valid:
+            return super().stamp(key)
         try:
             return path_stamp(Path(cell.as_py().get("path") or ""))
         except OSError:

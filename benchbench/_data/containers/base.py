@@ -314,6 +314,10 @@ class Container(ABC):
     """The order of the classes, where a table records it."""
     split: str | None = None
     """The name of the split, where a table records it."""
+    splits: Sequence[str] = ()
+    """Each row's split, where a table has a column for that."""
+    label_column: str | None = None
+    """The column that a table's labels come from."""
     array_files: Sequence[Path] = ()
     """The loose files that its images and labels are read from, if those are NumPy arrays."""
     has_unknown_names = False

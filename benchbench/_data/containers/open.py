@@ -1,6 +1,7 @@
 """This module opens the containers that hold a data set, given the path that the user named."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,10 +22,12 @@ from benchbench._data.containers.tar_cache import tidy_cache
 from benchbench._data.containers.unpacked import select_archives
 from benchbench._data.in_memory.open import open_object
 from benchbench._data.listing.held_out import check_paths, is_named_held_out
+from benchbench._data.listing.hub_card import CARD, in_card_split
+from benchbench._data.listing.layout import names_asked_split, split_named
 from benchbench._data.listing.locate import Location
 from benchbench._results.schema import LeftOut
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
+from benchbench._util.notices import note
 from benchbench._util.text import some_of
 
 # Never opened to see whether they are archives. Checkpoints are zips, and unfinished downloads look whole.
@@ -36,6 +39,8 @@ class OpenedSet(NamedTuple):
 
     parts: list[SetPart]
     left_out: list[LeftOut]
+    split: str | None = None
+    """The split that a Hub card puts them in."""
 
 
 def open_containers(benchmark: Benchmark, location: Location) -> OpenedSet:
@@ -50,6 +55,34 @@ def open_containers(benchmark: Benchmark, location: Location) -> OpenedSet:
     if not path.is_dir():
         return OpenedSet(_single_file(benchmark, path), missing_shards(benchmark, [path.name]))
     loose = Folder(path, location.files) if location.files else _tree(benchmark, location)
+    split, whole = location.split, loose
+    if not location.files and (path / CARD).is_file():
+        kept, split = in_card_split(benchmark, path, _paths(loose), location)
+        loose = _of_files(path, kept) if split else loose
+    if benchmark.asked_split and any(names_asked_split(benchmark, file) for file in _packed_files(loose)):
+        # The split is an archive, so the loose images of other splits say nothing about it.
+        loose = _of_files(
+            path,
+            [
+                file
+                for file in _paths(loose)
+                if not is_image(file) or names_asked_split(benchmark, file.rpartition("/")[0])
+            ],
+        )
+    return _open_folder(benchmark, replace(location, split=split), loose, whole)._replace(split=split)
+
+
+def _paths(folder: Folder) -> list[str]:
+    return list(map(joined, folder.folders, folder.names))
+
+
+def _of_files(path: Path, files: list[str]) -> Folder:
+    return Folder(path, (file.rpartition("/")[::2] for file in files))
+
+
+def _open_folder(benchmark: Benchmark, location: Location, loose: Folder, whole: Folder) -> OpenedSet:
+    """Open the `loose` files of the split to read, which are among those of the `whole` folder."""
+    path = location.path
     if benchmark.is_cifar and (tables := cifar_tables(loose, benchmark)):
         return OpenedSet([SetPart(table) for table in tables], missing_batches(benchmark, loose.names))
     if not (archives := _packed_files(loose)):
@@ -64,8 +97,11 @@ def open_containers(benchmark: Benchmark, location: Location) -> OpenedSet:
     if packed and (whole := _tables_of_whole_set(benchmark, location, candidates)):
         return OpenedSet([SetPart(loose, archives=frozenset(archives)), *whole], left_out)
     parts = open_parts(benchmark, path, _needed(benchmark, location, loose, packed))
+    if location.split and not any(map(split_named, packed)):
+        # A card may deal one series of shards out to several splits, of which the Hub gives only one.
+        packed = [] if location.hub_name else _packed_files(whole)
     # Shards that the Hub's cache lacks are named already.
-    missing = [] if location.is_partial else missing_shards(benchmark, packed)
+    missing = [] if location.is_partial else missing_shards(benchmark, packed, loose)
     return OpenedSet([SetPart(loose, archives=frozenset(archives)), *parts], left_out + missing)
 
 
@@ -86,7 +122,7 @@ def _tables_of_whole_set(benchmark: Benchmark, location: Location, files: list[s
     tables = [part.container for part in open_parts(benchmark, location.path, files)]
     if sum(len(table.names) for table in tables) != benchmark.manifest.images:
         return []
-    warn(f"{benchmark.name}: The splits add up to the whole set, so all of them are scored.")
+    note("The splits add up to the whole set, so all of them are scored.").tell(benchmark.name)
     return [SetPart(table) for table in tables]
 
 

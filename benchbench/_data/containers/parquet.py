@@ -61,8 +61,10 @@ class Parquet(Table):
                     self._check_untouched(stream)
                 cell = cells[key - start].as_py()
                 content = cell["bytes"] if isinstance(cell, dict) else cell
-                yield already_read(
-                    content or UnreadableImage("the row holds no bytes"), self._member_stamp(key)
+                yield self._in_mode(
+                    already_read(
+                        content or UnreadableImage("the row holds no bytes"), self._member_stamp(key)
+                    )
                 )
 
 

@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._data.containers.base import Container, ImageColumns, check_member_count, joined
+from benchbench._data.containers.base import Container, ImageColumns, Read, check_member_count, joined
+from benchbench._data.in_memory.items import in_mode
+from benchbench._data.labels.columns import are_classes
 from benchbench._data.labels.descriptions import are_unknown, describe_in_order
+from benchbench._data.listing.stated_splits import find_split_column
 from benchbench._user_files.text import leading_wnid, whole_number
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import loosely, some_of
@@ -32,6 +36,7 @@ class Table(Container):
     """A table is a container with one encoded image in each row. A subclass calls `_list_rows`."""
 
     is_table = True
+    _mode: str | None = None
     pack_header: bytes | None = None
     """What `data pack` recorded, if it wrote the table."""
 
@@ -39,11 +44,9 @@ class Table(Container):
         check_member_count(self.path, rows)
         self._image = _image_column(self.path, schema)
         recorded = _recorded_classes(schema)
-        split = _column(schema, ("split",))
-        if split and len(set(map(str, read(split)))) > 1:
-            raise BenchbenchError(
-                f"{self.path} mixes several splits. Save the held-out rows in a file of their own."
-            )
+        self._mode = _features(schema).get(self._image, {}).get("mode")
+
+        split, self.splits = _split_column(benchmark, schema, read)
         corruption, severity = _column(schema, _CORRUPTION_COLUMNS), _column(schema, _SEVERITY_COLUMNS)
         # A shift's conditions are whichever its data names.
         is_shift = benchmark.is_custom and not benchmark.is_clean
@@ -51,8 +54,7 @@ class Table(Container):
             benchmark.manifest.corruptions or self.pack_header or (is_shift and corruption and severity)
         )
         taken = (split, corruption, severity) if has_conditions else (split,)
-        others = [column for column in recorded if column not in taken]
-        label = _column(schema, _LABEL_COLUMNS) or (others[0] if len(others) == 1 else None)
+        label = self.label_column = _label_column(benchmark, self.path, schema, taken, read)
         self._labels: list[str | None] = []
         if label:
             self._label_with(read(label), recorded.get(label, []), benchmark)
@@ -79,7 +81,7 @@ class Table(Container):
         is_nameless = benchmark.is_cifar
         if benchmark.is_custom and label and not has_conditions:
             # The datasets library drops an image's folders, so two images of a class may share a name.
-            is_nameless = len(set(zip(self._labels, names, strict=True))) < rows
+            is_nameless = len(set(zip(self._labels, names, self.splits or [""] * rows, strict=True))) < rows
         for folder, name in zip(folders, names, strict=True):
             self._add(folder, "" if is_nameless else name)
         if benchmark.is_cifar and not benchmark.manifest.corruptions and label:
@@ -102,6 +104,14 @@ class Table(Container):
                 return [str(path).partition("::")[0].replace("\\", "/") for path in found]
         return [""] * rows
 
+    def _in_mode(self, read: Read) -> Read:
+        """Return a reader of the image as `datasets.Image(mode=...)` gives it."""
+        return partial(_converted, read, self._mode) if self._mode else read
+
+    def stamp(self, key: int) -> int | None:
+        """Return the row's stamp. A converted image has none, so its bytes are compared."""
+        return None if self._mode else self._member_stamp(key)
+
     def image_columns(self) -> ImageColumns:
         """Return every row, with the value of its label column."""
         rows = len(self.names)
@@ -110,6 +120,43 @@ class Table(Container):
     def locate(self, key: int) -> str:
         """Return the row's number, its image's name and the file."""
         return f"row {key}{f' ({self.names[key]})' if self.names[key] else ''} in {self.path}"
+
+
+def _converted(read: Read, mode: str) -> tuple[bytes, int]:
+    return in_mode(read()[0], mode), 0
+
+
+def _split_column(benchmark: Benchmark, schema: pa.Schema, read: ReadColumn) -> tuple[str | None, list[str]]:
+    recorded = _recorded_classes(schema)
+
+    def cells(position: int) -> list[str]:
+        column = schema.names[position]
+        return [text or "" for text in _texts(read(column), recorded.get(column, []))]
+
+    found = find_split_column(benchmark, schema.names, cells)
+    return (schema.names[found[0]], found[1]) if found else (None, [])
+
+
+def _label_column(
+    benchmark: Benchmark, path: Path, schema: pa.Schema, taken: Sequence[str | None], read: ReadColumn
+) -> str | None:
+    """Return the column that --label-column names, or else the one that is named or filled like labels."""
+    if asked := benchmark.label_column and _column(schema, [loosely(benchmark.label_column)]):
+        return asked
+    recorded = {column: names for column, names in _recorded_classes(schema).items() if column not in taken}
+    named = _column(schema, _LABEL_COLUMNS)
+    if named and (named not in recorded or are_classes(benchmark, recorded[named])):
+        return named
+    texts = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+    values = recorded if named else {column: list(map(str, set(read(column)))) for column in texts} | recorded
+    if len(fitting := [column for column in values if are_classes(benchmark, values[column])]) == 1:
+        return fitting[0]
+    if not named and len(several := fitting or list(recorded)) > 1:
+        raise BenchbenchError(
+            f"Several columns of {path} could hold the labels ({some_of(several)}). Name one with "
+            "--label-column."
+        )
+    return named or next(iter(recorded), None)
 
 
 def _texts(values: Sequence[Any], names: Sequence[str]) -> list[str | None]:
@@ -152,17 +199,24 @@ def _image_column(path: Path, schema: pa.Schema) -> str:
     )
 
 
-def _recorded_classes(schema: pa.Schema) -> dict[str, list[str]]:
-    """Return the class names that the datasets library has recorded, for each ClassLabel column."""
+def _features(schema: pa.Schema) -> dict[str, dict[str, Any]]:
+    """Return what the datasets library has recorded about each column."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
         return {
-            column: [str(name) for name in feature["names"]]
-            for column, feature in features.items()
-            if column in schema.names and isinstance(feature, dict) and isinstance(feature.get("names"), list)
+            name: item for name, item in features.items() if name in schema.names and isinstance(item, dict)
         }
     except (AttributeError, KeyError, TypeError, ValueError):
         return {}
+
+
+def _recorded_classes(schema: pa.Schema) -> dict[str, list[str]]:
+    """Return the class names of each ClassLabel column."""
+    return {
+        column: [str(name) for name in feature["names"]]
+        for column, feature in _features(schema).items()
+        if isinstance(feature.get("names"), list)
+    }
 
 
 def _meanings(names: Sequence[str], benchmark: Benchmark) -> Sequence[str]:

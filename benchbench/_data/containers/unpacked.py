@@ -28,6 +28,7 @@ from benchbench._data.listing.layout import (
     FolderLayout,
     ParsedFolder,
     is_other_split,
+    names_asked_split,
     select_split,
     set_named,
     split_named,
@@ -91,7 +92,7 @@ def _may_join(benchmark: Benchmark, path: str, roots: list[str]) -> bool:
     split, splits = split_named(path), set(map(split_named, roots))
     if set_named(path) not in (None, benchmark.name) or not roots:
         return False
-    if benchmark.manifest.variants:
+    if benchmark.manifest.variants or (split and names_asked_split(benchmark, roots[0])):
         return path in select_split(benchmark, [path, *roots], path)
     if split is None or split in splits:
         return True

@@ -4,6 +4,7 @@ import glob
 import json
 import re
 import shutil
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -17,12 +18,15 @@ from benchbench._data.containers.base import (
 )
 from benchbench._data.containers.folder import Folder
 from benchbench._data.fetch.hub_paths import data_files, parts_of, repository_of
+from benchbench._data.listing.hub_card import CARD, follows_card
+from benchbench._data.listing.layout import split_named
 from benchbench._data.listing.left_out import records
 from benchbench._options import DataOptions
 from benchbench._results.files import write_text
 from benchbench._results.schema import LeftOut
+from benchbench._scoring.left_out import Reason
 from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import Notice, doubt, warn
+from benchbench._util.notices import Notice, doubt, note, warn
 from benchbench._util.text import counted, in_bytes
 
 _CUT_SHORT = doubt(
@@ -30,7 +34,11 @@ _CUT_SHORT = doubt(
     "The Hub converted only the start of this set to Parquet, as its folder named partial shows. Leave out "
     "the revision to read the set's own files.",
 )
-_NOT_CACHED = "The Hub cannot be reached, and its cache lacks them. Run the same command online."
+_CARD_NOT_CACHED = doubt(
+    "training-images",
+    "The set's card, which may put some of these files in a training split, is not in the Hub's cache. Run "
+    "the same command once the Hub answers.",
+)
 _MAY_BE_PARTIAL = doubt(
     "missing-files",
     "The Hub's list of this set's files is not available, so some may be missing. Run the same command "
@@ -47,6 +55,8 @@ class HubFiles(NamedTuple):
     notices: list[Notice]
     is_partial: bool = False
     """True when the Hub cannot be reached and `left_out` names the files that its cache lacks."""
+    split: str | None = None
+    """The split that the set's card puts the files in."""
 
 
 def fetch_hub_files(benchmark: Benchmark, name: str, options: DataOptions) -> HubFiles:
@@ -69,28 +79,32 @@ def _fetch(benchmark: Benchmark, name: str, options: DataOptions) -> HubFiles:
         return _from_cache(benchmark, name, options, _cached_snapshot(name, repo, revision, error))
     snapshot = home / "snapshots" / commit
     # A commit never changes, so its files need not be listed or requested twice.
-    if listed := _recorded_listing(snapshot):
-        files, left_out = data_files(benchmark, name, options, listed)
+    if (listed := _recorded_listing(snapshot)) and not _lacks_card(benchmark, snapshot, listed):
+        files, left_out, split = data_files(benchmark, name, options, listed, snapshot)
         if all((snapshot / file).exists() for file in files):
             _record_revision(snapshot, revision)
-            return HubFiles(snapshot, files, left_out, [])
+            return HubFiles(snapshot, files, left_out, [], split=split)
     try:
         # dataset_info lists files too, but the Hub cuts that list short on large repositories.
         tree = api.list_repo_tree(repo, recursive=True, revision=commit, repo_type="dataset")
         sizes = {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
     except Exception as error:
         return _from_cache(benchmark, name, options, _cached_snapshot(name, repo, commit, error))
-    files, left_out = data_files(benchmark, name, options, sizes)
+    if _lacks_card(benchmark, snapshot, sizes):
+        _get(name, snapshot, [CARD])
+    files, left_out, split = data_files(benchmark, name, options, sizes, snapshot)
     _record(_listing_file(snapshot), json.dumps(list(sizes)))
     _download(name, snapshot, {file: sizes[file] for file in files if not (snapshot / file).exists()})
     _record_revision(snapshot, revision)
-    return HubFiles(snapshot, files, left_out, [])
+    return HubFiles(snapshot, files, left_out, [], split=split)
+
+
+def _lacks_card(benchmark: Benchmark, snapshot: Path, listed: Collection[str]) -> bool:
+    return follows_card(benchmark) and CARD in listed and not (snapshot / CARD).exists()
 
 
 def _download(name: str, snapshot: Path, sizes: dict[str, int]) -> None:
     """Say how large the files are, and download them into the snapshot if they fit."""
-    import huggingface_hub as hub
-
     if not sizes:
         return
     needed, cache = sum(sizes.values()), next(folder for folder in snapshot.parents if folder.exists())
@@ -99,15 +113,21 @@ def _download(name: str, snapshot: Path, sizes: dict[str, int]) -> None:
             f"{name} needs {in_bytes(needed)}, and {cache} has {in_bytes(free)} free. Free some space, set "
             "HF_HOME to another disk, or name a part of it as hf:owner/name/folder."
         )
-    warn(f"Downloading {counted(len(sizes), 'file')} ({in_bytes(needed)}) of {name}.")
+    note(f"Downloading {counted(len(sizes), 'file')} ({in_bytes(needed)}) of {name}.").tell()
+    _get(name, snapshot, sizes)
+
+
+def _get(name: str, snapshot: Path, files: Collection[str]) -> None:
+    import huggingface_hub as hub
+
     try:
-        patterns = sorted(set(map(_pattern_for, sizes)))
+        patterns = sorted(set(map(_pattern_for, files)))
         hub.snapshot_download(
             repository_of(name), repo_type="dataset", revision=snapshot.name, allow_patterns=patterns
         )
     except Exception as error:
         raise _unreachable(name, error) from None
-    if not all((snapshot / file).exists() for file in sizes):
+    if not all((snapshot / file).exists() for file in files):
         raise BenchbenchError(f"The connection broke during the download of {name}. Run it again.")
 
 
@@ -152,15 +172,19 @@ def _from_cache(benchmark: Benchmark, name: str, options: DataOptions, snapshot:
     tree = Folder.of_tree(snapshot)
     cached = set(map(joined, tree.folders, tree.names))
     if (listed := _recorded_listing(snapshot)) is None:
-        files, left_out = data_files(benchmark, name, options, cached)
+        files, left_out, split = data_files(benchmark, name, options, cached, snapshot)
         # An official set's image count, or shard names that state their total, would show a missing file.
         is_counted = benchmark.manifest.images or all(map(states_total, files))
-        return HubFiles(snapshot, files, left_out, [] if is_counted else [_MAY_BE_PARTIAL])
-    files, left_out = data_files(benchmark, name, options, listed)
+        return HubFiles(snapshot, files, left_out, [] if is_counted else [_MAY_BE_PARTIAL], split=split)
+    files, left_out, split = data_files(benchmark, name, options, listed, snapshot)
     if cached.isdisjoint(files):
-        raise BenchbenchError(f"No file of {name} is on this machine. {_NOT_CACHED}")
-    absent = records({_NOT_CACHED: set(files) - cached})
-    return HubFiles(snapshot, [file for file in files if file in cached], left_out + absent, [], bool(absent))
+        raise BenchbenchError(f"No file of {name} is on this machine. {Reason.NOT_CACHED}")
+    absent = records({Reason.NOT_CACHED: set(files) - cached})
+    may_mix = _lacks_card(benchmark, snapshot, listed) and not any(map(split_named, files))
+    present = [file for file in files if file in cached]
+    return HubFiles(
+        snapshot, present, left_out + absent, [_CARD_NOT_CACHED] if may_mix else [], bool(absent), split
+    )
 
 
 def _cached_snapshot(name: str, repo: str, revision: str, cause: Exception) -> Path:

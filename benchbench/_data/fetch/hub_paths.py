@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Iterable
 from itertools import accumulate
+from pathlib import Path
 from urllib.parse import unquote
 
 from benchbench._benchmarks.base import Benchmark
@@ -23,6 +24,7 @@ from benchbench._data.containers.base import (
 )
 from benchbench._data.containers.cifar import is_cifar_file
 from benchbench._data.listing.held_out import check_paths
+from benchbench._data.listing.hub_card import in_card_split
 from benchbench._data.listing.layout import (
     IMAGE_FOLDER,
     MASK_FOLDER,
@@ -32,9 +34,10 @@ from benchbench._data.listing.layout import (
     several_sets_error,
     split_named,
 )
-from benchbench._data.listing.left_out import FEW_IMAGES, Reason, records
+from benchbench._data.listing.left_out import FEW_IMAGES, records
 from benchbench._options import DataOptions
 from benchbench._results.schema import LeftOut
+from benchbench._scoring.left_out import Reason
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import loosely, some_of
 
@@ -62,25 +65,26 @@ def parts_of(name: str) -> tuple[str, str, str | None]:
 
 
 def data_files(
-    benchmark: Benchmark, name: str, options: DataOptions, listed: Iterable[str]
-) -> tuple[list[str], list[LeftOut]]:
-    """Return the files to fetch, and those that may belong to the split and are not fetched."""
+    benchmark: Benchmark, name: str, options: DataOptions, listed: Iterable[str], snapshot: Path
+) -> tuple[list[str], list[LeftOut], str | None]:
+    """Return the files to fetch, others that may belong with them, and the split that the card gives."""
     folder = parts_of(name)[2]
     visible = sorted(filter(split_member, listed))
     inside = [file for file in visible if _is_inside(file, folder)]
     if not inside:
         tops = sorted({"/".join(file.split("/")[:2]) for file in visible})
         raise BenchbenchError(f"{name} matches no file. Check it against the set's own: {some_of(tops)}.")
+    inside, split = in_card_split(benchmark, snapshot, inside, name)
     if benchmark.manifest.corruptions and (options.corruptions or options.severities):
         # Where nothing fits, one file is enough for the run's own check to say why.
         inside = _of_chosen_conditions(benchmark, inside, options) or [
             next(filter(_holds_images, inside), inside[0])
         ]
     if benchmark.is_cifar and (arrays := [file for file in inside if is_cifar_file(file.rpartition("/")[2])]):
-        return arrays, []
+        return arrays, [], split
     if packed := [file for file in inside if is_packed(file) and not is_map_cache(file)]:
-        return _packed_files(benchmark, name, packed, inside)
-    return _loose_files(benchmark, name, inside, visible)
+        return *_packed_files(benchmark, name, packed, inside), split
+    return *_loose_files(benchmark, name, inside, visible), split
 
 
 def _is_inside(file: str, folder: str | None) -> bool:

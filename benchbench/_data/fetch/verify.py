@@ -61,7 +61,10 @@ def verify(image_index: ImageIndex, advance: Callable[[int], None]) -> VerifyRep
             report.images += len(piece)
             advance(len(piece))
     report.problems += _pixel_problems(benchmark, by_trait, report.images)
-    report.problems += warning_texts([*image_index.notices, *image_index.left_out_notices])
+    report.problems += [
+        *warning_texts(image_index.notices),
+        *(files.warning for files in image_index.left_out),
+    ]
     report.problems += [
         f"These files are byte-identical, so they count {len(copies)} times: {some_of(copies)}."
         for copies in by_checksum.values()

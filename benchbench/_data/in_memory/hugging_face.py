@@ -40,7 +40,7 @@ class HuggingFaceDataset(Table):
             for cell in images[some][self._image].to_pylist():
                 if isinstance(cell, dict) and cell.get("path") and not cell["bytes"]:
                     cell["path"] = str(Path(cell["path"]).absolute())
-                yield cell_reader(cell, 0)
+                yield self._in_mode(cell_reader(cell, 0))
 
     def stamp(self, key: int) -> None:
         """Return no stamp, so that a stored row is reused only after the bytes are compared."""

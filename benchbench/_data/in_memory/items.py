@@ -4,21 +4,23 @@ As a file, the image is decoded, hashed and checked by the same code as any othe
 """
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from benchbench._util.errors import BenchbenchError
+from benchbench._data.containers.base import UnreadableImage
+from benchbench._util.errors import BenchbenchError, describe
 from benchbench._util.sizes import Size, size_of
 from benchbench._util.text import some_of
 
 MODEL_INPUT = "pixel_values"
 """Hugging Face's name for an image that is ready for the model. It may stand beside the original."""
 _IMAGE_KEYS = (MODEL_INPUT, "image", "img", "x", "input")
-_LABEL_KEYS = ("label", "labels", "fine_label", "target", "class", "y")
+LABEL_KEYS = ("label", "labels", "fine_label", "target", "class", "y")
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 # Resampling leaves floats a little outside 0..1.
 _FLOAT_SLACK = 1 / 510
@@ -26,8 +28,9 @@ _FLOAT_SLACK = 1 / 510
 _GRID_SLACK = 0.07
 NORMALISED = (
     "benchbench perturbs pixels in 0..1 and then normalises them itself. Take Normalize out of the data "
-    "set's transform and give its numbers as mean=[...] and std=[...]. Or give the data set no transform, "
-    "and pass yours as transform=. For a Hugging Face data set, that is the one without pixel_values."
+    "set's transform or collate_fn, and give its numbers as mean=[...] and std=[...]. Or give the data set "
+    "no transform, and pass yours as transform=. For a Hugging Face data set, that is the one without "
+    "pixel_values."
 )
 
 
@@ -41,15 +44,58 @@ class Item(NamedTuple):
     is_rounded: bool = False
     """Whether those floats lay between the 256 levels."""
     is_model_input: bool = False
+    is_relabelled: bool = False
+    """Whether a collate_fn changed its label, which then counts through no list of the Dataset's."""
+    label_key: str | None = None
+    """Where its label was, if it came as a dict."""
+    split: str = ""
 
 
 class BadItem(BenchbenchError):
     """This error says what is wrong with an item. Its message goes on from the item's name."""
 
 
-def encoded(item: Any) -> Item:
-    """Return an item, which is (image, label) or a dict of them, in encoded form."""
-    image, label = _image_and_label(item)
+def encoded(item: Any, label_key: str | None = None, collate: Callable[[Any], Any] | None = None) -> Item:
+    """Return an item, which is (image, label) or a dict of them, in encoded form.
+
+    `collate` gives the item as the user's DataLoader would. `label_key` takes priority over the usual keys.
+    """
+    before: int | str | None = None
+    split = str(item.get("split", "")) if isinstance(item, Mapping) else ""
+    if collate:
+        with suppress(BadItem):
+            before = _label(_image_and_label(item, label_key)[1])
+        item = collate(item)
+    image, label, key = _image_and_label(item, label_key)
+    found = _encoded(image, label, is_ready=isinstance(item, Mapping) and MODEL_INPUT in item)
+    return found._replace(is_relabelled=before not in (None, found.label), label_key=key, split=split)
+
+
+def collated_alone(collate_fn: Callable[[Any], Any], item: Any) -> Any:
+    """Return what a collate_fn makes of one item, without the batch around it."""
+    batch = collate_fn([item])
+    if isinstance(batch, Mapping):
+        return {key: _first(value) for key, value in batch.items()}
+    if not isinstance(batch, tuple | list):
+        raise BadItem(f"is a {type(batch).__name__}. A batch must be (images, labels), or a dict of them.")
+    return batch[0] if len(batch) == 1 else tuple(map(_first, batch))
+
+
+def _first(values: Any) -> Any:
+    return values[0] if isinstance(values, tuple | list) or getattr(values, "shape", None) else values
+
+
+def in_mode(content: bytes, mode: str) -> bytes:
+    """Return an image file converted to one of Pillow's modes, or itself if decoding gives the same."""
+    try:
+        with Image.open(io.BytesIO(content)) as image:
+            is_same = image.mode == mode or (mode == "RGB" and image.mode in ("L", "P", "RGBA", "CMYK"))
+            return content if is_same else _of_pillow(image.convert(mode))
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise UnreadableImage(f"it cannot be converted to the mode {mode}: {describe(error)}") from None
+
+
+def _encoded(image: Any, label: Any, *, is_ready: bool) -> Item:
     if isinstance(image, Image.Image):
         return Item(_of_pillow(image), _label(label))
     pixels = _array(image)
@@ -64,7 +110,7 @@ def encoded(item: Any) -> Item:
     levels = scaled.round()
     is_rounded = bool(np.abs(scaled - levels).max() > _GRID_SLACK)
     content, size = _of_bytes(levels.clip(0, 255).astype(np.uint8)), size_of(*pixels.shape[:2])
-    return Item(content, _label(label), size, is_rounded, isinstance(item, Mapping) and MODEL_INPUT in item)
+    return Item(content, _label(label), size, is_rounded, is_ready)
 
 
 def _why_out_of_range(low: float, high: float) -> str:
@@ -77,15 +123,21 @@ def _why_out_of_range(low: float, high: float) -> str:
     return f"so it seems to be normalised already. {NORMALISED}"
 
 
-def _image_and_label(item: Any) -> tuple[Any, Any]:
+def _image_and_label(item: Any, label_key: str | None) -> tuple[Any, Any, str | None]:
     if isinstance(item, Mapping):
-        keys = [next((key for key in wanted if key in item), None) for wanted in (_IMAGE_KEYS, _LABEL_KEYS)]
-        if not all(keys):
-            raise BadItem(f"has the keys {some_of(item)}. Name two of them image and label.")
-        return item[keys[0]], item[keys[1]]
+        labels = (label_key, *LABEL_KEYS) if label_key else LABEL_KEYS
+        image, label = (
+            next((key for key in wanted if key in item), None) for wanted in (_IMAGE_KEYS, labels)
+        )
+        if not (image and label):
+            raise BadItem(
+                f"has the keys {some_of(item)}. Name two of them image and label, or give the label's key as "
+                "--label-column."
+            )
+        return item[image], item[label], label
     if not isinstance(item, tuple | list) or len(item) < 2:
         raise BadItem(f"is of type {type(item).__name__}. Each item must be a pair, (image, label).")
-    return item[0], item[1]
+    return item[0], item[1], None
 
 
 def _label(label: Any) -> int | str:

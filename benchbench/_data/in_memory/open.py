@@ -1,7 +1,8 @@
 """This module opens the Python object that was given for a data set."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,11 @@ import numpy as np
 from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.table import NoImageColumn, Table
 from benchbench._data.in_memory.hugging_face import HuggingFaceDataset
-from benchbench._data.in_memory.items import MODEL_INPUT
+from benchbench._data.in_memory.items import MODEL_INPUT, collated_alone
 from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.in_memory.wrappers import is_instance, origins_of, reads_items_as
+from benchbench._data.listing.stated_splits import asked_among
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
 from benchbench._util.text import some_of
 
 
@@ -21,6 +22,10 @@ def open_object(given: Any, name: str, benchmark: Benchmark) -> Table:
     """Return the container of a Dataset, a DataLoader or a `datasets.Dataset`. `name` is for messages."""
     loader = given if is_instance(given, "torch.utils.data", "DataLoader") else None
     dataset = given.dataset if loader is not None else given
+    if isinstance(dataset, Mapping) and (split := asked_among(benchmark, list(map(str, dataset)))):
+        table = open_object(dataset[split], name, benchmark)
+        table.splits = table.splits or [split] * len(table.names)
+        return table
     if isinstance(dataset, Mapping):
         raise BenchbenchError(
             f"{name} holds several data sets ({some_of(dataset)}). Give one, as in "
@@ -37,7 +42,11 @@ def open_object(given: Any, name: str, benchmark: Benchmark) -> Table:
     if not len(dataset):
         raise BenchbenchError(f"{name} is empty. Give a data set that has images.")
     dataset = _as_selection(dataset)
-    if is_instance(dataset, "datasets", "Dataset") and "transform" not in dataset.format["format_kwargs"]:
+    collate = None if loader is None else _collate(loader)
+    is_table = (
+        is_instance(dataset, "datasets", "Dataset") and "transform" not in dataset.format["format_kwargs"]
+    )
+    if is_table and not collate:
         with suppress(NoImageColumn):
             if MODEL_INPUT not in dataset.column_names or getattr(
                 dataset.features[MODEL_INPUT], "decode", False
@@ -49,18 +58,22 @@ def open_object(given: Any, name: str, benchmark: Benchmark) -> Table:
             f"{benchmark.name} needs each image's corruption and severity, which {name} does not give. Give "
             "the path of its files."
         )
-    return TorchDataset(dataset, name, benchmark, loader)
+    return TorchDataset(dataset, name, benchmark, loader, collate)
+
+
+def _collate(loader: Any) -> Callable[[Any], Any] | None:
+    """Return a function that passes one item through the loader's own collate_fn, if it has one."""
+    from torch.utils import data
+
+    if loader.collate_fn in (data.default_collate, data.default_convert):
+        return None
+    return loader.collate_fn if loader.batch_sampler is None else partial(collated_alone, loader.collate_fn)
 
 
 def _sampled_part(loader: Any, name: str) -> Any:
     """Return the items that a DataLoader draws from. Its order, batches and `drop_last` do not matter."""
     from torch.utils import data
 
-    if loader.collate_fn not in (data.default_collate, data.default_convert):
-        warn(
-            f"{name} has its own collate_fn, which is not used. If that resizes or normalises the images, "
-            "give those steps as transform=."
-        )
     sampler = loader.sampler
     if loader.batch_sampler is not None:
         sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from benchbench._data.containers.folder import read_file
 from benchbench._data.containers.table import Table
 from benchbench._data.in_memory.items import NORMALISED, BadItem, Item, encoded
 from benchbench._data.in_memory.wrappers import (
+    class_list,
     hidden_order_doubts,
     named_labels,
     origins_of,
     reads_items_as,
+    splits_of,
 )
 from benchbench._data.index import evenly
 from benchbench._util.errors import BenchbenchError, describe
@@ -37,11 +39,21 @@ class TorchDataset(Table):
     resizes = False
     """Whether its own transform resizes or crops, so that its images are ready for the model."""
     is_rounded = False
+    _is_relabelled = False
 
-    def __init__(self, dataset: Any, name: str, benchmark: Benchmark, loader: Any = None) -> None:
-        """Take as `loader` the user's DataLoader, whose number of workers then reads the items."""
+    def __init__(
+        self,
+        dataset: Any,
+        name: str,
+        benchmark: Benchmark,
+        loader: Any = None,
+        collate: Callable[[Any], Any] | None = None,
+    ) -> None:
+        """Take as `loader` the user's DataLoader, whose workers then read the items and apply `collate`."""
         super().__init__(Path(name), stamp=0)
-        self._items, self._loader = _Encoded(dataset, name), loader
+        self._items, self._loader = _Encoded(dataset, name, benchmark.label_column, collate), loader
+        self.root = Path(dataset.root).resolve() if _is_image_folder(dataset) else None
+        """The folder that it reads, if it is an ImageFolder."""
         check_member_count(self.path, len(dataset))
         origins = origins_of(dataset)
         parts = {id(origin.dataset): origin.dataset for origin in origins}.values()
@@ -51,31 +63,46 @@ class TorchDataset(Table):
         samples = (
             [part.samples[place] for part, place in origins] if all(map(_is_image_folder, parts)) else []
         )
-        self._files = [str(path) for path, _ in samples] if all(map(_reads_plain_files, parts)) else []
+        is_plain = not collate and all(map(_reads_plain_files, parts))
+        self._files = [str(path) for path, _ in samples] if is_plain else []
         self.tensor_sizes: set[Size | None] = set()
         self._kept: dict[int, bytes] = {}
         self._checksums: list[int] = []
         labels = [label for _, label in samples] if self._files else self._read_all()
-        labels, classes = named_labels(labels, origins, benchmark.own_classes, name)
+        lists = {id(part): class_list(part, benchmark, self.label_column) for part in parts}
+        if self._is_relabelled:
+            lists = dict.fromkeys(lists, ())
+        elif not any(isinstance(label, str) for label in labels):
+            self.notices = [
+                notice
+                for part in parts
+                if not lists[id(part)]
+                for notice in hidden_order_doubts(part, benchmark.own_classes, labels, name)
+            ]
+        labels, classes = named_labels(labels, origins, lists, benchmark.own_classes, name)
         self._label_with(labels, classes, benchmark)
-        self.notices = [
-            notice for part in parts for notice in hidden_order_doubts(part, benchmark.own_classes, name)
-        ]
+        self.splits = splits_of(origins, benchmark) or self.splits
+        if getattr(dataset, "train", None) is True:
+            self.splits = ["train"] * len(labels)
         names = [Path(path).name for path, _ in samples]
         are_distinct = len(set(zip(labels, names, strict=False))) == len(labels)
         for key in range(len(labels)):
             self._add("", names[key] if are_distinct and not benchmark.is_cifar else "")
 
     def _read_all(self) -> list[int | str]:
-        labels, room = [], MAX_KEPT_BYTES
+        labels, splits, room = [], [], MAX_KEPT_BYTES
         for key, item in enumerate(self._read(range(len(self._items)))):
             labels.append(item.label)
+            splits.append(item.split.lower())
+            self.label_column = item.label_key
+            self._is_relabelled |= item.is_relabelled
             self._checksums.append(checksum(item.content))
             self.tensor_sizes.add(item.tensor_size)
             self.is_rounded |= item.is_rounded
             self.resizes |= item.is_model_input
             if (room := room - len(item.content)) >= 0:
                 self._kept[key] = item.content
+        self.splits = splits if any(splits) else ()
         again = evenly(len(labels), _ITEMS_READ_TWICE)
         for key, item in zip(again, self._read(again), strict=True):
             self._check_unchanged(key, item)
@@ -122,15 +149,18 @@ class TorchDataset(Table):
 class _Encoded:
     """This Dataset gives another's items in encoded form. It returns errors, so that workers pass them on."""
 
-    def __init__(self, dataset: Any, name: str) -> None:
-        self._dataset, self._name = dataset, name
+    def __init__(
+        self, dataset: Any, name: str, label_key: str | None, collate: Callable[[Any], Any] | None
+    ) -> None:
+        self._dataset, self._label_key, self._collate = dataset, label_key, collate
+        self._name = f"{name}, after its collate_fn," if collate else name
 
     def __len__(self) -> int:
         return len(self._dataset)
 
     def __getitem__(self, key: int) -> Item | BenchbenchError:
         try:
-            return encoded(self._dataset[key])
+            return encoded(self._dataset[key], self._label_key, self._collate)
         except BadItem as error:
             return BenchbenchError(f"Item {key} of {self._name} {error}")
         except Exception as error:

@@ -1,12 +1,20 @@
 """This module looks through Subset and ConcatDataset, at what the Datasets inside say about their items."""
 
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+from benchbench._benchmarks.base import Benchmark
+from benchbench._data.in_memory.items import LABEL_KEYS
+from benchbench._data.labels.columns import are_classes
+from benchbench._data.listing.stated_splits import find_split_column
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import Notice, doubt
-from benchbench._util.text import some_of
+from benchbench._util.text import loosely, some_of
+
+_MAX_WRAPPERS, _MAX_PARTS = 5, 100
 
 
 class Origin(NamedTuple):
@@ -37,25 +45,89 @@ def origins_of(dataset: Any) -> list[Origin]:
     return [Origin(dataset, place) for place in range(len(dataset))]
 
 
-def class_list(dataset: Any) -> tuple[str, ...]:
-    """Return the classes that a Dataset's label numbers count through, or nothing if it lists none."""
-    names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
+def class_list(dataset: Any, benchmark: Benchmark, label_key: str | None) -> tuple[str, ...]:
+    """Return the classes that a Dataset's label numbers count through, or nothing if it lists none.
+
+    `label_key` is where its items have their label, if they are dicts.
+    """
     if is_instance(dataset, "datasets", "Dataset"):
-        labels = [feature.names for feature in dataset.features.values() if hasattr(feature, "names")]
-        names = labels[0] if len(labels) == 1 else None
-    is_usable = isinstance(names, list | tuple) and getattr(dataset, "target_transform", None) is None
-    return tuple(map(str, names)) if names and is_usable else ()
+        return _class_label(dataset, benchmark, label_key)
+    names = _stated_classes(dataset)
+    return names if _keeps_numbers(dataset, len(names)) else ()
+
+
+def _stated_classes(dataset: Any) -> tuple[str, ...]:
+    names = getattr(dataset, "wnids", getattr(dataset, "classes", None))
+    listed = tuple(map(str, names)) if isinstance(names, list | tuple) else ()
+    numbers = getattr(dataset, "class_to_idx", None)
+    if not isinstance(numbers, Mapping) or not set(listed) <= set(map(str, numbers)):
+        return listed
+    # The numbers that an ImageFolder's samples carry are the ones that count, whatever was edited since.
+    samples = dataset.samples if is_instance(dataset, "torchvision.datasets", "DatasetFolder") else ()
+    carried = {(os.path.basename(os.path.dirname(path)), int(label)) for path, label in samples}  # noqa: PTH119, PTH120
+    pairs = {(str(name), int(number)) for name, number in numbers.items()}
+    if not carried <= pairs and len(dict(carried)) == len(carried) and dict(carried).keys() <= numbers.keys():
+        pairs = carried
+    by_number = {number: name for name, number in pairs}
+    if len(by_number) < len(pairs):  # Several folders make one class, which has no name.
+        return ()
+    return tuple(by_number.get(number, str(number)) for number in range(max(by_number, default=-1) + 1))
+
+
+def _keeps_numbers(dataset: Any, count: int) -> bool:
+    """Return whether any target_transform leaves the label numbers as they are, as torch.tensor does."""
+    change = getattr(dataset, "target_transform", None)
+    try:
+        return change is None or all(int(change(number)) == number for number in range(count))
+    except Exception:  # The user's function may take only the labels that occur, or return anything.
+        return False
+
+
+def _class_label(dataset: Any, benchmark: Benchmark, label_key: str | None) -> tuple[str, ...]:
+    """Return the names of the ClassLabel that the items' labels come from. A transform may rename it."""
+    features = dataset.features
+    lists = {key: tuple(item.names) for key, item in features.items() if hasattr(item, "names")}
+    if column := next((key for key in (label_key, *LABEL_KEYS) if key in features), None):
+        return lists.get(column, ())
+    fitting = [names for names in lists.values() if are_classes(benchmark, names)] or list(lists.values())
+    if len(set(fitting)) > 1:
+        raise BenchbenchError(
+            f"The data set has several ClassLabel columns ({some_of(lists)}), and nothing says which gives "
+            "its items' labels. Remove the others with remove_columns."
+        )
+    return fitting[0] if fitting else ()
+
+
+def splits_of(origins: Sequence[Origin], benchmark: Benchmark) -> list[str]:
+    """Return each item's split, if all come from a `datasets.Dataset` that has a column for it."""
+    columns = {}
+    for part in {id(origin.dataset): origin.dataset for origin in origins}.values():
+        headings = part.column_names if is_instance(part, "datasets", "Dataset") else []
+        if not (found := find_split_column(benchmark, headings, partial(_column_texts, part))):
+            return []
+        columns[id(part)] = found[1]
+    return [columns[id(dataset)][place] for dataset, place in origins]
+
+
+def _column_texts(dataset: Any, position: int) -> list[str]:
+    column = dataset.column_names[position]
+    names = dict(enumerate(getattr(dataset.features[column], "names", ())))
+    values = dataset.with_format("arrow").select_columns(column)[:][column].to_pylist()
+    return ["" if value is None else str(names.get(value, value)) for value in values]
 
 
 def named_labels(
-    labels: Sequence[int | str], origins: Sequence[Origin], run_classes: tuple[str, ...], name: str
+    labels: Sequence[int | str],
+    origins: Sequence[Origin],
+    lists: Mapping[int, tuple[str, ...]],
+    run_classes: tuple[str, ...],
+    name: str,
 ) -> tuple[list[int | str], tuple[str, ...]]:
     """Return the labels as positions in one list of classes, and that list. It may be empty.
 
-    Each part of a ConcatDataset numbers its own classes, so their labels are joined by name.
+    Each part of a ConcatDataset numbers its own classes, so their labels are joined by name. `lists` holds
+    those classes by the id of the part.
     """
-    parts = {id(origin.dataset): origin.dataset for origin in origins}
-    lists = {key: class_list(part) for key, part in parts.items()}
     classes = max(lists.values(), key=len) or run_classes
     if foreign := [item for names in lists.values() for item in names if item not in classes]:
         classes = run_classes or tuple(sorted({*classes, *foreign}))
@@ -79,9 +151,11 @@ def named_labels(
     return found, classes if numbers else ()
 
 
-def hidden_order_doubts(dataset: Any, run_classes: tuple[str, ...], name: str) -> list[Notice]:
-    """Return a doubt if a wrapper of the user's may pass on label numbers in another order of classes."""
-    inner = () if class_list(dataset) else map(class_list, getattr(dataset, "__dict__", {}).values())
+def hidden_order_doubts(
+    dataset: Any, run_classes: tuple[str, ...], labels: Collection[int | str], name: str
+) -> list[Notice]:
+    """Return a doubt if a wrapper of the user's may pass on label numbers that count other classes."""
+    highest = max(map(int, labels))
     return [
         doubt(
             "class-order",
@@ -89,6 +163,26 @@ def hidden_order_doubts(dataset: Any, run_classes: tuple[str, ...], name: str) -
             f"set inside it lists {some_of(names)}. Give the wrapper an attribute `classes` with the order "
             "of its own labels.",
         )
-        for names in inner
-        if names != run_classes and set(names) == set(run_classes)
+        for names in dict.fromkeys(_lists_inside(dataset, _MAX_WRAPPERS))
+        if highest < len(names) and _may_be_misread(names, run_classes)
     ]
+
+
+def _may_be_misread(names: tuple[str, ...], run_classes: tuple[str, ...]) -> bool:
+    """Return whether positions in `names` may be other classes in the run. Other names may be synonyms."""
+    own, run = list(map(loosely, names)), list(map(loosely, run_classes))
+    return own != run[: len(own)] and (len(own) < len(run) or not set(own).isdisjoint(run))
+
+
+def _lists_inside(wrapper: Any, depth: int) -> Iterator[tuple[str, ...]]:
+    """Yield the class lists of the Datasets among a wrapper's attributes, at any depth."""
+    for value in getattr(wrapper, "__dict__", {}).values() if depth else ():
+        for inner in value[:_MAX_PARTS] if isinstance(value, list | tuple) else [value]:
+            if is_instance(inner, "datasets", "Dataset"):
+                lists = {key: item.names for key, item in inner.features.items() if hasattr(item, "names")}
+                yield from map(tuple, [lists[key] for key in LABEL_KEYS if key in lists] or lists.values())
+            elif hasattr(type(inner), "__getitem__") and hasattr(inner, "__dict__"):
+                if not (names := _stated_classes(inner)):
+                    yield from _lists_inside(inner, depth - 1)
+                elif _keeps_numbers(inner, len(names)):
+                    yield names

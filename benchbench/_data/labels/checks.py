@@ -28,7 +28,7 @@ from benchbench._results.schema import LeftOut
 from benchbench._user_files.text import is_wnid, leading_wnid, whole_number
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import Notice, doubt, note
-from benchbench._util.text import composed, counted, loosely, printable
+from benchbench._util.text import composed, loosely, printable
 
 _ABSENT = "Add the images, or remove their lines from the label file."
 
@@ -40,7 +40,7 @@ def given_labels(
     sources = LabelSources(benchmark.is_imagenet, top=unpacked_name(location.path.absolute().as_posix()))
     assert options.labels
     try:
-        file = read_labels(options.labels, _keys_in(groups))
+        file = read_labels(options.labels, _keys_in(groups), benchmark)
     except BenchbenchError:
         if benchmark.is_custom:
             raise
@@ -147,19 +147,15 @@ def unused_file_doubts(
     """Return a doubt if a label file that labelled no image was meant for this set, and differs from it."""
     benchmark, file = labeller.benchmark, given.file
     pairs: set[tuple[str, str]] = set()
-    images = named = 0
     for group in _in_first_condition(groups):
         for name, label, key in zip(group.names, group.labels, _entries(group, given), strict=True):
-            images += 1
             if key and (raw := labeller.sources.label_of(group.parsed, name, label)):
-                named += 1
                 pairs.add((benchmark.classes[labeller.identify(raw, name)[1]], file.labels[key]))
-    if not named and _is_only_set(options) and not file.lists_all_of_val:
+    # A training's label file may be for just one of its splits.
+    if not pairs and _is_only_set(options) and not (file.lists_all_of_val or benchmark.split):
         fault = "labels none of these images"
     elif not agree(benchmark, pairs):
         fault = "gives images other labels than the set itself does"
-    elif 0 < named < images and not benchmark.manifest.images:
-        fault = f"names only {named:,} of the {counted(images, 'image')}, and all are scored"
     else:
         return []
     return [
@@ -217,11 +213,11 @@ def _check_not_for_training(
 ) -> None:
     """Refuse a training image's line as the label of a held-out image that has the same name."""
     file, top = sources.file, location.path.absolute().name
-    default = split_named(Path(file.path).stem)
+    default = Path(file.path).stem
     doubtful = {
         key
         for key, group in used.items()
-        if file.splits.get(key, default) == "train"
+        if split_named(file.splits.get(key, default)) == "train"
         and not group.parsed.class_name
         and group.labels[0] is None
         if split_named(joined(top, group.parsed.root)) in ("val", "test")

@@ -1,27 +1,28 @@
 """This module works out which columns of a label table hold the file names, the labels and the splits.
 
-Among three columns or more, the label is the one under a heading such as `label`, or the one that holds a 1
-in a one-hot table, or the only one that is left without URLs, sizes and the like.
+Among three columns or more, the label is the one that --label-column names, or the one under a heading such
+as `label`, or the one that holds a 1 in a one-hot table, or the only one that holds the set's classes, or the
+only one that is left without URLs, sizes and the like.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import PurePath
 
-from benchbench._benchmarks.base import val_number
+from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._data.containers.base import is_image
+from benchbench._data.listing.stated_splits import find_split_column
 from benchbench._user_files.text import Row, leading_wnid, whole_number
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import loosely, some_of
+from benchbench._util.text import composed, loosely, some_of
 
 _LABEL_HEADINGS = (
     *("wnid", "synset", "label", "class", "target", "category"),
     *("classname", "labelname", "classid", "labels"),
 )
-_SPLIT_HEADINGS = ("split", "set", "subset", "partition", "dataset")
 _NAME_HEADINGS = (
     *("filename", "file", "filepath", "filepaths", "imagepath", "path"),
     *("imagename", "imageid", "image", "img", "id"),
@@ -38,6 +39,13 @@ _ROBOFLOW_FILE = "_classes.csv"
 def names_an_image(cell: str) -> bool:
     """Return whether a cell is an image's file name. Only val's names can be told without an extension."""
     return is_image(cell) or val_number(cell) is not None
+
+
+def are_classes(benchmark: Benchmark, values: Collection[str]) -> bool:
+    """Return whether a column's values are all names of the set's classes. Numbers may fit by chance."""
+    classes = set(map(loosely, benchmark.classes))
+    names = {loosely(composed(value)) for value in set(values) if value}
+    return names <= classes and any(whole_number(name) is None for name in names)
 
 
 def _cell(row: Row, column: int) -> str:
@@ -57,7 +65,11 @@ class Columns:
     path: str
     rows: list[Row]
     name: int
+    headings: tuple[str, ...] = ()
+    """The headings as written, if they tell anything."""
     split: int | None = None
+    splits: tuple[str, ...] = ()
+    """Each row's split, if a column states it."""
     labels: tuple[int, ...] = ()
     """The columns that could hold the label, or none if the table has no headings that tell."""
     classes: tuple[str, ...] = ()
@@ -65,9 +77,15 @@ class Columns:
     is_explicit: bool = False
     """Whether the labels are one-hot or headed `label`, as in an export for classification."""
 
-    def split_in(self, row: Row) -> str:
-        """Return what the row says of its split."""
-        return "" if self.split is None else _cell(row, self.split)
+    @property
+    def gives_only_splits(self) -> bool:
+        """Whether it has a column of splits and none that could hold labels."""
+        return self.split is not None and not self.labels
+
+    @property
+    def label_column(self) -> str | None:
+        """The heading of the labels, if they are in one column."""
+        return self.headings[self.labels[0]] if len(self.labels) == 1 else None
 
     def label_in(self, row: Row) -> str:
         """Return the row's label, or raise if it has several."""
@@ -78,7 +96,7 @@ class Columns:
                 raise BenchbenchError(
                     f"{self.path} has a column of 0 and 1 for each class, and line {row.number} gives "
                     f"{row.cells[self.name]} {f'several ({some_of(marked)})' if marked else 'none'}. Each "
-                    "image needs exactly one class. If one column holds the label, head it with 'label'."
+                    "image needs exactly one class. If one column holds the label, give --label-column."
                 )
             return marked[0]
         if not cells:
@@ -89,22 +107,27 @@ class Columns:
         if len(wnids) == 1:
             return wnids.pop()
         if len(cells) > 1 or wnids:
+            columns = some_of([self.headings[column] for column in self.labels], 8)
+            way_out = f"Name its column with --label-column ({columns})" if self.labels[1:] else "Keep one"
             raise BenchbenchError(
                 f"{self.path} is ambiguous: line {row.number} ('{row.text[:80]}') has several cells that "
-                "could be the label. Keep one, or head its column with 'label'."
+                f"could be the label. {way_out}, or head its column with 'label'."
             )
         number = whole_number(cells[0])
         return cells[0] if number is None else str(number)
 
 
-def find_columns(path: str, rows: list[Row], is_in_set: Callable[[str], bool]) -> Columns:
+def find_columns(
+    benchmark: Benchmark, path: str, rows: list[Row], is_in_set: Callable[[str], bool]
+) -> Columns:
     """Return the roles of a table's columns. `is_in_set` tells whether a cell names an image of the set."""
-    heading = _heading_row(rows)
+    asked = loosely(benchmark.label_column or "")
+    heading = _heading_row(rows, asked)
     written = list(heading.cells) if heading else []
     name = _name_column(rows, list(map(loosely, written)), is_in_set)
     has_extensions = any(names_an_image(_cell(row, name)) for row in rows)
     # Without extensions, a row of two cells cannot be told from a heading.
-    is_headed = heading is not None and (has_extensions or len(written) > 2)
+    is_headed = heading is not None and (has_extensions or len(written) > 2 or asked in map(loosely, written))
     rows = [
         row
         for row in (rows[rows.index(heading) + 1 :] if heading and is_headed else rows)
@@ -114,11 +137,14 @@ def find_columns(path: str, rows: list[Row], is_in_set: Callable[[str], bool]) -
     if name and loosely("".join(written[name - 1 : name])) in _NAME_HEADINGS:
         written = ["", *written] if all(len(row.cells) > len(written) for row in rows) else written
     headings = list(map(loosely, written))
-    label, split = (_headed(headings, wanted, name) for wanted in (_LABEL_HEADINGS, _SPLIT_HEADINGS))
+    columns = _with_splits(benchmark, Columns(path, rows, name, tuple(written)), heading)
+    if asked and (label := _headed(headings, (asked,), name)) is not None:
+        return replace(columns, labels=(label,), is_explicit=True)
+    label = _headed(headings, _LABEL_HEADINGS, name)
     if len(headings) <= 2 or name >= len(headings):
-        return Columns(path, rows, name, is_explicit=label is not None and headings[label] == "label")
+        return replace(columns, is_explicit=label is not None and headings[label] == "label")
 
-    others = [column for column in range(len(headings)) if column != name]
+    others = [column for column in range(len(headings)) if column not in (name, columns.split)]
     useful = [column for column in others if _may_hold_labels(headings[column], rows, column)]
     bits = [column for column in others if _holds_bits(headings[column], rows, column)]
     is_roboflows = PurePath(path).name.lower().startswith(_ROBOFLOW_FILE) and label in (None, *bits)
@@ -128,10 +154,26 @@ def find_columns(path: str, rows: list[Row], is_in_set: Callable[[str], bool]) -
             len(bits) > 2 and all(sum(_bit(_cell(row, i)) or 0 for i in bits) == 1 for row in rows)
         ):
             classes = tuple(written[column] for column in bits)
-            return Columns(path, rows, name, None if split in bits else split, tuple(bits), classes, True)
+            return replace(columns, labels=tuple(bits), classes=classes, is_explicit=True)
     if label is not None:
-        return Columns(path, rows, name, split, (label,), is_explicit=headings[label] == "label")
-    return Columns(path, rows, name, split, tuple([column for column in useful if column > name] or useful))
+        return replace(columns, labels=(label,), is_explicit=headings[label] == "label")
+    fitting = [column for column in useful if are_classes(benchmark, [_cell(row, column) for row in rows])]
+    return replace(columns, labels=tuple(fitting or [column for column in useful if column > name] or useful))
+
+
+def _with_splits(benchmark: Benchmark, columns: Columns, heading: Row | None) -> Columns:
+    """Return the columns with the one that states each row's split, if there is one."""
+    # Where the heading is still among the rows, it names no split.
+    rows = [row for row in columns.rows if row is not heading]
+    found = find_split_column(
+        benchmark, columns.headings, lambda column: [_cell(row, column) for row in rows]
+    )
+    if not found:
+        return columns
+    bits = [at for at, text in enumerate(columns.headings) if _holds_bits(loosely(text), rows, at)]
+    if found[0] in bits and all(sum(_bit(_cell(row, at)) or 0 for at in bits) == 1 for row in rows):
+        return columns  # A one-hot table may have a class called split.
+    return replace(columns, rows=rows, split=found[0], splits=tuple(found[1]))
 
 
 def has_label_column(rows: list[Row]) -> bool:
@@ -141,10 +183,10 @@ def has_label_column(rows: list[Row]) -> bool:
     return any(_may_hold_labels(text, rows[-1:], column) for column, text in enumerate(headings))
 
 
-def _heading_row(rows: list[Row]) -> Row | None:
+def _heading_row(rows: list[Row], asked: str = "") -> Row | None:
     # From the first image on, a cell that says "label" is a class.
     above = list(takewhile(lambda row: not any(map(names_an_image, row.cells)), rows[:_MAX_TITLE_LINES]))
-    for wanted in (_LABEL_HEADINGS, _NAME_HEADINGS):
+    for wanted in ((asked,) if asked else (), _LABEL_HEADINGS, (*_NAME_HEADINGS, "split")):
         fitting = [row for row in above if len(row.cells) > 1 and set(map(loosely, row.cells)) & set(wanted)]
         if fitting:
             return next((row for row in fitting if len(row.cells) > 2), fitting[0])
@@ -175,7 +217,14 @@ def _name_column(rows: list[Row], headings: list[str], is_in_set: Callable[[str]
 
 
 def _may_hold_labels(heading: str, rows: list[Row], column: int) -> bool:
-    if heading in (*_NAME_HEADINGS, *_SPLIT_HEADINGS) or _NEVER_A_LABEL.fullmatch(heading):
+    if heading in (
+        *_NAME_HEADINGS,
+        "split",
+        "partition",
+        "set",
+        "subset",
+        "dataset",
+    ) or _NEVER_A_LABEL.fullmatch(heading):
         return False
     return not any(_URL.fullmatch(_cell(row, column)) for row in rows)
 

@@ -4,6 +4,8 @@ import io
 from collections.abc import Collection
 from pathlib import Path
 
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._data import limits
 from benchbench._data.containers.archives import container_kind
 from benchbench._data.containers.base import Container, UnreadableImage
@@ -32,7 +34,7 @@ def find_val_labels(data: Path) -> Path | None:
     )
 
 
-def read_labels(path: Path, known: Collection[str] = ()) -> LabelFile:
+def read_labels(path: Path, known: Collection[str] = (), benchmark: Benchmark | None = None) -> LabelFile:
     """Read what --labels names: the devkit, as a folder or an archive, or a label file."""
     wanted = (_GROUND_TRUTH, _META)
     if path.name in wanted and all(path.with_name(name).exists() for name in wanted):
@@ -45,7 +47,7 @@ def read_labels(path: Path, known: Collection[str] = ()) -> LabelFile:
         return _from_devkit(Zip(path))
     if kind in ("tar", "compressed tar"):
         return _from_devkit(TarStart(path, wanted.__contains__, limits.MAX_HELD_BYTES))
-    return read_label_file(path, known)
+    return read_label_file(path, known, benchmark or DATA_SETS["imagenet"])
 
 
 def _from_devkit(files: Container) -> LabelFile:

@@ -8,18 +8,19 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Collection
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchbench._benchmarks.base import val_number
+from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._data.containers.base import BOX_ANNOTATIONS, is_image, joined
-from benchbench._data.labels.columns import find_columns, has_label_column, names_an_image
+from benchbench._data.labels.columns import Columns, find_columns, has_label_column, names_an_image
 from benchbench._data.listing.layout import split_named
 from benchbench._user_files.text import (
     Row,
@@ -60,6 +61,22 @@ class LabelFile:
     """Whether its labels are one-hot or headed `label`, as in an export for classification."""
     has_whole_paths: bool = False
     """Whether each key is an image's whole path below the set, so that it fits no other image."""
+
+    label_column: str | None = None
+    """The heading of the labels, if it has one."""
+    split_table: "LabelFile | None" = None
+    """Its column of splits, as a file that labels each image with its split."""
+
+    def may_lie_in(self, key: str, folder: str) -> bool:
+        """Return whether an entry's folder, if written, may mean this one. Either may have more above it."""
+        written = self.folder_of(key)
+        return (
+            not (written and folder) or f"/{written}".endswith(f"/{folder}") or folder.endswith(f"/{written}")
+        )
+
+    def folder_of(self, key: str) -> str:
+        """Return the folder that is written before an entry's file name."""
+        return joined(*(part for part in self.names.get(key, "").split("/")[:-1] if part != "."))
 
     @cached_property
     def _namesakes(self) -> Counter[str]:
@@ -123,37 +140,49 @@ def val_key(number: int) -> str:
     return f"ILSVRC2012_val_{number:08d}"
 
 
-def read_label_file(path: Path, known: Collection[str] = ()) -> LabelFile:
+def read_label_file(path: Path, known: Collection[str], benchmark: Benchmark) -> LabelFile:
     """Read a list or table of labels. Lines that name no image, such as titles, do no harm.
 
     `known` holds the `label_key` of the set's images, which shows the column that names them.
     """
     if path.suffix.lower() == ".parquet" and path.is_file():
-        return _from_rows(path, _parquet_rows(path, path), known)
-    return _from_rows(path, _text_rows(path, read_text(path, "label file")), known)
+        return _from_rows(benchmark, path, _parquet_rows(path, path), known)
+    rows, classes = _text_rows(path, read_text(path, "label file"))
+    file = _from_rows(benchmark, path, rows, known)
+    return replace(file, classes=classes or file.classes)
 
 
-def parse_metadata(content: bytes, where: str, known: Collection[str]) -> LabelFile:
-    """Read a table that was found beside images. It is empty if it holds only captions or the like."""
+def metadata_rows(content: bytes, where: str) -> list[Row]:
+    """Return the rows of a table that was found beside images."""
     path = Path(where)
     refuse_failed_download(content[:512], path, "label file")
     if content.startswith(b"PAR1"):
-        rows = _parquet_rows(path, io.BytesIO(content))
-    else:
-        rows = _text_rows(path, decode_text(content, where, "label file"))
+        return _parquet_rows(path, io.BytesIO(content))
+    rows, _ = _text_rows(path, decode_text(content, where, "label file"))
     if path.name.lower().endswith(BOX_ANNOTATIONS):
-        return _from_rows(
-            path, [row._replace(cells=row.text.replace(",", " ").split()[:2]) for row in rows], known
-        )
-    return _from_rows(path, rows, known) if has_label_column(rows) else LabelFile()
+        return [row._replace(cells=row.text.replace(",", " ").split()[:2]) for row in rows]
+    return rows
 
 
-def _text_rows(path: Path, text: str) -> list[Row]:
+def labels_of(benchmark: Benchmark, where: str, rows: list[Row], known: Collection[str]) -> LabelFile:
+    """Return a found table's labels, or none if it holds only captions or the like."""
+    may_label = benchmark.label_column or has_label_column(rows)
+    return _from_rows(benchmark, Path(where), rows, known) if may_label else LabelFile()
+
+
+def splits_of(benchmark: Benchmark, where: str, rows: list[Row], known: Collection[str]) -> LabelFile:
+    """Return a found table's splits, whatever its other columns hold."""
+    return (rows and _split_table(_columns(benchmark, Path(where), rows, known))) or LabelFile()
+
+
+def _text_rows(path: Path, text: str) -> tuple[list[Row], tuple[str, ...]]:
+    """Return a text's rows, and the order of the classes if it states one beside them."""
     if _JSON.match(uncommented := _COMMENT.sub("", text)):
-        return _record_rows(path, _json_records(path, uncommented))
+        records, classes = _json_records(path, uncommented)
+        return _record_rows(path, records), classes
     # A quoted cell, such as a caption, may hold line breaks.
     text = _QUOTED_CELL.sub(lambda cell: " ".join(cell[0].splitlines()), text)
-    return [Row(row.number, row.text, _cells(row.cells)) for row in table_rows(text)]
+    return [Row(row.number, row.text, _cells(row.cells)) for row in table_rows(text)], ()
 
 
 def _parquet_rows(path: Path, source: Path | io.BytesIO) -> list[Row]:
@@ -165,8 +194,11 @@ def _parquet_rows(path: Path, source: Path | io.BytesIO) -> list[Row]:
         ) from None
 
 
-def _json_records(path: Path, text: str) -> list[Any]:
-    """Return the objects of JSON Lines or of a JSON list. A map from names to labels is read as one."""
+def _json_records(path: Path, text: str) -> tuple[list[Any], tuple[str, ...]]:
+    """Return the objects of JSON Lines or of a JSON list, and any list of classes beside them.
+
+    A map from names to labels is read as such a list. It may stand under "labels", as FiftyOne writes it.
+    """
     records, decoder, end = [], json.JSONDecoder(), 0
     try:
         while start := re.compile(r"[^\s,]").search(text, end):
@@ -176,11 +208,23 @@ def _json_records(path: Path, text: str) -> list[Any]:
         raise BenchbenchError(
             f"{path} is not valid JSON or JSON Lines ({error}). Correct it there."
         ) from None
-    if len(records) == 1 and isinstance(records[0], list):
-        return records[0]
-    if len(records) == 1 and any(map(names_an_image, records[0])):
-        return [{"file_name": name, "label": label} for name, label in records[0].items()]
-    return records
+    if len(records) != 1 or isinstance(whole := records[0], list):
+        return records[0] if len(records) == 1 else records, ()
+    classes: tuple[str, ...] = ()
+    if isinstance(whole.get("labels"), dict):
+        classes = tuple(map(str, whole["classes"])) if isinstance(whole.get("classes"), list) else ()
+        whole = whole["labels"]
+    elif not any(map(names_an_image, whole)):
+        return records, ()
+    labels = {
+        name: item.get("label", item) if isinstance(item, dict) else item for name, item in whole.items()
+    }
+    named = dict(enumerate(classes))
+    return [
+        {"file_name": name, "label": named.get(label, label) if isinstance(label, int) else label}
+        for name, label in labels.items()
+        if label is not None
+    ], classes
 
 
 def _record_rows(path: Path, records: list[Any]) -> list[Row]:
@@ -210,29 +254,48 @@ def _as_cell(value: object) -> str:
     return "" if value is None else str(value).strip()
 
 
-def _from_rows(path: Path, rows: list[Row], known: Collection[str]) -> LabelFile:
+def _columns(benchmark: Benchmark, path: Path, rows: list[Row], known: Collection[str]) -> Columns:
+    return find_columns(benchmark, str(path), rows, lambda cell: bool(known) and label_key(cell) in known)
+
+
+def _from_rows(benchmark: Benchmark, path: Path, rows: list[Row], known: Collection[str]) -> LabelFile:
     if 2 * sum(len(row.cells) == 1 for row in rows) > len(rows):
         return LabelFile(_in_val_order(path, [row.cells[0] for row in rows]), path=str(path))
-    columns = find_columns(str(path), rows, lambda cell: bool(known) and label_key(cell) in known)
-    namesakes: dict[str, list[_Entry]] = {}
-    for row in columns.rows:
-        name, label = row.cells[columns.name].replace("\\", "/"), columns.label_in(row)
-        split = split_named(columns.split_in(row) or name.rpartition("/")[0].removesuffix(label))
-        namesakes.setdefault(label_key(name), []).append(_Entry(row.number, name, label, split))
-    if not namesakes:
+    if not rows or not (columns := _columns(benchmark, path, rows, known)).rows:
         raise BenchbenchError(f"{path} holds no labels. {_PLAIN_FORM}")
-    entries = {key: row for bare, rows in namesakes.items() for key, row in _by_key(path, bare, rows).items()}
+    splits = _split_table(columns)
+    if columns.gives_only_splits:
+        return LabelFile(path=str(path), split_table=splits)
+    return replace(_table(columns, map(columns.label_in, columns.rows), "label"), split_table=splits)
+
+
+def _split_table(columns: Columns) -> LabelFile | None:
+    return _table(columns, columns.splits, "split") if columns.splits else None
+
+
+def _table(columns: Columns, values: Iterable[str], what: str) -> LabelFile:
+    """Return a file that gives each row's image its value. `what` says what the values are."""
+    path = columns.path
+    namesakes: dict[str, list[_Entry]] = {}
+    for row, label, stated in zip(columns.rows, values, columns.splits or repeat(""), strict=False):
+        name = row.cells[columns.name].replace("\\", "/")
+        split = stated or split_named(name.rpartition("/")[0].removesuffix(label))
+        namesakes.setdefault(label_key(name), []).append(_Entry(row.number, name, label, split))
+    entries = {
+        key: row for bare, rows in namesakes.items() for key, row in _by_key(path, bare, rows, what).items()
+    }
     return LabelFile(
         {key: row.label for key, row in entries.items()},
         {key: row.name for key, row in entries.items()},
         {key: row.split for key, row in entries.items() if row.split},
-        str(path),
+        path,
         columns.classes,
         columns.is_explicit,
+        label_column=columns.label_column,
     )
 
 
-def _by_key(path: Path, bare_key: str, rows: list[_Entry]) -> dict[str, _Entry]:
+def _by_key(path: str, bare_key: str, rows: list[_Entry], what: str) -> dict[str, _Entry]:
     """Return the rows that share a file name, keyed by as few of their folders as tell them apart."""
     if len(rows) == 1:
         return {bare_key: rows[0]}
@@ -249,7 +312,7 @@ def _by_key(path: Path, bare_key: str, rows: list[_Entry]) -> dict[str, _Entry]:
         first = entries.setdefault(joined(*(folder[-depth:] if depth else ()), bare_key), row)
         if first.label != row.label:
             raise BenchbenchError(
-                f"{path} is ambiguous: line {row.line} gives {row.name} the label {row.label}, and an "
+                f"{path} is ambiguous: line {row.line} gives {row.name} the {what} {row.label}, and an "
                 f"earlier line gives it {first.label}. Keep one, or write each image with its folder."
             )
     return entries

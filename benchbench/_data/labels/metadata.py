@@ -5,6 +5,7 @@ file names.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
@@ -24,7 +25,14 @@ from benchbench._data.containers.base import (
 from benchbench._data.containers.folder import Folder
 from benchbench._data.labels.checks import agree
 from benchbench._data.labels.devkit import find_val_labels
-from benchbench._data.labels.label_files import LabelFile, exact_key, label_key, parse_metadata
+from benchbench._data.labels.label_files import (
+    LabelFile,
+    exact_key,
+    label_key,
+    labels_of,
+    metadata_rows,
+    splits_of,
+)
 from benchbench._data.labels.resolve import LabelSources
 from benchbench._data.listing.layout import (
     IMAGE_FOLDER,
@@ -34,7 +42,7 @@ from benchbench._data.listing.layout import (
     split_named,
 )
 from benchbench._data.listing.locate import Location
-from benchbench._user_files.text import is_wnid
+from benchbench._user_files.text import Row, is_wnid
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import Notice, doubt
 from benchbench._util.text import composed, loosely
@@ -93,8 +101,8 @@ def metadata_labels(
     """Return the labels of these files if the images need them, and a doubt if they differ from folders.
 
     A file that --labels names is treated as any other given file, except that it keeps to its own folder.
+    A column of splits counts even where the labels do not.
     """
-    none = LabelSources(benchmark.is_imagenet)
     stored = in_chosen_split(benchmark, where, FolderLayout(benchmark, ()), groups)
     above = {path for group in stored for path in ("", *accumulate(group.folder.split("/"), joined))}
     if is_named and files[0].folder not in above:
@@ -103,8 +111,28 @@ def metadata_labels(
             "split's own file is used, or name that split's folder."
         )
     files = [file for file in files if file.folder in above]
-    if is_named:
-        return replace(none, file=_merged(files, groups)), []
+    splits = _merged(files, groups, partial(_splits, benchmark))
+    labels, notices = _labels(benchmark, where, files, groups, is_named=is_named)
+    file = replace(labels, split_table=splits if splits.labels else None)
+    return LabelSources(benchmark.is_imagenet, file), notices
+
+
+def _splits(benchmark: Benchmark, file: Metadata, known: set[str]) -> LabelFile:
+    rows: list[Row] = []
+    with suppress(BenchbenchError):  # If its labels are needed, reading those says what is wrong.
+        rows = metadata_rows(file.read(), file.path)
+    return splits_of(benchmark, file.path, rows, known)
+
+
+def _labels(
+    benchmark: Benchmark, where: str, files: list[Metadata], groups: list[ImageGroup], *, is_named: bool
+) -> tuple[LabelFile, list[Notice]]:
+    def read(file: Metadata, known: set[str]) -> LabelFile:
+        return labels_of(benchmark, file.path, metadata_rows(file.read(), file.path), known)
+
+    none = LabelFile()
+    if is_named or (benchmark.label_column and benchmark.is_custom and benchmark.is_clean):
+        return _merged(files, groups, read), []
     scored = [
         group
         for group in in_chosen_split(benchmark, where, FolderLayout(benchmark), groups)
@@ -113,16 +141,18 @@ def metadata_labels(
     folders = sorted({group.parsed.class_name for group in scored if group.parsed.class_name})
     has_class_folders = len(folders) > (0 if benchmark.classes else 1) and not all(map(split_named, folders))
     try:
-        file = _merged(files, groups) if scored else LabelFile()
+        file = _merged(files, groups, read) if scored else LabelFile()
     except BenchbenchError:
         # Beside class folders, a table of this name may be about anything.
         if has_class_folders or files[0].above:
             return none, []
         raise
     if scored and files and benchmark.is_custom and not (has_class_folders or file.labels or files[0].above):
-        raise BenchbenchError(f"{files[0].path} has no column of labels. Add one, headed 'label'.")
+        raise BenchbenchError(
+            f"{files[0].path} has no column of labels. Add one headed 'label', or give --label-column."
+        )
     if not has_class_folders:
-        return replace(none, file=file), []
+        return file, []
     pairs = {
         (group.parsed.class_name or "", file.labels[key])
         for group in scored
@@ -134,7 +164,7 @@ def metadata_labels(
     is_mixed = len(pairs) > len({folder for folder, _ in pairs})
     are_named_alike = not set(map(loosely, folders)).isdisjoint(loosely(label) for _, label in pairs)
     if is_mixed and file.is_explicit and not are_named_alike:
-        return replace(none, file=file), []
+        return file, []
     if benchmark.classes and not is_mixed and not are_named_alike:
         return none, []
     return none, [
@@ -146,7 +176,9 @@ def metadata_labels(
     ]
 
 
-def _merged(files: list[Metadata], groups: list[ImageGroup]) -> LabelFile:
+def _merged(
+    files: list[Metadata], groups: list[ImageGroup], read: Callable[[Metadata, set[str]], LabelFile]
+) -> LabelFile:
     """Return one label file whose keys are whole paths. The nearest file above an image labels it."""
     labels: dict[str, str] = {}
     names: dict[str, str] = {}
@@ -156,7 +188,7 @@ def _merged(files: list[Metadata], groups: list[ImageGroup]) -> LabelFile:
     for file in sorted(files, key=lambda file: len(file.folder)):
         below = [group for group in groups if f"{group.folder}/".startswith(f"{file.folder}/".lstrip("/"))]
         known = {label_key(name) for group in below for name in group.names}
-        if not (table := parse_metadata(file.read(), file.path, known)).labels:
+        if not (table := read(file, known)).labels:
             continue
         paths = _paths_of_entries(file, table, below)
         if file.above and known.isdisjoint(label_key(table.names[entry]) for entry in paths):
@@ -177,7 +209,16 @@ def _merged(files: list[Metadata], groups: list[ImageGroup]) -> LabelFile:
         orders.pop() if len(orders) == 1 else (),
         all(table.is_explicit for table in tables),
     )
-    return LabelFile(labels, names, splits, tables[0].path, classes, is_explicit, has_whole_paths=True)
+    return LabelFile(
+        labels,
+        names,
+        splits,
+        tables[0].path,
+        classes,
+        is_explicit,
+        has_whole_paths=True,
+        label_column=tables[0].label_column,
+    )
 
 
 def _paths_of_entries(file: Metadata, table: LabelFile, groups: list[ImageGroup]) -> dict[str, str]:
@@ -186,11 +227,11 @@ def _paths_of_entries(file: Metadata, table: LabelFile, groups: list[ImageGroup]
     for group in groups:
         folder = composed(joined(file.above, group.folder.removeprefix(file.folder).lstrip("/")))
         for name in group.names:
-            if (entry := table.entry_of(folder, name)) and _could_be(_folder_of(table, entry), folder):
+            if (entry := table.entry_of(folder, name)) and table.may_lie_in(entry, folder):
                 matches.setdefault(entry, set()).add(group.folder)
     paths = {}
     for entry, name in table.names.items():
-        written = _folder_of(table, entry)
+        written = table.folder_of(entry)
         # A file beside the set's folder may be about its neighbours, unless it names this one.
         if file.above and file.above not in (written or IMAGE_FOLDER).split("/"):
             continue
@@ -203,12 +244,3 @@ def _paths_of_entries(file: Metadata, table: LabelFile, groups: list[ImageGroup]
             )
         paths[entry] = exact_key(expected if expected in found else min(found), name)
     return paths
-
-
-def _folder_of(table: LabelFile, entry: str) -> str:
-    return joined(*(part for part in table.names[entry].split("/")[:-1] if part != "."))
-
-
-def _could_be(written: str, folder: str) -> bool:
-    """Return whether a written folder may mean this one. Either may have more folders above it."""
-    return not (written and folder) or f"/{written}".endswith(f"/{folder}") or folder.endswith(f"/{written}")

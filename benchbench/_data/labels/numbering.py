@@ -114,6 +114,9 @@ def _by_convention(
         raise _ambiguous(benchmark, observed, fitting, "they may also just count the classes present")
     else:
         is_sure = fitting in (["index"], ["subset"]) and not may_be_ranks
+    if benchmark.is_custom and not is_sure and (may_be_ranks or len(fitting) > 1):
+        why = "they may also just count the classes present" if may_be_ranks else "nothing tells which"
+        raise _ambiguous(benchmark, observed, fitting, why)
     return kind, None if is_sure else _assumption(benchmark, observed, kind)
 
 

@@ -201,9 +201,9 @@ def find_label_sources(
     file = options.labels or (find_val_labels(data) if has_val_names else None)
     if not (bare and (has_val_names or len(flat) == len(groups))):
         return sources
-    if given.file.labels:
+    if given.file.labels or given.file.split_table:
         return given
-    return replace(given, file=read_labels(file)) if file else sources
+    return replace(given, file=read_labels(file, (), benchmark)) if file else sources
 
 
 def _raw_labels(group: ImageGroup, sources: LabelSources) -> Iterator[tuple[str, RawLabel | None]]:

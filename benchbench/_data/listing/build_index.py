@@ -30,9 +30,12 @@ from benchbench._data.index import ImageIndex, check_count, find_twins
 from benchbench._data.labels import checks as label_checks
 from benchbench._data.labels import metadata
 from benchbench._data.labels import resolve as resolve_labels
+from benchbench._data.labels.label_files import LabelUse
 from benchbench._data.labels.resolve import Labeller, LabelSources, nested_folder_error
 from benchbench._data.listing import held_out
+from benchbench._data.listing.chosen_rows import chosen_rows
 from benchbench._data.listing.layout import (
+    ALL_SPLITS,
     FolderLayout,
     ImageGroup,
     check_one_copy,
@@ -40,11 +43,14 @@ from benchbench._data.listing.layout import (
     find_variant,
     group_images,
     in_chosen_split,
+    names_asked_split,
     set_named,
     severity_named,
+    split_named,
 )
 from benchbench._data.listing.left_out import LeftOutFiles
 from benchbench._data.listing.locate import Location
+from benchbench._data.listing.stated_splits import asked_among
 from benchbench._data.packs import read_pack
 from benchbench._options import DataOptions
 from benchbench._results.made_set import MADE_SET_FILE
@@ -52,8 +58,8 @@ from benchbench._results.schema import LeftOut
 from benchbench._user_files.class_lists import parse_class_list
 from benchbench._user_files.text import read_text
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, assumption, doubt
-from benchbench._util.text import some_of
+from benchbench._util.notices import Notice, assumption, doubt, note
+from benchbench._util.text import loosely, some_of
 
 SPLITS_NEEDED = "--data must hold a split named train, and one named val or test unless --val-data gives it."
 
@@ -61,6 +67,7 @@ SPLITS_NEEDED = "--data must hold a split named train, and one named val or test
 def list_images(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
     """Return the index of the set at a location, with the files that it leaves out and any notices."""
     where = str(location)
+    benchmark = replace(benchmark, asked_split=options.split, label_column=options.label_column)
     notices = [] if location.in_memory else [*location.notices, *_name_doubts(benchmark, location)]
     # The held-out split of a training comes with the training split's classes.
     class_file = None if benchmark.classes else options.classes
@@ -70,7 +77,7 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     if class_file:
         with suppress(BenchbenchError):  # Read again below, where the data tells a class from a heading.
             benchmark = replace(benchmark, own_classes=tuple(parse_class_list(class_file, class_text)))
-    parts, unread = open_containers(benchmark, location)
+    parts, unread, card_split = open_containers(benchmark, location)
     pack = _only_pack(where, parts)
     notices += [notice for part in parts for notice in part.container.notices]
     is_generated = any(MADE_SET_FILE in part.container.other_files.values() for part in parts)
@@ -84,13 +91,59 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
         used = label_checks.labels_in(groups, given)
         benchmark = replace(benchmark, own_classes=tuple(parse_class_list(class_file, class_text, used)))
     if pack:
+        if _is_own_clean_set(benchmark) and (options.split or options.label_column):
+            raise BenchbenchError(
+                f"{where} is a pack, whose rows and labels were chosen when it was made. Leave out --split "
+                "and --label-column."
+            )
         return read_pack(benchmark, pack)
-    image_index = _image_index(benchmark, location, parts, groups, given, options)
+    _check_label_column(benchmark, where, parts, given)
+    image_index = _image_index(benchmark, replace(location, split=card_split), parts, groups, given, options)
     return replace(
         image_index,
         notices=[*notices, *of_labels, *image_index.notices, *rounding_assumptions(image_index)],
         left_out=[*location.left_out, *unread, *image_index.left_out],
     )
+
+
+def _is_own_clean_set(benchmark: Benchmark) -> bool:
+    """Return whether --split and --label-column must fit it. They serve other sets where they can."""
+    return benchmark.is_custom and benchmark.is_clean
+
+
+def _check_label_column(benchmark: Benchmark, where: str, parts: list[SetPart], given: LabelSources) -> None:
+    used = {given.file.label_column, *(part.container.label_column for part in parts)}
+    asked = benchmark.label_column
+    if (
+        asked
+        and _is_own_clean_set(benchmark)
+        and loosely(asked) not in {loosely(name or "") for name in used}
+    ):
+        raise BenchbenchError(
+            f"No table of {where} has a column named {asked}. Correct --label-column, or give its table with "
+            "--labels."
+        )
+
+
+def _asked_split_notices(
+    benchmark: Benchmark, location: Location, groups: list[ImageGroup], stated: str | None
+) -> list[Notice]:
+    """Return a note if the set lacks the split of --split. For the custom set that is an error."""
+    if benchmark.asked_split in (None, ALL_SPLITS):
+        return []
+    top = (location.hub_name or location.set_path).rpartition("/")[2]
+    paths = {joined(top, group.part.file, group.parsed.root) for group in groups}
+    is_stated = stated and asked_among(benchmark, [stated])
+    if is_stated or all(names_asked_split(benchmark, path) for path in paths):
+        return []
+    if _is_own_clean_set(benchmark):
+        raise BenchbenchError(
+            f"{location} has no split named {benchmark.asked_split}{f', only {stated}' if stated else ''}. "
+            "Correct --split, or leave it out."
+        )
+    if benchmark.is_custom:
+        return [note(f"It has no split named {benchmark.asked_split}, so --split does not apply to it.")]
+    return [note("It is scored on its official split, so --split does not apply to it.")]
 
 
 def _label_file(
@@ -107,10 +160,10 @@ def _label_file(
     given = LabelSources(benchmark.is_imagenet)
     if options.labels:
         given = label_checks.given_labels(benchmark, location, groups, options)
-    if not files or label_checks.names_any(groups, given):
+    if not files or given.file.split_table or label_checks.names_any(groups, given):
         return given, []
     found, notices = metadata.metadata_labels(benchmark, str(location), files, groups, is_named=False)
-    return found if found.file.labels else given, notices
+    return found if found.file.labels or found.file.split_table else given, notices
 
 
 def _image_index(
@@ -126,13 +179,19 @@ def _image_index(
     if given.file.labels:
         layout, notices = label_checks.choose_layout(benchmark, where, everything, given)
     chosen = in_chosen_split(benchmark, where, layout, everything)
+    chosen, split, of_rows = chosen_rows(benchmark, where, chosen, given)
     if not (groups := [group for group in chosen if layout.condition(group.parsed)]):
         raise BenchbenchError(_no_images(benchmark, location, parts))
     sources = resolve_labels.find_label_sources(benchmark, location.path, groups, given, options)
     labelled = [group for group in groups if resolve_labels.is_labelled(group, sources)]
     check_one_copy(benchmark, where, labelled)
     benchmark = replace(benchmark, variant=find_variant(benchmark, where, labelled))
-    notices += held_out.check_images(benchmark, location.set_path, labelled or groups, where)
+    split = split or location.split or _split_of_file(benchmark, given)
+    notices += _asked_split_notices(benchmark, location, labelled or groups, split)
+    notices += [
+        *of_rows,
+        *held_out.check_images(benchmark, location.set_path, labelled or groups, where, split),
+    ]
     in_use = sources if sources.file.labels else given
     use = None
     if in_use.file.labels:
@@ -153,7 +212,9 @@ def _image_index(
     image_index = columns.image_index(where)
     notices += map(assumption, assumed)
     left_out = _left_out(parts, labelled, omissions, options)
-    if options.labels and not sources.file.labels:
+    if (splits := given.file.split_table) and not given.file.labels:
+        use = LabelUse(splits.path, set(), set())
+    elif options.labels and not sources.file.labels:
         notices += label_checks.unused_file_doubts(labeller, labelled, given, options)
     if use and not benchmark.split:
         left_out += label_checks.absent_files(use.absent, use.path)
@@ -162,8 +223,13 @@ def _image_index(
         notices=notices,
         left_out=left_out,
         label_use=use,
-        assumes_class_order=assumes_order and not location.in_memory,
+        assumes_class_order=assumes_order and not (location.in_memory and _states_order(parts, benchmark)),
     )
+
+
+def _split_of_file(benchmark: Benchmark, given: LabelSources) -> str | None:
+    """Return the split that the name of an own set's label file gives, as train.csv does."""
+    return split_named(Path(given.file.path).stem) if benchmark.is_custom and given.file.labels else None
 
 
 def _left_out(
@@ -185,6 +251,11 @@ def _left_out(
                 )
     omissions.image_folders |= {group.folder for group in scored}
     return omissions.records(hash(sample_key(group.folder, name)) for group in scored for name in group.names)
+
+
+def _states_order(parts: list[SetPart], benchmark: Benchmark) -> bool:
+    """Return whether a Dataset numbers its classes itself. Names alone are sorted, as folders are."""
+    return any(part.container.class_names for part in parts) or all(map(str.isdecimal, benchmark.classes))
 
 
 def _only_pack(where: str, parts: list[SetPart]) -> Parquet | None:

@@ -9,9 +9,9 @@ from collections.abc import Iterable
 
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._data.containers.base import joined
-from benchbench._data.listing.layout import ImageGroup, split_named
+from benchbench._data.listing.layout import SPLIT_WORDS, ImageGroup, held_out_name, split_named
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt, warn
+from benchbench._util.notices import Notice, doubt, note
 from benchbench._util.text import some_of
 
 _TRAINING_NAME = re.compile(r"(n[0-9]{8})_[0-9]+(_\1)?\.JPEG")
@@ -22,8 +22,9 @@ _HUB_FOLDER = re.compile(
 _ONLY_TRAIN = doubt(
     "training-images",
     "The data has only a split named train, and figures on training images are too good. Name a held-out "
-    "split, or rename this one if the model never saw it.",
+    "split, or if the model never saw this one, confirm it with --split train.",
 )
+_ASKED_FOR_TRAIN = note("The split named train is scored, as --split asks.")
 _RECORDED_TRAIN = doubt(
     "training-images",
     "The saved Dataset records its split as train, and figures on training images are too good. Name a "
@@ -36,10 +37,6 @@ _NAMED_AS_TRAINING = doubt(
 )
 
 
-def _held_out_split(benchmark: Benchmark) -> str:
-    return "test" if benchmark.is_cifar else "val"
-
-
 def _must_be_held_out(benchmark: Benchmark) -> bool:
     """Return whether it is an official set that also has a training split, and is listed to be scored."""
     return bool(benchmark.is_clean and benchmark.manifest.images and not benchmark.split)
@@ -48,7 +45,7 @@ def _must_be_held_out(benchmark: Benchmark) -> bool:
 def is_named_held_out(benchmark: Benchmark, set_path: str) -> bool:
     """Return whether a set's own name, such as me/ImageNet1K-val, says that it is only the held-out split."""
     name = next((part for part in reversed(set_path.split("/")) if not _HUB_FOLDER.fullmatch(part)), "")
-    return split_named(name) == _held_out_split(benchmark) and "train" not in name.lower()
+    return split_named(name) == held_out_name(benchmark) and "train" not in name.lower()
 
 
 def check_paths(benchmark: Benchmark, set_path: str, paths: Iterable[str], where: object) -> None:
@@ -61,7 +58,7 @@ def check_paths(benchmark: Benchmark, set_path: str, paths: Iterable[str], where
 
 def training_images_error(benchmark: Benchmark, where: object, paths: Iterable[str]) -> BenchbenchError:
     """Return the error for a set that seems to hold no held-out images."""
-    split = _held_out_split(benchmark)
+    split = held_out_name(benchmark)
     return BenchbenchError(
         f"{where} holds only training images ({some_of(sorted(paths), 2)}), and {benchmark.name} is scored "
         f"on held-out ones. Name the {split} split. If these are {split} images under the wrong name, put "
@@ -69,15 +66,30 @@ def training_images_error(benchmark: Benchmark, where: object, paths: Iterable[s
     )
 
 
-def check_images(benchmark: Benchmark, set_path: str, groups: list[ImageGroup], where: str) -> list[Notice]:
-    """Refuse an official set's training images, and return a doubt where the images may be such."""
+def check_images(
+    benchmark: Benchmark, set_path: str, groups: list[ImageGroup], where: str, stated: str | None
+) -> list[Notice]:
+    """Refuse an official set's training images, and return a doubt where the images may be such.
+
+    `stated` is the split that a column, a card or the label file's name puts them in.
+    """
     if benchmark.split or not benchmark.is_clean:
         return []
-    top = name if (name := set_path.rpartition("/")[2]).lower() in ("train", "training") else ""
-    paths = {joined(top, group.part.file, group.parsed.root) for group in groups}
+    name = set_path.rpartition("/")[2]
+    paths = {
+        joined(name if name.lower() in ("train", "training") else "", group.part.file, group.parsed.root)
+        for group in groups
+    }
     splits = set(map(split_named, paths))
+    if stated and split_named(stated) != "train":
+        splits = {split_named(stated) or stated}
+    elif stated and splits == {None} and SPLIT_WORDS.get(name.lower(), "train") == "train":
+        # A folder named val may have been cut from the split that its rows still name.
+        splits, paths = {"train"}, {f"its split {stated}"}
     if not _must_be_held_out(benchmark):
-        return [_ONLY_TRAIN] if splits == {"train"} else []
+        if splits != {"train"}:
+            return []
+        return [_ASKED_FOR_TRAIN if split_named(benchmark.asked_split or "") == "train" else _ONLY_TRAIN]
     names = [name for group in groups for name in group.names]
     has_training_names = any(map(_TRAINING_NAME.fullmatch, names))
     is_named = is_named_held_out(benchmark, set_path)
@@ -93,8 +105,9 @@ def check_images(benchmark: Benchmark, set_path: str, groups: list[ImageGroup], 
         raise training_images_error(benchmark, where, paths)
     if len(names) != benchmark.manifest.images:
         return [_ONLY_TRAIN]
-    warn(
-        f"{benchmark.name}: The split named train is scored as {_held_out_split(benchmark)}, since the set's "
-        f"name says so and it has {len(names):,} images."
-    )
-    return []
+    return [
+        note(
+            f"The split named train is scored as {held_out_name(benchmark)}, since the set's name says so "
+            f"and it has {len(names):,} images."
+        )
+    ]

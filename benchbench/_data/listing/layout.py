@@ -7,10 +7,10 @@ the set, its variant and its split.
 import re
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
-from itertools import groupby
+from itertools import compress, groupby
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark, Condition
@@ -20,7 +20,7 @@ from benchbench._user_files.text import is_wnid, whole_number
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import composed, loosely, some_of
 
-_SPLITS = {
+SPLIT_WORDS = {
     "train": "train",
     "training": "train",
     "val": "val",
@@ -29,6 +29,8 @@ _SPLITS = {
     "test": "test",
     "testing": "test",
 }
+ALL_SPLITS = "all"
+"""The value of --split under which no column or card leaves images out."""
 _SEVERITY = re.compile(r"(?:partial-)?(?:severity|sev|level)[-_ =]?([0-9]+)", re.IGNORECASE)
 IMAGE_FOLDER, MASK_FOLDER = "images", "masks"
 """Some sets put these folders inside each class folder."""
@@ -37,7 +39,7 @@ IMAGE_FOLDER, MASK_FOLDER = "images", "masks"
 @cache
 def _sets_by_usual_name() -> dict[str, str]:
     names = {loosely(folder): name for name, known in DATA_SETS.items() for folder in known.manifest.folders}
-    return {usual: name for usual, name in names.items() if usual not in _SPLITS}
+    return {usual: name for usual, name in names.items() if usual not in SPLIT_WORDS}
 
 
 def set_named(path: str) -> str | None:
@@ -48,8 +50,24 @@ def set_named(path: str) -> str | None:
 
 def split_named(path: str) -> str | None:
     """Return "train", "val" or "test" if a word of the path names a split. The last one counts."""
-    found = (_SPLITS.get(word) for word in reversed(re.findall(r"[a-z]+", path.lower())))
+    found = (SPLIT_WORDS.get(word) for word in reversed(re.findall(r"[a-z]+", path.lower())))
     return next(filter(None, found), None)
+
+
+def held_out_name(benchmark: Benchmark) -> str:
+    """Return the split to take where a set has both val and test, and is official or trained on."""
+    # ImageNet's test split has no public labels, and CIFAR has no official val split.
+    return "test" if benchmark.is_cifar else "val"
+
+
+def names_asked_split(benchmark: Benchmark, path: str) -> bool:
+    """Return whether a path of the user's own set names the split of --split. A number may be a shard's."""
+    asked = benchmark.asked_split
+    if not (asked and benchmark.is_custom) or asked.isdecimal():
+        return False
+    if kind := SPLIT_WORDS.get(asked.lower()):
+        return split_named(path) == kind
+    return bool(re.search(rf"(?i)(?<![a-z0-9]){re.escape(asked)}(?![a-z0-9])", path))
 
 
 def variant_named(benchmark: Benchmark, path: str) -> str | None:
@@ -92,6 +110,8 @@ def select_split(benchmark: Benchmark, paths: Iterable[str], where: object) -> l
     A lone split named train is kept, since the Hub gives that name to any. `held_out` judges it.
     """
     kept = select_set(benchmark, paths, where)
+    if asked := [path for path in kept if names_asked_split(benchmark, path)]:
+        return asked
     splits = {split_named(path) for path in kept}
     if benchmark.split == "train":
         return [path for path in kept if split_named(path) == ("train" if "train" in splits else None)]
@@ -99,8 +119,7 @@ def select_split(benchmark: Benchmark, paths: Iterable[str], where: object) -> l
         return [] if benchmark.split == "val" else kept
     unwanted = {"train"}
     if {"val", "test"} <= splits and (benchmark.manifest.images or benchmark.split):
-        # ImageNet's test split has no public labels, and CIFAR has no official val split.
-        unwanted.add("val" if benchmark.is_cifar else "test")
+        unwanted |= {"val", "test"} - {held_out_name(benchmark)}
     return [path for path in kept if split_named(path) not in unwanted]
 
 
@@ -127,7 +146,8 @@ def several_sets_error(benchmark: Benchmark, where: object, roots: Iterable[str]
         chosen = next(root for root in roots if split_named(root) == "test")
         return BenchbenchError(
             f"{where} holds images in several places ({some_of(roots)}), which are a val and a test split. "
-            f"Choose one by adding it to the path, as in .../{re.sub(r'-[0-9]+-of-.*', '-*', chosen)}."
+            "Choose one with --split, or by adding it to the path, as in "
+            f".../{re.sub(r'-[0-9]+-of-.*', '-*', chosen)}."
         )
     return BenchbenchError(
         f"{where} holds images in several places ({some_of(sorted(root or '.' for root in roots))}), and "
@@ -263,6 +283,15 @@ class ImageGroup:
     names: list[str]
     labels: list[str | None]
     parsed: ParsedFolder = ParsedFolder("")  # noqa: RUF009 - it is a tuple
+
+    def only(self, mask: Sequence[bool]) -> "ImageGroup":
+        """Return a group of the images that the mask keeps."""
+        keys, names, labels = (
+            compress(self.keys, mask),
+            compress(self.names, mask),
+            compress(self.labels, mask),
+        )
+        return replace(self, keys=array("i", keys), names=list(names), labels=list(labels))
 
     def paths(self) -> list[str]:
         """Return the images' names relative to the set."""

@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from enum import StrEnum
 from functools import cache
 from itertools import accumulate
 
@@ -11,21 +10,10 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.base import is_annotation, is_image, is_packed, joined, sample_key
 from benchbench._data.listing.layout import FolderLayout, select_split
 from benchbench._results.schema import LeftOut
+from benchbench._scoring.left_out import Reason
 
 FEW_IMAGES = 16
 """Up to this many pictures beside an archive are illustrations, not a set."""
-
-
-class Reason(StrEnum):
-    """A reason is why a file is not scored. Its value is the explanation that the user reads."""
-
-    NO_IMAGE_FORMAT = "They have no known image extension. Convert or rename any images, and move the rest."
-    NESTED = "An archive inside an archive is not opened. Unpack them."
-    BROKEN_LINK = "They are links that cannot be followed. Fix or remove them."
-    SPECIAL = "They are pipes, sockets or devices. Replace them with regular files, or remove them."
-    UNFINISHED = "They are unfinished downloads. Finish or remove them."
-    STRAY = "They lie outside any class folder. Move them into one, or out of the set."
-    NO_CONDITION = "Their folders name no corruption and severity of this set. Rename or move them."
 
 
 _ILLUSTRATION = re.compile(r"(preview|cover|folder|thumbnail|logo|banner|teaser)\.[a-z]+", re.IGNORECASE)

@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
@@ -36,6 +36,8 @@ class Location:
     """The files of a Hub set that were not fetched."""
     is_partial: bool = False
     """True when `left_out` names files that the Hub's cache lacks."""
+    split: str | None = None
+    """The split that a Hub set's card puts these files in."""
     shown_as: str | None = None
     """What messages call it, if not by its files."""
     in_memory: InMemory | None = None
@@ -103,11 +105,12 @@ def named_location(
         return Location(Path(f"{type(path.dataset).__name__} '{benchmark.name}'"), in_memory=path)
     if not path.as_posix().startswith("hf:"):
         return Location(path) if path.exists() else _shards(path) or Location(path)
-    snapshot, files, left_out, notices, is_partial = fetch_hub_files(
-        benchmark, path.as_posix(), options or DataOptions()
+    options = options or DataOptions()
+    snapshot, files, left_out, notices, is_partial, split = fetch_hub_files(
+        replace(benchmark, asked_split=options.split), path.as_posix(), options
     )
     pairs = tuple(file.rpartition("/")[::2] for file in files)
-    return Location(snapshot, pairs, path.as_posix(), tuple(notices), tuple(left_out), is_partial)
+    return Location(snapshot, pairs, path.as_posix(), tuple(notices), tuple(left_out), is_partial, split)
 
 
 def _shards(pattern: Path) -> Location | None:

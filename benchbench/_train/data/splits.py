@@ -1,5 +1,6 @@
 """This module lists a data set's training images and its held-out images."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -10,9 +11,11 @@ from benchbench._data.index import ImageIndex
 from benchbench._data.labels.checks import absent_files
 from benchbench._data.listing.build_index import SPLITS_NEEDED, list_images
 from benchbench._data.listing.locate import named_location
+from benchbench._data.overlap import count_copies, is_more_than_a_few
 from benchbench._options import DataOptions, TrainOptions
+from benchbench._scoring.left_out import left_out_notices
 from benchbench._util.errors import BenchbenchError, log
-from benchbench._util.notices import settle, warn
+from benchbench._util.notices import Notice, doubt, note, settle, warn
 from benchbench._util.text import counted, some_of
 
 
@@ -44,24 +47,49 @@ def list_splits(name: str, data: Path, options: TrainOptions) -> Splits:
     if absent := [name for label, name in enumerate(train.benchmark.classes) if label not in shown]:
         warn(f"{train.where} has no training image of {some_of(absent)}.")
     for split, image_index in (("the training images", train), ("the held-out images", val)):
-        for notice in settle(split, [*image_index.notices, *image_index.left_out_notices], options.accept):
-            notice.tell(split.removeprefix("the ").capitalize())
-    _warn_of_label_file(train, val)
+        _settle(split, [*image_index.notices, *image_index.left_out_notices], options)
+    _settle("the labelled images", _label_file_notices(train, val, options), options)
     log.info("%s to train on, and %s held out.", counted(len(train), "image"), f"{len(val):,}")
     return Splits(train, val)
 
 
-def _warn_of_label_file(train: ImageIndex, val: ImageIndex) -> None:
-    """Warn about lines of the label file that match neither split, or both."""
-    if not (uses := [image_index.label_use for image_index in (train, val) if image_index.label_use]):
-        return
-    for files in absent_files(set.intersection(*(use.absent for use in uses)), uses[0].path):
-        warn(files.warning)
-    if len(uses) > 1 and (both := uses[0].used & uses[1].used):
-        warn(
-            f"Both splits have images named {some_of(sorted(both), 3)}, and one line of the label file "
-            "labels both. If they are different images, write each with its folder, as in train/1.png."
+def check_held_out(train: Collection[int], val: Collection[int], options: TrainOptions) -> None:
+    """Stop if a real share of the held-out images are copies of training images, given their checksums."""
+    if copies := count_copies(val, train):
+        text = (
+            f"{copies:,} of the {counted(len(val), 'held-out image')} are byte-identical to training images"
         )
+        found = (
+            doubt("training-images", f"{text}, so their accuracy is too good. Remove them from one split.")
+            if is_more_than_a_few(copies, len(val))
+            else note(f"{text}.")
+        )
+        _settle("the held-out images", [found], options)
+
+
+def _settle(subject: str, notices: list[Notice], options: TrainOptions) -> None:
+    for notice in settle(subject, notices, options.accept):
+        notice.tell(subject.removeprefix("the ").capitalize())
+
+
+def _label_file_notices(train: ImageIndex, val: ImageIndex, options: TrainOptions) -> list[Notice]:
+    """Return the notices about lines of the label file that match neither split, or both."""
+    if not (uses := [image_index.label_use for image_index in (train, val) if image_index.label_use]):
+        unused = doubt(
+            "labels", "The file of --labels labels none of them. Correct it, or leave --labels out."
+        )
+        return [unused] if options.labels else []
+    absent = absent_files(set.intersection(*(use.absent for use in uses)), uses[0].path)
+    notices = left_out_notices(absent, len(train) + len(val))
+    if len(uses) > 1 and (both := uses[0].used & uses[1].used):
+        notices.append(
+            doubt(
+                "labels",
+                f"Both splits have images named {some_of(sorted(both), 3)}, and one line of the label file "
+                "labels both. Write each with its folder, as in train/1.png.",
+            )
+        )
+    return notices
 
 
 def _listed(benchmark: Benchmark, path: Path, options: DataOptions) -> ImageIndex:
