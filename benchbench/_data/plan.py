@@ -27,7 +27,7 @@ from benchbench._results.schema import BenchmarkSetup
 from benchbench._scoring.data_checks import incomplete_warning, missing_conditions
 from benchbench._scoring.metrics import BUILTIN_METRICS
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
+from benchbench._util.notices import note, warn
 
 DataPlan = dict[Benchmark, ImageIndex]
 """The benchmarks of a run in their order, each with the images that it reads."""
@@ -135,7 +135,9 @@ def list_data(
         for notice in image_index.all_notices:
             # A doubt either ends the command as an error, or is told with the figures.
             if not notice.is_doubt:
-                notice.tell(benchmark.name)
+                # Sorted folders are the rule, and an order in real doubt is settled with the model.
+                is_usual = notice in image_index.class_order_notices
+                (note(notice.text) if is_usual else notice).tell(benchmark.name)
         present = {benchmark.conditions[code] for code in np.unique(image_index.condition)}
         if missing := missing_conditions(benchmark, present):
             warn(incomplete_warning(benchmark, missing), benchmark.name)
