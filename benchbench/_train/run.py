@@ -23,7 +23,7 @@ from benchbench._train.checkpoint import (
 from benchbench._train.data.image_checksums import ImageChecksums, recording_undecodable
 from benchbench._train.data.loader import BatchLoader, check_descriptors, workers_failed
 from benchbench._train.data.random_access import RandomAccessImages, copy_if_needed, open_random_access
-from benchbench._train.data.splits import Splits, list_splits
+from benchbench._train.data.splits import Splits, check_held_out, list_splits
 from benchbench._train.distributed import RankGroup, failed_exchange, is_communication_error, join_rank_group
 from benchbench._train.initial_network import build_initial_network, build_network
 from benchbench._train.loop import Loop, describe_validation, write_log_and_plots
@@ -111,6 +111,8 @@ def _train_in(
         reseed(seed_at(recipe.seed, "method"))
         method = METHODS[recipe.method](trainer, schedule)
         checksums = _checksums(splits, earlier, group)
+        if not saved:
+            check_held_out(checksums["train"].contents.tolist(), checksums["val"].contents.tolist(), options)
         training = TrainingState(
             recipe, digest, checksums, card, trainer, method, MetricsLog(), schedule.steps_per_epoch
         )
