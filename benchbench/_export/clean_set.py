@@ -39,7 +39,7 @@ def list_clean_set(source: str, options: DataOptions) -> tuple[Location, ImageIn
     if not benchmark.is_clean:
         raise BenchbenchError(f"{benchmark.name} is not a clean set. Name one of {', '.join(_CLEAN_SETS)}.")
     (location,) = locate_data(
-        fill(DataOptions, {"data": {benchmark.name: path if is_named else source}})
+        fill(DataOptions, {"data": {benchmark.name: path if is_named else source}, "split": options.split})
     ).values()
     if not location.path.exists():
         raise BenchbenchError(f"{location.path} does not exist. Check the path.")
@@ -79,11 +79,12 @@ def _list_by_guess(benchmark: Benchmark, location: Location, options: DataOption
 
 
 def _shows_imagenet(location: Location, options: DataOptions) -> bool:
-    parts = open_containers(ImageNet(), location).parts
+    benchmark = ImageNet(asked_split=options.split, label_column=options.label_column)
+    parts = open_containers(benchmark, location).parts
     members = [member for part in parts for member in part.container.images()]
     classes = {label or folder.rpartition("/")[2] for _, folder, _, label in members}
     if options.labels:
-        classes |= set(read_labels(options.labels).labels.values())
+        classes |= set(read_labels(options.labels, (), benchmark).labels.values())
     wnids = classes & imagenet_indices().keys()
     return 2 * len(wnids) >= len(classes) > 0 or any(val_number(name) for _, _, name, _ in members)
 
