@@ -210,6 +210,7 @@ def test_a_hub_set_is_read_from_raw_bytes_and_then_offline(server):
     tree = [{"type": "file", "path": name, "size": len(table), "oid": COMMIT} for name in names]
     server.files[f"/api/datasets/me/set/tree/{COMMIT}"] = json.dumps(tree).encode()
     server.files[f"/datasets/me/set/resolve/{COMMIT}/{names[2]}"] = table
+    server.files[f"/datasets/me/set/resolve/{COMMIT}/README.md"] = b"# A set"
     # The Hub's client reads its settings on import, so it needs a process of its own.
     script = """if True:
         import hashlib, numpy, huggingface_hub.constants as settings

@@ -86,7 +86,7 @@ def test_predictions_equal_the_folders_also_with_an_exif_orientation():
     # The library's own cache holds only the images' paths.
     copies = (folder, saved(dataset), Path(dataset.cache_files[0]["filename"]).parent)
     rows = [
-        run_own(copy, out=f"run{number}")
+        run_own(copy, out=f"run{number}", split="train" if copy is copies[-1] else None)
         .predictions("custom")
         .drop(columns="stamp", errors="ignore")
         .to_csv()

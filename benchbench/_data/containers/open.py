@@ -94,8 +94,8 @@ def _open_folder(benchmark: Benchmark, location: Location, loose: Folder, whole:
             return OpenedSet([SetPart(loose, archives=frozenset(archives))], [])
     candidates = with_saved_datasets(path, archives)
     packed, left_out = select_archives(benchmark, location, loose, candidates)
-    if packed and (whole := _tables_of_whole_set(benchmark, location, candidates)):
-        return OpenedSet([SetPart(loose, archives=frozenset(archives)), *whole], left_out)
+    if packed and (all_splits := _tables_of_whole_set(benchmark, location, candidates)):
+        return OpenedSet([SetPart(loose, archives=frozenset(archives)), *all_splits], left_out)
     parts = open_parts(benchmark, path, _needed(benchmark, location, loose, packed))
     if location.split and not any(map(split_named, packed)):
         # A card may deal one series of shards out to several splits, of which the Hub gives only one.
