@@ -87,7 +87,7 @@ def test_a_split_column_chooses_the_held_out_rows(container):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_numbered_splits_need_split(container):
     path, options = CONTAINERS[container](split=halves(0, 2))
-    with pytest.raises(BenchbenchError, match=r"splits 0, 2.*--split 2"):
+    with pytest.raises(BenchbenchError, match=r"splits 0, 2.*--split '2'"):
         index_of(path, **options)
     with pytest.raises(BenchbenchError, match="none is 1"):
         index_of(path, split=1, **options)
@@ -125,9 +125,9 @@ def test_a_one_hot_class_called_split_is_no_split():
 
 def test_only_training_rows_are_a_doubt():
     path, options = CONTAINERS["given"](split="train")
-    assert "--split train" in doubts(index_of(path, **options))[0]
+    assert "--split 'train'" in doubts(index_of(path, **options))[0]
     Path("train.csv").write_bytes(csv(label=LABELS))
-    assert "--split train" in doubts(index_of(path, labels="train.csv"))[0]
+    assert "--split 'train'" in doubts(index_of(path, labels="train.csv"))[0]
 
 
 def test_an_image_in_two_splits_is_refused():

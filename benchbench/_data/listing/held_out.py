@@ -22,7 +22,7 @@ _HUB_FOLDER = re.compile(
 _ONLY_TRAIN = doubt(
     "training-images",
     "The data has only a split named train, and figures on training images are too good. Name a held-out "
-    "split, or if the model never saw this one, confirm it with --split train.",
+    "split, or if the model never saw this one, confirm it with --split 'train'.",
 )
 _ASKED_FOR_TRAIN = note("The split named train is scored, as --split asks.")
 _RECORDED_TRAIN = doubt(

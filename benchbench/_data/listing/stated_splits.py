@@ -81,6 +81,6 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
     problem = f"none is {benchmark.asked_split}" if benchmark.asked_split else "nothing says which to score"
     example = (named["test"] or fitting or [max(set(splits).difference(named["train"]) or splits)])[0]
     raise BenchbenchError(
-        f"{where} has the splits {shown}, and {problem}. Name the held-out one, as in --split {example}. "
-        f"To read the set as if it stated no splits, give --split {ALL_SPLITS}."
+        f"{where} has the splits {shown}, and {problem}. Name the held-out one, as in --split {example!r}. "
+        f"To read the set as if it stated no splits, give --split {ALL_SPLITS!r}."
     )
