@@ -32,7 +32,7 @@ def same(image, severity):
 @pytest.fixture(autouse=True)
 def _project():
     own_set("project/own", wrong=1)
-    own_set("project/two", wrong=2)
+    own_set("project/two", wrong=2, first=50)
     Path("project/net.py").write_text(CODE)
 
 
@@ -56,7 +56,7 @@ def test_a_project_with_only_eval_settings_has_no_rules(cli, monkeypatch):
 @pytest.mark.parametrize("heading", ["", "[eval]", "[tool.benchbench.eval]"])
 def test_a_flag_replaces_the_files_setting_even_with_the_default_value(cli, heading):
     Path("project/r.toml").write_text(f"{heading}\nformat = 1\nquick = true{SETTINGS}")
-    flags = ["--seed=0", "--sample", "6", "--shift", "one=project/own", "--json"]
+    flags = ["--seed=0", "--sample", "6", "--shift", "one=project/two", "--json"]
     benchmarks = json.loads(cli("eval", "--config", "project/r.toml", *flags)[1])["benchmarks"]
     assert list(benchmarks) == ["custom", "one", "same"]
     assert (benchmarks["same"]["sample"]["seed"], benchmarks["same"]["sample"]["passes"]) == (0, 6)

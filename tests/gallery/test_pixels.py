@@ -91,7 +91,7 @@ def test_the_runs_exif_rule_holds(cli, exif):
     (tags := Image.Exif())[ExifTags.Base.Orientation] = 6
     for file in Path("own").rglob("*.png"):
         save(file, Image.open(file).copy(), exif=tags)
-    model = recorded_run(exif=exif, benchmarks="custom,low-pass", shifts={"copy": "own"})
+    model = recorded_run(exif=exif, benchmarks="custom,low-pass", shifts={"copy": "own"}, accept="copies")
     assert cli(*OWN, "--shift", "copy=own")[0] == 0
     for name in ("custom", "copy", "low-pass"):
         check(model, name, pairs=name == "low-pass")

@@ -25,6 +25,7 @@ from tests.support.samples import C_NAMES, UNNORMALISED, save
 from tests.support.simulation import real_errors
 
 ITEMS = [(tinted(number % 3, number), number % 3) for number in range(900)]
+OTHERS = [(tinted(number % 3, number), number % 3) for number in range(900, 1500)]
 OWN = {**STATED, "classes": CLASSES, "quiet": True, "workers": 0}
 NOISE = {"benchmarks": "corruptions", "corruptions": "gaussian_noise,contrast", "severities": "1,2"}
 
@@ -115,8 +116,8 @@ def test_a_compressed_tar_gives_the_verdict_and_rows_of_its_folder():
 
 
 def test_it_stops_at_the_first_failure_without_writing_anything():
-    baseline = own_baseline(out=False, shifts={"two": ITEMS[:600]})
-    verdict = own_gate(StrongestChannel(1), baseline, shifts={"two": ITEMS[:600]}, out=False)
+    baseline = own_baseline(out=False, shifts={"two": OTHERS[:600]})
+    verdict = own_gate(StrongestChannel(1), baseline, shifts={"two": OTHERS[:600]}, out=False)
     assert (bool(verdict), verdict.passes <= 3 * 32) == (False, True)
     [failure] = [finding for finding in verdict.findings if finding.status == "fail"]
     assert (failure.value, failure.baseline, failure.low <= -100 < failure.high < 0) == (0, 100, True)
@@ -124,9 +125,9 @@ def test_it_stops_at_the_first_failure_without_writing_anything():
 
 
 def test_passes_go_where_a_rule_is_open():
-    own_baseline(shifts={"two": ITEMS[:600]})
+    own_baseline(shifts={"two": OTHERS[:600]})
     Path("rules.toml").write_text('[tolerances]\n"two.top1" = 1')
-    assert own_gate(shifts={"two": ITEMS[:600]}, rules="rules.toml", tolerance=10)
+    assert own_gate(shifts={"two": OTHERS[:600]}, rules="rules.toml", tolerance=10)
     images = {name: item.images for name, item in load_result("run").benchmarks.items()}
     assert images["two"] > 4 * images["custom"]
 
@@ -171,7 +172,7 @@ def test_a_budget_too_small_for_retention_is_refused_with_one_that_works():
 
 @pytest.mark.parametrize("to_the_end", ["custom", "two"])
 def test_a_stop_withholds_retention_and_casts_no_doubt_on_the_data(to_the_end):
-    shifts = {"two": ITEMS[:600]}
+    shifts = {"two": OTHERS[:600]}
     own_baseline(shifts=shifts)
     verdict = own_gate(shifts=shifts, require=f"{to_the_end}.top1[*]>=50", strict=True)
     assert set(statuses(verdict).values()) == {"pass"}
@@ -202,7 +203,7 @@ def test_a_small_set_under_many_conditions_stays_uncertain():
 
 
 def test_other_data_or_settings_than_the_baselines_are_refused():
-    own_baseline(ITEMS[:90], shifts={"two": ITEMS[:30]})
+    own_baseline(ITEMS[:90], shifts={"two": OTHERS[:30]})
     usual = {"data": ITEMS[:90], "benchmarks": "custom", "overwrite": True}
     for options, message in (
         ({"data": [(image.rotate(90), label) for image, label in ITEMS[:90]]}, "in the bytes of item"),
