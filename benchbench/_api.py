@@ -73,7 +73,7 @@ def evaluate(
     quick: bool = False,
     sample: int | None = None,
     subset: Mapping[str, _Path] | str | None = None,
-    preprocess: Preprocess = "standard",
+    preprocess: Preprocess | None = None,
     transform: Callable[..., Any] | str | None = None,
     exif: Exif | None = None,
     bit_depth: int | None = None,
@@ -163,9 +163,11 @@ def evaluate(
             RobustBench does.
         preprocess: "standard" takes the benchmark's crop. "native" takes the model's own, where the images
             are not already cropped. "squash" resizes the whole image, and "none" leaves it as it is.
+            "crop:0.95" keeps that share of the short side. Default: "standard" on official sets, and on your
+            own what the model states, with images of its size left alone.
         transform: Your own validation transform of an RGB PIL image, or "file.py:function". A final
             torchvision `Normalize` is taken as the model's mean and std.
-        exif: Whether to turn the custom set's images upright by their EXIF data. Default: "apply".
+        exif: Whether to turn your own sets' images upright by their EXIF data. Default: "apply".
         bit_depth: How many bits your own 16-bit files use, such as 12. Default: what they state, else 16.
         split: The split of your own sets to score, by name or by its value in a table. Default: held-out.
         label_column: The column of a table that holds the labels.

@@ -24,6 +24,7 @@ DoubtKind = Literal[
     "class-order",
     "resized",
     "pixel-range",
+    "pages",
     "unpaired",
     "batch-dependent",
     "device",
