@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
 from benchbench._data.decode.batches import FILE_FACTS
-from benchbench._data.in_memory.preprocessing import second_crop_doubts
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import Sources, geometry_for, setup_for
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
@@ -205,7 +204,7 @@ class BenchmarkJob:
             raise AssertionError(f"{len(rows)} rows and {len(skipped)} skipped for {len(image_index)} files")
         rows, plugin_metrics = with_plugin_metrics(benchmark, _with_partners_marked(rows, image_index))
         listed = [*image_index.class_order_notices, *image_index.notices]
-        notices = accepting([*listed, *second_crop_doubts(image_index, self.framing[0])], self._accepted)
+        notices = accepting(listed, self._accepted)
         found = {
             "notices": notices or None,
             "accepted": self._accepted or None,

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.base import UnreadableImage, checksum
-from benchbench._data.decode.pixels import read_facts
+from benchbench._data.decode.pixels import UnfitImage, needs_its_tags, read_facts
 from benchbench._data.index import ImageIndex
 from benchbench._results.image_facts import CHANGES_PIXELS, ImageFacts, Trait
 from benchbench._results.rows import Check
@@ -56,7 +56,7 @@ class RowCache:
         for column in (checksums, self._labels):
             is_new[1:] |= np.diff(column[self._order]) != 0
         self._order, self._sorted_keys = self._order[is_new], self._sorted_keys[is_new]
-        self._exif = benchmark.exif_rule
+        self._exif, self._bit_depth = benchmark.exif_rule, benchmark.bit_depth
         traits = table["traits"].fill_null(_UNKNOWN).to_numpy()
         self._is_examined = traits != _UNKNOWN
         """False for the rows of a release that stored no facts, and that clipped 16-bit images."""
@@ -66,6 +66,9 @@ class RowCache:
         is_turned, is_to_turn = traits & int(Trait.EXIF_APPLIED) > 0, traits & int(Trait.EXIF_ROTATION) > 0
         self._is_current = self._is_examined & (is_turned == (is_to_turn & (self._exif == "apply")))
         """The rows that hold as long as their file is untouched."""
+        self._is_deep = traits & int(Trait.RESCALED) > 0
+        """The rows whose file's header must be read, since an earlier release followed fewer of its tags."""
+        self._follows_tags = traits & int(Trait.FOLLOWS_TAGS) > 0
 
     def _key(self, condition: NDArray[np.integer], image: NDArray[np.integer]) -> NDArray[np.int64]:
         # An id that has no row has the code -1, and so a key of its own.
@@ -99,7 +102,7 @@ class RowCache:
         stamps = [index.stamp(entry) for entry in files.tolist()]
         has_stamp = np.array([stamp is not None for stamp in stamps], bool)
         is_same = np.array([stamp or 0 for stamp in stamps], np.int64)[file] == self._stamps[rows]
-        is_untouched = has_stamp[file] & is_same & self._is_current[rows]
+        is_untouched = has_stamp[file] & is_same & self._is_current[rows] & ~self._is_deep[rows]
         found[place[is_untouched]] = rows[is_untouched]
 
         is_open = found[place] == _UNKNOWN
@@ -108,15 +111,17 @@ class RowCache:
         files, firsts = np.unique(entries[place], return_index=True)
         parts = zip(np.split(place, firsts)[1:], np.split(rows, firsts)[1:], strict=True)
         for item, (places, candidates) in zip(index.items(files), parts, strict=True):
-            with suppress(OSError, UnreadableImage):  # The run then reports it.
+            with suppress(OSError, UnreadableImage, UnfitImage):  # The run then reports it.
                 holds = self._hold_for(candidates, item.read()[0])
                 found[places[holds]] = candidates[holds]
 
     def _hold_for(self, rows: RowNumbers, content: bytes) -> NDArray[np.bool_]:
         is_same = self._file_checksums[rows] == checksum(content)
         holds = is_same & self._is_current[rows]
+        if (holds & self._is_deep[rows]).any():
+            holds &= self._follows_tags[rows] == needs_its_tags(content, self._bit_depth)
         if (is_unexamined := is_same & ~self._is_examined[rows]).any():
-            facts = read_facts(content, self._exif)
+            facts = read_facts(content, self._exif, self._bit_depth)
             if not facts.traits & CHANGES_PIXELS:
                 self._found_facts[rows[is_unexamined]] = facts
                 holds |= is_unexamined

@@ -49,8 +49,10 @@ class ModelInfo(Record):
     transform: str | None = None
     """A hash of the user's own validation transform, which takes the place of resizing and cropping."""
     crop_pct: float | None = None
-    """The model's own crop, which only native preprocessing uses."""
+    """The model's own crop, which the user's own sets get. Official sets get it only on request."""
     crop_mode: str | None = None
+    crop_is_usual: bool | None = None
+    """True if that crop is only the architecture's usual one, which images of the model's size do not get."""
     trained_on: list[str] | None = None
     """Noise and augmentations in its training, as --trained-on or its checkpoint states them."""
     epoch: int | float | None = None

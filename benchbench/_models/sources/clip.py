@@ -123,6 +123,7 @@ def _build(
     own = open_clip.get_model_preprocess_cfg(clip)
     sides = own["size"] if isinstance(own["size"], list | tuple) else [own["size"]] * 2
     crop = crop_settings(1.0, squash=own.get("resize_mode") == "squash")
+    crop |= {"crop_mode": "border"} if own.get("resize_mode") == "longest" else {}
     values = from_timm_config({**own, "input_size": (3, *sides), **crop})
     stated = values if by == "metadata" else {"input_size": values["input_size"]}
     code = hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest()
