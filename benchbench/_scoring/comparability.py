@@ -18,7 +18,9 @@ def protocol_of(result: Result, name: str) -> dict[str, object]:
     size = result.model.input_size
     return {
         "protocol version": benchmark.protocol,
-        "preprocessing": benchmark.preprocess,
+        # An own set has no published protocol, so each model may be shown it in its own way.
+        "preprocessing": None if benchmark.classes else benchmark.preprocess,
+        "bit depth": benchmark.bit_depth or 16,
         "input size": size if isinstance(size, int) else size_text(size),
         "decoder": benchmark.decoder or "pillow",
         "classes": benchmark.classes and tuple(benchmark.classes),
@@ -58,11 +60,21 @@ def images_of(benchmark: BenchmarkResult) -> str:
 def protocol_differences(first: Result, second: Result, name: str) -> list[str]:
     """Return how two runs differ, in phrases such as "input size (224 against 384)"."""
     ours, theirs = protocol_of(first, name), protocol_of(second, name)
+    if not _are_framed_alike(*(setups := (first.benchmarks[name], second.benchmarks[name]))):
+        ours["preprocessing"], theirs["preprocessing"] = (setup.preprocess for setup in setups)
     return [
         f"{key} ({_shown(key, ours[key])} against {_shown(key, theirs[key])})"
         for key in ours
         if ours[key] != theirs[key]
     ]
+
+
+def _are_framed_alike(first: BenchmarkResult, second: BenchmarkResult) -> bool:
+    """Return whether two runs saw the same pixels of an own set, or each those of its model's own choice."""
+    # Under none, every image has the model's size, and a squash to that size changes nothing.
+    is_untouched = {first.preprocess, second.preprocess} == {"none", "squash"}
+    are_default = first.preprocess_is_default and second.preprocess_is_default
+    return bool(first.geometry == second.geometry or is_untouched or are_default)
 
 
 def describe_images(benchmark: BenchmarkResult) -> str:
