@@ -2,12 +2,14 @@
 
 import shutil
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from benchbench._data.containers.base import checksum
 from benchbench._data.index import ImageIndex, evenly
+from benchbench._models.sources.trained import TrainingCard
 from benchbench._options import TrainOptions
 from benchbench._results.files import locked_folder, write_text
 from benchbench._runtime.cpu import keeping_freed_memory, usable_cores
@@ -100,6 +102,7 @@ def _train_in(
         earlier = saved.checksums() if saved else {}
         if saved:
             card = saved.card.model_copy(update={"name": recipe.name})
+            _check_same_decoding(saved, options)
             network = build_network(recipe.model.arch, card.arguments, len(card.classes))
         else:
             weights = recipe.model.weights
@@ -108,6 +111,11 @@ def _train_in(
                 earlier = _train_in(folder / _FIRST_FOLDER, first, splits, group, workers, options).checksums
                 weights = str(folder / _FIRST_FOLDER / CHECKPOINT_FILE)
             network, card = build_initial_network(recipe, splits.classes, schedule.steps, weights)
+            if splits.train.benchmark.is_custom:
+                own = {"exif": options.exif or "apply", "bit_depth": options.bit_depth}
+                card = card.model_copy(
+                    update=own | {"crop_pct": None if recipe.augment.crop == "resized" else 1.0}
+                )
         views = ImageAugmenter(recipe.augment, card.input_size, card.interpolation, card.mean)
         trainer = Trainer(network, card, recipe, group)
         reseed(seed_at(recipe.seed, "method"))
@@ -128,9 +136,12 @@ def _train_in(
             log.info("Resuming after step %s.", f"{training.step:,}")
 
         stack.enter_context(recording_undecodable(folder))
-        loader = BatchLoader(_dataset(splits.train, folder, group), views, group, workers)
+        loader = BatchLoader(_dataset(splits.train, folder, group, card), views, group, workers)
         held_out = BatchLoader(
-            _dataset(splits.val, folder, group), standard_view(splits.val.benchmark, card), group, workers
+            _dataset(splits.val, folder, group, card),
+            standard_view(splits.val.benchmark, card),
+            group,
+            workers,
         )
         if group.ranks.is_first:
             _prepare_folder(folder, training)
@@ -164,6 +175,16 @@ def _saved_in(folder: Path, recipe: Recipe, digest: int) -> SavedCheckpoint | No
     return saved
 
 
+def _check_same_decoding(saved: SavedCheckpoint, options: TrainOptions) -> None:
+    """Refuse options that would change the pixels halfway. Without any, the checkpoint's go on."""
+    for flag, given, before in (
+        ("--exif", options.exif, saved.card.exif or "ignore"),
+        ("--bit-depth", options.bit_depth, saved.card.bit_depth or 16),
+    ):
+        if given not in (None, before) and saved.card.data == "custom":
+            raise BenchbenchError(f"{saved.file} was trained with {flag} {before}. {START_AGAIN}")
+
+
 def _first_recipe(recipe: Recipe) -> Recipe:
     """Load `model.first_recipe`, with this recipe's data, batch, step limit, precision and seed."""
     first = load_recipe(recipe.model.first_recipe)
@@ -189,7 +210,7 @@ def _checksums(
 
 def _complete_folder(folder: Path, training: TrainingState, val: ImageIndex, group: RankGroup) -> None:
     """Rewrite a finished run's other files, in case it was killed just after its last checkpoint."""
-    shown = _dataset(val.only(np.array(evenly(len(val), SHOWN_IMAGES))), folder, group)
+    shown = _dataset(val.only(np.array(evenly(len(val), SHOWN_IMAGES))), folder, group, training.card)
     if group.ranks.is_first:
         held_out = BatchLoader(shown, standard_view(val.benchmark, training.card), group, workers=0)
         write_log_and_plots(training, held_out, folder)
@@ -197,10 +218,13 @@ def _complete_folder(folder: Path, training: TrainingState, val: ImageIndex, gro
             write_text(folder / RECIPE_FILE, as_toml(training.recipe.with_paths(shareable)))
 
 
-def _dataset(image_index: ImageIndex, folder: Path, group: RankGroup) -> RandomAccessImages:
+def _dataset(
+    image_index: ImageIndex, folder: Path, group: RankGroup, card: TrainingCard
+) -> RandomAccessImages:
     copy = folder / _COPIES_FOLDER / str(image_index.benchmark.split)
     sizes = copy_if_needed(image_index, copy) if group.ranks.is_first else None
-    return open_random_access(image_index, copy, group.ranks.from_first(sizes))
+    images = open_random_access(image_index, copy, group.ranks.from_first(sizes))
+    return replace(images, exif=card.exif, bit_depth=card.bit_depth)
 
 
 def _prepare_folder(folder: Path, training: TrainingState) -> None:

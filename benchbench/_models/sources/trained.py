@@ -15,7 +15,7 @@ from benchbench._models.preprocessing import PreprocessingHints
 from benchbench._models.sources.state_dicts import from_checkpoint
 from benchbench._models.sources.user_code import names_a_function
 from benchbench._models.strict_loading import load_strictly
-from benchbench._options import Interpolation, ModelOptions
+from benchbench._options import Exif, Interpolation, ModelOptions
 from benchbench._results.files import check_format
 from benchbench._results.record import Record
 from benchbench._util.errors import BenchbenchError, describe
@@ -37,6 +37,11 @@ class TrainingCard(Record):
     std: tuple[float, float, float]
     interpolation: Interpolation
     input_size: int
+    crop_pct: float | None = None
+    """It is 1 if training showed each image's whole central square."""
+    exif: Exif | None = None
+    """What training did about EXIF orientation. An earlier release, which left it out, ignored that."""
+    bit_depth: int | None = None
     data: str
     classes: list[str]
     trained_on: list[str]
@@ -49,7 +54,9 @@ class TrainingCard(Record):
     @property
     def preprocessing(self) -> dict[str, Any]:
         """Return the preprocessing, under the field names of `ModelInfo`."""
-        return self.model_dump(include={"mean", "std", "interpolation", "input_size"})
+        return self.model_dump(
+            include={"mean", "std", "interpolation", "input_size", "crop_pct"}, exclude_none=True
+        )
 
     @property
     def history(self) -> str:

@@ -12,8 +12,9 @@ from PIL import Image
 
 from benchbench._benchmarks.base import Condition
 from benchbench._data.containers.base import UnreadableImage, checksum, read_span, reason_of
-from benchbench._data.decode.pixels import decode
+from benchbench._data.decode.pixels import UnfitImage, decode
 from benchbench._data.index import ImageIndex
+from benchbench._options import Exif
 from benchbench._results.files import atomic_file
 from benchbench._util.errors import BenchbenchError, log
 from benchbench._util.text import in_bytes
@@ -44,6 +45,8 @@ class RandomAccessImages:
     """What to call each image in a message."""
     side: int | None
     """The side that every image must have, if the set has a fixed size."""
+    exif: Exif | None = None
+    bit_depth: int | None = None
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -62,7 +65,9 @@ class RandomAccessImages:
                 ) from None
             raise unreadable(self._place(position), error) from None
         try:
-            return decode(content, self.side)
+            return decode(content, self.side, self.exif, self.bit_depth)
+        except UnfitImage as error:
+            raise error.at(self._place(position)) from None
         except (OSError, UnreadableImage) as error:
             failure = UndecodableImage(*unreadable(self._place(position), error).args)
             failure.checksum = checksum(content)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import find_data_set
+from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex
 from benchbench._data.labels.checks import absent_files
 from benchbench._data.listing.build_index import SPLITS_NEEDED, list_images
@@ -35,6 +36,7 @@ def list_splits(name: str, data: Path, options: TrainOptions) -> Splits:
         classes=options.classes,
         numbering=options.numbering,
         label_column=options.label_column,
+        bit_depth=options.bit_depth,
     )
     train = _listed(replace(find_data_set(name), split="train"), data, reading)
     val = _listed(replace(train.benchmark, split="val"), options.val_data or data, reading)
@@ -68,7 +70,7 @@ def _listed(benchmark: Benchmark, path: Path, options: DataOptions) -> ImageInde
     image_index = list_images(benchmark, named_location(benchmark, path), options)
     if image_index.sample:
         raise BenchbenchError(f"{path} is a packed sample, which is for eval. Name the set itself.")
-    return image_index
+    return examined(image_index, options)
 
 
 def _shared_image(train: ImageIndex, val: ImageIndex) -> str | None:
