@@ -105,7 +105,7 @@ def test_uneven_severities_put_the_mean_in_doubt():
     assert "(snow)" in camera.doubts[0]
 
 
-@pytest.mark.parametrize(("size", "geometry"), [(96, "as stored at 96 x 96"), (32, "short side to 110")])
+@pytest.mark.parametrize(("size", "geometry"), [(96, "as stored at 96 x 96"), (32, "squash to 96 x 96")])
 def test_corrupted_crops_are_not_cropped_again(size, geometry):
     own_set()
     corrupted_set({"rain/1": 1}, size=size)

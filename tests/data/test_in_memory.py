@@ -88,10 +88,8 @@ def test_a_dataset_that_crops_its_images_gives_its_plain_loops_predictions():
     with pytest.raises(BenchbenchError, match="transform="):
         run(dataset, network(), input_size=None, shifts={"two": "own"})
 
-    # Nothing shows that these were cropped.
-    hidden = run(TensorDataset(images, labels), network(), input_size=72).benchmarks["custom"]
-    assert "preprocess" in hidden.doubts[0]
-    whole = run(TensorDataset(images, labels), network(), input_size=72, mean=0.4, std=0.2, preprocess="none")
+    # These have the model's size.
+    whole = run(TensorDataset(images, labels), network(), input_size=72, mean=0.4, std=0.2)
     assert (rows(whole)[2], whole.benchmarks["custom"].doubts) == (rows(result)[2], None)
 
 

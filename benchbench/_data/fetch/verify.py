@@ -11,21 +11,15 @@ import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._data.containers.base import UnreadableImage, checksum, reason_of
-from benchbench._data.decode.pixels import check_size, read_image, refusing_truncated_images
+from benchbench._data.decode.pixels import UnfitImage, check_size, read_image, refusing_truncated_images
 from benchbench._data.fetch.download import difference_from_official
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
-from benchbench._results.image_facts import Trait
 from benchbench._scoring.data_checks import missing_conditions
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import warning_texts
 from benchbench._util.text import counted, some_of
 
 _IMAGES_AT_ONCE = 256
-_PIXEL_PROBLEMS = {
-    Trait.EXIF_ROTATION: "have an EXIF orientation. Save them upright, or give eval --exif apply or ignore",
-    Trait.TRANSPARENT: "have transparent pixels. Save them on the background that the model was trained with",
-    Trait.NARROW_RANGE: "have 16 bits but no value over 4,095, so they are nearly black. Scale them up",
-}
 
 
 @dataclass
@@ -45,7 +39,6 @@ def verify(image_index: ImageIndex, advance: Callable[[int], None]) -> VerifyRep
     seen: dict[Condition, list[int]] = {}
     codes: dict[str, int] = {}
     by_checksum: dict[int, list[str]] = {}
-    by_trait: dict[Trait, list[str]] = {trait: [] for trait in (*_PIXEL_PROBLEMS, Trait.RESCALED)}
     items = _all_items(image_index, report)
     with refusing_truncated_images(), ThreadPoolExecutor() as pool:
         while piece := list(islice(items, _IMAGES_AT_ONCE)):
@@ -55,12 +48,9 @@ def verify(image_index: ImageIndex, advance: Callable[[int], None]) -> VerifyRep
                     report.problems.append(found)
                     continue
                 if not benchmark.manifest.images:
-                    by_checksum.setdefault(found[0], []).append(item.image)
-                for trait in by_trait if found[1] else ():
-                    by_trait[trait] += [item.image] if found[1] & trait else []
+                    by_checksum.setdefault(found, []).append(item.image)
             report.images += len(piece)
             advance(len(piece))
-    report.problems += _pixel_problems(benchmark, by_trait, report.images)
     report.problems += warning_texts([*image_index.notices, *image_index.left_out_notices])
     report.problems += [
         f"These files are byte-identical, so they count {len(copies)} times: {some_of(copies)}."
@@ -90,26 +80,16 @@ def _all_items(image_index: ImageIndex, report: VerifyReport) -> Iterator[ImageR
         report.problems.append(str(error))
 
 
-def _examine(benchmark: Benchmark, item: ImageRef) -> tuple[int, int] | str:
-    """Return the checksum and traits of an image that decodes, or else a sentence on why it does not."""
+def _examine(benchmark: Benchmark, item: ImageRef) -> int | str:
+    """Return the checksum of an image that decodes, or else a sentence on why it does not."""
     try:
-        image, facts = read_image(content := item.read()[0], benchmark.exif_rule)
+        image, _ = read_image(content := item.read()[0], benchmark.exif_rule, benchmark.bit_depth)
         check_size(image, benchmark.stored_size(item.condition))
+    except UnfitImage as error:
+        return str(error.at(item.locate()))
     except (OSError, UnreadableImage) as error:
         return f"Cannot read {item.locate()}: {reason_of(error)}."
-    return checksum(content), facts.traits
-
-
-def _pixel_problems(benchmark: Benchmark, by_trait: dict[Trait, list[str]], total: int) -> Iterator[str]:
-    """Yield a sentence for each trait of the images on which `eval --strict` would refuse."""
-    is_problem = {
-        Trait.EXIF_ROTATION: benchmark.exif is None,
-        Trait.TRANSPARENT: bool(benchmark.own_classes),
-        Trait.NARROW_RANGE: 2 * len(by_trait[Trait.NARROW_RANGE]) > len(by_trait[Trait.RESCALED]),
-    }
-    for trait, problem in _PIXEL_PROBLEMS.items():
-        if is_problem[trait] and (images := by_trait[trait]):
-            yield f"{len(images):,} of {counted(total, 'image')} ({some_of(images, 3)}) {problem}."
+    return checksum(content)
 
 
 def _count_problems(benchmark: Benchmark, seen: dict[Condition, list[int]], ids: list[str]) -> Iterator[str]:
