@@ -23,7 +23,6 @@ Arithmetic = Literal["fp32", "tf32", "bf16", "fp16"]
 Precision = Literal["auto", "fp16-checked", Arithmetic]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
 Weights = Literal["raw", "ema"]
-Preprocess = Literal["standard", "native", "squash", "none"]
 Exif = Literal["apply", "ignore"]
 Channels = Literal["rgb", "bgr", "grey"]
 Norm = Literal["linf", "l2"]
@@ -31,6 +30,27 @@ AttackName = Literal["apgd-ce", "apgd-t", "fab-t", "square"]
 Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
 
 MAX_SIDE = 4096
+
+PREPROCESS_PATTERN = r"standard|native|squash|none|(crop|squash):(1(\.0*)?|0?\.[1-9]\d*)"
+
+
+def preprocess_of(share: float, *, squash: bool) -> str:
+    """Return the --preprocess that resizes an image, and then keeps this central share of each side."""
+    text = f"{'squash' if squash else 'crop'}:{float(share)!r}".removesuffix(".0")
+    return "squash" if text == "squash:1" else text
+
+
+def _preprocess(value: str) -> str:
+    if not re.fullmatch(PREPROCESS_PATTERN, value):
+        raise ValueError(
+            "give standard, native, squash or none, or the share that a centre crop keeps, from 0.1 to 1, "
+            "as in crop:0.95 or squash:0.9"
+        )
+    kind, _, share = value.partition(":")
+    return preprocess_of(float(share), squash=kind == "squash") if share else value
+
+
+Preprocess = Annotated[Literal["standard", "native", "squash", "none"] | str, AfterValidator(_preprocess)]
 
 
 def arithmetic_of(precision: Precision) -> Arithmetic:
@@ -367,8 +387,8 @@ class DataOptions(LabelOptions):
     subset: Annotated[_NamedSubsets | None, as_typed("robustbench=FILE")] = None
     """Take only the val images on RobustBench's list, and normalise mCE as RobustBench does."""
 
-    preprocess: Preprocess = "standard"
-    """Crop as the benchmark does (standard) or the model's config (native), resize whole, or do neither."""
+    preprocess: Annotated[Preprocess | None, Parameter(metavar="HOW")] = None
+    """Resize by standard, native, squash, none or crop:SHARE. Default: the model's way on your own sets."""
 
     transform: Annotated[
         Annotated[Any, BeforeValidator(_one_function)] | None, as_typed("FILE.py:FUNCTION")
@@ -376,7 +396,7 @@ class DataOptions(LabelOptions):
     """Preprocess each PIL image with your own validation transform. A final Normalize gives mean and std."""
 
     exif: Exif | None = None
-    """Turn the custom set's images upright by their EXIF data, or not. Default: apply."""
+    """Turn your own sets' images upright by their EXIF data, or not. Default: apply."""
 
     bit_depth: Annotated[int | None, Field(ge=8, le=16)] = None
     """Scale your own 16-bit files from this many bits, such as 12. Default: what they state, else 16."""
@@ -387,7 +407,7 @@ class DataOptions(LabelOptions):
     def __post_init__(self) -> None:
         if self.quick and self.sample:
             raise BenchbenchError("--quick and --sample both set the number of passes. Keep one.")
-        if self.transform is not None and self.preprocess != "standard":
+        if self.transform is not None and self.preprocess not in (None, "standard"):
             raise BenchbenchError("--transform and --preprocess both say how images are resized. Keep one.")
 
     @property
@@ -494,6 +514,12 @@ class TrainOptions(LabelOptions, ComputeOptions):
 
     val_data: UserPath | None = None
     """Validate on these images, if --data has no val or test split."""
+
+    exif: Exif | None = None
+    """Turn your own set's images upright by their EXIF data, or not. Default: apply."""
+
+    bit_depth: Annotated[int | None, Field(ge=8, le=16)] = None
+    """Scale your own 16-bit files from this many bits, such as 12. Default: what they state, else 16."""
 
     out: UserPath | None = None
     """Write last.pt, the metrics log and the plots to this folder."""

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from types import CodeType
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Self, TypeVar
 
 import xxhash
 from pydantic_core import to_jsonable_python
@@ -29,6 +29,7 @@ from benchbench._benchmarks.geometry import (
     STANDARD_SIZE,
     Geometry,
     PreCropped,
+    ResizeAndCrop,
     photograph_geometry,
     video_geometry,
 )
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 else:
     torch = LazyModule("torch")
 
+_Geometry = TypeVar("_Geometry", bound=Geometry)
 _VAL_NAME = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 
 
@@ -185,7 +187,13 @@ class Benchmark:
     split: Literal["train", "val"] | None = None
     """Which split of a clean set is listed for training."""
     exif: Exif | None = None
-    """What --exif says of a custom set."""
+    """What is done about the EXIF orientation of an own set, once its data is listed."""
+    bit_depth: int | None = None
+    """What --bit-depth says of an own set."""
+    usual_size: Size | None = field(default=None, compare=False)
+    """The size that most files of an own set have, if there is one."""
+    holds_tensors: bool = field(default=False, compare=False)
+    """Whether an own set is a Dataset of float tensors, which a plain loop gives straight to the model."""
 
     @property
     def is_clean(self) -> bool:
@@ -200,7 +208,7 @@ class Benchmark:
     @property
     def exif_rule(self) -> Exif | None:
         """What decoding does about EXIF orientation. It is None for official sets, which never look."""
-        return (self.exif or "ignore") if self.is_custom else None
+        return (self.exif or "apply") if self.is_custom else None
 
     @property
     def why_no_pictures(self) -> str | None:
@@ -325,10 +333,18 @@ class Benchmark:
     def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
         """Return how a condition's files are resized and cropped for this model."""
         if stored := self.stored_size(condition):
-            return PreCropped(model.input_size, model.interpolation, stored)
+            return self.decoding(PreCropped(model.input_size, model.interpolation, stored))
         if condition.corruption:
             return video_geometry(model)
-        return replace(photograph_geometry(model, preprocess), exif=self.exif_rule, border=self.border)
+        return self.decoding(replace(photograph_geometry(model, preprocess), border=self.border))
+
+    def decoding(self, geometry: _Geometry) -> _Geometry:
+        """Return a geometry under this set's rules for EXIF orientation and bit depth."""
+        return replace(geometry, exif=self.exif_rule, bit_depth=self.bit_depth)
+
+    def small_side(self, model: ModelInfo, preprocess: Preprocess | None) -> int | None:
+        """Return the side of a clean set's small images, if they are resized for this model."""
+        return self.stored_side if self.stored_side != model.input_size else None
 
     def source_of(self, image: str) -> str:
         """Return the photograph behind an image id, whatever suffix or extension a copy gave its name."""
@@ -342,17 +358,18 @@ class Benchmark:
     def check_installed(self) -> None:
         """Raise if a package that it needs is missing. This is called before any model is loaded."""
 
-    def preprocess_for(self, asked: Preprocess) -> Preprocess:
+    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
         """Return the --preprocess that applies. A set that its authors cropped has only the standard one."""
-        return "standard" if self.manifest.corruptions or self.stored_side else asked
+        return "standard" if self.manifest.corruptions or self.stored_side else asked or "standard"
 
-    def setup(self, model: ModelInfo, preprocess: Preprocess) -> BenchmarkSetup:
+    def setup(self, model: ModelInfo, asked: Preprocess | None) -> BenchmarkSetup:
         """Return what is stored beside its rows, so that they can be scored without the data."""
-        preprocess = self.preprocess_for(preprocess)
+        preprocess = self.preprocess_for(asked, model)
         rules = {self.geometry(condition, model, preprocess).key for condition in self.conditions}
         return BenchmarkSetup(
             protocol=self.protocol,
             preprocess=preprocess,
+            preprocess_is_default=(bool(self.own_classes) and not asked) or None,
             geometry=sorted(rules),
             standard=preprocess == "standard" and model.input_size == self.standard_size,
             generated=self.generated or None,
@@ -361,7 +378,8 @@ class Benchmark:
             subset=self.subset,
             selection=self.selection,
             class_subset=list(self.class_subset) or None,
-            exif=self.exif,
+            exif=self.exif_rule,
+            bit_depth=self.bit_depth,
             plugin=None if self.is_builtin else self._plugin_record(),
         )
 
@@ -384,6 +402,8 @@ class Benchmark:
             variant=setup.variant,
             subset=setup.subset,
             generated=bool(setup.generated),
+            exif=(setup.exif or "ignore") if self.is_custom else None,
+            bit_depth=setup.bit_depth,
         )
 
     def notes(self, result: BenchmarkResult) -> list[str]:
@@ -416,6 +436,8 @@ class ComputedBenchmark(Benchmark):
 
     metrics: ClassVar[Sequence[str]] = (*Benchmark.metrics, "retention")
     may_score_near_chance = True
+    keeps_small_images = False
+    """Whether small images are perturbed at their own size, and resized afterwards."""
 
     source: Benchmark
     """The clean set."""
@@ -455,6 +477,7 @@ class ComputedBenchmark(Benchmark):
             own_classes=source.own_classes,
             subset=source.subset,
             exif=source.exif,
+            bit_depth=source.bit_depth,
             settings=settings,
             perturbation=perturbation or Perturbation(source=source.name),
         )
@@ -468,10 +491,11 @@ class ComputedBenchmark(Benchmark):
         """Return a copy in which these fields of `perturbation` are set."""
         return replace(self, perturbation=self.perturbation.model_copy(update=values))
 
-    def for_model(self, model: ModelInfo, seed: int) -> Self:
+    def for_model(self, model: ModelInfo, seed: int, preprocess: Preprocess | None = None) -> Self:
         """Return the benchmark with the settings that depend on the model filled in."""
-        size = model.input_size
-        sized = self.with_perturbation(size=size, most_images=self.max_images, **self.resolve(size, seed))
+        side = self.source.small_side(model, preprocess) if self.keeps_small_images else None
+        size, own = side or model.input_size, self.with_perturbation(resized_afterwards=bool(side) or None)
+        sized = own.with_perturbation(size=size, most_images=self.max_images, **own.resolve(size, seed))
         return sized if self.is_builtin else sized.with_perturbation(fingerprint=sized._fingerprint(size))
 
     def _fingerprint(self, size: Size) -> str:
@@ -529,11 +553,24 @@ class ComputedBenchmark(Benchmark):
         """Return how the clean images are resized and cropped before they are perturbed."""
         return self.source.geometry(Condition(), model, preprocess)
 
-    def setup(self, model: ModelInfo, preprocess: Preprocess) -> BenchmarkSetup:
+    @property
+    def perturbed_as(self) -> Geometry | None:
+        """How the files are decoded, if `geometry` applies only after the perturbation."""
+        if not (self.perturbation.resized_afterwards and isinstance(side := self.perturbation.size, int)):
+            return None
+        if self.stored_side:
+            return PreCropped(side, "bilinear", side)
+        return self.decoding(ResizeAndCrop(side, "bilinear", side, squash=True))
+
+    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
+        """Return the --preprocess that applies to the clean set."""
+        return self.source.preprocess_for(asked, model)
+
+    def setup(self, model: ModelInfo, asked: Preprocess | None) -> BenchmarkSetup:
         """Return what is stored beside its rows, with its settings."""
-        geometry = [self.geometry(Condition(), model, preprocess).key]
+        geometry = [self.geometry(Condition(), model, self.preprocess_for(asked, model)).key]
         own = {"geometry": geometry, "perturbation": self.perturbation}
-        return super().setup(model, preprocess).model_copy(update=own)
+        return super().setup(model, asked).model_copy(update=own)
 
     def _plugin_record(self) -> PluginRecord:
         file = Path(type(self).transform.__code__.co_filename)
@@ -561,6 +598,18 @@ class ComputedBenchmark(Benchmark):
             return None
         rows = [{"value": value, **condition_row(points[value], "top1")} for value in sorted(points)]
         return Curve(rows, "value", parameters.pop(), self.title, clean=clean_line(result))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelScaleBenchmark(ComputedBenchmark):
+    """A perturbation whose strength is defined on an image's own pixels, so that enlarging comes after it."""
+
+    keeps_small_images = True
+
+    @property
+    def protocol(self) -> int:  # type: ignore[override]
+        """Version 1 resized small images first."""
+        return 2 if self.perturbation.resized_afterwards else 1
 
 
 def _check_conditions(name: str, conditions: list[Condition]) -> None:

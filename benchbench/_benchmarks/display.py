@@ -122,7 +122,7 @@ def describe_settings(result: BenchmarkResult) -> str:
         return ""
     cells = len(settings.frequencies or ())
     parts = [
-        f"{size_text(settings.size or 0)} px",
+        f"{size_text(settings.size or 0)} px" + " before resizing" * bool(settings.resized_afterwards),
         *([f"{cells} x {cells} cells", f"eps {settings.eps:g}"] if cells else []),
         *(f"{name} {value}" for name, value in (settings.settings or {}).items()),
         *([] if settings.seed is None else [f"seed {settings.seed}"]),

@@ -19,26 +19,36 @@ if TYPE_CHECKING:  # The workers that decode would spend a third of a second on 
 
 STANDARD_SIZE = 224
 _STANDARD_RESIZE = 256
+MAX_SMALL_SIDE = 64
+"""Images of up to this side, such as SVHN's, are scored whole and perturbed at their own size."""
 CUT = "cut "
 """The text of a geometry starts with this if it removes a border."""
 
 
-def _after_cutting(border: int, rest: str) -> str:
-    return f"{CUT}{border} px from each side, {rest}" if border else rest
+@dataclass(frozen=True, kw_only=True)
+class _Decoding:
+    """What is done to a file before it is resized."""
+
+    exif: Exif | None = field(default=None, compare=False)
+    """Set for the user's own sets. It changes only some images, so their rows record it and not the key."""
+    bit_depth: int | None = None
+    border: int = 0
+    """How many pixels are cut from each side."""
+
+    def _then(self, rest: str) -> str:
+        cut = f"{CUT}{self.border} px from each side, " if self.border else ""
+        depth = f"scaled from {self.bit_depth} bits, " if self.bit_depth not in (None, 16) else ""
+        return cut + depth + rest
 
 
 @dataclass(frozen=True)
-class ResizeAndCrop:
+class ResizeAndCrop(_Decoding):
     """It scales an image until it covers `resize`, or squashes it to that, and takes the central `size`."""
 
     size: Size
     interpolation: Interpolation
     resize: Size
     squash: bool = False
-    exif: Exif | None = field(default=None, compare=False)
-    """Set for the user's own sets. It changes only some images, so their rows record it and not the text."""
-    border: int = 0
-    """This many pixels are first cut from each side."""
 
     @property
     def key(self) -> str:
@@ -48,11 +58,11 @@ class ResizeAndCrop:
         if isinstance(self.resize, int) and not self.squash:
             what = f"short side to {self.resize}"
         crop = "" if self.squash and self.resize == self.size else f", centre crop {size_text(self.size)}"
-        return _after_cutting(self.border, f"{what} ({self.interpolation}){crop}")
+        return self._then(f"{what} ({self.interpolation}){crop}")
 
 
 @dataclass(frozen=True)
-class PreCropped:
+class PreCropped(_Decoding):
     """The file is the whole frame. It is rescaled only for a model of another input size.
 
     A model that is not square gets the centre of the frame, so that nothing is distorted.
@@ -61,7 +71,6 @@ class PreCropped:
     size: Size
     interpolation: Interpolation
     stored: int = STANDARD_SIZE
-    exif: Exif | None = field(default=None, compare=False)
 
     @property
     def key(self) -> str:
@@ -69,25 +78,23 @@ class PreCropped:
         side = max(sides(self.size))
         rescaled = "" if side == self.stored else f", rescaled to {side} ({self.interpolation})"
         crop = "" if side == self.size else f", centre crop {size_text(self.size)}"
-        return f"as stored at {self.stored} x {self.stored}{rescaled}{crop}"
+        return self._then(f"as stored at {self.stored} x {self.stored}{rescaled}{crop}")
 
 
 @dataclass(frozen=True)
-class Unresized:
+class Unresized(_Decoding):
     """The image goes to the model as it is, so every file must have the model's input size."""
 
     size: Size
-    exif: Exif | None = field(default=None, compare=False)
-    border: int = 0
 
     @property
     def key(self) -> str:
         """The text that rows are stored under. A change to it makes stored rows unusable."""
-        return _after_cutting(self.border, f"not resized or cropped, at {sides_text(self.size)}")
+        return self._then(f"not resized or cropped, at {sides_text(self.size)}")
 
 
 @dataclass(frozen=True)
-class Transformed:
+class Transformed(_Decoding):
     """The user's own transform makes the pixels, as 3 x H x W floats where other geometries give bytes."""
 
     size: Size
@@ -99,13 +106,11 @@ class Transformed:
     """False if it ends with a PIL image or bytes, and so leaves the normalisation open."""
     draws: bool
     """Whether it takes numbers from a global random generator, although its output does not vary."""
-    exif: Exif | None = field(default=None, compare=False)
-    border: int = 0
 
     @property
     def key(self) -> str:
         """The text that rows are stored under. A change to it makes stored rows unusable."""
-        return _after_cutting(self.border, f"own transform {self.digest}, to {sides_text(self.size)}")
+        return self._then(f"own transform {self.digest}, to {sides_text(self.size)}")
 
     def __call__(self, image: Any) -> NDArray[np.float32]:
         """Return the pixels of an RGB PIL image."""
@@ -126,17 +131,29 @@ def photograph_geometry(model: ModelInfo, preprocess: Preprocess) -> ResizeAndCr
         # By the longer side, a model that is not square sees what it sees of the pre-cropped sets.
         short_side = round(max(sides(size)) * _STANDARD_RESIZE / STANDARD_SIZE)
         return ResizeAndCrop(size, model.interpolation, short_side)
+    kind, _, share = (own_crop(model) if preprocess == "native" else preprocess).partition(":")
+    resize = size_of(*(math.floor(side / float(share)) for side in sides(size)))
+    return ResizeAndCrop(size, model.interpolation, resize, squash=kind == "squash")
+
+
+def pads(model: ModelInfo) -> bool:
+    """Return whether the model's own preprocessing pads an image, which no geometry does."""
+    return model.crop_mode not in ("center", "squash", None) or (model.crop_pct or 1) > 1
+
+
+def own_crop(model: ModelInfo) -> str:
+    """Return the model's own resize and crop as crop:SHARE or squash:SHARE."""
     if model.crop_pct is None:
         raise BenchbenchError(
             f"--preprocess native needs the model's own crop, and nothing records one for {model.arch}. "
-            "Leave it out, or give --arch a timm name with its tag."
+            "State it, as in --preprocess crop:0.95, or give --arch a timm name with its tag."
         )
-    if model.crop_mode not in ("center", "squash") or model.crop_pct > 1:
+    if pads(model):
         raise BenchbenchError(
-            f"The own crop of {model.arch} pads the image, which --preprocess native cannot do. Leave it out."
+            f"The own preprocessing of {model.arch} pads the image, which --preprocess cannot do. Pass that "
+            "preprocessing as --transform, or choose another, as with --preprocess standard."
         )
-    resize = size_of(*(math.floor(side / model.crop_pct) for side in sides(size)))
-    return ResizeAndCrop(size, model.interpolation, resize, squash=model.crop_mode == "squash")
+    return f"{'squash' if model.crop_mode == 'squash' else 'crop'}:{model.crop_pct!r}"
 
 
 def video_geometry(model: ModelInfo) -> ResizeAndCrop:

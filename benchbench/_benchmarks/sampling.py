@@ -16,7 +16,7 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._metrics.intervals import Codes
 from benchbench._results.schema import Sample
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
+from benchbench._util.notices import note
 from benchbench._util.text import counted
 
 
@@ -64,10 +64,10 @@ class Draw:
         """Return which of these images a benchmark shows under which conditions."""
         passes = passes_for(benchmark, self.budget, len(self))
         if self.budget is None and passes > len(self):
-            warn(
+            note(
                 f"{benchmark.name}: {counted(len(self), 'image')} cannot reach "
                 f"{counted(passes, 'condition')} at one pass each, so --quick shows some of them again."
-            )
+            ).tell()
         return Plan(self, self.slots(benchmark), passes)
 
 

@@ -6,7 +6,7 @@ from typing import ClassVar, Self
 
 from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
-from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop
+from benchbench._benchmarks.geometry import MAX_SMALL_SIDE, Geometry, PreCropped, ResizeAndCrop
 from benchbench._manifests import Corruption, Manifest
 from benchbench._options import Preprocess
 from benchbench._results.model_info import ModelInfo
@@ -17,7 +17,7 @@ from benchbench._results.schema import (
     PluginRecord,
     ShiftRecord,
 )
-from benchbench._util.sizes import Size
+from benchbench._util.sizes import Size, sides
 
 OWN_CORRUPTION_SET = "custom-c"
 """The name of a corruption set that is given as the custom set, and so has no clean set."""
@@ -85,26 +85,25 @@ class Shift(Benchmark):
         )
 
     def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
-        if isinstance(self.cropped_size, int):
-            return PreCropped(model.input_size, model.interpolation, self.cropped_size)
-        if self.cropped_size == model.input_size:
-            return ResizeAndCrop(model.input_size, model.interpolation, model.input_size, squash=True)
-        return replace(self.source.geometry(Condition(), model, preprocess), exif=self.exif_rule)
+        size, depth = model.input_size, self.bit_depth
+        if isinstance(side := self.cropped_size, int):
+            # Small images are corrupted whole, so a crop of the model's own is still to come.
+            is_uncropped = ":" in preprocess and side <= MAX_SMALL_SIDE < max(sides(size))
+            if not is_uncropped:
+                return PreCropped(size, model.interpolation, side, bit_depth=depth)
+        if self.cropped_size == size:
+            return ResizeAndCrop(size, model.interpolation, size, squash=True, bit_depth=depth)
+        return self.decoding(self.source.geometry(Condition(), model, preprocess))
 
-    def preprocess_for(self, asked: Preprocess) -> Preprocess:
-        return self.source.preprocess_for(asked)
+    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
+        return self.source.preprocess_for(asked, model)
 
     def source_of(self, image: str) -> str:
         return self.source.source_of(image) if self.is_paired else image
 
-    def setup(self, model: ModelInfo, preprocess: Preprocess) -> BenchmarkSetup:
-        clean = self.source.setup(model, preprocess)
-        own = {
-            "preprocess": clean.preprocess,
-            "standard": clean.standard,
-            "geometry": [self.geometry(Condition(), model, preprocess).key],
-        }
-        return super().setup(model, preprocess).model_copy(update=own)
+    def setup(self, model: ModelInfo, asked: Preprocess | None) -> BenchmarkSetup:
+        standard = self.source.setup(model, asked).standard
+        return super().setup(model, asked).model_copy(update={"standard": standard})
 
     def _plugin_record(self) -> PluginRecord:
         own = {
@@ -121,6 +120,8 @@ class Shift(Benchmark):
             found=tuple(map(Condition.of, setup.plugin.conditions or ())),
             is_paired=setup.plugin.shift.paired,
             cropped_size=setup.plugin.shift.cropped_size,
+            exif=setup.exif or "ignore",
+            bit_depth=setup.bit_depth,
         )
 
     def notes(self, result: BenchmarkResult) -> list[str]:

@@ -3,12 +3,14 @@
 import shlex
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Annotated
 
 from cyclopts import App, Parameter
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
+from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
 from benchbench._options import (
     DATA,
@@ -23,6 +25,7 @@ from benchbench._options import (
     user_path,
 )
 from benchbench._util.errors import BenchbenchError, without_repeated_warnings
+from benchbench._util.sizes import sides
 from benchbench._util.text import counted, in_bytes, printable, suggestion
 
 _CHECK_FAILED = 1
@@ -107,7 +110,9 @@ def download_command(
 @data_app.command(name="verify")
 def verify_command(
     *sets: Annotated[str, Parameter(name="NAME=PATH")],
-    options: Annotated[DataOptions, flags("data_root", "plugin", *_LABEL_FLAGS, group=DATA)] = _DATA_DEFAULTS,
+    options: Annotated[
+        DataOptions, flags("data_root", "plugin", "bit_depth", *_LABEL_FLAGS, group=DATA)
+    ] = _DATA_DEFAULTS,
 ) -> int:
     """Check a copy of a data set: its counts, archive checksums and image sizes, and that it all decodes.
 
@@ -162,6 +167,7 @@ def pack_command(
         out: Write this file, such as imagenet-c.parquet.
     """
     from benchbench._data.decode.pixels import refusing_truncated_images
+    from benchbench._data.first_look import DOUBTS_OF_DECODING
     from benchbench._data.packs import write_pack
     from benchbench._data.plan import plan_one_set
     from benchbench._util.progress import progress
@@ -175,6 +181,8 @@ def pack_command(
         image_index = plan_one_set(chosen)
         if image_index.benchmark.name != name:
             raise BenchbenchError("A corruption set of your own cannot be packed. Give eval --quick instead.")
+        kept = [notice for notice in image_index.notices if notice.kind not in DOUBTS_OF_DECODING]
+        image_index = replace(image_index, notices=kept)
         # The pack keeps its doubts, and eval stops on them.
         for notice in (*image_index.notices, *image_index.left_out_notices):
             notice.tell(name)
@@ -192,7 +200,7 @@ def corrupt_command(
     corruptions: Annotated[list[str] | None, Parameter(metavar="A,B")] = None,
     severities: Annotated[list[str] | None, Parameter(metavar="A,B")] = None,
     options: Annotated[
-        DataOptions, flags("preprocess", "exif", "skip_unreadable", *_LABEL_FLAGS, group=DATA)
+        DataOptions, flags("preprocess", "exif", "bit_depth", "skip_unreadable", *_LABEL_FLAGS, group=DATA)
     ] = _DATA_DEFAULTS,
     model_options: Annotated[
         ModelOptions, flags("input_size", "interpolation", group=MODEL)
@@ -209,8 +217,8 @@ def corrupt_command(
         corruptions: Apply only these corruptions. Default: all 19.
         severities: Apply only these severities, from 1 to 5. Default: all.
         options.preprocess: Resize and crop as the corruptions benchmark does with this flag.
-        model_options.input_size: Write images of this size, the model's. Default: 224, or 32 for 32 px.
-        model_options.interpolation: Squash, or rescale CIFAR, with this filter. Default: bilinear.
+        model_options.input_size: Write images of the model's size, unless they are small. Default: 224.
+        model_options.interpolation: Resize with this filter, unless by the standard crop. Default: bilinear.
         run_options.workers: Use this many threads. Default: one per core, up to 8.
     """
     manifest = ImageNetC().manifest
@@ -225,7 +233,8 @@ def corrupt_command(
         written = corrupt_set(source, conditions, model_options, options, run)
     extent = f"{counted(written.images, 'image')} x {counted(len(conditions), 'condition')}"
     print(printable(f"{run.out}: {extent}, {counted(written.files, 'file')} written"))
-    hint = "" if model_options.input_size else " For a model of another size, give --input-size."
+    is_sized = model_options.input_size or max(sides(written.geometry.size)) <= MAX_SMALL_SIDE
+    hint = "" if is_sized else " For a model of another size, give --input-size."
     print(f"Geometry: {written.geometry.key}.{hint}")
     clean = written.benchmark
     if (released := DATA_SETS.get(f"{clean.name}-c")) and written.geometry.size == released.standard_size:

@@ -15,9 +15,11 @@ from benchbench._benchmarks.shift import Shift
 from benchbench._data.class_subset import of_classes
 from benchbench._data.containers.base import UnreadableImage, reason_of
 from benchbench._data.decode.pixels import UnfitImage, WrongFrameSize, to_pixels
+from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.locate import Location, data_root, find_under, locate_data
+from benchbench._data.precropped_shifts import check_same_framing
 from benchbench._data.sampling import drawn, on_subset, planned_sources, sampled
 from benchbench._data.selection import needed_corruptions, selected
 from benchbench._data.shifts import list_set_or_corruptions, list_shifts
@@ -117,12 +119,10 @@ def list_data(
         for benchmark, location in locations.items()
         if benchmark not in unlisted
     ]
-    shifts = list_shifts(image_indexes, options)
-    image_indexes = [with_exif(image_index, options) for image_index in (*image_indexes, *shifts)]
-    if options.exif == "apply" and not any(image_index.benchmark.exif for image_index in image_indexes):
-        warn("--exif is not used: it is for the custom set, and official sets ignore EXIF data.")
-    if options.labels and not any(image_index.uses_label_file for image_index in image_indexes):
-        warn(f"{options.labels} is not used: the images have labels of their own.")
+    # A shift takes its framing from the clean set, so that is examined first.
+    image_indexes = [examined(image_index, options) for image_index in image_indexes]
+    image_indexes += [examined(shift, options) for shift in list_shifts(image_indexes, options)]
+    _warn_of_unused_options(image_indexes, options)
     for name, path in options.subset or ():
         image_indexes = on_subset(image_indexes, name, path)
     asked = {benchmark.name for benchmark in (sets if options.benchmarks else locations)}
@@ -140,6 +140,15 @@ def list_data(
         if missing := missing_conditions(benchmark, present):
             warn(incomplete_warning(benchmark, missing), benchmark.name)
     return data
+
+
+def _warn_of_unused_options(sets: list[ImageIndex], options: DataOptions) -> None:
+    if options.exif == "apply" and not any(found.benchmark.exif for found in sets):
+        warn("--exif is not used: it is for your own sets, and official sets ignore EXIF data.")
+    if options.bit_depth and not any(found.benchmark.bit_depth for found in sets):
+        warn("--bit-depth is not used: it is for your own sets.")
+    if options.labels and not any(found.uses_label_file for found in sets):
+        warn(f"{options.labels} is not used: the images have labels of their own.")
 
 
 def _with_needed_clean_sets(
@@ -160,13 +169,6 @@ def _with_needed_clean_sets(
             warn(f"{problem} It is left out.")
             locations = {other: location for other, location in locations.items() if other != benchmark}
     return locations
-
-
-def with_exif(image_index: ImageIndex, options: DataOptions) -> ImageIndex:
-    """Return the index with --exif applied, if it is of the user's own set."""
-    if not image_index.benchmark.is_custom:
-        return image_index
-    return replace(image_index, benchmark=replace(image_index.benchmark, exif=options.exif))
 
 
 def _locate(
@@ -233,7 +235,7 @@ def check_one_source(asked: Iterable[Benchmark], fitting: Iterable[Benchmark], m
 def for_model(benchmark: Benchmark, image_index: ImageIndex, model: ModelInfo, options: Options) -> Benchmark:
     """Return a benchmark with the settings for this model's input size."""
     if isinstance(benchmark, ComputedBenchmark):
-        benchmark = benchmark.for_model(model, options.run.seed)
+        benchmark = benchmark.for_model(model, options.run.seed, options.data.preprocess)
         if image_index.draw:
             image_index.draw.plan(benchmark)  # This refuses a small budget before the run.
     return benchmark
@@ -289,16 +291,15 @@ def geometry_for(
 ) -> Geometry:
     """Return how a condition's files become this model's input. The user's transform applies to every set."""
     if isinstance(options.transform, Transformed):
-        return replace(options.transform, exif=benchmark.exif_rule, border=benchmark.border)
-    return benchmark.geometry(condition, model, benchmark.preprocess_for(options.preprocess))
+        return benchmark.decoding(replace(options.transform, border=benchmark.border))
+    return benchmark.geometry(condition, model, benchmark.preprocess_for(options.preprocess, model))
 
 
 def setup_for(benchmark: Benchmark, model: ModelInfo, options: DataOptions) -> BenchmarkSetup:
     """Return what is stored beside a benchmark's rows, under the geometry of `geometry_for`."""
-    setup = benchmark.setup(model, options.preprocess)
     if not isinstance(options.transform, Transformed):
-        return setup
-    return setup.model_copy(
+        return benchmark.setup(model, options.preprocess)
+    return benchmark.setup(model, "standard").model_copy(
         update={
             "preprocess": "transform",
             "geometry": [geometry_for(benchmark, Condition(), model, options).key],
@@ -310,7 +311,8 @@ def setup_for(benchmark: Benchmark, model: ModelInfo, options: DataOptions) -> B
 def check_data(data: DataPlan, model: ModelInfo, options: DataOptions) -> None:
     """Decode one image of each condition."""
     for benchmark, image_index in data.items():
-        benchmark.setup(model, options.preprocess)
+        setup_for(benchmark, model, options)
+        check_same_framing(benchmark, model, options)
         for code in np.unique(image_index.condition):
             entries = np.flatnonzero(image_index.condition == code)[:_MAX_TRIES]
             _check_first_image(benchmark, image_index.items(entries), model, options)

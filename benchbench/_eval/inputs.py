@@ -4,15 +4,19 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 from benchbench._benchmarks.base import ComputedBenchmark
+from benchbench._benchmarks.geometry import Geometry
 from benchbench._data.decode.batches import Decoded
+from benchbench._data.decode.pixels import each_framed
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.predictor import ModelInput, Predictor, rows_at
 from benchbench._perturb.seeds import seeds_for
+from benchbench._runtime.device import to_bytes
 from benchbench._util.progress import Advance
 
 
@@ -36,6 +40,12 @@ class _Wanted(NamedTuple):
             ModelInput(self.feed.job.keys(self.slots, decoded.facts[self.places]), pixels)
         )
         advance(len(self.slots))
+
+
+def decoded_as(job: BenchmarkJob) -> Sequence[Geometry]:
+    """Return the geometry in which a job needs the files of each condition."""
+    first = job.benchmark.perturbed_as if isinstance(job.benchmark, ComputedBenchmark) else None
+    return [first] if first else job.framing
 
 
 def feed(
@@ -87,4 +97,8 @@ def _feed_perturbed(
         seeds = seeds_for(benchmark.perturbation.seed or 0, ids[places].tolist(), condition.key)
         perturbed = benchmark.perturb(rows_at(pixels, places), condition, seeds)
         for wanted in wanting:
-            wanted.add(rows_at(perturbed, places.searchsorted(wanted.places)), decoded, advance)
+            own, job = rows_at(perturbed, places.searchsorted(wanted.places)), wanted.feed.job
+            if decoded_as(job) is not job.framing:
+                resized = each_framed(to_bytes(own).cpu().numpy(), job.framing[0])
+                own = torch.from_numpy(resized).to(own.device)
+            wanted.add(own, decoded, advance)

@@ -14,7 +14,7 @@ from benchbench._benchmarks.geometry import Geometry
 from benchbench._data.decode.batches import File
 from benchbench._data.plan import unreadable
 from benchbench._eval.attacker import Attacker
-from benchbench._eval.inputs import Feed, feed
+from benchbench._eval.inputs import Feed, decoded_as, feed
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Batch, Loader, in_pieces
 from benchbench._eval.predictor import Predictor
@@ -109,8 +109,8 @@ def _compute(context: EvalContext, files: Files, jobs: Sequence[BenchmarkJob], a
     if not (jobs := [job for job in jobs if job.lacking.any()]):
         return
     # Geometries with one key give the same pixels.
-    keys = {job: tuple(geometry.key for geometry in job.framing) for job in jobs}
-    framings = {key: job.framing for job, key in keys.items()}
+    keys = {job: tuple(geometry.key for geometry in decoded_as(job)) for job in jobs}
+    framings = {key: decoded_as(job) for job, key in keys.items()}
     with ExitStack() as stack:
         if context.device.type == "cpu":
             stack.enter_context(keeping_freed_memory())

@@ -1,7 +1,5 @@
 """This module lists the clean set that `data corrupt` reads, and chooses how its images are cropped."""
 
-from contextlib import closing, suppress
-from itertools import islice
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, Condition, val_number
@@ -9,9 +7,8 @@ from benchbench._benchmarks.builtin.clean_sets import Custom, ImageNet
 from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
 from benchbench._benchmarks.geometry import Geometry, PreCropped
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
-from benchbench._data.containers.base import UnreadableImage
 from benchbench._data.containers.open import open_containers
-from benchbench._data.decode.pixels import read_image
+from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex
 from benchbench._data.labels.devkit import read_labels
 from benchbench._data.listing.build_index import list_images
@@ -23,10 +20,8 @@ from benchbench._perturb.corruptions import CIFAR_SIDE
 from benchbench._results.model_info import ModelInfo
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import settle, warn
-from benchbench._util.sizes import Size, size_of
 
 _CLEAN_SETS = {name: benchmark for name, benchmark in DATA_SETS.items() if benchmark.is_clean}
-_IMAGES_TO_JUDGE_BY = 20
 
 
 def list_clean_set(source: str, options: DataOptions) -> tuple[Location, ImageIndex]:
@@ -47,6 +42,7 @@ def list_clean_set(source: str, options: DataOptions) -> tuple[Location, ImageIn
         image_index = list_images(benchmark, location, options)
     else:
         image_index = _list_by_guess(benchmark, location, options)
+    image_index = examined(image_index, options)
     # The class order affects no file's name or pixels, so that assumption is not shown.
     for notice in settle(
         str(location), [*image_index.notices, *image_index.left_out_notices], options.accept
@@ -88,28 +84,23 @@ def _shows_imagenet(location: Location, options: DataOptions) -> bool:
     return 2 * len(wnids) >= len(classes) > 0 or any(val_number(name) for _, _, name, _ in members)
 
 
-def framing(image_index: ImageIndex, options: ModelOptions, preprocess: Preprocess) -> Geometry:
-    """Return the geometry that the corruptions benchmark has for a model with these options.
+def framing(
+    image_index: ImageIndex, options: ModelOptions, asked: Preprocess | None
+) -> tuple[Geometry, Preprocess]:
+    """Return how the corruptions benchmark frames the images for such a model, and that --preprocess.
 
-    Without an input size, images get 224 px as for ImageNet-C, unless they are 32 px or not to be resized.
+    Without an input size, images get 224 px as for ImageNet-C, unless they are small or not to be resized.
     """
-    benchmark, size = image_index.benchmark, options.input_size
-    if size is None and benchmark.is_custom:
-        stored = _first_sizes(image_index)
-        if set(stored) == {CIFAR_SIDE}:
-            return PreCropped(CIFAR_SIDE, "bilinear", CIFAR_SIDE)
-        size = stored[0] if stored and preprocess == "none" else None
+    clean, size = image_index.benchmark, options.input_size
+    if size is None and (usual := clean.usual_size):
+        if usual == CIFAR_SIDE:
+            return clean.decoding(PreCropped(CIFAR_SIDE, "bilinear", CIFAR_SIDE)), "squash"
+        size = usual if asked == "none" else None
     model = ModelInfo.model_construct(
-        input_size=size or benchmark.standard_size, interpolation=options.interpolation or "bilinear"
+        input_size=size or clean.standard_size, interpolation=options.interpolation or "bilinear"
     )
-    return GeneratedCorruptions.of(benchmark).geometry(Condition(), model, preprocess)
-
-
-def _first_sizes(image_index: ImageIndex) -> list[Size]:
-    sizes = []
-    with closing(image_index.all_items()) as items:
-        for item in islice(items, _IMAGES_TO_JUDGE_BY):
-            with suppress(OSError, UnreadableImage):  # The main pass reports it.
-                image, _ = read_image(item.read()[0], image_index.benchmark.exif_rule)
-                sizes.append(size_of(image.height, image.width))
-    return sizes
+    benchmark = GeneratedCorruptions.of(clean, GeneratedCorruptions.Settings()).for_model(model, 0, asked)
+    if whole := benchmark.perturbed_as:
+        return whole, "squash"
+    preprocess = benchmark.preprocess_for(asked, model)
+    return benchmark.geometry(Condition(), model, preprocess), preprocess

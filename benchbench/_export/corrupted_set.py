@@ -2,10 +2,10 @@
 
 import io
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePosixPath
 
@@ -16,9 +16,9 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._data.containers.base import UnreadableImage, checksum, is_image
 from benchbench._data.decode.batches import Decoded
-from benchbench._data.decode.pixels import read_facts, refusing_truncated_images
+from benchbench._data.decode.pixels import UnfitImage, read_facts, refusing_truncated_images
 from benchbench._data.index import ImageIndex, ImageRef
-from benchbench._data.plan import unreadable, with_exif
+from benchbench._data.plan import unreadable
 from benchbench._eval.loader import Loader, in_pieces
 from benchbench._export.clean_set import framing, list_clean_set
 from benchbench._export.output_folder import CorruptFolder, check_apart, check_file_name
@@ -31,7 +31,7 @@ from benchbench._results.made_set import MadeSet
 from benchbench._runtime.cpu import usable_cores
 from benchbench._runtime.device import choose_device
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
+from benchbench._util.notices import doubt, note, settle, warn
 from benchbench._util.progress import progress
 from benchbench._util.sizes import sides
 from benchbench._util.text import counted, some_of
@@ -64,13 +64,12 @@ def corrupt_set(
     corruptions.check_available()
     device = choose_device(run.device)
     location, image_index = list_clean_set(source, data)
-    image_index = with_exif(image_index, data)
     check_apart(location, run.out)
     with refusing_truncated_images():
-        geometry = framing(image_index, model, data.preprocess)
+        geometry, preprocess = framing(image_index, model, data.preprocess)
         corruptions.check_size(*sides(geometry.size))
         exporter = _Exporter(image_index, geometry, conditions, run.seed, CorruptFolder(run.out), device)
-        return exporter.run(data, run)
+        return exporter.run(data, run, preprocess)
 
 
 class _Exporter:
@@ -87,7 +86,7 @@ class _Exporter:
     ) -> None:
         self._image_index, self._conditions, self._seed = image_index, conditions, seed
         self._folder, self._device = folder, device
-        self._geometry = replace(geometry, exif=image_index.benchmark.exif_rule)
+        self._geometry = geometry
         self._traits: Counter[int] = Counter()
         self._is_lossless = self._geometry.size == corruptions.CIFAR_SIDE
         self._has_matching_names = folder.has_matching_names
@@ -95,7 +94,7 @@ class _Exporter:
         self._seen: dict[str, str] = {}
         """Image ids by file name."""
 
-    def run(self, data: DataOptions, run: RunOptions) -> ExportSummary:
+    def run(self, data: DataOptions, run: RunOptions, preprocess: str) -> ExportSummary:
         """Decode, corrupt and write every image that lacks a file."""
         image_index, folder = self._image_index, self._folder
         names = list(map(self._name, image_index.ids, image_index.labels.tolist()))
@@ -105,10 +104,12 @@ class _Exporter:
             seed=self._seed,
             version=corruptions.VERSION,
             matching_names=self._has_matching_names,
+            preprocess=preprocess,
         )
         workers = min(usable_cores(), _MAX_WORKERS) if run.workers is None else run.workers
         files = skipped = 0
         with folder.claimed(settings):
+            self._check_no_others(data.accept)
             total = sum(sum(self._missing(name)) for name in names)
             geometries = [self._geometry]
             pieces = (
@@ -130,32 +131,31 @@ class _Exporter:
                     for count in pool.map(write, self._conditions):
                         files += count
                         advance(count)
-        if gone := sorted(folder.sources.keys() - self._seen.values()):
-            warn(
-                f"{folder.path} also holds {counted(len(gone), 'image')} from an earlier run that the clean "
-                f"set lacks: {some_of(gone, 3)}."
-            )
-        self._warn_of_traits()
+        self._note_traits()
         if skipped == len(self._seen):
             raise BenchbenchError(f"No image in {image_index.where} can be read. Check the copy.")
         return ExportSummary(image_index.benchmark, self._geometry, len(self._seen) - skipped, files)
 
-    def _warn_of_traits(self) -> None:
+    def _check_no_others(self, accept: Collection[str]) -> None:
+        folder = self._folder
+        if gone := sorted(folder.sources.keys() - set(self._image_index.ids)):
+            text = (
+                f"It also holds {counted(len(gone), 'image')} from an earlier run that the clean set lacks: "
+                f"{some_of(gone, 3)}. Choose a new folder with --out."
+            )
+            for notice in settle(str(folder.path), [doubt("unpaired", text)], accept):
+                notice.tell(folder.path)
+
+    def _note_traits(self) -> None:
         benchmark = self._image_index.benchmark
         rotated, transparent = (
             sum(count for traits, count in self._traits.items() if traits & trait)
-            for trait in (Trait.EXIF_ROTATION, Trait.TRANSPARENT)
+            for trait in (Trait.EXIF_APPLIED, Trait.TRANSPARENT)
         )
-        if rotated and not benchmark.exif:
-            warn(
-                f"The EXIF orientation of {counted(rotated, 'image')} was ignored. To turn them upright, add "
-                "--exif apply and choose a new --out."
-            )
+        if rotated:
+            note(f"Turned {counted(rotated, 'image')} upright by the EXIF orientation.").tell()
         if transparent and benchmark.own_classes:
-            warn(
-                f"The transparent pixels of {counted(transparent, 'image')} took the colour that is stored "
-                "under them, often black."
-            )
+            note(f"Dropped the transparency of {counted(transparent, 'image')}.").tell()
 
     def _name(self, image: str, label: int) -> str:
         """Return an image's path as CLASS/NAME, with the extension of the format that is written."""
@@ -183,9 +183,9 @@ class _Exporter:
                 )
             self._seen[key] = item.image
             if not any(self._missing(name)):
-                with suppress(OSError, UnreadableImage):  # The loader then reports it.
+                with suppress(OSError, UnreadableImage, UnfitImage):  # The loader then reports it.
                     content = item.read()[0]
-                    facts = read_facts(content, self._geometry.exif)
+                    facts = read_facts(content, self._geometry.exif, self._geometry.bit_depth)
                     self._folder.check_source(
                         item.image, facts.row_checksum(checksum(content)), item.locate()
                     )

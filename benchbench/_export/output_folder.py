@@ -67,13 +67,17 @@ class CorruptFolder:
             raise BenchbenchError(f"{self.path} is a file. {_ELSEWHERE}")
         if (earlier := read_made_set(self.path)) is None:
             entries = read_entries(self.path)
-            if held := entries.folders + entries.files:
+            sources = self.path / _SOURCES_FILE
+            # A kill may have left the empty list that a new set begins with.
+            hidden = [_SOURCES_FILE] if sources.exists() and sources.stat().st_size else []
+            if held := [*entries.folders, *entries.files, *hidden]:
                 raise BenchbenchError(
                     f"{self.path} holds {held[0]}, and no {MADE_SET_FILE} says how it was made. {_ELSEWHERE}"
                 )
             return False
         for field, value in settings:
-            if (before := getattr(earlier, field)) != value:
+            # The geometry decides the pixels, under whichever name it was asked for.
+            if field != "preprocess" and (before := getattr(earlier, field)) != value:
                 raise BenchbenchError(
                     f"{self.path} was made with the {field} {before}, not {value}, and one set cannot mix "
                     f"the two. {_ELSEWHERE}"
@@ -91,7 +95,8 @@ class CorruptFolder:
         """Raise if the folder's files for this image were made from other content."""
         if self.sources.get(image, checksum) != checksum:
             raise BenchbenchError(
-                f"{self.path} was made from another image than {where} now is. {_ELSEWHERE}"
+                f"{self.path} was made from another image than {where} now is, or with another --exif. "
+                + _ELSEWHERE
             )
 
     def record_sources(self, checksums: dict[str, int]) -> None:

@@ -101,7 +101,7 @@ class Cards:
     ) -> Figure | None:
         if source not in self._clean_figures and (original or self._perturb):
             # The clean set may be cropped in another way, and its answer must stand under its own pixels.
-            row, pixels = original or (None, unperturbed)
+            row, pixels = original or (None, self._perturb.resized(unperturbed) if self._perturb else None)
             self._clean_figures[source] = self._figure(_CLEAN, pixels, row)
         return self._clean_figures.get(source)
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
 
@@ -14,7 +15,7 @@ from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.registry import COMPUTED
 from benchbench._benchmarks.settings import all_settings
 from benchbench._benchmarks.shift import Shift
-from benchbench._data.decode.pixels import Pixels
+from benchbench._data.decode.pixels import Pixels, each_framed
 from benchbench._data.plan import geometry_for
 from benchbench._gallery.files import Frames, Sets, index_for, read_frames
 from benchbench._inference.own_input import with_checked_transform
@@ -55,9 +56,10 @@ class Replay:
             _check_protocol(image_index.benchmark, stored)
             if stored.plugin and not isinstance(benchmark, Shift):
                 # Only the plug-in itself knows its border.
-                benchmark = image_index.benchmark
+                benchmark = replace(image_index.benchmark, bit_depth=stored.bit_depth)
         conditions = [Condition()] if isinstance(benchmark, ComputedBenchmark) else benchmark.conditions
-        geometries = {condition: self._geometry(benchmark, condition) for condition in conditions}
+        first = benchmark.perturbed_as if isinstance(benchmark, ComputedBenchmark) else None
+        geometries = {condition: first or self._geometry(benchmark, condition) for condition in conditions}
         return read_frames(rows, image_index, geometries.__getitem__)
 
     def _geometry(self, benchmark: Benchmark, condition: Condition) -> Geometry:
@@ -75,7 +77,7 @@ class Replay:
                 else f"The run prepared its images in another way ({'; '.join(stored.geometry)}) than "
                 f"{benchmark.name} now does ({geometry.key}). Run its eval command again."
             )
-        return replace(geometry, exif=stored.exif or "ignore") if geometry.exif else geometry
+        return geometry
 
     @cached_property
     def _transform_options(self) -> DataOptions:
@@ -92,7 +94,7 @@ class Replay:
         stored = self.result.benchmarks[recorded.name]
         if not stored.plugin:
             _check_protocol(recorded, stored)
-            return Perturber(recorded, _CPU)
+            return Perturber(recorded, _CPU, recorded.perturbed_as and self._geometry(recorded, Condition()))
         own = self._with_its_code(recorded).for_model(self.result.model, recorded.perturbation.seed or 0)
         _check_protocol(own, stored)
         record = own.setup(self.result.model, "standard").plugin
@@ -154,6 +156,14 @@ class Perturber:
 
     benchmark: ComputedBenchmark
     device: torch.device
+    afterwards: Geometry | None = None
+    """How small images are resized, once they are perturbed."""
+
+    def resized(self, pixels: Pixels) -> Pixels:
+        """Return the model's input for an image that has the size at which it is perturbed."""
+        if not self.afterwards:
+            return pixels
+        return np.asarray(each_framed(to_bytes(torch.tensor(pixels)[None]).numpy(), self.afterwards)[0])
 
     def __call__(self, pixels: Pixels, image: str, condition: Condition) -> Pixels:
         """Return the perturbed pixels of the image with this id."""
@@ -162,7 +172,7 @@ class Perturber:
         condition = self.benchmark.conditions[self.benchmark.conditions.index(condition)]
         with torch.no_grad(), seeded_randomness(self.device):
             batch = torch.tensor(pixels, device=self.device)[None]
-            return self.benchmark.perturb(batch, condition, [seed])[0].cpu().numpy()
+            return self.resized(self.benchmark.perturb(batch, condition, [seed])[0].cpu().numpy())
 
 
 def _check_protocol(benchmark: Benchmark, stored: BenchmarkResult) -> None:

@@ -11,13 +11,18 @@ GENERATOR = "benchbench gallery"
 _START = 512
 
 
+def is_gallery(text: str) -> bool:
+    """Return whether the text of a file is a page that benchbench wrote."""
+    return f'<meta name="generator" content="{GENERATOR}">' in text[:_START]
+
+
 def remove_gallery(folder: Path) -> bool:
     """Remove the gallery that benchbench wrote into a folder, and return whether there was one."""
     if not (file := folder / GALLERY_FILE).is_file():
         return False
     with explaining_write_errors(file):
         with file.open("rb") as stream:
-            is_ours = f'<meta name="generator" content="{GENERATOR}">'.encode() in stream.read(_START)
+            is_ours = is_gallery(stream.read(_START).decode(errors="replace"))
         if is_ours:
             file.unlink()
     return is_ours

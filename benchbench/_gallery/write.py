@@ -16,11 +16,13 @@ from benchbench._gallery.failures import Failures, choose_failures
 from benchbench._gallery.files import list_sets, sets_of
 from benchbench._gallery.page import Card, Page, Section, render
 from benchbench._gallery.replay import Replay
+from benchbench._gallery.stale import is_gallery
 from benchbench._options import DataOptions, GalleryOptions, UserFunction
-from benchbench._results.files import output_file
+from benchbench._results.files import check_replaceable, output_file
 from benchbench._results.result import Result
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import warn
+from benchbench._util.sharing import shareable
 from benchbench._util.sizes import sides
 from benchbench._util.text import counted, in_bytes
 
@@ -62,6 +64,7 @@ def write_gallery(
 
     What cannot be shown is explained on the page and in a warning, and raises no error.
     """
+    check_replaceable(out, is_gallery)
     options = options or GalleryOptions()
     replay = Replay(result, sets_of(data), transform, planned={item.name: item for item in data})
     chosen = choose_failures(result, baseline, options)
@@ -76,6 +79,7 @@ def list_and_write_gallery(
     Raises:
         BenchbenchError: If no benchmark can be shown. No file is written then.
     """
+    check_replaceable(out, is_gallery)
     chosen = choose_failures(result, baseline, options)
     sets = list_sets([item for item in chosen.values() if isinstance(item, Failures)], data)
     replay = Replay(result, sets, data.transform, dict(data.perturbations or ()))
@@ -176,11 +180,24 @@ def _fitted(
             [_finished(section, chosen[section.name], result, baseline) for section in sections],
             *sides(result.model.input_size),
         )
-        if len(html := render(page)) <= limit or not budget.additions:
+        if len(html := render(_without_places(page))) <= limit or not budget.additions:
             return page, html
         # Very long names have passed the estimate.
         for _ in range(1 + len(budget.additions) // 20):
             budget.additions.pop().pop()
+
+
+def _without_places(page: Page) -> Page:
+    """Return the page without the paths and passwords that its messages may quote."""
+
+    def clean(texts: list[str]) -> list[str]:
+        return list(map(shareable, texts))
+
+    sections = [
+        replace(section, doubts=clean(section.doubts), problems=clean(section.problems))
+        for section in page.sections
+    ]
+    return replace(page, title=shareable(page.title), warnings=clean(page.warnings), sections=sections)
 
 
 def _finished(section: Section, found: Failures | str, result: Result, baseline: Result | None) -> Section:

@@ -15,7 +15,7 @@ from PIL import Image
 
 from benchbench._benchmarks.base import ComputedBenchmark
 from benchbench._benchmarks.geometry import Transformed
-from benchbench._data.containers.base import UnreadableImage
+from benchbench._data.containers.base import UnreadableImage, reason_of
 from benchbench._data.decode.pixels import UnfitImage, read_image, without_border
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan
@@ -34,22 +34,29 @@ from benchbench._util.sizes import size_of, size_text
 _MAX_TRIES = 20
 
 
-def _first_images(image_index: ImageIndex) -> Iterator[tuple[Image.Image, str]]:
+def _first_images(image_index: ImageIndex) -> Iterator[tuple[Image.Image, str] | BenchbenchError]:
+    """Yield each of a set's first images and where it is, or the error that says why it cannot be read."""
+    benchmark = image_index.benchmark
     with closing(image_index.all_items()) as items:
         for item in islice(items, _MAX_TRIES):
-            with suppress(OSError, UnreadableImage):
-                image = read_image(item.read()[0], image_index.benchmark.exif_rule)[0]
-                yield without_border(image, image_index.benchmark.border), item.locate()
+            try:
+                image = read_image(item.read()[0], benchmark.exif_rule, benchmark.bit_depth)[0]
+                yield without_border(image, benchmark.border), item.locate()
+            except UnfitImage as error:
+                yield error.at(item.locate())
+            except (OSError, UnreadableImage) as error:
+                yield BenchbenchError(f"Cannot read the image {item.locate()}: {reason_of(error)}.")
 
 
 def _example(data: DataPlan, flag: str) -> tuple[Image.Image, str]:
     """Return the run's first readable image, and where it is."""
+    failures = []
     for image_index in data.values():
         for found in _first_images(image_index):
-            return found
-    raise BenchbenchError(
-        f"{flag} needs an image to find the input size, and none can be read. Check --data."
-    )
+            if not isinstance(found, BenchbenchError):
+                return found
+            failures.append(f"None of the first can be read. {found}")
+    raise BenchbenchError(f"{flag} needs an image to find the input size. {[*failures, 'Give --data.'][0]}")
 
 
 def with_checked_transform(options: Options, data: DataPlan) -> Options:
@@ -90,7 +97,7 @@ def _warn_of_second_crop(image_index: ImageIndex, geometry: Transformed) -> None
     benchmark = image_index.benchmark
     if not (benchmark.manifest.corruptions and any(map(benchmark.stored_size, benchmark.conditions))):
         return
-    for image, _ in islice(_first_images(image_index), 1):
+    for image, _ in islice((found for found in _first_images(image_index) if isinstance(found, tuple)), 1):
         stored = np.asarray(image).transpose(2, 0, 1) / 255
         with suppress(UnfitImage):
             if (seen := geometry(image)).shape != stored.shape or not np.allclose(seen, stored, atol=1e-3):

@@ -2,14 +2,14 @@
 
 A final `Normalize` is taken off and becomes the model's mean and std, so that the rest of the transform
 gives pixels in 0..1 for perturbations to act on. They stay floats, because a transform may leave values
-between the 256 levels.
+between the 256 levels. Any other normalisation, such as an image processor's, is measured and undone.
 """
 
 import copy
 import inspect
 import random
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -24,6 +24,7 @@ from torchvision.transforms._presets import ImageClassification
 
 from benchbench._benchmarks.geometry import Transformed
 from benchbench._data.decode.pixels import UnfitImage
+from benchbench._data.in_memory.items import MODEL_INPUT
 from benchbench._inference.transform_digest import IMAGE_LIBRARIES, transform_digest
 from benchbench._models.preprocessing import UNCHANGED, Normalisation
 from benchbench._options import UserFunction
@@ -46,6 +47,8 @@ class _Steps:
 
     def __init__(self, steps: list[_Step]) -> None:
         self._steps = steps
+        self.levels: tuple[Tensor, Tensor] | None = None
+        """What the steps make of black and of white, if that is to be undone."""
         # A DataLoader gives each worker a copy, so the user's own code need not be safe in threads.
         self._lock = nullcontext() if all(map(_is_from_library, steps)) else threading.Lock()
 
@@ -61,7 +64,8 @@ class _Steps:
                 f"the transform failed ({describe(error)}). It is called with one RGB PIL image, so wrap "
                 "one that takes keywords, as in lambda image: pipeline(image=np.array(image))['image']"
             ) from error
-        return _as_planes(value)
+        planes = _as_planes(value)
+        return (planes - self.levels[0]) / (self.levels[1] - self.levels[0]) if self.levels else planes
 
     def __call__(self, image: Image.Image) -> NDArray[np.float32]:
         """Return the image as 3 x H x W floats in 0..1."""
@@ -74,6 +78,11 @@ def _is_from_library(step: _Step) -> bool:
 
 
 def _as_planes(output: object) -> Tensor:
+    if isinstance(output, Mapping) and MODEL_INPUT in output:  # An image processor returns a batch.
+        output = output[MODEL_INPUT]
+        output = output[0] if isinstance(output, list) and len(output) == 1 else output
+    if isinstance(output, Tensor | np.ndarray) and output.ndim == 4 and len(output) == 1:
+        output = output[0]
     found = f"a {type(output).__name__}"
     if isinstance(output, Image.Image) and output.mode in ("RGB", "L"):
         output = np.asarray(output)
@@ -102,9 +111,8 @@ def _in_unit_range(planes: Tensor, slack: float) -> Tensor:
     low, high = map(float, planes.aminmax())
     if not -slack <= low <= high <= 1 + slack:
         raise UnfitImage(
-            f"the transform returned values from {low:.3g} to {high:.3g}, so they seem to be scaled or "
-            "normalised already, and perturbations need pixels in 0..1. Pass a Compose whose last step is "
-            "torchvision's Normalize, or return pixels in 0..1 and state --mean and --std"
+            f"the transform returned values from {low:.3g} to {high:.3g}, by no fixed mean and std, and "
+            "perturbations need pixels in 0..1. Return those, and let the model do the rest"
         )
     return planes
 
@@ -158,6 +166,26 @@ def _split(transform: _Step) -> tuple[list[_Step], Normalisation | None]:
     return steps, {key: tuple(float(str(item)) for item in row) for key, row in values.items()}
 
 
+def _hidden_levels(steps: _Steps, example: Image.Image) -> tuple[Tensor, Tensor] | None:
+    """Return what the steps make of black and of white, if they take pixels out of 0..1."""
+    try:
+        plain = [steps.output(Image.new("RGB", example.size, colour)) for colour in ("black", "white")]
+    except UnfitImage:
+        return None
+    black, white = (_as_floats(item)[:, item.shape[1] // 2, item.shape[2] // 2, None, None] for item in plain)
+    is_outside = black.min() < -_SMOOTH_OVERSHOOT or white.max() > 1 + _SMOOTH_OVERSHOOT
+    return (
+        (black, white) if is_outside and (white > black).all() and (white - black).isfinite().all() else None
+    )
+
+
+def _with_levels(normalisation: Normalisation, black: Tensor, white: Tensor) -> Normalisation:
+    """Return the mean and std that turn 0..1 into these levels, and then apply `normalisation`."""
+    low, span = black.flatten().double().numpy(), (white - black).flatten().double().numpy()
+    values = {"mean": (normalisation["mean"] - low) / span, "std": normalisation["std"] / span}
+    return {key: tuple(float(f"{item:.6g}") + 0.0 for item in row) for key, row in values.items()}
+
+
 def _synthetic_images() -> list[Image.Image]:
     """Return a smooth ramp and two textures, of which one is upright."""
     y, x, channel = np.ogrid[:240, :320, :3]
@@ -200,6 +228,8 @@ def as_geometry(given: UserFunction, example: Image.Image) -> Transformed:
         transform = _loaded(given)
         parts, normalisation = _split(transform)
         steps = _Steps(parts)
+        if levels := _hidden_levels(steps, example):
+            steps.levels, normalisation = levels, _with_levels(normalisation or UNCHANGED, *levels)
         output = steps.output(example)
         _in_unit_range(output, _OVERSHOOT)
         images, outputs = _synthetic_images(), {}

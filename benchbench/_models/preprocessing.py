@@ -101,6 +101,8 @@ def resolve_preprocessing(hints: PreprocessingHints) -> tuple[dict[str, Any], li
     stated = hints.recorded
     values = {**_DEFAULTS, **hints.usual, **stated}
     values |= {key: _three_numbers(key, values[key]) for key in ("mean", "std")}
+    if "crop_pct" in values and "crop_pct" not in stated:
+        values["crop_is_usual"] = True
 
     assumptions = []
     if values.get("channels") == "grey":

@@ -21,10 +21,13 @@ class Trait(IntFlag):
     RESCALED = RESCALED_GREY | RESCALED_COLOUR
     """This mask matches either kind of image with more than 8 bits a sample."""
     NARROW_RANGE = 16
-    """It has 16 bits a sample and uses only the lowest 12, so it is nearly black once scaled."""
+    """It uses no more than `NARROW_BITS` of its 16 bits, and nothing states its range."""
+    FOLLOWS_TAGS = 64
+    """It is a TIFF whose planes or stated range were followed, where Pillow alone gives other pixels."""
 
 
-CHANGES_PIXELS = int(Trait.EXIF_APPLIED | Trait.RESCALED_GREY)
+NARROW_BITS = 14
+CHANGES_PIXELS = int(Trait.EXIF_APPLIED | Trait.RESCALED_GREY | Trait.FOLLOWS_TAGS)
 
 
 class ImageFacts(NamedTuple):

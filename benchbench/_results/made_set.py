@@ -24,6 +24,14 @@ class MadeSet(Record):
     """The version of the corruption code."""
     matching_names: bool = False
     """Whether each file's extension is that of its format. The first release kept the source's extension."""
+    preprocess: str | None = None
+    """The value of --preprocess that gives `geometry`. Earlier releases left it out."""
+
+    @property
+    def framing(self) -> str:
+        """The value of --preprocess that its images were resized with."""
+        is_whole = self.geometry.startswith(("squash", "not resized", "as stored"))
+        return self.preprocess or ("squash" if is_whole else "standard")
 
 
 def read_made_set(folder: Path) -> MadeSet | None:

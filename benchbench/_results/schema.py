@@ -5,12 +5,12 @@ docs/result.schema.json is generated from them and from `Result`.
 
 from collections.abc import Collection
 from dataclasses import astuple
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from benchbench._metrics.intervals import Estimate
-from benchbench._options import Exif, Norm, Preprocess
+from benchbench._options import PREPROCESS_PATTERN, Exif, Norm
 from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.record import Record
 from benchbench._util.extras import LazyModule
@@ -212,6 +212,8 @@ class Perturbation(Record):
     source: str
     size: Size | None = None
     """Side of the perturbed images in pixels, or their height and width."""
+    resized_afterwards: bool | None = None
+    """True if small images were perturbed at their own size, and then resized for the model."""
     seed: int | None = None
     eps: float | None = None
     frequencies: list[int] | None = None
@@ -289,7 +291,10 @@ class BenchmarkSetup(Record):
 
     protocol: int
     """Raised whenever a change to benchbench moves this benchmark's figures."""
-    preprocess: Literal[Preprocess, "transform"]
+    preprocess: Annotated[str, Field(pattern=f"^({PREPROCESS_PATTERN}|transform)$")]
+    """The value of --preprocess that gives these pixels, or "transform"."""
+    preprocess_is_default: bool | None = None
+    """True if the model and the files of an own set chose `preprocess`, and no option did."""
     geometry: list[str]
     """Each rule that turned files into model input."""
     standard: bool
@@ -318,7 +323,9 @@ class BenchmarkSetup(Record):
     decoder: str | None = None
     """Absent when the pixels are Pillow's, as they are in every new run."""
     exif: Exif | None = None
-    """What --exif said of a custom set. Without it, EXIF orientation was ignored."""
+    """What was done about the EXIF orientation of an own set. If it is absent, that was ignored."""
+    bit_depth: int | None = None
+    """What --bit-depth said of an own set."""
     sample: Sample | None = None
     subset: Subset | None = None
     selection: Selection | None = None

@@ -1,18 +1,21 @@
 """What the rows show about the pixels that the model saw."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from benchbench._metrics.intervals import Codes, Flags
-from benchbench._results.image_facts import Trait
+from benchbench._results.image_facts import NARROW_BITS, Trait
 from benchbench._results.schema import BenchmarkSetup
 from benchbench._scoring.outcomes import Outcomes
-from benchbench._util.notices import Notice, doubt, note, warning
+from benchbench._util.notices import Notice, doubt, note, texts, warning
 from benchbench._util.text import counted
 
 _MIN_IMAGES_TO_JUDGE_SIZES = 20
+# A few stray files, such as depth maps, stop no run.
+_MIN_NARROW_SHARE = 0.01
 # With less than one image for each class, a figure stands beside no published one.
 _MIN_IMAGES_TO_QUOTE = 1000
 _UNIFORM_SHARE = 0.9
@@ -39,36 +42,45 @@ def _share_and_example(outcomes: Outcomes, rows: Codes) -> str:
     )
 
 
-def pixel_notices(outcomes: Outcomes, setup: BenchmarkSetup) -> Iterator[Notice]:
-    """Yield a notice for each way in which the model saw other pixels than a viewer shows."""
-    benchmark = outcomes.benchmark
-    is_official = benchmark.is_builtin or benchmark.shows_val_images
-    if setup.exif is None and len(rows := _images_with(outcomes, Trait.EXIF_ROTATION)):
-        yield warning(
-            f"{_share_and_example(outcomes, rows)} have an EXIF orientation, which viewers apply and this "
-            "run ignored, so the model saw them sideways, upside down or mirrored. Add --exif apply to turn "
-            "them upright, or --exif ignore if the model was trained on them as they are stored."
+def range_doubts(traits: NDArray[np.integer], name_of: Callable[[int], str]) -> Iterator[Notice]:
+    """Yield a doubt if most of the deep images among these leave their highest bits unused."""
+    narrow = np.flatnonzero(traits & int(Trait.NARROW_RANGE))
+    deep = np.count_nonzero(traits & int(Trait.RESCALED))
+    if 2 * len(narrow) > deep and len(narrow) >= _MIN_NARROW_SHARE * len(traits):
+        yield doubt(
+            "pixel-range",
+            f"Most of its 16-bit files, such as {name_of(int(narrow[0]))}, hold no value over "
+            f"{2**NARROW_BITS - 1:,}, so they are nearly black if 65,535 is white. Say how many bits they "
+            "use, as with --bit-depth 12, 14 or 16.",
         )
+
+
+def pixel_notices(outcomes: Outcomes, setup: BenchmarkSetup) -> Iterator[Notice]:
+    """Yield a notice for each way in which the model saw other pixels than the files store."""
+    benchmark, traits = outcomes.benchmark, outcomes.rows["traits"].fill_null(0).to_numpy()
+    is_official = benchmark.is_builtin or benchmark.shows_val_images
+    if len(rows := _images_with(outcomes, Trait.EXIF_ROTATION)):
+        if setup.exif:
+            done = "were turned upright by it" if setup.exif == "apply" else "were left as they are stored"
+            yield note(f"{_share_and_example(outcomes, rows)} have an EXIF orientation, and {done}.")
+        else:
+            yield warning(
+                f"{_share_and_example(outcomes, rows)} have an EXIF orientation, which this run ignored. Run "
+                "its eval command again to turn them upright."
+            )
     if benchmark.own_classes and len(rows := _images_with(outcomes, Trait.TRANSPARENT)):
         yield note(
             f"{_share_and_example(outcomes, rows)} have transparent pixels. The model saw the colour that is "
-            "stored under them, often black, which a viewer hides. Save them on the background that the "
-            "model was trained with."
+            "stored under them, as after convert('RGB')."
         )
-    narrow = _images_with(outcomes, Trait.NARROW_RANGE)
-    if 2 * len(narrow) > len(_images_with(outcomes, Trait.RESCALED)):
-        yield doubt(
-            "pixel-range",
-            f"{_share_and_example(outcomes, narrow)} are stored with 16 bits but hold no value over "
-            "4,095, so they are nearly black once 0..65,535 is scaled to 0..255. If they come from a sensor "
-            "with 8 to 12 bits, save them scaled to the full range.",
-        )
+    if not (setup.bit_depth or texts(setup.notices or (), "pixel-range")):
+        yield from range_doubts(traits, lambda row: str(outcomes.rows["image"][row]))
     if benchmark.is_imagenet and is_official and not any(map(benchmark.stored_size, benchmark.conditions)):
         yield from _resized(outcomes)
     if len(rows := _images_with(outcomes, Trait.RESCALED)):
         yield note(
-            f"{_share_and_example(outcomes, rows)} have 16-bit or floating-point values. Their whole range, "
-            "0..65,535 or 0..1, was scaled to 8 bits."
+            f"{_share_and_example(outcomes, rows)} have 16-bit or floating-point values, which were scaled "
+            "to 8 bits."
         )
 
 

@@ -29,7 +29,9 @@ def _one_view(geometry: Geometry, image: Image.Image) -> NDArray[np.uint8]:
 def standard_view(benchmark: Benchmark, card: TrainingCard) -> Views:
     """Return the transform that resizes and crops a held-out image as `eval` does."""
     model = ModelInfo(arch=card.arch, sha256="", parameters=0, **card.preprocessing)
-    return partial(_one_view, benchmark.geometry(Condition(), model, "standard"))
+    # A training that an earlier release began keeps the pixels of its curve.
+    preprocess = benchmark.preprocess_for(None if card.exif else "standard", model)
+    return partial(_one_view, benchmark.geometry(Condition(), model, preprocess))
 
 
 def validate(trainer: Trainer, loader: BatchLoader, batch_size: int) -> MetricsRow:

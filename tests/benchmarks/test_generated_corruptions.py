@@ -11,7 +11,7 @@ from torch import nn
 from torchvision import transforms
 
 from benchbench import BenchbenchError, evaluate
-from benchbench._benchmarks.registry import COMPUTED
+from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
 from benchbench._perturb import corruptions
 from benchbench._perturb.seeds import seed_for
 from tests.support.containers import as_parquet, encoded
@@ -33,7 +33,7 @@ SMALL = {"benchmarks": "corruptions", "input_size": 32, **UNNORMALISED}
 
 
 def test_new_bytes_mean_a_new_protocol():
-    assert COMPUTED["corruptions"].protocol == corruptions.VERSION
+    assert COMPUTED["corruptions"].of(DATA_SETS["imagenet"]).protocol == corruptions.VERSION
 
 
 @pytest.mark.slow
@@ -84,10 +84,10 @@ def test_corrupted_cifar_rows_pair_with_their_clean_ones(cli):
     assert result.benchmarks["cifar10-c"].clean.paired
 
 
-def test_one_condition_given_as_a_clean_set_is_pointed_out(caplog):
+def test_one_condition_given_as_a_clean_set_is_refused():
     save(f"c/fog/3/{val_id(1, 1)}", showing(1))
-    read_colours({"imagenet": "c/fog/3"})
-    assert "resized and cropped again" in caplog.text
+    with pytest.raises(BenchbenchError, match="resized and cropped again"):
+        read_colours({"imagenet": "c/fog/3"})
 
 
 @pytest.fixture
@@ -150,8 +150,8 @@ def test_a_reference_must_be_of_the_same_benchmark(own):
             evaluate(by_brightness(0.3), own, out="run", reference=reference, **SMALL | options)
     assert not Path("run").exists()
     Path("own/a/0.png").unlink()
-    result = evaluate(by_brightness(0.3), own, reference="reference", **SMALL)
-    assert "scored on other images" in result.benchmarks["corruptions"].warnings[-1]
+    with pytest.raises(BenchbenchError, match="scored on other images"):
+        evaluate(by_brightness(0.3), own, reference="reference", **SMALL)
 
 
 def test_the_clean_set_is_the_one_that_the_model_is_for():

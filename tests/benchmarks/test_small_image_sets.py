@@ -110,7 +110,7 @@ def test_the_hubs_other_wnids_mean_the_released_classes():
     as_parquet("hub/data/train-00000-of-00001-1359.parquet", files, [1, 2, 0], names, keep_paths=False)
     assert values(run({"tiny-imagenet": "hub"}), "tiny-imagenet")["top1"] == 100
     as_parquet("unnamed/valid.parquet", files, shown)
-    assert "--numbering tiny-imagenet=index" in index_of("unnamed", "tiny-imagenet").assumptions[0]
+    assert "--numbering tiny-imagenet=index" in index_of("unnamed", "tiny-imagenet").notices[0].text
 
 
 def test_wrong_layouts_are_refused():
@@ -131,8 +131,8 @@ def test_wrong_layouts_are_refused():
 @pytest.mark.parametrize("order", ORDERS)
 def test_a_model_in_another_order_is_told_which(tiny, order):
     model = CornerReader(map(ORDERS[order].index, SORTED))
-    guessed = run(tiny, model)
-    assert f"Run it with --head-classes {order}." in " ".join(guessed.benchmarks["tiny-imagenet"].warnings)
+    with pytest.raises(BenchbenchError, match=f"Run it with head_classes='{order}'"):
+        run(tiny, model)
     with pytest.raises(BenchbenchError, match="sorted order"):
         run(tiny, model, strict=True)
     assert values(run(tiny, model, head_classes=order), "tiny-imagenet")["top1"] == 100

@@ -15,7 +15,7 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from benchbench import evaluate
+from benchbench import BenchbenchError, evaluate
 from benchbench._perturb.corruptions import corrupt
 from benchbench._perturb.seeds import seed_for
 from tests.support.containers import as_folder, as_parquet, as_tar, encoded, flat, listed
@@ -172,8 +172,41 @@ def test_cifar_is_written_losslessly_with_its_own_parameters(make):
     assert [condition.images for condition in result.benchmarks["cifar10-c"].conditions] == [10]
 
 
-def test_own_images_of_32_px_stay_whole(make):
-    make(as_folder("small", {f"{name}/1.png": encoded(noise(0, (32, 32))) for name in "ab"}))
+def test_a_shift_that_was_cropped_otherwise_than_the_clean_set_stops_the_run(make):
+    as_folder("pets", PETS)
+    options = {"input_size": 96, **UNNORMALISED}
+    (model := Projection()).pretrained_cfg = {"crop_pct": 0.95}
+    make("pets", "--input-size=96")
+    with pytest.raises(BenchbenchError, match=r"written were cropped.*crop:0\.95"):
+        evaluate(model, {"custom": "pets"}, shifts={"written": "out"}, **options)
+    make("pets", "--input-size=96", "--preprocess=crop:0.95", out="again")
+    for folder, preprocess in (("out", "standard"), ("again", None)):
+        result = evaluate(
+            model, {"custom": "pets"}, shifts={"written": folder}, preprocess=preprocess, **options
+        )
+        assert result.benchmarks["written"].clean.paired
+
+
+def test_small_images_get_the_models_own_crop_after_they_are_written(make):
+    make(as_folder("small", {f"{name}/1.png": encoded(noise(ord(name), (32, 32))) for name in "ab"}))
+    chosen = {"benchmarks": "corruptions,written", "corruptions": "fog", "severities": "1,3"}
+    options = {"input_size": 96, "preprocess": "crop:0.8", **UNNORMALISED, **chosen}
+    result = evaluate(Projection(), {"custom": "small"}, shifts={"written": "out"}, **options)
+    ours, theirs = (sorted(result.predictions(name)["loss"]) for name in ("written", "corruptions"))
+    assert ours == pytest.approx(theirs, abs=1e-5)
+
+
+def test_a_set_holds_no_path_and_spares_a_hidden_file_of_the_users(make):
+    as_folder("mine", {".sources.jsonl": b"Mine."})
+    assert_refused(make(out="mine"), ".sources.jsonl")
+    assert Path("mine/.sources.jsonl").read_text() == "Mine."
+    assert make(Path("val").resolve())[0] == 0
+    assert str(Path.cwd()) not in SETTINGS.read_text() + Path("out/.sources.jsonl").read_text()
+
+
+@pytest.mark.parametrize("flags", [[], ["--input-size=224"]])
+def test_own_images_of_32_px_stay_whole(make, flags):
+    make(as_folder("small", {f"{name}/1.png": encoded(noise(0, (32, 32))) for name in "ab"}), *flags)
     assert_made_from(noise(0, (32, 32)), "b/1.png", "b/1.png", "fog", 3)
 
 

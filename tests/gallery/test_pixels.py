@@ -117,6 +117,39 @@ def test_computed_benchmarks_use_the_stored_seed_and_settings(cli, name, options
     assert ("nearest levels" in page.text) == (name != "corruptions")
 
 
+@pytest.mark.parametrize("name", ["corruptions", "low-pass"])
+def test_small_images_are_perturbed_before_they_are_enlarged(cli, name):
+    photos("small", size=(32, 32))
+    options = (
+        {"corruptions": "snow", "severities": "2"} if name == "corruptions" else {"low_pass_radii": "3,7"}
+    )
+    model = recorded_run("small", benchmarks=["custom", name], input_size=72, **options)
+    assert cli(*GALLERY, "--data", "custom=small")[0] == 0
+    page = check(model, name, pairs=True)
+    page.check_seen_by(model, page.example(name))
+
+
+def test_a_page_replaces_only_a_gallery(cli):
+    recorded_run()
+    Path("page.html").write_text("<p>My own page.</p>")
+    code, _, errors = cli(*OWN)
+    assert (code, "not as benchbench wrote it" in errors) == (2, True)
+    Path("run/gallery.html").write_text("<p>My own page.</p>")
+    with pytest.raises(BenchbenchError, match="not as benchbench wrote it"):
+        recorded_run(gallery=True)
+    assert Path("page.html").read_text() == Path("run/gallery.html").read_text() == "<p>My own page.</p>"
+    Path("page.html").unlink()
+    assert [cli(*OWN)[0] for _ in range(2)] == [0, 0]
+
+
+def test_a_page_holds_no_full_path(cli):
+    recorded_run(perturbations="speckle=code.py:speckle", severities="2")
+    errors = cli(*OWN, "--perturbation", f"speckle={Path('gone.py').resolve()}:speckle")[2]
+    assert str(Path.cwd()) in errors
+    assert "gone.py" in Gallery().text
+    assert str(Path.cwd()) not in Path("page.html").read_text()
+
+
 def test_a_picture_that_the_run_did_not_score_gets_no_answer(cli):
     model = recorded_run(benchmarks="low-pass", low_pass_radii="3,5,7", quick=True)
     assert cli(*OWN)[0] == 0

@@ -169,6 +169,8 @@ TRANSFORMS = {
     "own step": v1.Compose([equalised, v1.Resize((8, 8)), v1.ToTensor(), v1.Normalize(0.5, 0.25)]),
     "not normalised": lambda image: v1.functional.to_tensor(image.resize((9, 7))),
     "never random": v1.Compose([v1.Resize((8, 8)), v1.RandomHorizontalFlip(1), v1.ToTensor()]),
+    "normalised in a function": lambda image: TRANSFORMS["v1"](image),
+    "0..255": v1.Compose([v1.Resize((8, 8)), v1.ToTensor(), lambda x: x * 255, v1.Normalize(120, 60)]),
 }
 
 
@@ -177,6 +179,30 @@ def test_a_transform_gives_the_plain_loops_predictions(name):
     photographs()
     result = run(transform=TRANSFORMS[name], strict=True, workers=2, batch_size=4)
     assert_as_plain_loop(result, TRANSFORMS[name])
+
+
+@pytest.mark.parametrize("kind", ["ViT", "ConvNext", "MobileViT"])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_an_image_processor_is_a_transform(kind, is_wrapped):
+    photographs()
+    size = {"height": 24, "width": 40} if kind == "ViT" else {"shortest_edge": 32}
+    crop = {"crop_size": 28} if kind == "MobileViT" else {}
+    processor = getattr(pytest.importorskip("transformers"), f"{kind}ImageProcessor")(size=size, **crop)
+
+    def pixel_values(image):
+        return processor(image, return_tensors="pt")["pixel_values"][0]
+
+    result = run(transform=pixel_values if is_wrapped else processor, strict=True)
+    assert_as_plain_loop(result, pixel_values)
+    assert result.model.std == ((1, 1, 1) if kind == "MobileViT" else (0.5, 0.5, 0.5))
+
+
+@pytest.mark.parametrize("options", [{"transform": v1.ToTensor()}, {"preprocess": "none"}])
+def test_unreadable_files_are_named_where_the_images_give_the_size(options):
+    for name in CLASSES:
+        save(f"own/{name}/0.tif", noise(0), format="TIFF").write_bytes(b"II*\0" + name.encode() * 40)
+    with pytest.raises(BenchbenchError, match=r"0\.tif: it is damaged, or is a TIFF whose bands"):
+        run(**options)
 
 
 def test_a_grey_transform_makes_a_grey_model():
@@ -288,11 +314,9 @@ def sized(*steps):
         (sized(lambda x: x * np.random.default_rng().random()), {}, "is random"),
         (lambda image: image.rotate(random.choice([0, 180])), {}, "is random"),
         (lambda image: 1 / 0, {}, r"0.png: the transform failed \(ZeroDivisionError"),
-        (lambda image: TRANSFORMS["v1"](image), {}, "normalised already"),
-        (sized(lambda x: x - 0.5), {}, "normalised already"),
-        (sized(lambda x: x * 255), {}, "scaled.*pixels in 0..1"),
+        (sized(lambda x: (x - x.mean()) / (x.std() + 1e-6)), {}, "no fixed mean and std"),
         (sized(lambda x: {"image": x}), {}, "returned a dict"),
-        (sized(lambda x: x[None]), {}, r"shape \[1, 3, 16, 16\]"),
+        (sized(lambda x: torch.stack([x, x])), {}, r"shape \[2, 3, 16, 16\]"),
         (v1.Compose([v1.Resize(16), v1.ToTensor()]), {}, "1.png: the transform makes it 21 x 16"),
         (sized(), {"input_size": 32}, "returns 16 px"),
         (sized(v1.Normalize(MEAN, STD)), {"mean": 0.5}, "another mean"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition, PixelScaleBenchmark
 from benchbench._benchmarks.display import DetailTable, Heatmap, Plot, Row, condition_row, error_of
 from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._options import Count
@@ -30,7 +30,7 @@ def _count_or_all(value: Any) -> Any:
     return int(value) if str(value).isdecimal() else "all"
 
 
-class Fourier(ComputedBenchmark):
+class Fourier(PixelScaleBenchmark):
     """Each condition is one cell of a grid of frequencies, which count cycles per image."""
 
     name, title = "fourier", "Fourier heatmap"

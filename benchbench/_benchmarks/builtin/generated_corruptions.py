@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchbench._benchmarks.base import ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Condition, PixelScaleBenchmark
 from benchbench._benchmarks.builtin.corruption_sets import CORRUPTION_METRICS, ImageNetC
 from benchbench._benchmarks.display import NOT_RELEASED, DetailTable, Plot, describe_settings, severity_panels
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class GeneratedCorruptions(ComputedBenchmark):
+class GeneratedCorruptions(PixelScaleBenchmark):
     """Each clean image under all 19 corruptions at five severities."""
 
     name, title = "corruptions", "Generated corruptions"
@@ -71,11 +71,10 @@ class GeneratedCorruptions(ComputedBenchmark):
         facts = {"corruptions": corruptions, "severities": released.severities, "normaliser": normaliser}
         return super().whole_manifest().model_copy(update=facts)
 
-    def preprocess_for(self, asked: Preprocess) -> Preprocess:
-        return asked if self.is_custom and asked in ("squash", "none") else "standard"
+    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
+        return super().preprocess_for(asked, model) if self.is_custom and asked != "native" else "standard"
 
     def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
-        preprocess = self.preprocess_for(preprocess)
         if preprocess == "standard" and not self.stored_side:
             # ImageNet-C's authors cropped in this way, whatever model came later.
             model = model.model_copy(update={"interpolation": "bilinear"})

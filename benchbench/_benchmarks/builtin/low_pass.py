@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, FiniteFloat
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition, PixelScaleBenchmark
 from benchbench._benchmarks.display import Curve, DetailTable, Plot, Row, condition_row, top1_of
 from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._options import Count
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _RADII_AT_STANDARD_SIZE = range(20, 61, 5)
 
 
-class LowPass(ComputedBenchmark):
+class LowPass(PixelScaleBenchmark):
     """Each condition keeps the frequencies within one radius of zero."""
 
     name, title = "low-pass", "Low-pass curve"

@@ -13,13 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop, Transformed, Unresized
 from benchbench._data import limits
 from benchbench._data.containers.base import UnreadableImage
+from benchbench._data.decode.deep_images import follows_tags, in_8_bits, is_deep
+from benchbench._data.decode.unfit import UnfitImage as UnfitImage
 from benchbench._results.image_facts import ImageFacts, Trait
-from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.errors import describe
 from benchbench._util.sizes import sides, sides_text, size_of
 
 if TYPE_CHECKING:  # Worker processes would spend a third of a second on it.
@@ -43,56 +45,57 @@ _TRANSPOSITIONS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
-_MAX_12_BIT = 4095
-_PNG_BIT_DEPTH = 24
-"""The offset of the bit depth in a PNG file."""
-# Resampling and arithmetic leave floats a little outside 0..1.
-_FLOAT_SLACK = 1 / 510
 
 
-def read_image(content: bytes, exif: Exif | None = None) -> tuple[Image.Image, ImageFacts]:
+def read_image(
+    content: bytes, exif: Exif | None = None, bit_depth: int | None = None
+) -> tuple[Image.Image, ImageFacts]:
     """Return a file's image in RGB, and what was found out about it. The format is told by the content.
 
     `exif` is None for official sets, whose scripts ignore the orientation.
     """
     with _explaining_failure(content):
-        image = _open(content)
+        file = _open(content)
+        image, traits = in_8_bits(file, content, bit_depth) if is_deep(file, content) else (file, Trait(0))
         image.load()
-        is_16_bit = _has_16_bits(image, content)
-        size, orientation, traits = image.size, exif and _orientation(image), Trait(0)
-        if image.mode in ("I", "F") or image.mode.startswith("I;16"):
-            image, traits = _in_8_bits(image)
-        elif image.has_transparency_data:
+        size, orientation = image.size, exif and _orientation(file)
+        if image.has_transparency_data:
             image = image.convert("RGBA")
-            traits = Trait.TRANSPARENT if image.getchannel("A").getextrema() != (255, 255) else traits
+            traits |= Trait.TRANSPARENT if image.getchannel("A").getextrema() != (255, 255) else 0
         if orientation and exif == "apply":
             image = image.transpose(_TRANSPOSITIONS[orientation])
         rgb = image if image.mode == "RGB" else image.convert("RGB")
-        if is_16_bit and not traits & Trait.RESCALED_GREY:
-            # Pillow has kept the high byte of each sample.
-            is_narrow = np.asarray(rgb).max() <= _MAX_12_BIT >> 8
-            traits |= Trait.RESCALED_COLOUR | (Trait.NARROW_RANGE if is_narrow else 0)
         return rgb, ImageFacts(*size, int(traits | _exif_traits(orientation, exif)))
 
 
-def read_facts(content: bytes, exif: Exif | None) -> ImageFacts:
+def read_facts(content: bytes, exif: Exif | None, bit_depth: int | None = None) -> ImageFacts:
     """Return what `read_image` would find out. A JPEG's header tells it all, which saves decoding."""
     with _explaining_failure(content):
         if (image := _open(content)).format == "JPEG":
             return ImageFacts(*image.size, int(_exif_traits(exif and _orientation(image), exif)))
-    return read_image(content, exif)[1]
+    return read_image(content, exif, bit_depth)[1]
 
 
-def _has_16_bits(image: Image.Image, content: bytes) -> bool:
-    """Return whether a colour PNG or TIFF has 16 bits a sample, which Pillow's mode does not show."""
-    if image.mode not in ("RGB", "RGBA", "CMYK"):
-        return False
-    if image.format == "PNG":
-        return content[_PNG_BIT_DEPTH] == 16
-    return 16 in getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, ())
+def needs_its_tags(content: bytes, bit_depth: int | None) -> bool:
+    """Return whether a deep file would get the trait FOLLOWS_TAGS, from its header alone."""
+    with _explaining_failure(content):
+        return follows_tags(_open(content), bit_depth)
 
 
-def _open(content: bytes) -> Image.Image:
+def unread_layers(content: bytes) -> str | None:
+    """Return in words the pages or bands of a TIFF that decoding drops. Alpha and thumbnails are none."""
+    with _explaining_failure(content):
+        if not isinstance(image := _open(content), TiffImagePlugin.TiffImageFile):
+            return None
+        bands, read = image.tag_v2.get(ExifTags.Base.SamplesPerPixel, 1), len(set(image.getbands()) - {"X"})
+        if bands > read:
+            return f"{bands} bands, of which {read} {'is' if read == 1 else 'are'} read"
+        size = image.size
+        pages = sum(page.size == size for page in ImageSequence.Iterator(image))
+        return f"{pages} pages, of which the first is read" if pages > 1 else None
+
+
+def _open(content: bytes) -> ImageFile.ImageFile:
     try:
         image = Image.open(io.BytesIO(content), formats=_USUAL_FORMATS)
     except UnidentifiedImageError:
@@ -121,7 +124,7 @@ def _explaining_failure(content: bytes) -> Iterator[None]:
         raise UnreadableImage(_why_unidentified(content)) from None
     except Image.DecompressionBombError:
         raise UnreadableImage(f"it is over the limit of {limits.MAX_IMAGE_PIXELS:,} pixels") from None
-    except (MemoryError, UnreadableImage):
+    except (MemoryError, UnreadableImage, UnfitImage):
         raise
     except Exception as error:  # Damaged files make Pillow's decoders raise many types.
         raise UnreadableImage(describe(error)) from None
@@ -132,6 +135,8 @@ def _why_unidentified(content: bytes) -> str:
         if content[4:12].startswith(marks):
             install = "install pillow-heif, or " if "HEIC" in what else ""
             return f"it is damaged or is {what}; {install}convert it to PNG"
+    if content.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        return "it is damaged, or is a TIFF whose bands Pillow cannot read; save it as RGB or grey"
     return "it is not an image" if content else "the file is empty"
 
 
@@ -149,30 +154,6 @@ def _exif_traits(orientation: int | None, exif: Exif | None) -> Trait:
     return Trait.EXIF_ROTATION | Trait.EXIF_APPLIED if exif == "apply" else Trait.EXIF_ROTATION
 
 
-def _in_8_bits(image: Image.Image) -> tuple[Image.Image, Trait]:
-    """Scale a grey image of 16 or 32 bits to 8. Pillow's own conversion clips it at 255 instead."""
-    values, tags = np.asarray(image, dtype=np.float64), getattr(image, "tag_v2", {})
-    low, high, traits = values.min(), values.max(), Trait.RESCALED_GREY
-    # Pillow opens a 16-bit PGM, and in older releases a PNG, as 32-bit integers.
-    if image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PNG", "PPM")):
-        white = 2 ** tags.get(ExifTags.Base.BitsPerSample, (16,))[0] - 1
-        if 0 < high <= _MAX_12_BIT < white:
-            traits |= Trait.NARROW_RANGE
-    elif image.mode == "F" and low >= -_FLOAT_SLACK and high <= 1 + _FLOAT_SLACK:
-        white = 1
-    elif low >= 0 and high <= 255 and (values == values.round()).all():
-        return image.convert("L"), Trait(0)
-    else:
-        raise UnreadableImage(
-            f"its {'floating-point' if image.mode == 'F' else 'signed or 32-bit'} values run from {low:g} to "
-            f"{high:g}, and nothing says which range stands for black to white; save it with 8 or 16 bits, "
-            "or as floats in 0..1"
-        )
-    if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # TIFF's "white is zero".
-        values = white - values
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8)), traits
-
-
 Pixels = NDArray[Any]
 """These are uint8 H x W x 3, or float32 3 x H x W in 0..1 from the user's own transform."""
 
@@ -185,17 +166,6 @@ class WrongFrameSize(UnreadableImage):
     def __init__(self, image: Image.Image, side: int) -> None:
         super().__init__(f"it is {image.width} x {image.height}, and this set's images are {side} x {side}")
         self.side = side
-
-
-class UnfitImage(BenchbenchError):
-    """This error says that a sound image gives no input of the model's shape, and what to do.
-
-    Such an image is never skipped, since leaving out all of one size or kind would bias the figures.
-    """
-
-    def at(self, where: str) -> BenchbenchError:
-        """Return the error for the user, which names the image."""
-        return BenchbenchError(f"Cannot score {where}: {self}.")
 
 
 @contextmanager
@@ -215,8 +185,8 @@ def to_pixels(content: bytes, geometry: Geometry) -> Pixels:
 
 
 def decode_for(content: bytes, geometry: Geometry) -> tuple[Image.Image, ImageFacts]:
-    """Return a file's RGB image and facts, under the geometry's rules for EXIF and stored size."""
-    image, facts = read_image(content, geometry.exif)
+    """Return a file's RGB image and facts, under the geometry's rules of decoding and its stored size."""
+    image, facts = read_image(content, geometry.exif, geometry.bit_depth)
     if isinstance(geometry, PreCropped):
         return check_size(image, geometry.stored), facts
     return without_border(image, geometry.border), facts
@@ -252,9 +222,16 @@ def framed(image: Image.Image, geometry: Geometry) -> Pixels:
     return np.asarray(image)
 
 
-def decode(content: bytes, stored_side: int | None = None) -> Image.Image:
+def each_framed(images: Pixels, geometry: Geometry) -> Pixels:
+    """Return `framed` of each of these uint8 N x H x W x 3 images."""
+    return np.stack([framed(Image.fromarray(image), geometry) for image in images])
+
+
+def decode(
+    content: bytes, stored_side: int | None = None, exif: Exif | None = None, bit_depth: int | None = None
+) -> Image.Image:
     """Return a file's RGB image. `stored_side` is the size that a pre-cropped set's files must have."""
-    return check_size(read_image(content)[0], stored_side)
+    return check_size(read_image(content, exif, bit_depth)[0], stored_side)
 
 
 def check_size(image: Image.Image, stored_side: int | None) -> Image.Image:

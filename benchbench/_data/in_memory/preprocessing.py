@@ -1,15 +1,14 @@
 """This module keeps a run from resizing images that their Dataset has already made ready for the model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 
-from benchbench._benchmarks.geometry import Geometry, ResizeAndCrop
 from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.index import ImageIndex
 from benchbench._options import Options
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, assumption, doubt
-from benchbench._util.sizes import Size, sides_text
+from benchbench._util.notices import Notice, assumption
+from benchbench._util.sizes import Size
 
 
 def _datasets(image_index: ImageIndex) -> list[TorchDataset]:
@@ -22,6 +21,11 @@ def _tensor_sizes(image_index: ImageIndex) -> set[Size | None]:
     return {size for dataset in found for size in dataset.tensor_sizes} or {None}
 
 
+def holds_tensors(image_index: ImageIndex) -> bool:
+    """Return whether an own set is a Dataset of float tensors."""
+    return None not in _tensor_sizes(image_index)
+
+
 def without_second_resize(options: Options, sets: Iterable[ImageIndex], *, is_live_module: bool) -> Options:
     """Return the options with --preprocess none, if the Datasets' images are ready for the model.
 
@@ -31,10 +35,11 @@ def without_second_resize(options: Options, sets: Iterable[ImageIndex], *, is_li
     sets = list(sets)
     sizes = {size for found in sets for size in _tensor_sizes(found)}
     is_open = is_live_module and not (options.model.input_size or options.data.transform is not None)
-    if is_open and options.data.preprocess == "standard" and len(sizes) == 1 and None not in sizes:
+    is_unstated = options.data.preprocess in (None, "standard")
+    if is_open and is_unstated and len(sizes) == 1 and None not in sizes:
         return replace(options, data=replace(options.data, preprocess="none"))
     resized = [found for found in sets if any(dataset.resizes for dataset in _datasets(found))]
-    if not resized or options.data.preprocess != "standard":
+    if not resized or not is_unstated:
         return options
     if options.data.transform is not None:
         raise BenchbenchError(
@@ -48,17 +53,6 @@ def without_second_resize(options: Options, sets: Iterable[ImageIndex], *, is_li
                 "to all sets alike."
             )
     return replace(options, data=replace(options.data, preprocess="none"))
-
-
-def second_crop_doubts(image_index: ImageIndex, geometry: Geometry) -> Iterator[Notice]:
-    """Yield a doubt if a Dataset's tensors look ready for the model, and are cropped all the same."""
-    is_cropped = isinstance(geometry, ResizeAndCrop) and geometry.resize != geometry.size
-    if is_cropped and any(dataset.tensor_sizes == {geometry.size} for dataset in _datasets(image_index)):
-        yield doubt(
-            "resized",
-            f"Its tensors already have the model's size, {sides_text(geometry.size)}, and were enlarged and "
-            f"cropped again ({geometry.key}). To feed them as they are, pass preprocess='none'.",
-        )
 
 
 def rounding_assumptions(image_index: ImageIndex) -> list[Notice]:

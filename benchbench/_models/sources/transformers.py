@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
@@ -31,7 +32,8 @@ _IRRELEVANT_TO_OUTPUTS = (
     "dtype",
     "torch_dtype",
 )
-_CONVNEXT_SQUASHES_FROM = 384
+# In grey levels. Rounding and resampling move a ramp by less, and padding by more.
+_MAX_OFF_RAMP = 3
 # An attention implementation may name a repository, whose code transformers would fetch and run.
 _HUB_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
 
@@ -156,6 +158,7 @@ def _preprocessing(transformers: Any, folder: Path, options: ModelOptions) -> tu
     )
     _, height, width = black.shape
     black, white, red = (pixels[:, height // 2, width // 2] for pixels in (black, white, red))
+    levels = float(black[0]), float(white[0])
     takes_bgr = bool(red[2] != black[2])
     black, white = (values.flip(0) if takes_bgr else values for values in (black, white))
     measured = {"mean": -black / (white - black), "std": 1 / (white - black)}
@@ -170,7 +173,7 @@ def _preprocessing(transformers: Any, folder: Path, options: ModelOptions) -> tu
     ):
         stated["interpolation"] = Image.Resampling(resample).name.lower()
     if height == width:
-        stated |= {"input_size": height, **_own_crop(processor, height)}
+        stated |= {"input_size": height, **_own_crop(processor, height, *levels)}
     elif {"height", "width"} <= _set_keys(processor, "size") | _set_keys(processor, "crop_size"):
         # Without such a setting, the shape is only that of the test image.
         stated["input_size"] = size_of(height, width)
@@ -181,11 +184,17 @@ def _set_keys(processor: Any, setting: str) -> set[str]:
     return {key for key, value in dict(getattr(processor, setting, None) or {}).items() if value}
 
 
-def _own_crop(processor: Any, side: int) -> dict[str, Any]:
-    size = dict(getattr(processor, "size", None) or {})
-    if share := getattr(processor, "crop_pct", None):
-        squashes = side >= _CONVNEXT_SQUASHES_FROM and type(processor).__name__.startswith("ConvNext")
-        return crop_settings(1.0, squash=True) if squashes else crop_settings(share)
-    if resized := size.get("shortest_edge") or size.get("height"):
-        return crop_settings(crop_share(side, resized), squash=bool(size.get("height")))
-    return {}
+def _own_crop(processor: Any, side: int, black: float, white: float) -> dict[str, Any]:
+    """Return the processor's resize and crop, from the slope that it leaves of a ramp along each axis."""
+    resized = []
+    # A shape of 2 to 1 tells a squash from a resize that keeps the aspect ratio.
+    for axis, ramp in enumerate(np.mgrid[:256, :512] // np.array([1, 2])[:, None, None]):
+        image = Image.fromarray(ramp.astype(np.uint8)).convert("RGB")
+        pixels = processor(image, return_tensors="pt")["pixel_values"][0, 0].double().numpy()
+        line = (pixels.take(side // 2, 1 - axis) - black) / (white - black) * 255
+        places = np.arange(side // 16 + 1, side - side // 16 - 1)
+        slope, start = np.polyfit(places, line[places], 1)
+        if np.abs(line[places] - slope * places - start).max() > _MAX_OFF_RAMP or slope <= 0:
+            return {"crop_pct": 1.0, "crop_mode": "border"}
+        resized.append(round(256 / slope))
+    return crop_settings(crop_share(side, resized[0]), squash=resized[1] < 1.5 * resized[0])

@@ -1,0 +1,46 @@
+"""The check that a shift of corrupted crops shows the same part of each image as its clean set."""
+
+from pathlib import Path
+
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.geometry import ResizeAndCrop
+from benchbench._benchmarks.shift import Shift
+from benchbench._options import DataOptions
+from benchbench._results.made_set import read_made_set
+from benchbench._results.model_info import ModelInfo
+from benchbench._util.errors import BenchbenchError
+from benchbench._util.sizes import sides
+
+
+def check_same_framing(shift: Benchmark, model: ModelInfo, options: DataOptions) -> None:
+    """Raise if the clean set's default framing is not the one that the shift's files were cropped with.
+
+    Retention would then measure the crop as well as the corruption.
+    """
+    if not (isinstance(shift, Shift) and shift.cropped_size and shift.has_clean_set and shift.own_classes):
+        return
+    if options.preprocess or options.transform is not None:
+        return
+    source, clean = dict(options.shifts or ())[shift.name], shift.source
+    made = read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
+    small = clean.small_side(model, None)
+    if small and (small == shift.cropped_size or not made):
+        return  # Small images are corrupted whole.
+    theirs, ours = made.framing if made else "standard", clean.preprocess_for(None, model)
+    made_for = model.model_copy(update={"input_size": shift.cropped_size})
+    if theirs != ours and _part_shown(clean, made_for, theirs) != _part_shown(clean, model, ours):
+        raise BenchbenchError(
+            f"The files of {shift.name} {'were' if made else 'seem to have been'} cropped as by --preprocess "
+            f"{theirs}, and {model.arch} would see the clean images as by --preprocess {ours}. Write them "
+            f"again with `data corrupt --preprocess {ours}`, or give this command the --preprocess that they "
+            "were made with."
+        )
+
+
+def _part_shown(clean: Benchmark, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
+    """Return the share of a side that the crop keeps, and whether the longer side loses more."""
+    geometry = clean.geometry(Condition(), model, preprocess)
+    if not isinstance(geometry, ResizeAndCrop):
+        return 1, False
+    share = round(max(sides(geometry.size)) / max(sides(geometry.resize)), 2)
+    return share, not (geometry.squash or isinstance(clean.usual_size, int))
