@@ -96,6 +96,21 @@ def test_a_stated_crop_applies_to_files_of_the_models_size_but_not_to_tensors():
     assert result.benchmarks["custom"].preprocess == "squash"
 
 
+@pytest.mark.parametrize(
+    ("steps", "geometry"),
+    [
+        ("dict(type='ResizeEdge', scale=100), dict(type='CenterCrop', crop_size=96)", "short side to 100"),
+        ("dict(type='Resize', size=(100, -1)), dict(type='CenterCrop', crop_size=96)", "short side to 100"),
+        ("dict(type='Resize', scale=(96, 96))", "squash to 96 x 96"),
+    ],
+)
+def test_an_mmpretrain_pipeline_is_followed(steps, geometry):
+    photographs()
+    result = run(stating(meta={"cfg": f"test_pipeline = [{steps}]"}), strict=False, input_size=None)
+    assert result.model.input_size == 96
+    assert result.benchmarks["custom"].geometry[0].startswith(geometry)
+
+
 def test_a_stated_crop_that_pads_stops_the_run():
     photographs()
     with pytest.raises(BenchbenchError, match=r"pads the image.*transform="):

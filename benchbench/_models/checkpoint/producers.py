@@ -120,6 +120,7 @@ def _swin(found: CheckpointMetadata, config: dict[str, Any]) -> CheckpointMetada
 def _mmpretrain(source: str, file: Path) -> CheckpointMetadata:
     config = _assignments(source)
     found, values = read_conventional(config), settings(config)
+    framing = _mmpretrain_framing(values)
     if any(path[-1] == "to_rgb" and value is False for path, value in values.items()) and (
         "LoadImageFromFile" in source
     ):
@@ -132,12 +133,29 @@ def _mmpretrain(source: str, file: Path) -> CheckpointMetadata:
             ],
         )
     assumptions = ["Assumed that Pillow resizes closely enough to OpenCV, which mmpretrain uses."]
-    found = replace(found, assumptions=assumptions)
+    found = replace(found, assumptions=assumptions, stated={**framing, **found.stated})
     depth = values.get(("model", "backbone", "depth"))
     if values.get(("model", "backbone", "type")) != "ResNet" or type(depth) is not int:
         return found
     caffe = values.get(("model", "backbone", "style")) == "caffe" and depth >= 50
     return replace(found, names=[f"resnet{depth}"], arguments={"caffe_style": caffe or None})
+
+
+def _mmpretrain_framing(values: dict[tuple[str, ...], Any]) -> dict[str, Any]:
+    """Return the size and crop of the validation pipeline, if it resizes to a square or by the short side."""
+    places = (("val_dataloader", "dataset", "pipeline"), ("data", "val", "pipeline"), ("test_pipeline",))
+    pipeline = next((found for place in places if isinstance(found := values.get(place), list)), [])
+    steps = {str(step.get("type")): step for step in pipeline if isinstance(step, dict)}
+    resize = steps.get("ResizeEdge") or steps.get("Resize") or {}
+    scale: Any = resize.get("scale", resize.get("size"))
+    # mmcls writes the short side as (256, -1), and `_value` reads no negative number.
+    is_short_side = isinstance(scale, list) and scale[1:] == [None]
+    side = square_side(scale[0] if is_short_side else scale)
+    size = square_side(steps["CenterCrop"].get("crop_size")) if "CenterCrop" in steps else side
+    if not (side and size) or resize.get("edge", "short") != "short":
+        return {}
+    keeps_shape = is_short_side or "ResizeEdge" in steps or resize.get("keep_ratio")
+    return {"input_size": size, **crop_settings(crop_share(size, side), squash=not keeps_shape)}
 
 
 def _assignments(source: str) -> dict[str, Any]:
