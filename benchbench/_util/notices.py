@@ -22,6 +22,7 @@ DoubtKind = Literal[
     "copies",
     "labels",
     "class-order",
+    "preprocessing",
     "resized",
     "pixel-range",
     "pages",
