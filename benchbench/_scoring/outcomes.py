@@ -218,10 +218,12 @@ class Scoring(Notices):
             )
         elif self.setup.perturbation and not self._was_computed_from(clean):
             fewer = "a smaller sample, or " if clean.setup.sample else ""
-            self.warn(
+            text = (
                 f"No {figures}: the {name} rows in this folder are {fewer}of other images or labels than "
                 f"{own} was computed from. Run {own} again, which also scores its own clean images."
             )
+            # A smaller sample of the same set lacks images too, and leaves the other figures sound.
+            self.notices.append(warning(text) if clean.setup.sample else doubt("unpaired", text))
         else:
             return clean
         return None
