@@ -61,6 +61,12 @@ def _bugs_raise(monkeypatch):
 
 
 @pytest.fixture
+def without_recheck(monkeypatch):
+    """Skip the recheck of stored rows, so that a test can count the passes that give new ones."""
+    monkeypatch.setattr("benchbench._eval.recheck._ROWS", (0, 0))
+
+
+@pytest.fixture
 def cli(capsys):
     """Return a function that runs the command in this process and returns (exit code, stdout, stderr)."""
 

@@ -221,7 +221,7 @@ def seeded_head(classes):
     return Then(seeded(), lambda logits: logits[:, :classes])
 
 
-def test_each_image_is_decoded_once_and_rows_are_reused_while_they_hold(monkeypatch):
+def test_each_image_is_decoded_once_and_rows_are_reused_while_they_hold(monkeypatch, without_recheck):
     decoded = counted_decodes(monkeypatch)
 
     def passes(**options):

@@ -54,6 +54,7 @@ def test_the_callers_generators_are_left_as_they_were():
     assert draws(with_run=True) == draws(with_run=False)
 
 
+@pytest.mark.usefixtures("without_recheck")
 def test_a_run_resumes_from_the_rows_that_it_has():
     counts = []
     for sample in (24, None, None):

@@ -143,6 +143,7 @@ def test_a_run_without_negatives_is_listed_on_the_leaderboard_with_the_reason(da
     assert "they need val images of its classes" in page.partition("so not ranked")[2]
 
 
+@pytest.mark.usefixtures("without_recheck")
 def test_val_rows_of_an_earlier_release_are_computed_again_only_where_they_are_needed(data):
     expected = figures(evaluate(Seeded(), data, out="run", **STATED))
     file = "run/predictions/imagenet.parquet"

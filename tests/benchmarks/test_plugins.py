@@ -254,6 +254,7 @@ def test_a_bad_transform_is_named(transform, match):
         ("rows['loss'][rows['label'] > 0]", "NaN"),
     ],
 )
+@pytest.mark.usefixtures("without_recheck")
 def test_a_bad_metric_is_named_and_loses_no_rows(formula, match):
     with pytest.raises(BenchbenchError, match=f"the metric mine .*{match}"):
         run_own(own_set(), plugin=metric(formula))

@@ -81,7 +81,7 @@ def test_the_plan_does_not_change_between_releases(corrupted):
 
 
 @pytest.mark.slow
-def test_only_planned_files_are_read_and_a_larger_budget_reuses_them(corrupted, monkeypatch):
+def test_only_planned_files_are_read_and_a_larger_budget_reuses_them(corrupted, monkeypatch, without_recheck):
     read, read_file = set(), folders.read_file
     monkeypatch.setattr(folders, "read_file", lambda path: read.add(path) or read_file(path))
     result = read_colours({"imagenet-c": corrupted}, sample=80)
@@ -94,7 +94,7 @@ def test_only_planned_files_are_read_and_a_larger_budget_reuses_them(corrupted, 
     assert result.benchmarks["imagenet-c"].coverage == "subset"
     for options, new in (({"sample": 100}, 20), ({"sample": 10**6}, 500), ({}, 40), ({"sample": 80}, 0)):
         model = ColourReader()
-        result = read_colours({"imagenet-c": corrupted}, model, **options)
+        result = read_colours({"imagenet-c": corrupted}, model, overwrite=True, **options)
         assert model.images_seen == new
     pd.testing.assert_frame_equal(rows_of(result), rows)
 
@@ -176,7 +176,7 @@ def test_a_missing_condition_stays_incomplete(corrupted):
     assert read_colours({"imagenet-c": "c"}, quick=True).benchmarks["imagenet-c"].coverage == "incomplete"
 
 
-def test_benchmarks_from_a_clean_set_are_sampled_within_their_full_run(caplog):
+def test_benchmarks_from_a_clean_set_are_sampled_within_their_full_run():
     files = {
         f"{name}/{number}.png": encoded(showing(label, (32, 32 + number)))
         for label, name in enumerate("ab")
@@ -191,12 +191,11 @@ def test_benchmarks_from_a_clean_set_are_sampled_within_their_full_run(caplog):
     data = {"custom": as_folder("own", files)}
     full = rows_of(read_colours(data, reader_of(2), **options), "low-pass")
     for flags, clean, passes in (({"quick": True}, "full", 9), ({"sample": 4}, "sample", 4)):
-        result = read_colours(data, reader_of(2), **options, **flags)
+        result = read_colours(data, reader_of(2), overwrite=True, **options, **flags)
         rows = rows_of(result, "low-pass")
         assert rows["image"].nunique() == len(rows) == len(rows.merge(full)) == passes
         assert set(rows["radius"]) == {2, 4, 8}
         assert [item.coverage for item in result.benchmarks.values()] == [clean, "sample"]
-    assert "replace those of a larger run" in caplog.text
 
 
 def test_subset_scores_the_listed_images_and_says_what_is_amiss(corrupted):

@@ -132,7 +132,9 @@ def test_a_set_laid_out_by_corruption_is_paired_whatever_its_extensions():
     assert (camera.coverage, camera.images, camera.clean.paired) == ("full", 12, True)
     assert camera.corruptions["rain"].error.value == 37.5
     assert check(result, require=["camera.rain.error<=38", "camera.dirty-lens.error<=63"])
-    chosen = run_own(shifts={"camera": "c"}, corruptions="rain", severities=2).benchmarks["camera"]
+    chosen = run_own(shifts={"camera": "c"}, corruptions="rain", severities=2, out="rain").benchmarks[
+        "camera"
+    ]
     assert [(item.corruption, item.severity, item.correct) for item in chosen.conditions] == [("rain", 2, 6)]
 
 

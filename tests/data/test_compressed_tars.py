@@ -80,6 +80,7 @@ def images_scored(data, **options):
     return model.images_seen
 
 
+@pytest.mark.usefixtures("without_recheck")
 def test_each_archive_is_decompressed_once_and_rows_outlive_the_cache(data, cache, walked):
     assert (images_scored(data), walked()) == (2 * IMAGES, ["noise.tar", "weather.tar"])
     assert {(entry / "copy.tar").read_bytes() for entry in entries(cache)} == {
@@ -365,6 +366,7 @@ def test_a_large_plain_tar_has_its_index_kept_and_needs_no_cache(files, cache, w
     assert listed("imagenet", archive) == expected(files)
 
 
+@pytest.mark.usefixtures("without_recheck")
 def test_rows_pass_between_folders_and_archives_unless_the_bytes_differ(files):
     images_scored({"imagenet": as_folder("val", files)})
     changed = files | {val_id(3, 14): files[val_id(4, 15)]}
@@ -373,6 +375,7 @@ def test_rows_pass_between_folders_and_archives_unless_the_bytes_differ(files):
     assert images_scored({"imagenet": "val"}) == 0
 
 
+@pytest.mark.usefixtures("without_recheck")
 def test_an_image_is_scored_again_when_its_label_changes(files):
     data = {"imagenet": as_tar("val.tar", flat(files), "gz")}
     labels = "".join(f"{path[10:]} {path[:9]}\n" for path in files)

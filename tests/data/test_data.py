@@ -204,7 +204,7 @@ DAMAGE = [
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_broken_image_stops_the_run_and_finished_work_stays(damage, monkeypatch):
+def test_a_broken_image_stops_the_run_and_finished_work_stays(damage, monkeypatch, without_recheck):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
     data = {"imagenet": class_folders("val", range(10))}
     damage(Path("val", val_id(7, 8)))

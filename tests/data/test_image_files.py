@@ -112,6 +112,7 @@ def _upside_down():
 
 @pytest.mark.usefixtures("_upside_down")
 @pytest.mark.parametrize("container", ["own", "own.tar.gz"])
+@pytest.mark.usefixtures("without_recheck")
 def test_photographs_are_turned_upright_and_only_they_are_scored_again(container):
     as_tar("own.tar.gz", {str(file): file.read_bytes() for file in Path("own").glob("*/*")}, "gz")
     for _ in range(2):  # The second time, from stored rows.
@@ -294,6 +295,7 @@ def test_narrow_files_that_the_first_look_misses_stop_the_run_at_its_end():
         run_own()
 
 
+@pytest.mark.usefixtures("without_recheck")
 def test_rows_of_planes_that_were_misread_are_not_reused(monkeypatch):
     sensor_set(16, WRITERS["planes"])
     with monkeypatch.context() as earlier:

@@ -63,7 +63,7 @@ def test_computed_benchmarks_share_each_decode_and_keep_their_own_rows(monkeypat
     assert len(decoded) == len(together.predictions("custom")) + len(shown)
 
 
-def test_a_sample_is_perturbed_in_groups_and_extends_a_smaller_one(monkeypatch):
+def test_a_sample_is_perturbed_in_groups_and_extends_a_smaller_one(monkeypatch, without_recheck):
     data, corrupt, sizes = as_folder("own", FILES), corruptions.corrupt, []
     monkeypatch.setattr(
         corruptions, "corrupt", lambda pixels, *rest: sizes.append(len(pixels)) or corrupt(pixels, *rest)

@@ -82,7 +82,7 @@ def test_the_simulated_gate_keeps_its_error_rates_and_stops_soon(real_data):
     assert np.mean([item[:2] == ("pass", True) for item in worse]) <= 0.05
 
 
-def test_an_equal_model_passes_early_and_a_later_eval_reuses_its_rows(cli):
+def test_an_equal_model_passes_early_and_a_later_eval_reuses_its_rows(cli, without_recheck):
     own_baseline(**NOISE)
     verdict = own_gate(model := StrongestChannel())
     assert statuses(verdict) == {"custom.top1": "pass", "corruptions.top1": "pass"}

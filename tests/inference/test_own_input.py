@@ -276,6 +276,7 @@ def test_several_processes_load_the_transform_from_its_file():
         run("net.py:build", transform=sized(), devices=2, device="cpu")
 
 
+@pytest.mark.usefixtures("without_recheck")
 def test_rows_are_reused_only_for_the_same_transform():
     def passes(limit):
         Path("val.py").write_text(SOURCE.format(limit))

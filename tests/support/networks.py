@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import traceback
 from collections import OrderedDict
 from pathlib import Path
 
@@ -145,6 +146,8 @@ def logging_reader():
         nonlocal batches
         if inputs[0][:, 2].max() > 0 or not inputs[0].any():
             return  # A probe, or the pass that counts its cost.
+        if any(frame.name == "has_other_answers" for frame in traceback.extract_stack()):
+            return  # The recheck of stored rows.
         batches += 1
         if os.environ.get("RANK", "") == os.environ.get("DYING_RANK"):
             time.sleep(1.1 * (batches == 2))  # Long enough that this batch is followed by a save.
