@@ -38,6 +38,8 @@ class ClassMapping:
     """The classes to score, if the head is for a part of ImageNet and lacks some of the benchmark's."""
     is_imagenet_head: bool = False
     """Whether a head of all ImageNet's classes serves a smaller set that was cut from ImageNet."""
+    is_named: bool = False
+    """Whether the model's names for its outputs gave the mapping, or confirmed it."""
 
 
 class _OtherClasses(BenchbenchError):
@@ -105,7 +107,7 @@ def _map_one(
         names = [facts.class_aliases.get(name, name) for name in names]
         for way in (_as_subset, _by_name, _by_description):
             if mapping := way(benchmark, model, names):
-                return mapping
+                return replace(mapping, is_named=True)
         if by_flag:
             named = set(names)
             absent = [name for name in benchmark.shown_classes if name not in named]

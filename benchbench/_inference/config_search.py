@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import stdtrit
+from numpy.typing import NDArray
+from scipy.special import bdtr, stdtrit
 from torch import Tensor
 
 from benchbench._benchmarks.base import Benchmark
@@ -21,6 +22,7 @@ from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import UnfitImage, to_pixels
+from benchbench._data.index import ImageIndex, evenly
 from benchbench._data.plan import DataPlan, geometry_for
 from benchbench._inference.check_cache import cached_check
 from benchbench._inference.device_model import DeviceModel, ForwardFailed
@@ -40,7 +42,7 @@ from benchbench._models.preprocessing import (
 )
 from benchbench._options import DataOptions, ModelOptions, Options
 from benchbench._util.errors import log
-from benchbench._util.notices import assumption, note
+from benchbench._util.notices import Notice, assumption, doubt, note
 from benchbench._util.sizes import Size, size_text
 
 # These are CIFAR-10's statistics, its mean with the narrower std of a widely copied script, and CIFAR-100's.
@@ -149,6 +151,8 @@ _MIN_GAIN = 0.01
 _MIN_ACCURACY_OVER_CHANCE = 0.1
 _ROUNDING = 1e-3
 _MASKED = -999
+_P_OF_SIGN_TEST = 0.01
+_LARGE_GAIN = 0.2
 
 
 class TrialOutcome(Enum):
@@ -192,6 +196,24 @@ def compare_logits(alternative: Tensor, current: Tensor, labels: Tensor) -> Tria
     return TrialOutcome.BETTER if is_sure and beats_chance and is_as_right else TrialOutcome.OPEN
 
 
+def is_clearly_more(right: NDArray[np.bool_], other: NDArray[np.bool_]) -> bool:
+    """Return whether one side is right more often than the other beyond chance, by a sign test."""
+    losses, differing = int((other & ~right).sum()), int((other ^ right).sum())
+    return differing > 0 and bool(bdtr(losses, differing, 0.5) < _P_OF_SIGN_TEST)
+
+
+def _moves_the_figure(alternative: Tensor, current: Tensor, labels: Tensor) -> bool:
+    """Return whether an alternative gets far more images right, and more than an untrained model might."""
+    if not len(labels):
+        return False
+    right, others = ((logits.argmax(1) == labels).numpy() for logits in (alternative, current))
+    # Among a few classes, random weights often tell two apart.
+    over_guessing = _LARGE_GAIN * (2 if alternative.shape[1] < 10 else 1)
+    guessing = int(labels.bincount().max()) / len(labels)
+    bar = max(others.mean() + _LARGE_GAIN, guessing + over_guessing)
+    return bool(right.mean() >= bar) and is_clearly_more(right, others)
+
+
 def _finite(logits: Tensor) -> Tensor:
     """Give a class whose logit is absent or masked the image's lowest real logit."""
     known = logits.isfinite() & (logits > _MASKED)
@@ -212,6 +234,8 @@ _MIN_IMAGES = 8
 # A wrong configuration may happen to suit one class.
 _MIN_CLASSES = 4
 _BATCH = 8
+_UNFIT_IMAGES = 32
+_UNTESTED = note("Too few clean labelled images were found to test the assumptions about this model.")
 
 
 @dataclass
@@ -255,6 +279,29 @@ class _Configuration:
         return logits, labels
 
 
+def _configured(
+    loaded: LoadedModel,
+    model: DeviceModel,
+    benchmark: Benchmark,
+    sample: list[LabelledImage],
+    options: Options,
+) -> _Configuration:
+    # Not every architecture that is tried has a crop of its own.
+    framing = (
+        replace(options.data, preprocess="standard") if options.data.preprocess == "native" else options.data
+    )
+    batch_size = min(options.run.batch_size or _BATCH, _BATCH)
+    return _Configuration(loaded, model, benchmark, sample, batch_size, framing)
+
+
+def trial_scores(
+    loaded: LoadedModel, model: DeviceModel, benchmark: Benchmark, images: ImageIndex, options: Options
+) -> tuple[Tensor, Tensor]:
+    """Return a model's logits for a trial's worth of these images, and their labels."""
+    sample = labelled_sample(images, TRIAL_SIZES[-1]) if len(images) else []
+    return _configured(loaded, model, benchmark, sample, options).scores(len(sample))
+
+
 def run_trials(
     loaded: LoadedModel,
     data: DataPlan,
@@ -264,7 +311,8 @@ def run_trials(
 ) -> LoadedModel:
     """Try each alternative and return the best configuration, with notes that say what the trials showed.
 
-    A trial is not run again for the same module, `fingerprint` and images.
+    An alternative that does far better and yet cannot be chosen is a doubt. A trial is not run again for the
+    same module, `fingerprint` and images.
     """
 
     def untried(loaded: LoadedModel) -> Alternative | None:
@@ -274,11 +322,10 @@ def run_trials(
     tried = {Alternative.of(loaded, options.model).key, loaded.arch}
     if loaded.has_fixed_preprocessing or not untried(loaded):
         return loaded
-    if not (found := _best_sample(data)):
-        return loaded.changed(
-            note("Too few clean labelled images were found to test the assumptions about this model.")
-        )
-    benchmark, sample = found
+    found = _best_sample(data)
+    benchmark, sample = found or _any_sample(data)
+    if len(sample) < _MIN_IMAGES or len({item.label for item in sample}) < 2:
+        return loaded.changed(_UNTESTED)
     if not options.run.quiet:
         log.info(
             "%s: The model does not state all of its preprocessing or its exact architecture. "
@@ -288,36 +335,50 @@ def run_trials(
             benchmark.name,
         )
 
-    # Not every architecture that is tried has a crop of its own.
-    framing = (
-        replace(options.data, preprocess="standard") if options.data.preprocess == "native" else options.data
-    )
-
     def configure(loaded: LoadedModel) -> _Configuration:
-        batch_size = min(options.run.batch_size or _BATCH, _BATCH)
-        return _Configuration(
-            loaded, device_model_of(loaded, benchmark), benchmark, sample, batch_size, framing
-        )
+        return _configured(loaded, device_model_of(loaded, benchmark), benchmark, sample, options)
 
     images = [(item.condition, checksum(item.content), item.label) for item in sample]
     current = configure(loaded)
     changes: list[str] = []
+    doubts: list[Notice] = []
     outcomes: dict[TrialOutcome, list[str]] = {outcome: [] for outcome in TrialOutcome}
     while other := untried(current.loaded):
         tried.add(other.key)
         alternative = configure(other.build())
         try:
             inputs = fingerprint, images, Alternative.of(current.loaded, options.model).key, current.scored_as
-            outcome, figures = cached_check(
+            outcome, figures, is_large = cached_check(
                 loaded.network, other.key, inputs, partial(_run_trial, current, alternative)
             )
         except ForwardFailed:
             continue
         outcomes[outcome].append(other.change)
-        if outcome == TrialOutcome.BETTER:
+        if found and outcome == TrialOutcome.BETTER:
             changes.append(f"Chose {other.change} after a trial on {figures}.")
-            current = alternative
-    return current.loaded.changed(*map(assumption, changes), *map(note, _notes(outcomes, benchmark)))
+            current, doubts = alternative, []
+        elif is_large:
+            doubts.append(_far_better(other.change, figures))
+    notes = map(note, _notes(outcomes, benchmark)) if found else [_UNTESTED]
+    return current.loaded.changed(*map(assumption, changes), *doubts[:1], *notes)
+
+
+def _far_better(change: str, figures: str) -> Notice:
+    return doubt(
+        "preprocessing",
+        f"The model does far better with {change} on {figures}, but these images cannot show that it was "
+        "trained so. State what training used, with --mean and --std, --channels, --input-size or --arch.",
+    )
+
+
+def _any_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]]:
+    """Return a few of the first set's images. They may mislead, so no alternative is chosen by them."""
+    benchmark, image_index = next(iter(data.items()))
+    pool, sample = image_index.trial_pool or image_index, []
+    for item in pool.items(np.array(evenly(len(pool), _UNFIT_IMAGES), np.int64)):
+        with suppress(OSError, UnreadableImage):
+            sample.append(LabelledImage(item.condition, item.read()[0], item.label))
+    return benchmark, [sample[place] for place in np.random.default_rng(0).permutation(len(sample))]
 
 
 def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None:
@@ -333,15 +394,16 @@ def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None
     return None
 
 
-def _run_trial(current: _Configuration, alternative: _Configuration) -> tuple[TrialOutcome, str]:
+def _run_trial(current: _Configuration, alternative: _Configuration) -> tuple[TrialOutcome, str, bool]:
     for count in sorted({min(look, len(alternative.sample)) for look in TRIAL_SIZES}):
         (ours, labels), (theirs, their_labels) = alternative.scores(count), current.scores(count)
         if not torch.equal(labels, their_labels):
-            return TrialOutcome.OPEN, ""  # An image can be too narrow to resize for one input size only.
+            return TrialOutcome.OPEN, "", False  # An image can be too narrow for one input size only.
         if (outcome := compare_logits(ours, theirs, labels)) != TrialOutcome.OPEN:
             break
     shown = f"top-1 {top1(ours, labels):.0%} against {top1(theirs, labels):.0%}"
-    return outcome, f"{len(labels)} {alternative.benchmark.name} images ({shown})"
+    figures = f"{len(labels)} {alternative.benchmark.name} images ({shown})"
+    return outcome, figures, _moves_the_figure(ours, theirs, labels)
 
 
 def _notes(outcomes: dict[TrialOutcome, list[str]], benchmark: Benchmark) -> list[str]:

@@ -1,6 +1,6 @@
 """This module runs a classifier on a device: it takes batches of pixels, and returns checked logits."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +13,7 @@ from benchbench._data.decode.pixels import Pixels
 from benchbench._inference.class_mapping import ABSENT
 from benchbench._models.graph_devices import constants_on
 from benchbench._models.loaded_model import Classifier
+from benchbench._models.outputs import chosen_output
 from benchbench._options import Arithmetic
 from benchbench._runtime.device import (
     arithmetic,
@@ -25,8 +26,14 @@ from benchbench._runtime.mps import needs_contiguous_gradients
 from benchbench._util.errors import BenchbenchError, describe
 from benchbench._util.notices import warn
 from benchbench._util.sizes import sides
+from benchbench._util.swaps import swapped
 
 _Output = TypeVar("_Output")
+
+_NO_GRADIENTS = (
+    "It is scored with gradients off, on a copy of its weights, so it cannot adapt by gradient steps. Give "
+    "the network without that step."
+)
 
 
 @contextmanager
@@ -56,6 +63,9 @@ def temporarily_on_device(
     with ExitStack() as restore:
         restore.enter_context(constants_on(model, device))
         for module in model.modules():
+            # accelerate wraps `forward` in the autocast of training, and keeps the plain one beside it.
+            if plain := vars(module).get("_original_forward"):
+                restore.enter_context(swapped([(vars(module), "forward", plain)]))
             slots: list[dict[str, Any]] = [module._parameters, module._buffers]
             for tensors in slots:
                 for name, tensor in list(tensors.items()):
@@ -150,20 +160,18 @@ class DeviceModel:
         else:
             pixels = pixels.contiguous(memory_format=self.layout)
         try:
-            output = (
-                classifier.network(classifier._as_taken(pixels)) if is_normalised else self._module(pixels)
-            )
-        except torch.OutOfMemoryError:
+            output = classifier._run(pixels) if is_normalised else self._module(pixels)
+        except (torch.OutOfMemoryError, BenchbenchError):
             raise
         except Exception as error:
             if is_out_of_memory(error):
                 raise torch.OutOfMemoryError(str(error)) from error
             info = self.classifier.info
             shape = len(pixels), 1 if info.channels == "grey" else 3, *pixels.shape[2:]
-            suspect = "the size that the transform gives" if info.transform else "--input-size"
             raise ForwardFailed(
                 f"{self.classifier.name} fails on a {' x '.join(map(str, shape))} "
-                f"batch on {self.device} ({describe(error)}). Check {suspect} and the model's code.",
+                f"batch on {self.device} ({describe(error)}). "
+                + (_NO_GRADIENTS if "require grad" in str(error) else "Check the model's code."),
                 describe(error),
             ) from error
         logits = self._as_class_scores(output, len(pixels)).float()
@@ -203,14 +211,7 @@ class DeviceModel:
 
     def _as_class_scores(self, output: object, images: int) -> Tensor:
         name = self.classifier.name
-        output = (
-            output.get("logits", output) if isinstance(output, Mapping) else getattr(output, "logits", output)
-        )
-        if not isinstance(output, Tensor):
-            raise BenchbenchError(
-                f"{name} returns a {type(output).__name__}, not a tensor of logits. "
-                "Wrap it in a module that returns only the logits."
-            )
+        output = chosen_output(output, None, name)
         # A model that ends in squeeze() loses the batch axis of a single image.
         scores = output[None] if images == 1 and output.dim() == 1 else output
         if scores.is_floating_point() and scores.dim() < 2 and scores.numel() == images:

@@ -4,9 +4,11 @@
 assumed preprocessing on labelled images. `benchbench inspect` does the same, and stops there.
 """
 
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -25,12 +27,21 @@ from benchbench._data.plan import (
 )
 from benchbench._inference.check_cache import cached_check
 from benchbench._inference.class_mapping import ClassMapping, map_classes
-from benchbench._inference.config_search import plausible_sizes, run_trials, with_usual
+from benchbench._inference.class_order import (
+    Order,
+    disputed_images,
+    order_in_doubt,
+    usual_orders,
+    winning_order,
+)
+from benchbench._inference.config_search import plausible_sizes, run_trials, trial_scores, with_usual
 from benchbench._inference.device_model import DeviceModel, ForwardFailed, invalid_logits
 from benchbench._inference.own_input import with_checked_transform, with_own_input
+from benchbench._inference.steadiness import ADAPTS, DEPENDS_ON_BATCH, half_types_seen, state_sums
 from benchbench._metrics.agreement import differing_outputs
 from benchbench._models.load import Model, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel, classifier_of, has_grey_stem
+from benchbench._models.packed_weights import packed_weights, quantises_by_batch
 from benchbench._models.preprocessing import with_flags
 from benchbench._models.sources.clip import ZeroShot
 from benchbench._models.sources.onnx import device_for
@@ -38,16 +49,15 @@ from benchbench._options import Options
 from benchbench._results.identity import PROBE_TOLERANCE
 from benchbench._results.model_info import Inspection, ModelInfo
 from benchbench._runtime.device import choose_device, to_unit_floats
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, assumption, doubt, note, settle, texts
+from benchbench._util.errors import BenchbenchError, describe
+from benchbench._util.notices import Notice, assumption, note, settle, texts
 from benchbench._util.sizes import Size, sides
 
-_DEPENDS_ON_BATCH = (
-    "The model gives other outputs for the same image in another batch. It is random or mixes images, so its "
-    "figures depend on --batch-size and may not repeat. Look for dropout that ignores eval mode, and for "
-    "BatchNorm without running statistics."
-)
+# The tolerance and rounding of `differing_outputs` for a model that computes in 16 bits or fewer.
+_COARSE = 0.3, 3e-2
+_USUAL_SIDES = (224, 32, 28, 64, 96, 112, 128, 160, 192, 240, 256, 288, 299, 300, 320, 384, 448, 512)
 
+_ROUNDS_BY_BATCH = "The model rounds coarsely, so another --batch-size may turn a near tie."
 _GREY = (
     "The model takes one channel, so it gets each image's luminance. Perturbations act on the three channels "
     "before that, so independent noise and an L2 bound reach it at about two thirds of their strength."
@@ -72,6 +82,8 @@ class Probe:
     outputs: list[float]
     """These are the outputs for both images, flattened. A run stores them to detect a changed model."""
     notices: list[Notice]
+    is_coarse: bool
+    """Whether the model's own arithmetic rounds far more than fp32 does."""
 
     @property
     def fingerprint(self) -> object:
@@ -103,27 +115,34 @@ def probe_images(size: Size) -> Pixels:
     return np.asarray(np.stack([ramps, texture]) % 256, dtype=np.uint8)
 
 
-def _outputs(device_model: DeviceModel) -> tuple[Tensor, Tensor]:
-    """Return the logits for both probe images in one batch, and for the first one alone."""
-    pixels = probe_images(device_model.classifier.info.input_size)
+def _outputs(device_model: DeviceModel) -> tuple[Tensor, Tensor, bool]:
+    """Return the logits for both probe images in one batch, for the first alone, and whether it adapted."""
+    pixels, network = probe_images(device_model.classifier.info.input_size), device_model.classifier.network
     with device_model.active():
         both = device_model.logits(pixels)
+        # The first pass may fill a cache.
+        before = state_sums(network)
         logits = torch.cat([both, replace(device_model, width=both.shape[1]).logits(pixels[:1])]).cpu()
+        adapts = state_sums(network) != before
     if logits.softmax(1).isnan().any():
         raise invalid_logits(device_model.classifier.name, "a synthetic test image", device_model.precision)
-    return logits[:2], logits[2]
+    return logits[:2], logits[2], adapts
 
 
 def probe(device_model: DeviceModel) -> Probe:
     """Check that the model runs, and find whether it returns probabilities or depends on its batch."""
-    exact = replace(device_model, precision="fp32")
-    try:
-        outputs, alone = _outputs(exact)
-    except ForwardFailed:
-        # Code that was written for channels-last may call view() on a permuted input.
-        exact = replace(exact, layout=torch.channels_last)
-        outputs, alone = _outputs(exact)
-    is_unsteady = differing_outputs(torch.stack([alone, outputs[1]]), outputs, PROBE_TOLERANCE).any()
+    exact, classifier = replace(device_model, precision="fp32"), device_model.classifier
+    with half_types_seen() as halves:
+        try:
+            outputs, alone, adapts = _outputs(exact)
+        except ForwardFailed:
+            # Code that was written for channels-last may call view() on a permuted input.
+            exact = replace(exact, layout=torch.channels_last)
+            outputs, alone, adapts = _outputs(exact)
+    graph = classifier._loaded.graph
+    is_coarse = graph.is_coarse if graph else bool(halves) or quantises_by_batch(classifier.network)
+    limits = _COARSE if is_coarse else (PROBE_TOLERANCE,)
+    is_unsteady = differing_outputs(torch.stack([alone, outputs[1]]), outputs, *limits).any()
     outputs = outputs.nan_to_num(neginf=0.0)
     probabilities = bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
     if is_single := outputs.shape[1] == 1:
@@ -134,12 +153,14 @@ def probe(device_model: DeviceModel) -> Probe:
     if device_model.precision != "fp32":
         _outputs(device_model)
     notices = [assumption(_WITHIN_ONE if is_single else _SUM_TO_ONE)] if probabilities else []
-    notices += [doubt("batch-dependent", _DEPENDS_ON_BATCH)] if is_unsteady else []
-    return Probe(
-        device_model,
-        [float(f"{value:.6g}") for value in outputs.flatten().tolist()],
-        notices,
-    )
+    notices += [ADAPTS] if adapts else [DEPENDS_ON_BATCH] if is_unsteady else []
+    notices += [
+        note(f"The model's own code computes in {name.removeprefix('torch.')}, whatever --precision says.")
+        for name in sorted(map(str, halves))
+    ]
+    notices += [note(_ROUNDS_BY_BATCH)] if is_coarse else []
+    rounded = [float(f"{value:.6g}") for value in outputs.flatten().tolist()]
+    return Probe(device_model, rounded, notices, is_coarse)
 
 
 def _stays_within_one(device_model: DeviceModel, outputs: Tensor) -> bool:
@@ -155,6 +176,8 @@ def _stays_within_one(device_model: DeviceModel, outputs: Tensor) -> bool:
 
 def count_macs(device_model: DeviceModel) -> int | None:
     """Count one image's multiply-accumulates in convolutions and matrix products, including attention."""
+    if any(tensor.is_quantized for tensor in packed_weights(device_model.classifier.network)):
+        return None  # The counter would miss the quantised layers.
     size = device_model.classifier.info.input_size
     was_fast = torch.backends.mha.get_fastpath_enabled()
     # The counter does not see inside fused attention.
@@ -244,7 +267,7 @@ def prepare(loaded: LoadedModel, data: DataPlan, device: torch.device, options: 
     settled(*(notice for notices in of_data for notice in notices if notice.kind == "assumption"))
 
     if data:
-        probed = _after_trials(probed, mappings, data, options)
+        probed, mappings = _after_all_trials(probed, mappings, data, options)
     info = probed.classifier.info
     macs = loaded.graph.macs if loaded.graph else _macs(probed)
     info = info.with_notices(settled(*map(note, _notes(info, mappings))))
@@ -308,10 +331,40 @@ def _probe_likeliest_size(
             except ForwardFailed as error:
                 failures.append(error)
     if not has_grey_stem(loaded.network):
-        raise failures[0]
+        first = classifier_of(with_usual(loaded, {"input_size": sizes[0]}), options.model, sha256)
+        raise _with_size_advice(failures[0], DeviceModel(with_classes(first, _PROBE_CLASSES), device, "fp32"))
     if hints.recorded.get("channels", "grey") != "grey":
         raise BenchbenchError(f"{failures[0]} Its first layer takes one channel, so try --channels grey.")
-    raise failures[-len(sizes)]
+    grey = classifier_of(
+        with_usual(loaded, {"input_size": sizes[0], "channels": "grey"}), options.model, sha256
+    )
+    raise _with_size_advice(failures[-len(sizes)], DeviceModel(grey, device, "fp32"))
+
+
+def _with_size_advice(failure: ForwardFailed, model: DeviceModel) -> ForwardFailed:
+    """Blame the input size if another one works, or changes the numbers in the same error."""
+    if failure.__cause__ is None:
+        return failure
+    setting = "the size that the transform gives" if model.classifier.info.transform else "--input-size"
+    causes, advice = set(), None
+    with model.active():
+        for side in _USUAL_SIDES:
+            try:
+                model.forward(torch.zeros(2, 3, side, side, device=model.device))
+            except (BenchbenchError, torch.OutOfMemoryError) as error:
+                cause = describe(error.__cause__ or error)
+                if re.sub(r"\d+", "", cause) == re.sub(r"\d+", "", failure.cause):
+                    # A message that only quotes the input's shape is the same at any size.
+                    causes.add(cause.replace(f"{side}, {side}", ""))
+            else:
+                advice = f"It runs at {side} px. Set {setting} to the size that it was trained at."
+                break
+    if not advice and len(causes) < 2:
+        return failure
+    problem = str(failure).rpartition("). ")[0]
+    blamed = ForwardFailed(f"{problem}). {advice or f'Check {setting}.'}", failure.cause)
+    blamed.__cause__ = failure.__cause__
+    return blamed
 
 
 def _class_mappings(probed: _Probed, data: DataPlan, options: Options) -> dict[Benchmark, ClassMapping]:
@@ -325,6 +378,37 @@ def _class_mappings(probed: _Probed, data: DataPlan, options: Options) -> dict[B
         for benchmark, found in data.items()
         if found.benchmark in mappings
     }
+
+
+def _after_all_trials(
+    probed: _Probed, mappings: dict[Benchmark, ClassMapping], data: DataPlan, options: Options
+) -> tuple[_Probed, dict[Benchmark, ClassMapping]]:
+    """Try the preprocessing, and the order of the classes if that is open. Either fault hides the other."""
+    is_named = isinstance(probed.loaded.network, ZeroShot)
+    unnamed = [item for item in data if not (is_named or mappings[item].is_named)]
+    if not (benchmark := next((item for item in unnamed if usual_orders(data[item])[1:]), None)):
+        return _after_trials(probed, mappings, data, options), mappings
+    orders = usual_orders(data[benchmark])
+    images = disputed_images(
+        data[benchmark].trial_pool or data[benchmark].before_sampling or data[benchmark], orders
+    )
+
+    def in_order(order: Order, *notices: Notice) -> tuple[_Probed, dict[Benchmark, ClassMapping]]:
+        loaded = probed.loaded.changed(*notices)
+        if order == orders[0]:
+            return _after_trials(replace(probed, loaded=loaded), mappings, data, options), mappings
+        named = replace(probed, loaded=loaded.changed(class_names=order))
+        own = mappings | _class_mappings(
+            named, {item: data[item] for item in data if item.own_classes}, options
+        )
+        return _after_trials(named, own, data, options), own
+
+    for candidate in chain([probed], (in_order(order)[0] for order in orders)):
+        model = replace(candidate.device_model(benchmark, mappings[benchmark]), precision="fp32")
+        logits, labels = trial_scores(candidate.loaded, model, benchmark, images, options)
+        if winner := winning_order(orders, logits.argmax(1).numpy(), labels.numpy()):
+            return in_order(*winner)
+    return in_order(orders[0], order_in_doubt(orders))
 
 
 def _after_trials(

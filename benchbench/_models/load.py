@@ -49,6 +49,7 @@ from benchbench._results.model_info import ModelInfo
 from benchbench._runtime.device import seeded_randomness
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import note, settle, warn
+from benchbench._util.sharing import shareable
 from benchbench._util.text import printable, some_of, suggestion
 
 Model = str | os.PathLike[str] | nn.Module
@@ -76,7 +77,8 @@ def build_model(model: Model, options: ModelOptions) -> LoadedModel:
             loaded, hints=replace(loaded.hints, usual={**loaded.hints.usual, "channels": "grey"})
         )
     names = read_head_classes(options.head_classes) if options.head_classes else loaded.class_names
-    return loaded.changed(name=printable(options.name or loaded.name), class_names=names)
+    name = shareable(printable(options.name or loaded.name))
+    return loaded.changed(name=name, class_names=names, output=options.output or loaded.output)
 
 
 def announce(name: str, info: ModelInfo, *, quiet: bool = False) -> None:

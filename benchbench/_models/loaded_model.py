@@ -8,16 +8,20 @@ import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from benchbench._models.outputs import chosen_output
+from benchbench._models.packed_weights import packed_weights
 from benchbench._models.preprocessing import UNCHANGED, PreprocessingHints, resolve_preprocessing, with_flags
 from benchbench._options import ModelOptions, Weights
 from benchbench._results.model_info import Identification, ModelInfo
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import Notice, assumption
+from benchbench._util.sharing import shareable
 from benchbench._util.text import some_of
 
 
@@ -40,6 +44,9 @@ class OnnxGraphInfo:
     sha256: str
     parameters: int
     macs: int | None
+    takes_bytes: bool = False
+    is_coarse: bool = False
+    """Whether it computes in 16 bits, or picks a quantisation from each batch."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,8 @@ class LoadedModel:
     graph: OnnxGraphInfo | None = None
     class_names: tuple[str, ...] | None = None
     """These name the outputs, in order."""
+    output: str | None = None
+    """The output that --output chose."""
     trained_on: tuple[str, ...] = ()
     """These are the training data and methods that the checkpoint records."""
     other_architectures: Mapping[str, Callable[[], "LoadedModel"]] = field(default_factory=dict)
@@ -136,8 +145,15 @@ class Classifier(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """Return the network's output for a batch of pixels in 0..1."""
-        output: Tensor = self.network(self._as_taken((pixels - self._mean) / self._std))
-        return output
+        return self._run((pixels - self._mean) / self._std)
+
+    def _run(self, normalised: Tensor) -> Tensor:
+        output: Tensor = self.network(self._as_taken(normalised))
+        return self._scores(output) if self.info.output else output
+
+    def _scores(self, output: object) -> Tensor:
+        # An ONNX session computes only the chosen output.
+        return chosen_output(output, None if self._loaded.graph else self.info.output, self.name)
 
     def _as_taken(self, pixels: Tensor) -> Tensor:
         if self._channels == "grey":
@@ -162,22 +178,30 @@ def classifier_of(loaded: LoadedModel, options: ModelOptions, sha256: str | None
             f"Assumed the architecture {loaded.arch}. The same weights also fit {others}. "
             "Set --arch to change it.",
         )
-    if loaded.hints.normalises_inside and any(values[key] != value for key, value in UNCHANGED.items()):
+    is_normalised = any(values[key] != value for key, value in UNCHANGED.items())
+    if graph and graph.takes_bytes and is_normalised:
+        raise BenchbenchError(
+            f"{loaded.name} takes pixels as bytes, which cannot be normalised beforehand. Leave --mean and "
+            "--std out, and any Normalize of --transform."
+        )
+    if loaded.hints.normalises_inside and is_normalised:
         assumed.append(
             "Assumed that pixels must be normalised before the network, although it has a normaliser too. "
             "If that normalises them twice, pass --mean 0,0,0 --std 1,1,1."
         )
     names = loaded.class_names
+    tensors = chain(network.parameters(), packed_weights(network))
     info = ModelInfo(
-        arch=loaded.arch,
+        arch=shareable(loaded.arch),
+        output=loaded.output,
         sha256=sha256 or (graph.sha256 if graph else weights_digest(network)),
         code_sha256=loaded.code_sha256,
         classes_sha256=hashlib.sha256(json.dumps(names).encode()).hexdigest() if names else None,
-        parameters=graph.parameters if graph else sum(tensor.numel() for tensor in network.parameters()),
+        parameters=graph.parameters if graph else sum(tensor.numel() for tensor in tensors),
         identified_by=loaded.identified_by,
         candidates=[loaded.arch, *loaded.other_architectures] if loaded.other_architectures else None,
         trained_on=list(options.trained_on or loaded.trained_on) or None,
-        **asdict(loaded.origin),
+        **{**asdict(loaded.origin), "entry": loaded.origin.entry and shareable(loaded.origin.entry)},
         **values,
     )
     return Classifier(loaded, info.with_notices([*loaded.notices, *map(assumption, assumed)]))

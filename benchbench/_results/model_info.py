@@ -1,6 +1,7 @@
 """This module defines what a result records about its model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 from pydantic import model_validator
@@ -9,6 +10,7 @@ from benchbench._options import Channels, Interpolation, Weights
 from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.record import Record
 from benchbench._util.notices import Notice, texts, warning_texts
+from benchbench._util.sharing import shareable
 from benchbench._util.sizes import Size
 
 Identification = Literal["user", "file", "metadata", "shapes"]
@@ -29,6 +31,8 @@ class ModelInfo(Record):
     file_format: str | None = None
     entry: str | None = None
     """Where in the checkpoint the weights were."""
+    output: str | None = None
+    """The output that --output chose."""
     identified_by: Identification | None = None
     """What gave the architecture: the user, a file that is a program, its metadata or its shapes."""
     candidates: list[str] | None = None
@@ -72,7 +76,8 @@ class ModelInfo(Record):
         return with_kinds(fields, assumptions="assumption", warnings="earlier-release", notes="note")
 
     def with_notices(self, notices: Sequence[Notice]) -> Self:
-        """Return a copy that holds these notices, and lists their texts."""
+        """Return a copy that holds these notices, and lists their texts without any full path."""
+        notices = [replace(notice, text=shareable(notice.text)) for notice in notices]
         found = {
             "assumptions": texts(notices, "assumption"),
             "warnings": warning_texts(notices) or None,

@@ -123,7 +123,7 @@ def test_head_classes_name_the_positive_class_last(names, top1):
 
 @pytest.mark.parametrize(("change", "is_warned"), [(1e-5, False), (1e-2, True)])
 def test_rounding_in_one_output_is_not_taken_for_a_dependence_on_the_batch(change, is_warned):
-    result = run_binary(Greenness(lambda logit: logit + change * len(logit)))
+    result = run_binary(Greenness(lambda logit: logit + change * len(logit)), accept="batch-dependent")
     assert bool(result.model.warnings) == is_warned
 
 

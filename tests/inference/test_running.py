@@ -29,7 +29,7 @@ def data():
         (small(classes=1002), "has 1,002 outputs"),
         (nn.Conv2d(3, 4, 32, 32), r"shape \[2, 4, 7, 7\].*head"),
         (nn.Linear(5, 1000), "fails on a 2 x 3 x 224 x 224 batch"),
-        (Then(small(), lambda logits: (logits, logits)), "returns a tuple"),
+        (Then(small(), lambda logits: (logits, logits)), "several outputs.*0, 1 with output="),
         (Then(small(), lambda logits: logits * torch.nan), "NaN"),
         (Then(small(), lambda logits: logits + torch.inf), "infinite"),
         (nn.Linear(5, 1000, device="meta"), "no values yet"),
@@ -79,11 +79,10 @@ def test_a_model_that_calls_view_runs(data):
     assert evaluate(model, data).benchmarks["imagenet"].images == 3
 
 
-def test_a_model_that_stays_random_is_flagged(data, caplog):
-    evaluate(small(), data)
-    assert "may not repeat" not in caplog.text
-    evaluate(Then(small(), nn.functional.dropout), data)
-    assert "may not repeat" in caplog.text
+def test_a_model_that_stays_random_is_flagged(data):
+    assert not evaluate(small(), data).model.warnings
+    with pytest.raises(BenchbenchError, match="may not repeat"):
+        evaluate(Then(small(), nn.functional.dropout), data)
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")])

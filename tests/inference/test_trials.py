@@ -96,7 +96,11 @@ def test_untrained_weights_keep_the_usual_choice(data):
 )
 def test_images_that_would_mislead_are_not_used(name, corruption, is_tried):
     folder = corruption_folders("set", LABELS, [corruption]) if corruption else class_folders("set", LABELS)
-    model = evaluate(Expecting(*NORMALISATIONS["halves"]), {name: folder}).model
+    network = Expecting(*NORMALISATIONS["halves"])
+    if not is_tried:
+        with pytest.raises(BenchbenchError, match=r"far better with mean 0\.5.*top-1 100% against.*mean="):
+            evaluate(network, {name: folder})
+    model = evaluate(network, {name: folder}, accept="preprocessing").model
     assert model.mean == ((0.5,) * 3 if is_tried else MEAN)
     assert is_tried or "Too few clean labelled images" in model.notes[-1]
 

@@ -4,6 +4,7 @@ It removes wrappers and training state, and renames the keys of the authors' own
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -165,6 +166,8 @@ def candidate_states(state: State, file: Path) -> list[CandidateState]:
             f"Computed the plain weights from those of {' and '.join(applied)}.", computed
         )
         found.append(plain)
+    if single := _without_second_names(plain):
+        found.append(plain := single)
     found += _translations(plain)
     if parted := _with_loose_head(plain):
         found += [parted, *_translations(parted)]
@@ -193,6 +196,21 @@ def _without_normaliser(candidate: CandidateState, file: Path) -> CandidateState
     return replace(
         candidate.with_note(f"Found a normaliser in {some_of(keys, 2)}.", kept), normalisation=values[0]
     )
+
+
+def _without_second_names(candidate: CandidateState) -> CandidateState | None:
+    """Drop a part that only repeats all the others, as DomainBed's Sequential of body and head does."""
+    state = candidate.state
+    for prefix, count in Counter(key.partition(".")[0] for key in state).items():
+        if 2 * count != len(state):
+            continue
+        kept = {key: tensor for key, tensor in state.items() if key.partition(".")[0] != prefix}
+        repeats = (tensor for key, tensor in state.items() if key not in kept)
+        if all(map(torch.equal, kept.values(), repeats)):
+            return _unwrapped(
+                candidate.with_note(f"Left out {prefix}, which repeats the other weights.", kept)
+            )
+    return None
 
 
 def _unwrapped(candidate: CandidateState) -> CandidateState:

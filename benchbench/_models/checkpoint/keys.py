@@ -14,9 +14,9 @@ from benchbench._util.errors import BenchbenchError
 State = dict[str, Tensor]
 
 _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-# These keys are the step counters of weight averaging, and Lightning's losses and metrics.
+# These keys are step counters, GroupDRO's group weights, and Lightning's losses and metrics.
 BOOKKEEPING = re.compile(
-    r"(.*\.)?(n_averaged|initted|steps?)|(\w*_)?(criterion|loss(_fn|_func)?|acc(uracy)?|metrics?)\..*"
+    r"(.*\.)?(n_averaged|initted|steps?|update_count)|q|(\w*_)?(criterion|loss(_fn|_func)?|acc(uracy)?|metrics?)\..*"
 )
 _MEAN = re.compile(r"(?P<stem>(.*[._])?)(?<!running_)(?P<word>mean|mu)", re.DOTALL)
 

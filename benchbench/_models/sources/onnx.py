@@ -13,7 +13,8 @@ from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._models.checkpoint.metadata import class_names_in
 from benchbench._models.checkpoint.read import FileFormat, explaining_damage, file_digest
 from benchbench._models.loaded_model import LoadedModel, OnnxGraphInfo, WeightsOrigin
-from benchbench._models.preprocessing import BYTES, PreprocessingHints
+from benchbench._models.outputs import choose_output
+from benchbench._models.preprocessing import BYTES, UNCHANGED, PreprocessingHints
 from benchbench._models.sources.serialized_models import in_batches_of
 from benchbench._options import ModelOptions
 from benchbench._util.errors import BenchbenchError, describe
@@ -21,10 +22,12 @@ from benchbench._util.extras import import_extra
 from benchbench._util.notices import warn
 from benchbench._util.sizes import Size, sides, size_of, size_text
 
+_BYTES = "tensor(uint8)"
 _INPUT_TYPES = {
     "tensor(float)": torch.float32,
     "tensor(float16)": torch.float16,
     "tensor(double)": torch.float64,
+    _BYTES: torch.uint8,
 }
 _ERRORS_ONLY = 4
 _CPU, _CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -35,7 +38,9 @@ _CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 class _Session(nn.Module):
     """A _Session makes an ONNX Runtime session callable as a torch module."""
 
-    def __init__(self, session: Any, file: Path, open_on_gpu: Callable[[int], Any]) -> None:
+    def __init__(
+        self, session: Any, file: Path, output: str | None, open_on_gpu: Callable[[int], Any]
+    ) -> None:
         super().__init__()
         self._session, self._open_on_gpu = session, open_on_gpu
         self._gpu_sessions: dict[torch.device, Any] = {}
@@ -49,15 +54,13 @@ class _Session(nn.Module):
         if len(inputs) != 1 or len(shape) != 4 or inputs[0].type not in _INPUT_TYPES:
             taken = ", ".join(f"{item.type} {item.shape}" for item in inputs) or "nothing"
             raise BenchbenchError(
-                f"{file} takes {taken}, not one batch of images as floats. Export it with such an input."
+                f"{file} takes {taken}, not one batch of images as floats or bytes. Export it with one."
             )
-        outputs = [item.name for item in session.get_outputs()]
-        if len(outputs) > 1 and "logits" not in outputs:
-            raise BenchbenchError(
-                f"{file} has several outputs ({', '.join(outputs)}). Export it with one, or name one "
-                "'logits'."
-            )
-        self._input, self._output = inputs[0], "logits" if len(outputs) > 1 else outputs[0]
+        holds_floats = {
+            item.name: item.type in _INPUT_TYPES and item.type != _BYTES for item in session.get_outputs()
+        }
+        self._input, self._output = inputs[0], choose_output(holds_floats, output, file)
+        self.takes_bytes = self._input.type == _BYTES
         self.batch = shape[0]
         height, width, channels = shape[1:] if self.channels_last else (*shape[2:], shape[1])
         self.size = size_of(height, width) if height and width else None
@@ -76,6 +79,7 @@ class _Session(nn.Module):
     def _run(self, pixels: Tensor) -> Tensor:
         session = self._gpu_sessions.get(pixels.device) or self._session
         pixels = pixels.permute(0, 2, 3, 1) if self.channels_last else pixels
+        pixels = (pixels * 255).round().clamp(0, 255) if self.takes_bytes else pixels
         array = pixels.detach().to("cpu", _INPUT_TYPES[self._input.type]).contiguous().numpy()
         return torch.from_numpy(session.run([self._output], {self._input.name: array})[0])
 
@@ -130,14 +134,19 @@ def from_file(file: Path, options: ModelOptions) -> LoadedModel:
         return session
 
     with explaining_damage(file):
-        network = _Session(runtime.InferenceSession(file, settings, providers=[_CPU]), file, open_on_gpu)
+        session = runtime.InferenceSession(file, settings, providers=[_CPU])
+        network = _Session(session, file, options.output, open_on_gpu)
     if network.size and options.input_size not in (None, network.size):
         raise BenchbenchError(
             f"{file} takes only {size_text(network.size)} px input. Leave --input-size out."
         )
     parameters = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
     macs = _macs(onnx, model, network, network.size or options.input_size or STANDARD_SIZE)
-    stated = {"input_size": network.size, "channels": "grey" if network.is_grey else None}
+    stated: dict[str, Any] = {"input_size": network.size, "channels": "grey" if network.is_grey else None}
+    stated |= UNCHANGED if network.takes_bytes else {}
+    is_coarse = any(node.op_type.startswith("DynamicQuantize") for node in model.graph.node) or any(
+        tensor.data_type == onnx.TensorProto.FLOAT16 for tensor in model.graph.initializer
+    )
     return LoadedModel(
         network,
         "ONNX",
@@ -147,7 +156,7 @@ def from_file(file: Path, options: ModelOptions) -> LoadedModel:
         ),
         identified_by="file",
         origin=WeightsOrigin(digest, str(FileFormat.ONNX)),
-        graph=OnnxGraphInfo(digest, parameters, macs),
+        graph=OnnxGraphInfo(digest, parameters, macs, network.takes_bytes, is_coarse),
         class_names=class_names_in({item.key: item.value for item in model.metadata_props}, file),
     )
 

@@ -15,9 +15,10 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 from benchbench._models.checkpoint.entries import CheckpointEntry
-from benchbench._models.checkpoint.metadata import CheckpointMetadata, class_names_in, names_in_order
+from benchbench._models.checkpoint.metadata import CheckpointMetadata, class_names_in
 from benchbench._models.checkpoint.read import FileFormat, check_records, detect_format, file_digest
 from benchbench._models.graph_devices import retargeted_script
 from benchbench._models.loaded_model import LoadedModel, WeightsOrigin
@@ -62,7 +63,7 @@ def from_archive(file: Path, file_format: FileFormat, options: ModelOptions) -> 
         identified_by="file",
         code_sha256=digest,
         origin=WeightsOrigin(digest, str(file_format)),
-        class_names=_exported_class_names(extra_files[_ULTRALYTICS_METADATA], file),
+        class_names=_exported_class_names(extra_files[_ULTRALYTICS_METADATA], file) or loaded.class_names,
     )
 
 
@@ -99,7 +100,7 @@ def from_pickled_module(
     }
     code = hashlib.sha256(f"{entry.module_class} {loaded.code_sha256}".encode()).hexdigest()
     hints = replace(loaded.hints, recorded=stated, usual={**recorded.usual, **loaded.hints.usual})
-    names = recorded.class_names or names_in_order(getattr(content, "names", None))
+    names = recorded.class_names or loaded.class_names
     return replace(
         loaded, name=file.stem, hints=hints, identified_by="file", code_sha256=code, class_names=names
     )
@@ -191,11 +192,11 @@ def _refuse_training_mode(program: torch.export.ExportedProgram, file: Path) -> 
 
 def in_batches_of(size: int, run: Callable[[Tensor], Any], pixels: Tensor) -> Any:
     """Run any number of images through a graph made for one batch size, padding the last batch."""
-    outputs = []
-    for part in pixels.split(size):
-        output = run(torch.cat([part, part[-1:].expand(size - len(part), -1, -1, -1)]))
-        output = output.get("logits", output) if isinstance(output, Mapping) else output
-        if not (isinstance(output, Tensor) and output.shape[:1] == (size,)):
-            return output  # The caller reports an output that is not a batch of logits.
-        outputs.append(output[: len(part)])
-    return torch.cat(outputs)
+
+    def joined(first: Any, *others: Any) -> Any:
+        # The caller reports an output that is not a batch of logits.
+        is_batch = isinstance(first, Tensor) and first.shape[:1] == (size,)
+        return torch.cat([first, *others])[: len(pixels)] if is_batch else first
+
+    parts = (torch.cat([part, part[-1:].expand(size - len(part), -1, -1, -1)]) for part in pixels.split(size))
+    return tree_map(joined, *map(run, parts))

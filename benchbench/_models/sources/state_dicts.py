@@ -66,7 +66,7 @@ def from_checkpoint(
             assumption, [*choice.assumptions, *recorded.assumptions, *_unused_size(recorded, loaded, options)]
         ),
         origin=origin,
-        class_names=recorded.class_names,
+        class_names=recorded.class_names or loaded.class_names,
     )
 
 

@@ -26,6 +26,7 @@ from benchbench._models.checkpoint.metadata import CheckpointMetadata
 from benchbench._models.identify.architecture import Architecture
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._models.preprocessing import BYTES, UNCHANGED, PreprocessingHints, from_timm_config
+from benchbench._models.stated_classes import stated_classes
 from benchbench._models.strict_loading import Differences, differences_from, load_strictly
 from benchbench._options import user_path
 from benchbench._util.errors import BenchbenchError, describe
@@ -68,18 +69,21 @@ def from_module(network: nn.Module) -> LoadedModel:
         arch,
         hints,
         code_sha256=hashlib.sha256(tree.encode()).hexdigest(),
+        class_names=stated_classes(network),
         takes_any_size=not config.get("fixed_input_size"),
     )
 
 
 def _unwrapped(network: nn.Module) -> nn.Module:
-    """Remove DataParallel, DistributedDataParallel and torch.compile, which tie a module to devices."""
+    """Remove DataParallel, DistributedDataParallel, torch.compile and Fabric, which set how a module runs."""
     while True:
         if isinstance(network, nn.DataParallel | nn.parallel.DistributedDataParallel):
             network = network.module
         # torch.compile has no public way to return the module that it wraps.
         elif isinstance(compiled := getattr(network, "_orig_mod", None), nn.Module):
             network = compiled
+        elif isinstance(inner := getattr(network, "_original_module", None), nn.Module):
+            network = inner
         else:
             return network
 
