@@ -18,11 +18,12 @@ from benchbench._eval.inputs import Feed, decoded_as, feed
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Batch, Loader, in_pieces
 from benchbench._eval.predictor import Predictor
-from benchbench._eval.schedule import Files, schedule_computed, schedule_files
+from benchbench._eval.schedule import Files, RowPlan, schedule_computed, schedule_files
 from benchbench._eval.stalls import StallMonitor
 from benchbench._inference.device_model import explaining_lack_of_memory
 from benchbench._inference.runner import Runner
 from benchbench._inference.speedups import Speedups
+from benchbench._inference.steadiness import state_sums
 from benchbench._inference.tuning import Choice, threads_for
 from benchbench._options import Options
 from benchbench._runtime.cpu import keeping_freed_memory
@@ -64,7 +65,10 @@ def run_jobs(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> None:
     ranks, is_quiet = context.ranks, context.options.run.quiet
     suffix = f" (the first of {ranks.count} ranks)" if ranks.count > 1 else ""
     with ThreadPoolExecutor(1, "benchbench-writer") as writing:
-        files = _start(context, jobs, writing)
+        files, plans = _schedule(context, jobs)
+        for job, plan in zip(jobs, plans, strict=True):
+            job.start(plan, writing)
+        del plans, plan
         names = list(dict.fromkeys(job.benchmark.name for job in jobs))
         busy = [name for name in names if _lacking(_of(jobs, [name]))]
         for together in (*([name] for name in names if name not in busy), *[busy] * bool(busy)):
@@ -85,15 +89,21 @@ def run_jobs(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> None:
         job.commit()
 
 
-def _start(context: EvalContext, jobs: Sequence[BenchmarkJob], writing: ThreadPoolExecutor) -> Files:
+def has_other_answers(context: EvalContext, job: BenchmarkJob, precision: str) -> bool:
+    """Return whether the untouched model fails to give a sample of a job's stored rows."""
+    with ThreadPoolExecutor(1) as writing:
+        files, [plan] = _schedule(context, [job])
+        recheck = job.start_recheck(plan, writing, precision)
+        _compute(context, files, [job], lambda _: None)
+    return recheck.has_failed()
+
+
+def _schedule(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> tuple[Files, list[RowPlan]]:
+    ranks, size, shuffles = context.ranks, context.batch_size, jobs[0].shuffles
     if computed := [(job.benchmark, job.image_index, job.sources) for job in jobs if job.sources]:
-        files, plans = schedule_computed(computed, context.ranks, context.batch_size)
-    else:
-        files, plan = schedule_files(jobs[0].image_index, context.ranks, context.batch_size)
-        plans = [plan] * len(jobs)
-    for job, plan in zip(jobs, plans, strict=True):
-        job.start(plan, writing)
-    return files
+        return schedule_computed(computed, ranks, size, shuffles=shuffles)
+    files, plan = schedule_files(jobs[0].image_index, ranks, size, shuffles=shuffles)
+    return files, [plan] * len(jobs)
 
 
 def _of(jobs: Sequence[BenchmarkJob], names: Sequence[str]) -> list[BenchmarkJob]:
@@ -121,6 +131,7 @@ def _compute(context: EvalContext, files: Files, jobs: Sequence[BenchmarkJob], a
             Feed(job, predictor, [*framings].index(keys[job])) for job, predictor in _predictors(jobs, stack)
         ]
         batches = stack.enter_context(closing(_batches(context, files, feeds, [*framings.values()])))
+        before = {job.tuner: state_sums(job.device_model.classifier) for job in jobs}
         stalls = StallMonitor(jobs[0].benchmark.name, context.loader.workers)
         try:
             for batch in batches:
@@ -132,8 +143,14 @@ def _compute(context: EvalContext, files: Files, jobs: Sequence[BenchmarkJob], a
         except BaseException as error:
             _keep_finished_work(feeds, is_urgent=not isinstance(error, BenchbenchError))
             raise
+        adapted = [job for job in jobs if state_sums(job.device_model.classifier) != before[job.tuner]]
     for job in jobs:
         job.row_writer.save()
+    for job in adapted:
+        if not job.shuffles:
+            job.discard()
+    for job in adapted:
+        job.note_adapting()
 
 
 def _batches(
@@ -174,9 +191,10 @@ def _predictors(
     found: list[tuple[BenchmarkJob, Predictor | Attacker]] = []
     for tuner in dict.fromkeys(job.tuner for job in jobs):
         own = [job for job in jobs if job.tuner is tuner]
-        model, rows, is_attack = own[0].device_model, _lacking(own), own[0].benchmark.needs_gradients
+        model, rows = own[0].device_model, _lacking(own)
+        is_attack = own[0].benchmark.needs_gradients and not own[0].recheck
         choice = Choice(Speedups(), tuner.batch_size)
-        if not own[0].is_settling:
+        if not (own[0].is_settling or own[0].recheck):
             choice = tuner.choose(model, rows, needs_gradients=is_attack)
         if is_long := tuner.is_long() and not is_attack:
             stack.enter_context(cudnn_autotuning(True))
