@@ -79,6 +79,12 @@ def near_tie_threshold(margins: Floats, errors: Floats) -> float:
     return float(widened[np.argmax(between / (2 * len(errors)) <= _CHANGED_SHARE)])
 
 
+def distrusts_unchecked(audited: int, unchecked: int, failed: int) -> bool:
+    """Return whether an audit with these counts of rows leaves all the unchecked ones in doubt."""
+    # A run may have been stopped while its audited rows waited, and then finished without speed-ups.
+    return failed > 0 or audited < unchecked * _SHARE / 4
+
+
 class Evidence(NamedTuple):
     """What the rows of one rank say about the speed-ups."""
 
@@ -131,9 +137,9 @@ class AuditLog:
         """Fix the threshold from all ranks' evidence, and return which rows must be computed again."""
         margins, errors, audited, unchecked, failures = zip(*of_ranks, strict=True)
         self.threshold = near_tie_threshold(np.concatenate(margins), np.concatenate(errors))
-        # A run may have been stopped while its audited rows waited, and then finished without speed-ups.
-        is_unaudited = sum(audited) < sum(unchecked) * _SHARE / 4
-        is_doubted = any(failures) | is_unaudited | (self.margin < self.threshold)
+        is_doubted = distrusts_unchecked(sum(audited), sum(unchecked), sum(failures)) | (
+            self.margin < self.threshold
+        )
         return np.asarray((self.check == Check.UNCHECKED) & is_doubted)
 
 

@@ -24,7 +24,7 @@ from benchbench._eval.attacker import (
 from benchbench._eval.device_checks import DeviceFindings, check_device
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Loader
-from benchbench._eval.loop import EvalContext, run_jobs
+from benchbench._eval.loop import EvalContext, has_other_answers, run_jobs
 from benchbench._eval.perturbation_check import with_cpu_fallback
 from benchbench._gallery.stale import remove_gallery
 from benchbench._inference.device_check import is_cpu
@@ -54,6 +54,7 @@ from benchbench._scoring.outcomes import Outcomes
 from benchbench._scoring.score_run import RunScorer
 from benchbench._util.errors import BenchbenchError, log
 from benchbench._util.notices import settle, warn, warning_texts
+from benchbench._util.sharing import shareable
 
 _DEFAULT_HOME = Path("reports")
 _IMAGES_TO_COMPARE = 6
@@ -84,8 +85,9 @@ class ModelRun:
         self.device_models: dict[str, tuple[Benchmark, DeviceModel]] = {}
         untouched = prepared.probe.device_model
         images = cache(partial(_some_images, prepared, data, options))
-        # A model that is random or mixes images would fail any audit, and ONNX Runtime tunes itself.
-        is_auditable = prepared.probe.is_steady and not loaded.graph
+        self._probe = prepared.probe
+        # A model that depends on its batch would fail any audit, and ONNX Runtime tunes itself.
+        is_auditable = prepared.probe.is_steady and not (prepared.probe.is_coarse or loaded.graph)
         self.tuner = Tuner(
             untouched,
             prepared.info,
@@ -94,10 +96,12 @@ class ModelRun:
             is_auditable=is_auditable,
             is_timed=not is_cpu(device),
         )
-        rows = sum(
-            Sources(item, data[item]).passes if isinstance(item, ComputedBenchmark) else len(data[item])
-            for item in prepared.device_models
-        )
+        planned = {item.name: _planned_rows(item, data[item]) for item in prepared.device_models}
+        rows = sum(planned.values())
+        self._is_gate = any(image_index.trial_pool for image_index in data.values())
+        self._narrowed = {
+            item.name: planned[item.name] for item in prepared.device_models if _is_narrowed(item, data[item])
+        }
         with explaining_lack_of_memory(device):
             findings = DeviceFindings()
             if not is_cpu(device):
@@ -127,14 +131,56 @@ class ModelRun:
             model=prepared.info.with_notices(notices),
             precision=options.run.arithmetic,
             probe=prepared.probe.outputs,
-            environments=[environment.model_copy(update={"warnings": warning_texts(of_device) or None})],
+            environments=[
+                environment.model_copy(
+                    update={"warnings": list(map(shareable, warning_texts(of_device))) or None}
+                )
+            ],
         )
         out = options.run.out
         path = out if out and alone else (out or _DEFAULT_HOME) / record.folder_name
-        if path.resolve() == avoiding:
-            path = path.with_name(f"{path.name}-gate")
+        if path.resolve() == avoiding or (not out and self._narrowing(RunFolder(path, record))):
+            path = path.with_name(f"{path.name}-{'gate' if self._is_gate else 'part'}")
         self.folder = RunFolder(path, record) if options.writes_files else MemoryFolder(record)
         self._scorer = RunScorer(self.folder)
+
+    def _narrowing(self, folder: RunFolder) -> list[str]:
+        """Return the benchmarks whose full results in a folder this run would replace by partial ones."""
+        return [
+            name
+            for name, rows in self._narrowed.items()
+            if folder.full_rows(name) > (0 if self._is_gate else rows)
+        ]
+
+    def check_folder(self, context: EvalContext) -> None:
+        """Raise unless the locked folder may be continued or replaced. A sample of its rows is rechecked."""
+        folder, overwrite = self.folder, context.options.run.overwrite
+        benchmarks = [benchmark for benchmark, _ in self.device_models.values()]
+        folder.check_other_files(
+            {
+                item.name: isinstance(item, ComputedBenchmark) or len(item.conditions) > 1
+                for item in benchmarks
+            }
+        )
+        if not (earlier := folder.check_owner(overwrite=overwrite)):
+            return
+        if not overwrite and (names := self._narrowing(folder)):
+            raise BenchbenchError(
+                f"{folder.path} holds a full result of {' and '.join(names)}, which this partial run would "
+                "replace. Choose another folder with --out, or replace it with --overwrite."
+            )
+        if not self._probe.is_steady:
+            return
+        precision: str = "bf16" if self._probe.is_coarse else folder.record.precision
+        if precision == "fp32" and earlier.environments != folder.record.environments:
+            precision = "fp16"
+        alone = replace(context, ranks=Ranks())
+        for benchmark in benchmarks:
+            job = self.job(benchmark.name, alone, self._data[benchmark].trial_pool)
+            if has_other_answers(alone, job, precision):
+                folder.changed_benchmark = benchmark.name
+                folder.check_owner(overwrite=overwrite)
+                return
 
     def has(self, benchmark: Benchmark) -> bool:
         """Return whether the model runs on this benchmark."""
@@ -156,6 +202,7 @@ class ModelRun:
             context.options,
             context.ranks,
             self.device_models,
+            is_gate=self._is_gate,
         )
         if name in self._mismatches and isinstance(job.benchmark, ComputedBenchmark):
             job.benchmark = with_cpu_fallback(job.benchmark, self._mismatches[name])
@@ -172,6 +219,17 @@ class ModelRun:
     def result_after(self, benchmark: Benchmark) -> Result:
         """Score the locked folder after a benchmark has finished, and write result.json."""
         return self.folder.save(self.scored(benchmark), benchmark.name)
+
+
+def _planned_rows(benchmark: Benchmark, image_index: ImageIndex) -> int:
+    if isinstance(benchmark, ComputedBenchmark):
+        return Sources(benchmark, image_index).passes
+    return len(image_index)
+
+
+def _is_narrowed(benchmark: Benchmark, image_index: ImageIndex) -> bool:
+    drawn = image_index.sample or image_index.draw or image_index.trial_pool
+    return bool(drawn or benchmark.selection or benchmark.subset)
 
 
 def _some_images(prepared: Prepared, data: DataPlan, options: Options) -> Pixels:
@@ -302,14 +360,20 @@ def claimed_runs(
             raise BenchbenchError("The same model is given twice. Remove one.")
         if ranks.count > 1:
             _check_ranks_agree(runs, data, ranks)
-        if ranks.is_first:
-            _claim_folders(runs, stack, options.run)
-        if ranks.count > 1:
-            _check_shared_folders(runs, ranks)
-
         workers = min(cores, _MAX_WORKERS) if options.run.workers is None else options.run.workers
         loader = stack.enter_context(closing(Loader(workers)))
-        yield runs, lambda run: EvalContext(options, run.device, loader, ranks, run.tuner.batch_size)
+
+        def context(run: ModelRun) -> EvalContext:
+            return EvalContext(options, run.device, loader, ranks, run.tuner.batch_size)
+
+        if ranks.is_first:
+            for run in runs:
+                stack.enter_context(run.folder.locked())
+                run.check_folder(context(run))
+            _claim_folders(runs, options.run)
+        if ranks.count > 1:
+            _check_shared_folders(runs, ranks)
+        yield runs, context
 
 
 def _check_request(models: Sequence[Model], data: DataPlan, options: Options) -> None:
@@ -353,10 +417,7 @@ def _sharing_batches(runs: Sequence[ModelRun], benchmarks: Sequence[Benchmark]) 
         yield group
 
 
-def _claim_folders(runs: list[ModelRun], locks: ExitStack, options: RunOptions) -> None:
-    for run in runs:
-        locks.enter_context(run.folder.locked())
-        run.folder.check_owner(overwrite=options.overwrite)
+def _claim_folders(runs: list[ModelRun], options: RunOptions) -> None:
     for run in runs:
         if (
             not isinstance(run.folder, MemoryFolder)

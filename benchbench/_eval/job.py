@@ -4,7 +4,6 @@ from collections.abc import Collection
 from concurrent.futures import Executor
 from dataclasses import asdict
 from functools import cached_property
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +15,12 @@ from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import Sources, geometry_for, setup_for
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
+from benchbench._eval.recheck import Recheck
 from benchbench._eval.row_cache import RowCache, Uses, final_order, with_needed_columns
 from benchbench._eval.row_writer import ROW_KEY, Columns, RowKeys, RowWriter
 from benchbench._eval.schedule import RowPlan
 from benchbench._inference.device_model import DeviceModel, invalid_logits
+from benchbench._inference.steadiness import ADAPTS
 from benchbench._inference.tuning import Tuner
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
@@ -38,7 +39,7 @@ from benchbench._runtime.distributed import Ranks
 from benchbench._scoring.outcomes import text_codes
 from benchbench._scoring.score_run import with_plugin_metrics
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import accepting, texts, warn, warning_texts
+from benchbench._util.notices import accepting, note, settle, texts, warn, warning_texts
 
 
 class _RankReport(NamedTuple):
@@ -62,6 +63,8 @@ class BenchmarkJob:
         options: Options,
         ranks: Ranks,
         running: Collection[str] = (),
+        *,
+        is_gate: bool = False,
     ) -> None:
         """Take as `running` the names of all the benchmarks that the model runs on."""
         self.device_model, self.tuner, self.image_index = device_model, tuner, image_index
@@ -79,7 +82,19 @@ class BenchmarkJob:
             geometry_for(benchmark, item, model, options.data) for item in image_index.benchmark.conditions
         )
         """The geometry for each condition of the files."""
-        self._header = RowsHeader(format=ROWS_FORMAT, model=folder.record.digest, setup=setup)
+        # --accept may also be for a model that shows only on real images that it adapts.
+        self.shuffles = "batch-dependent" in self._accepted
+        """Whether the model may depend on its batch, which must then hold several classes."""
+        self._header = RowsHeader(
+            format=ROWS_FORMAT,
+            model=folder.record.digest,
+            setup=setup,
+            batch_size=ranks.from_first(tuner.batch_size) if self.shuffles else None,
+            by_gate=is_gate or None,
+        )
+        self._notices = [note(f"Scored in shuffled batches of {tuner.batch_size}.")] if self.shuffles else []
+        self.recheck: Recheck | None = None
+        """Set if the job only computes some stored rows again."""
         self._store = folder.row_store(benchmark.name, self._header)
         # By name, since a network drive may list a folder differently for each node.
         rows = self._store.load(ranks.from_first(self._store.cached_files()))
@@ -90,6 +105,14 @@ class BenchmarkJob:
         self._skipped: list[SkippedImage] = []
         self.is_settling = False
         """Whether the lacking rows are those that the audit has left in doubt."""
+
+    def start_recheck(self, plan: RowPlan, writing: Executor, precision: str) -> Recheck:
+        """Mark a sample of the stored rows as lacking, in place of `start`. Nothing is then saved."""
+        self.plan, self.lacking = plan, np.zeros(len(plan.entry), bool)
+        self.recheck = Recheck(self._stored, self.benchmark, self.image_index, plan, precision)
+        self.lacking[self.recheck.slots] = True
+        self.row_writer = RowWriter(self.benchmark, self.image_index.ids, self._store, writing)
+        return self.recheck
 
     def start(self, plan: RowPlan, writing: Executor) -> None:
         """Take this rank's rows, and find those that are stored."""
@@ -134,6 +157,9 @@ class BenchmarkJob:
 
     def record(self, keys: RowKeys, columns: Columns) -> None:
         """Record rows up to the first one with invalid outputs, and raise if there is such a one."""
+        if self.recheck:
+            self.recheck.record(keys["slot"], columns)
+            return
         if self.is_settling and not self.tuner.has_failed:
             margin = self.audit.margin[keys["slot"]]
             check = np.where(np.isnan(margin), 0, Check.RERUN).astype(np.int8)
@@ -154,6 +180,14 @@ class BenchmarkJob:
         index, entry = self.image_index, self.plan.entry[slot]
         condition = asdict(index.benchmark.conditions[index.condition[entry]])
         self._skipped.append(SkippedImage(image=index.ids[index.image[entry]], reason=reason, **condition))
+
+    def discard(self) -> None:
+        """Delete the rows that it has saved, so that no later run trusts them."""
+        self._store.discard_added()
+
+    def note_adapting(self) -> None:
+        """Take note that scoring has changed the model, and raise unless that is accepted."""
+        self._notices += settle(self._folder.record.name, [ADAPTS], self._accepted)
 
     def settle(self) -> None:
         """Mark as lacking the rows that the audit of all ranks leaves in doubt. All ranks must call it."""
@@ -203,8 +237,8 @@ class BenchmarkJob:
         if not self.sources and len(rows) + len(skipped) != len(image_index):
             raise AssertionError(f"{len(rows)} rows and {len(skipped)} skipped for {len(image_index)} files")
         rows, plugin_metrics = with_plugin_metrics(benchmark, _with_partners_marked(rows, image_index))
-        listed = [*image_index.class_order_notices, *image_index.notices]
-        notices = accepting(listed, self._accepted)
+        of_order = image_index.class_order_notices if self.device_model.columns is None else []
+        notices = accepting([*of_order, *image_index.notices, *self._notices], self._accepted)
         found = {
             "notices": notices or None,
             "accepted": self._accepted or None,
@@ -224,11 +258,6 @@ class BenchmarkJob:
                 f"{benchmark.name}: this run has no plug-in for {', '.join(dropped)}, so the result no "
                 "longer holds that. Add --plugin to get it back; the rows are reused."
             )
-        is_stage = bool(setup.sample and setup.sample.stopped_early)
-        is_smaller = (setup.sample or setup.selection) and self._store.rows_before > len(rows)
-        if is_smaller and not (is_stage and self._store.was_stopped_early):
-            # A gate's first stage cannot know yet whether its run will end smaller.
-            _warn_of_replaced_run(benchmark, "an earlier" if is_stage else "a larger", self._folder.path)
 
     def _clean_rows(self) -> CleanReference | None:
         if not (clean := self._folder.finished(self.benchmark.clean)):
@@ -256,10 +285,3 @@ def _with_partners_marked(rows: pa.Table, image_index: ImageIndex) -> pa.Table:
 def _in_order(skipped: list[SkippedImage], benchmark: Benchmark) -> list[SkippedImage]:
     codes = {condition: code for code, condition in enumerate(benchmark.conditions)}
     return sorted(skipped, key=lambda item: (codes[Condition(item.corruption, item.severity)], item.image))
-
-
-def _warn_of_replaced_run(benchmark: Benchmark, which: str, folder: Path) -> None:
-    warn(
-        f"{benchmark.name}: these figures replace those of {which} run in {folder}. Its rows are kept, and "
-        "its own command brings them back at once; --out keeps the two apart."
-    )

@@ -1,6 +1,6 @@
 """The rows that earlier runs stored. One is reused only for an image with the same id, label and pixels."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -14,8 +14,9 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import UnfitImage, needs_its_tags, read_facts
 from benchbench._data.index import ImageIndex
+from benchbench._eval.audit import distrusts_unchecked
 from benchbench._results.image_facts import CHANGES_PIXELS, ImageFacts, Trait
-from benchbench._results.rows import Check
+from benchbench._results.rows import ALREADY_WRONG, Check
 from benchbench._scoring.outcomes import condition_codes, text_codes
 
 # Rows that are looked up at once. Each takes some 100 bytes meanwhile.
@@ -74,17 +75,31 @@ class RowCache:
         # An id that has no row has the code -1, and so a key of its own.
         return np.asarray(condition.astype(np.int64) * (len(self._images) + 1) + image + 1)
 
+    def _blocks(
+        self, index: ImageIndex, entries: NDArray[np.integer], conditions: NDArray[np.integer]
+    ) -> Iterator[tuple[slice, NDArray[np.int64]]]:
+        if self._images:
+            known = np.array([self._images.get(name, -1) for name in index.ids], dtype=np.int32)
+            for start in range(0, len(entries), _BLOCK):
+                block = slice(start, start + _BLOCK)
+                yield block, self._key(conditions[block], known[index.image[entries[block]]])
+
+    def has_rows(
+        self, index: ImageIndex, entries: NDArray[np.integer], conditions: NDArray[np.integer]
+    ) -> NDArray[np.bool_]:
+        """Return which entries have a row under their condition, without asking whether it still holds."""
+        found = np.zeros(len(entries), bool)
+        for block, keys in self._blocks(index, entries, conditions):
+            found[block] = self._sorted_keys.take(self._sorted_keys.searchsorted(keys), mode="clip") == keys
+        return found
+
     def find(
         self, index: ImageIndex, entries: NDArray[np.integer], conditions: NDArray[np.integer]
     ) -> RowNumbers:
         """Return the stored row that holds for each entry under each condition, or -1."""
         found = np.full(len(entries), _UNKNOWN, np.int32)
-        if self._images:
-            known = np.array([self._images.get(name, -1) for name in index.ids], dtype=np.int32)
-            for start in range(0, len(entries), _BLOCK):
-                block = slice(start, start + _BLOCK)
-                keys = self._key(conditions[block], known[index.image[entries[block]]])
-                self._find(index, entries[block], keys, found[block])
+        for block, keys in self._blocks(index, entries, conditions):
+            self._find(index, entries[block], keys, found[block])
         return found
 
     def _find(
@@ -133,6 +148,19 @@ class RowCache:
         if column.null_count == len(column):
             return np.broadcast_to(np.array(null, column.type.to_pandas_dtype()), len(rows))
         return np.asarray(column.fill_null(null).to_numpy()[rows])
+
+    def is_distrusted(self, rows: RowNumbers) -> NDArray[np.bool_]:
+        """Return which of these rows the audit will replace, since speed-ups may have spoilt them."""
+        counts = np.bincount(self._table["check"].drop_null().to_numpy(), minlength=len(Check) + 1).tolist()
+        distrusts = distrusts_unchecked(counts[Check.AUDITED], counts[Check.UNCHECKED], counts[Check.FAILED])
+        return np.asarray(distrusts & (self.column("check", rows, 0) == Check.UNCHECKED))
+
+    def were_attacked(self, rows: RowNumbers) -> NDArray[np.bool_]:
+        """Return which of an attack's rows hold other logits than the clean image's."""
+        found = self._table.select(["broken_by", "lipschitz"]).take(rows).to_pydict()
+        return np.array(
+            [by != ALREADY_WRONG and slope is None for by, slope in zip(*found.values(), strict=True)]
+        )
 
     def uses(self, reused: RowNumbers, replaced: RowNumbers) -> Uses:
         """Return what this rank does with stored rows, to send to the first."""

@@ -65,21 +65,41 @@ class Files:
 
     def _fetched(self, positions: NDArray[np.integer]) -> Iterator[Read]:
         containers, keys = self.container[positions], self.key[positions]
-        for start, end in pairwise([0, *(np.flatnonzero(np.diff(containers)) + 1).tolist(), len(keys)]):
+        starts_anew = (containers[1:] != containers[:-1]) | (keys[1:] < keys[:-1])
+        for start, end in pairwise([0, *(np.flatnonzero(starts_anew) + 1).tolist(), len(keys)]):
             yield from self.containers[containers[start]].fetch(map(int, keys[start:end]))
 
 
-def schedule_files(image_index: ImageIndex, ranks: Ranks, batch_size: int) -> tuple[Files, RowPlan]:
-    """Return this rank's share of a data set, where each file gives one row."""
+def schedule_files(
+    image_index: ImageIndex, ranks: Ranks, batch_size: int, *, shuffles: bool = False
+) -> tuple[Files, RowPlan]:
+    """Return this rank's share of a data set, where each file gives one row.
+
+    With `shuffles` each condition's files come in a seeded order, since storage sorts them by class.
+    """
     size = shard_size(len(image_index), ranks.count, batch_size)
-    own = Shard(ranks.index, ranks.count, size).of_range(len(image_index))
+    own, windows = Shard(ranks.index, ranks.count, size).of_range(len(image_index)), None
+    if shuffles:
+        windows = own // _window(image_index.containers[image_index.container[0]], int(image_index.key[0]))
+        own = _shuffled([image_index.condition])[own]
     condition = image_index.condition[own].astype(np.int32, copy=False)
-    files = Files(image_index.containers, image_index.container[own], image_index.key[own], condition)
+    files = Files(
+        image_index.containers, image_index.container[own], image_index.key[own], condition, windows
+    )
     return files, RowPlan(np.arange(len(own), dtype=np.int32), own, condition)
 
 
+def _shuffled(groups: Sequence[NDArray[np.integer]]) -> Positions:
+    """Return a seeded order that keeps together what is equal in all these arrays."""
+    return np.lexsort((np.random.default_rng(0).permutation(len(groups[0])), *groups)).astype(np.int32)
+
+
 def schedule_computed(
-    jobs: Sequence[tuple[Benchmark, ImageIndex, Sources]], ranks: Ranks, batch_size: int
+    jobs: Sequence[tuple[Benchmark, ImageIndex, Sources]],
+    ranks: Ranks,
+    batch_size: int,
+    *,
+    shuffles: bool = False,
 ) -> tuple[Files, list[RowPlan]]:
     """Return this rank's share of a clean set's files, and each job's rows of them.
 
@@ -100,14 +120,16 @@ def schedule_computed(
         kinds[number, places], codes_by_kind = _kinds(benchmark, index, sources)
         codes.append(codes_by_kind)
 
-    order, window = np.arange(len(union)), None
+    order: NDArray[np.integer] = np.arange(len(union))
+    window = None
     # An attack's last digits depend on its batch, so its images keep their order.
-    if (kinds != kinds[:, :1]).any() and not jobs[0][0].needs_gradients:
+    if shuffles or ((kinds != kinds[:, :1]).any() and not jobs[0][0].needs_gradients):
         window = ranks.from_first(_window(containers[union[0] >> 32], int(union[0] & 0xFFFFFFFF)))
-        order = np.lexsort((*kinds[::-1], order // window))
+        order = _shuffled(list(kinds)) if shuffles else np.lexsort((*kinds[::-1], order // window))
     # Each image may stand for hundreds of rows, so unless there are plenty, they are dealt one at a time.
     has_plenty = len(union) >= ranks.count * batch_size * _MIN_BATCHES_EACH
-    order = order[Shard(ranks.index, ranks.count, batch_size if has_plenty else 1).of_range(len(union))]
+    own = Shard(ranks.index, ranks.count, batch_size if has_plenty else 1).of_range(len(union))
+    order = order[own]
 
     plans = []
     for entry, kind, codes_by_kind in zip(entries[:, order], kinds[:, order], codes, strict=True):
@@ -116,7 +138,7 @@ def schedule_computed(
         plans.append(
             RowPlan(np.arange(len(order), dtype=np.int32).repeat(counts), entry.repeat(counts), condition)
         )
-    keys, windows = union[order] & 0xFFFFFFFF, None if window is None else order // window
+    keys, windows = union[order] & 0xFFFFFFFF, None if window is None else own // window
     return Files(containers, union[order] >> 32, keys, np.zeros_like(order), windows), plans
 
 

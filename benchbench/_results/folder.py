@@ -1,8 +1,8 @@
 """This module makes sure that a run folder holds one model's results and has one writer at a time."""
 
 import shutil
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -10,21 +10,20 @@ from pydantic import ValidationError
 from benchbench._results.files import (
     CACHE_FOLDER,
     PAGE_FILE,
-    PLOT_KINDS,
     PREDICTIONS_FOLDER,
     REPORT_FILE,
     RESULT_FILE,
     RUN_FILE,
     explaining_write_errors,
     locked_folder,
-    plot_path,
     predictions_path,
     read_versioned_json,
     write_text,
 )
 from benchbench._results.identity import RUN_FORMAT, RunRecord
+from benchbench._results.ownership import check_no_other_files, own_plots
 from benchbench._results.result import Result, write_result
-from benchbench._results.rows import RowFile, RowsHeader, is_row_file, read_rows_if_sound
+from benchbench._results.rows import RowFile, RowsHeader, is_row_file, read_rows, read_rows_if_sound
 from benchbench._results.store import RowStore
 from benchbench._results.unfinished import UNFINISHED_FILE, note_finished, note_start
 from benchbench._util.errors import BenchbenchError
@@ -38,10 +37,26 @@ class RunFolder:
     def __init__(self, path: Path, record: RunRecord) -> None:
         self.path = path
         self.record = record
+        self.changed_benchmark: str | None = None
+        """A benchmark whose stored rows the model no longer gives, which makes them another model's."""
 
     def locked(self) -> AbstractContextManager[None]:
         """Return a context manager that creates the folder and keeps other processes from writing to it."""
         return locked_folder(self.path, "Wait for it to finish, or choose another folder with --out.")
+
+    def check_other_files(self, has_plot: Mapping[str, bool]) -> None:
+        """Raise if a run of these benchmarks would replace a file that benchbench did not write."""
+        check_no_other_files(self.path, has_plot, [name for name in has_plot if has_plot[name]])
+
+    def full_rows(self, benchmark: str) -> int:
+        """Return the number of rows behind a result that `eval` did not narrow, or 0 if there is none."""
+        with suppress(BenchbenchError):
+            file = read_rows(predictions_path(self.path, benchmark), ["partner"])
+            header, setup = file.header, file.header.setup
+            is_part = header.by_gate or setup.sample or setup.selection or setup.subset
+            if header.model == self.record.digest and not is_part:
+                return len(file.table)
+        return 0
 
     def check_owner(self, *, overwrite: bool) -> RunRecord | None:
         """Return the record of this model's earlier run in the folder, or None if there is none.
@@ -67,7 +82,8 @@ class RunFolder:
             earlier = RunRecord.model_validate(read_versioned_json(file, RUN_FORMAT, _REPLACE_IT))
         except ValidationError:
             raise BenchbenchError(f"{file} does not describe a benchbench run. {_REPLACE_IT}") from None
-        if differences := self.record.differences(earlier):
+        changed = [f"its answers for the same {self.changed_benchmark} images, as when code has changed"]
+        if differences := self.record.differences(earlier) or (self.changed_benchmark and changed):
             raise BenchbenchError(
                 f"{self.path} holds another model's run ({earlier.name}); it differs in "
                 f"{' and '.join(differences)}. {_REPLACE_IT}"
@@ -78,7 +94,7 @@ class RunFolder:
         """Return the files here that a run wrote. The folder may hold the user's own files too."""
         files = [self.path / name for name in (RESULT_FILE, REPORT_FILE, PAGE_FILE)]
         for rows in self._row_files():
-            files += [*(plot_path(self.path, rows.stem, kind) for kind in PLOT_KINDS), rows]
+            files += [*own_plots(self.path, rows.stem), rows]
         return [file for file in files if file.exists()]
 
     def claim(self, benchmarks: Iterable[str], *, overwrite: bool) -> None:

@@ -1,6 +1,6 @@
 """These stand-ins for a run folder and its row stores keep a run in memory, for `out=False`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -22,6 +22,12 @@ class MemoryFolder(RunFolder):
 
     def locked(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def check_other_files(self, has_plot: Mapping[str, bool]) -> None:
+        return None
+
+    def full_rows(self, benchmark: str) -> int:
+        return 0
 
     def check_owner(self, *, overwrite: bool) -> None:
         return None

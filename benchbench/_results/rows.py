@@ -120,6 +120,10 @@ class RowsHeader(Record):
     model: str
     """Digest of the model's identity."""
     setup: BenchmarkSetup
+    batch_size: int | None = None
+    """Set if the model's answers depend on the batch. The images were then shuffled."""
+    by_gate: bool | None = None
+    """True if `gate` wrote the rows, in which case another may replace them."""
 
     def same_protocol(self, other: "RowsHeader") -> bool:
         """Return whether rows written under one of the two headers may be reused under the other."""
@@ -130,7 +134,7 @@ class RowsHeader(Record):
             plugin = setup.plugin and setup.plugin.model_dump_json(
                 include={"class_names", "class_groups", "pooling", "code", "file_digest"}
             )
-            running = setup.decoder, setup.no_speedups
+            running = setup.decoder, setup.no_speedups, header.batch_size
             return header.model, setup.protocol, setup.geometry, setup.classes, running, perturbation, plugin
 
         return key(self) == key(other)

@@ -37,10 +37,6 @@ class RowStore:
         self.added_files: list[str] = []
         self.metrics_before: list[str] = []
         """The plug-in metrics of the result that this run replaces."""
-        self.rows_before = 0
-        """The number of rows behind the result that this run replaces."""
-        self.was_stopped_early = False
-        """Whether the gate ended the run that this one replaces."""
 
     def cached_files(self) -> list[str]:
         """Return the names of this benchmark's files in the cache."""
@@ -53,10 +49,6 @@ class RowStore:
             self.metrics_before = list(finished.header.setup.plugin_metrics or ())
             if finished.header.same_protocol(self._header):
                 files.append(finished)
-                self.rows_before = len(finished.table)
-                self.was_stopped_early = bool(
-                    (sample := finished.header.setup.sample) and sample.stopped_early
-                )
             else:
                 self._displaced = finished
         for path in (self._cache / name for name in cached):
@@ -78,6 +70,11 @@ class RowStore:
         for name in names:
             self.added_files.append(name)
             self._absorbed.append(self._cache / name)
+
+    def discard_added(self) -> None:
+        """Delete the rows that this run has added."""
+        for name in self.added_files:
+            (self._cache / name).unlink(missing_ok=True)
 
     def read_added(self) -> pa.Table:
         """Read back the rows that this run added. Keeping them in memory would take twice their size."""

@@ -58,10 +58,11 @@ def read_unfinished(folder: Path) -> Unfinished:
     if not file.stat().st_size:
         return Unfinished(failed_to_start=True)
     way_out = "Delete it, and run the folder's eval command again."
-    try:
-        return Unfinished.model_validate(read_versioned_json(file, UNFINISHED_FORMAT, way_out))
-    except ValidationError:
-        raise BenchbenchError(f"{file} does not describe an unfinished eval. {way_out}") from None
+    with suppress(ValidationError):
+        found = Unfinished.model_validate(read_versioned_json(file, UNFINISHED_FORMAT, way_out))
+        if "format" in found.model_fields_set:
+            return found
+    raise BenchbenchError(f"{file} does not describe an unfinished eval. {way_out}")
 
 
 def note_attempt(folder: Path, benchmarks: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -10,9 +11,10 @@ import pandas as pd
 import pytest
 import torch
 
-from benchbench import BenchbenchError, evaluate, load_model, load_result
+from benchbench import BenchbenchError, evaluate, gate, load_model, load_result
 from benchbench._benchmarks.builtin.clean_sets import ImageNet
 from tests.support.networks import ColourReader, Then, seeded
+from tests.support.own_sets import CLASSES, STATED, StrongestChannel, own_set, run_own
 from tests.support.samples import (
     NETWORKS,
     class_folders,
@@ -26,7 +28,7 @@ from tests.support.samples import (
 
 
 @pytest.fixture
-def data():
+def data(without_recheck):
     return {"imagenet": class_folders("val", [1, 2, 4, 6])}
 
 
@@ -167,13 +169,75 @@ def test_overwrite_drops_the_other_run_keeps_the_users_files_and_still_resumes(d
     assert all(file.exists() for file in mine)
 
 
-@pytest.mark.parametrize("name", ["report.md", "result.json", "run.json"])
-def test_someone_elses_file_is_not_written_over(data, name):
-    Path("run").mkdir()
-    Path("run", name).write_text("{}")
-    with pytest.raises(BenchbenchError, match=name):
+OWN_FILES = [
+    *["report.md", "report.html", "result.json", "run.json", "unfinished.json"],
+    *["plots/imagenet-c.png", "plots/imagenet-c.csv", "predictions/imagenet-c.parquet"],
+]
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+@pytest.mark.parametrize("name", OWN_FILES)
+def test_someone_elses_file_is_not_written_over(data, name, has_run):
+    if has_run:
         passes(data)
-    assert Path("run", name).read_text() == "{}"
+    (file := Path("run", name)).parent.mkdir(parents=True, exist_ok=True)
+    file.write_bytes(mine := pd.DataFrame({"a": [1]}).to_parquet() if "parquet" in name else b'{"a": 1}')
+    corrupted = {"imagenet-c": corruption_folders("c", [1], ["fog"])}
+    for overwrite in (False, True):
+        with pytest.raises(BenchbenchError, match=file.name):
+            passes(corrupted, overwrite=overwrite)
+        assert file.read_bytes() == mine
+
+
+def test_overwrite_deletes_its_own_plots_and_not_the_users(data):
+    evaluate(seeded(), data | {"imagenet-c": corruption_folders("c", [1], ["fog"])}, out="run")
+    mine = [Path("run/plots/imagenet.csv"), Path("run/plots/imagenet.png")]
+    for file in mine:
+        file.write_text("mine")
+    assert Path("run/plots/imagenet-c.csv").exists()
+    passes(data, overwrite=True)
+    assert sorted(Path("run/plots").iterdir()) == mine
+
+
+NARROWINGS = [{"quick": True}, {"sample": 80}, {"corruptions": "fog"}, {"severities": 1}]
+
+
+@pytest.mark.parametrize("narrowing", NARROWINGS)
+def test_a_partial_run_does_not_replace_a_full_result(narrowing):
+    corrupted = {"imagenet-c": corruption_folders("c", [1, 2])}
+    full = read_colours(corrupted, out=None, input_size=8)
+    part = read_colours(corrupted, out=None, input_size=8, **narrowing)
+    assert part.path.name == f"{full.path.name}-part"
+    with pytest.raises(BenchbenchError, match=r"full result of imagenet-c.*overwrite=True"):
+        read_colours(corrupted, out=full.path, input_size=8, **narrowing)
+    assert len(load_result(full.path).predictions("imagenet-c")) == 150
+    replaced = read_colours(corrupted, out=full.path, input_size=8, overwrite=True, **narrowing)
+    assert replaced.to_json() == part.to_json()
+
+
+def test_the_gate_replaces_its_own_result_and_no_full_one():
+    baseline = run_own(own_set(), out="old")
+    full = run_own(model=torch.nn.Sequential(StrongestChannel()), out=None)
+    before = contents(full.path)
+
+    def gated(out):
+        model = torch.nn.Sequential(StrongestChannel())
+        return gate(model, baseline, data={"custom": "own"}, classes=CLASSES, out=out, **STATED)
+
+    assert all(map(gated, [None, "gated", "gated"]))
+    with pytest.raises(BenchbenchError, match="full result of custom"):
+        gated(full.path)
+    assert contents(full.path) == before
+
+
+def test_the_models_record_holds_no_full_path_or_password(data, monkeypatch):
+    found = "Read /home/ann/client/net.pt from https://ann:secret@host/net.pt."
+    monkeypatch.setattr("benchbench._inference.prepare._notes", lambda *_: [found])
+    model = ColourReader()
+    model.pretrained_cfg = {"architecture": "local-dir:/home/ann/client/net"}
+    assert "net.pt" in read_colours(data, model).model.notes[-1]
+    for name in ("run.json", "result.json", "report.md"):
+        assert not re.search("home|client|secret", Path("run", name).read_text())
 
 
 def test_damaged_rows_are_computed_again(data, caplog):

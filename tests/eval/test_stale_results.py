@@ -173,9 +173,9 @@ def test_an_inconclusive_check_does_not_end_like_a_pass(cli):
 
 def test_a_model_that_mixes_images_is_in_doubt_everywhere():
     model = nn.Sequential(nn.BatchNorm2d(3, track_running_stats=False), StrongestChannel())
-    with pytest.raises(BenchbenchError, match=r"strict=True.*another batch"):
-        run_own(own_set(), model, strict=True)
-    run_own(model=model)
+    with pytest.raises(BenchbenchError, match=r"another batch.*batch-dependent"):
+        run_own(own_set(), model)
+    run_own(model=model, accept="batch-dependent")
     for file in ("result.json", "report.md", "report.html"):
         assert "another batch" in Path("run", file).read_text()
     assert "another batch" in compare("run").render("markdown")

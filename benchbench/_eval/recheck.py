@@ -1,0 +1,79 @@
+"""The recheck, which computes a sample of stored rows again before any is reused.
+
+A run's identity cannot see all of a model's code, nor that of a transform or perturbation.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchbench._benchmarks.base import Benchmark
+from benchbench._data.index import ImageIndex, evenly
+from benchbench._eval.row_cache import RowCache
+from benchbench._eval.row_writer import Columns
+from benchbench._eval.schedule import RowPlan
+
+_ROWS = (64, 256)
+_ROWS_PER_CONDITION = 2
+# These are shares of a loss's distance from that of even odds. Rounding stays several times below them.
+_TOLERANCES = {"fp32": 0.01, "tf32": 0.25, "fp16": 0.25, "bf16": 0.75}
+_LEAST_ERROR = 1e-4
+# In a few images, another device or decoder may turn a rounded pixel or a quantised activation.
+_ODD_SHARE = 0.05
+
+
+class Recheck:
+    """A sample of a job's stored rows, spread over conditions and classes, and how many of them changed."""
+
+    def __init__(
+        self, stored: RowCache, benchmark: Benchmark, index: ImageIndex, plan: RowPlan, precision: str
+    ) -> None:
+        """Take as `precision` the coarsest that may have had a part in the stored or the new rows."""
+        self._stored, self._precision, self._is_attack = stored, precision, benchmark.needs_gradients
+        self._even_loss = math.log(len(benchmark.class_mask or benchmark.classes))
+        known = np.flatnonzero(stored.has_rows(index, plan.entry, plan.condition))
+        # Slots come in the order of storage, which may repeat itself at the sample's stride.
+        known = np.random.default_rng(0).permutation(known)
+        conditions = plan.condition[known]
+        order = np.lexsort((index.labels[index.image[plan.entry[known]]], conditions))
+        count = int(np.clip(_ROWS_PER_CONDITION * np.count_nonzero(np.bincount(conditions)), *_ROWS))
+        slots = np.sort(known[order[evenly(len(known), count)]])
+        rows = stored.find(index, plan.entry[slots], plan.condition[slots])
+        slots, rows = slots[rows >= 0], rows[rows >= 0]
+        is_kept = ~stored.is_distrusted(rows)
+        self.slots, self._rows = slots[is_kept], rows[is_kept]
+        self._loss, self._confidence, self._prediction = np.full((3, len(self.slots)), np.nan)
+
+    def record(self, slots: NDArray[np.integer], columns: Columns) -> None:
+        """Note what the model answers now."""
+        places = self.slots.searchsorted(slots)
+        self._loss[places], self._confidence[places] = columns["loss"], columns["confidence"]
+        self._prediction[places] = columns["prediction"]
+
+    def has_failed(self) -> bool:
+        """Return whether the rows differ by more than rounding can explain."""
+        if not len(self.slots):
+            return False
+        loss, confidence = self._column("loss"), self._column("confidence")
+        before, now = (
+            np.nan_to_num(np.stack(pair), posinf=1e30)
+            for pair in ((loss, -np.log(confidence)), (self._loss, -np.log(self._confidence)))
+        )
+        distance = np.abs(before - self._even_loss).max(0)
+        tolerance = _TOLERANCES[self._precision]
+        shares = np.where(np.isnan(self._column("margin")), tolerance, max(tolerance, _TOLERANCES["fp16"]))
+        allowed = shares * np.maximum(distance, np.median(distance)) + _LEAST_ERROR
+        error = np.abs(now - before).max(0)
+        # The stored prediction led every other class by at least this much.
+        lead = np.log(confidence / np.maximum(1 - confidence, _LEAST_ERROR))
+        error = np.where(self._prediction == self._column("prediction"), error, np.maximum(error, lead))
+        if self._is_attack:
+            # Such a row holds the attack's logits, and shows only that the clean image was right.
+            error = np.where(self._stored.were_attacked(self._rows), now[0] - now[1], error)
+        spared = 0 if self._precision == "fp32" else _ODD_SHARE * len(error)
+        return bool(np.count_nonzero((error > allowed) & ~np.isnan(self._loss)) > spared)
+
+    def _column(self, name: str) -> NDArray[Any]:
+        return self._stored.column(name, self._rows, np.nan if name == "margin" else 0).astype(np.float64)
