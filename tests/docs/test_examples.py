@@ -99,6 +99,40 @@ def test_lightning_can_monitor_the_figures():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("step", [1, -1])
+def test_lightning_logs_the_figures_of_the_averaged_weights_that_it_saves(step):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        """Wrong on every image at first. It learns in one epoch, and its slow average does not."""
+
+        def __init__(self):
+            super().__init__()
+            self.weight = nn.Parameter(-10 * torch.eye(3))
+
+        def forward(self, images):
+            return images.mean((2, 3)) @ self.weight
+
+        def training_step(self, batch):
+            return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+        def validation_step(self, batch):
+            pass
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 20.0)
+
+    averaging = lightning.pytorch.callbacks.EMAWeightAveraging(decay=0.999)
+    callbacks = [averaging, example("lightning_callback")["Robustness"](VAL, **STATED)][::step]
+    trainer = lightning.Trainer(max_epochs=1, accelerator="cpu", callbacks=callbacks, logger=False)
+    trainer.fit(Module(), DataLoader(VAL, 3), DataLoader(VAL, 8))
+    saved = torch.load(path := trainer.checkpoint_callback.best_model_path, weights_only=False)
+    (raw := Module()).load_state_dict(saved["current_model_state"])
+    assert float(trainer.callback_metrics["custom/top1"]) == top1(Module.load_from_checkpoint(path))
+    assert float(trainer.callback_metrics["custom/top1"]) != top1(raw)
+
+
+@pytest.mark.slow
 def test_the_hugging_face_trainer_logs_the_figures_and_picks_by_them():
     import transformers
 
