@@ -324,6 +324,11 @@ class ModelOptions:
     trust: bool = False
     """Let the checkpoint run code, as TorchScript, .pt2 and pickled modules do."""
 
+    @property
+    def inherited(self) -> Mapping[str, Any]:
+        """The preprocessing that holds where neither the model nor a flag states any. A gate has some."""
+        return {}
+
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions:

@@ -69,7 +69,10 @@ def crop_settings(share: float, *, squash: bool = False) -> dict[str, Any]:
 def with_flags(hints: PreprocessingHints, options: ModelOptions) -> PreprocessingHints:
     """Return the hints with the user's flags added as recorded values, which override all others."""
     given = {key: value for key in (*_DEFAULTS, "channels") if (value := getattr(options, key)) is not None}
-    return replace(hints, recorded={**hints.recorded, **given})
+    inherited = dict(options.inherited)
+    if hints.knows_channels or hints.usual.get("channels") == "grey":
+        inherited.pop("channels", None)
+    return replace(hints, recorded={**inherited, **hints.recorded, **given})
 
 
 def describe_normalisation(values: Normalisation) -> str:

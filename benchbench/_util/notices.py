@@ -30,6 +30,7 @@ DoubtKind = Literal[
     "device",
     "masked-gradients",
     "chance",
+    "preprocessing",
     "earlier-release",
 ]
 
