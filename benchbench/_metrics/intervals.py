@@ -1,7 +1,7 @@
 """This module computes means with 95% intervals that stay valid on few images and near 0 or 1.
 
 Conditions show the same photographs, so their rows are not independent. The unit of sampling is therefore the
-source image: the photograph that a row was made from.
+source image: the photograph that a row was made from. Byte-identical files are one photograph.
 """
 
 import math
@@ -68,15 +68,6 @@ def bounded(share: float, variance: float, sources: int, most_trials: float = ma
     return wilson(share, min(most_trials, spread / variance * few_sources_penalty))
 
 
-def positive_mean(values: NDArray[np.float64]) -> Estimate:
-    """Return the mean with Student's interval, cut off at zero. A single value gets no interval."""
-    mean, count = float(values.mean()), len(values)
-    if count < 2:
-        return Estimate(mean, mean, mean)
-    reach = float(stdtrit(count - 1, UPPER_QUANTILE) * values.std(ddof=1)) / math.sqrt(count)
-    return Estimate(mean, max(0.0, mean - reach), mean + reach)
-
-
 def difference(first: Estimate, second: Estimate, correlation: float = 0.0) -> Estimate:
     """Return first - second by Newcombe's method, which recovers the variances from the two intervals."""
 
@@ -113,6 +104,16 @@ Codes = NDArray[np.integer]
 Flags = NDArray[np.bool_]
 
 
+def effective_count(copies: Codes) -> float:
+    """Return how many independent images are worth as much as images with these numbers of files (Kish)."""
+    return float(copies.sum()) ** 2 / float(np.square(copies, dtype=np.float64).sum())
+
+
+def by_original(original: Codes, terms: Floats) -> Floats:
+    """Return each source image's term, with those of its copies moved to the first of them."""
+    return np.bincount(original, terms, len(original)).astype(np.float64)
+
+
 @dataclass(frozen=True)
 class Mean:
     """A Mean is an estimate that keeps each source image's contribution, so means can be combined."""
@@ -131,12 +132,21 @@ class ConditionMeans:
     """ConditionMeans hold the rate of a yes-or-no outcome under each condition, ready to be averaged.
 
     `condition` and `source` give each row's condition and source image as numbers from 0, and no pair
-    repeats. `shape` is (conditions, source images).
+    repeats. `shape` is (conditions, source images). `original` maps each source image to the first of its
+    byte-identical copies.
     """
 
-    def __init__(self, outcome: Flags, condition: Codes, source: Codes, shape: tuple[int, int]) -> None:
+    def __init__(
+        self,
+        outcome: Flags,
+        condition: Codes,
+        source: Codes,
+        shape: tuple[int, int],
+        original: Codes | None = None,
+    ) -> None:
         from scipy.sparse import csr_array
 
+        self._original = np.arange(shape[1]) if original is None else original
         self.images: Codes = np.bincount(condition, minlength=shape[0])
         self.hits: Codes = np.bincount(condition[outcome], minlength=shape[0])
         self._rates = self.hits / np.maximum(self.images, 1)
@@ -148,10 +158,15 @@ class ConditionMeans:
         self._influence = csr_array((pull, (condition, source)), shape=shape)
 
     def sources(self, used: Flags) -> int:
-        """Return how many source images appear under the `used` conditions."""
+        """Return how many source images appear under the `used` conditions, counting every copy."""
+        return int(self.copies(used).sum())
+
+    def copies(self, used: Flags) -> Codes:
+        """Return the number of copies of each distinct image that appears under the `used` conditions."""
         is_shown = np.zeros(self._influence.shape[1], dtype=bool)
         is_shown[self._influence.indices[np.repeat(used, self.images)]] = True
-        return int(is_shown.sum())
+        copies = np.bincount(self._original[is_shown])
+        return copies[copies > 0]
 
     def weighted_sum(self, weights: Floats) -> Mean:
         """Return the sum of the conditions' rates, each multiplied by its weight."""
@@ -160,12 +175,12 @@ class ConditionMeans:
             raise ValueError("a condition without images cannot be averaged")
         total = float(weights.sum())
         share = float(weights @ self._rates) / total
-        influence = weights @ self._influence
-        rows = int(self.images[used].sum())
+        influence = by_original(self._original, weights @ self._influence)
+        rows, copies = int(self.images[used].sum()), self.copies(used)
         if used.sum() == 1:
-            estimate = wilson(share, rows)
+            estimate = wilson(share, effective_count(copies))
         else:
             variance = float(influence @ influence) / total**2
             # Stratifying by condition beats as many independent trials, but not by more than a factor of two.
-            estimate = bounded(share, variance, self.sources(used), most_trials=2 * rows)
+            estimate = bounded(share, variance, len(copies), most_trials=2 * rows)
         return Mean(estimate.scaled(total), influence)

@@ -54,6 +54,7 @@ def _mean(members: Sequence[Linearised]) -> Linearised:
         value=float(np.mean([member.value for member in members])),
         influence=np.mean([member.influence for member in members], axis=0),
         step=max(member.step for member in members) / len(members),
+        image_step=max(member.image_step for member in members) / len(members),
         span=max(member.span for member in members),
     )
 

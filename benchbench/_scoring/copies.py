@@ -26,12 +26,11 @@ def copies_notices(outcomes: Outcomes, *, is_whole_official_set: bool) -> list[N
     text = (
         f"{images:,} of {counted(len(outcomes.source_names), 'image')} are byte-identical copies of each "
         f"other, such as {' and '.join(names)}"
-        + (f", and {conflicting:,} of those have copies in another class" if conflicting else "")
-        + ". Every copy counts, so they weigh too much and the intervals are too narrow."
+        + (f", and {conflicting:,} of those have copies in another class." if conflicting else ".")
     )
-    is_val = outcomes.benchmark.shows_val_images
-    if is_whole_official_set and not (
-        is_val and images > _MAX_SHARE_OF_COPIES_IN_VAL * len(outcomes.source_names)
-    ):
-        return [note(f"{text} The official set holds copies too, and published figures count them.")]
-    return [doubt("copies", f"{text} Keep one of each.") if is_whole_official_set else note(text)]
+    if not outcomes.is_official:
+        return [note(f"{text} Intervals count copies as one image.")]
+    is_too_many = images > _MAX_SHARE_OF_COPIES_IN_VAL * len(outcomes.source_names)
+    if is_whole_official_set and outcomes.benchmark.shows_val_images and is_too_many:
+        return [doubt("copies", f"{text} The official set has far fewer. Get it again.")]
+    return [note(f"{text} Each counts as an image, as in published figures.")]

@@ -1,4 +1,4 @@
-"""This module tells when classes of unequal size make top-1 misleading."""
+"""Classes of unequal size, which make top-1 misleading."""
 
 from collections.abc import Iterator, Mapping
 
@@ -17,8 +17,8 @@ def is_top1_misleading(metrics: Mapping[str, MetricValue]) -> bool:
     return bool(top1 and balanced and abs(top1.value - balanced.value) >= _MISLEADING_POINTS)
 
 
-def imbalance_warnings(scoring: Scoring, metrics: Mapping[str, MetricValue]) -> Iterator[str]:
-    """Yield warnings about the class sizes of the user's own set."""
+def imbalance_notes(scoring: Scoring, metrics: Mapping[str, MetricValue]) -> Iterator[str]:
+    """Yield notes about the class sizes of the user's own set."""
     benchmark, perturbation = scoring.outcomes.benchmark, scoring.setup.perturbation
     if not (benchmark.own_classes and "balanced_accuracy" in metrics):
         return
@@ -29,7 +29,7 @@ def imbalance_warnings(scoring: Scoring, metrics: Mapping[str, MetricValue]) -> 
     is_drawn = scoring.setup.sample or (perturbation and perturbation.drawn_from)
     if is_drawn and (absent := [name for name in benchmark.shown_classes if name not in sizes]):
         yield f"Balanced accuracy leaves out the classes of which no image was drawn: {some_of(absent)}."
-    # A computed benchmark has the clean set's classes, and would repeat its warning.
+    # A computed benchmark has the clean set's classes, and would repeat its note.
     if is_top1_misleading(metrics) and not perturbation and sum(sizes.values()) >= _MIN_IMAGES:
         largest, smallest = max(sizes, key=sizes.__getitem__), min(sizes, key=sizes.__getitem__)
         yield (

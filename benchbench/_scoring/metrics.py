@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, TypeVar
 
 import numpy as np
@@ -20,7 +21,7 @@ from benchbench._metrics.intervals import (
     Floats,
     bounded,
     difference,
-    positive_mean,
+    effective_count,
     wilson,
 )
 from benchbench._metrics.paired import Linearised, on_separate_images
@@ -78,13 +79,16 @@ class Metric:
     def estimate(self, scoring: Scoring) -> Estimate | None:
         """Return the figure with its interval, or None if these rows do not give one."""
         mean = self._mean(scoring.outcomes)
-        variance, rows = float(mean.influence @ mean.influence), len(scoring.outcomes.source)
         if self.percent:
+            variance, rows = float(mean.influence @ mean.influence), len(scoring.outcomes.source)
             is_yes_or_no = np.isin(scoring.outcomes.floats(metric_column(self.name)), (0, 1)).all()
             return bounded(mean.value, variance, mean.sources, 2 * rows if is_yes_or_no else math.inf)
+        return self._with_students_interval(mean, scoring)
+
+    def _with_students_interval(self, mean: Linearised, scoring: Scoring) -> Estimate:
         if mean.sources < 2:
             scoring.warn(f"One image gives no interval for {self.label}. Run more.")
-        reach = float(stdtrit(max(mean.sources - 1, 1), UPPER_QUANTILE)) * math.sqrt(variance)
+        reach = float(stdtrit(max(mean.sources - 1, 1), UPPER_QUANTILE) * np.linalg.norm(mean.influence))
         return Estimate(mean.value, mean.value - reach, mean.value + reach)
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
@@ -108,9 +112,11 @@ class Metric:
         # One image shows no spread about its own condition's mean, so it is held against all rows.
         pull = values - np.where(sizes == 1, values.mean(), means)[condition]
         pull /= len(sizes) * np.sqrt(np.maximum(sizes * (sizes - 1), 1))[condition]
-        influence = np.bincount(source, pull, len(outcomes.source_names)).astype(np.float64)
-        step, span = (1 / len(values), 1.0) if self.percent else (0.0, math.inf)
-        return Linearised(float(means.mean()), influence, len(np.unique(source)), step, span)
+        influence = np.bincount(outcomes.original[source], pull, len(outcomes.original)).astype(np.float64)
+        value, copies = float(means.mean()), outcomes.errors.copies(outcomes.required)
+        if self.percent:
+            return Linearised.of_shares(value, influence, copies, len(values))
+        return Linearised(value, influence, len(copies), 0.0, math.inf)
 
 
 class DerivedMetric(Metric):
@@ -358,8 +364,9 @@ class _Ece(Metric):
     def estimate(self, scoring: Scoring) -> Estimate:
         outcomes = scoring.outcomes
         kept = outcomes.required[outcomes.condition]
+        source = outcomes.original[outcomes.source[kept]]
         return calibration.expected_calibration_error(
-            outcomes.floats("confidence")[kept], outcomes.correct[kept], outcomes.source[kept]
+            outcomes.floats("confidence")[kept], outcomes.correct[kept], source
         )
 
 
@@ -402,7 +409,8 @@ class _CleanTop1(Metric):
 
     def estimate(self, scoring: Scoring) -> Estimate:
         outcomes, images = scoring.outcomes, len(scoring.outcomes.source_names)
-        return wilson(1 - len(np.unique(outcomes.source[~outcomes.correct_before_attack])) / images, images)
+        wrong = len(np.unique(outcomes.source[~outcomes.correct_before_attack]))
+        return wilson(1 - wrong / images, effective_count(np.bincount(outcomes.original)))
 
 
 class _Lipschitz(Metric):
@@ -412,12 +420,14 @@ class _Lipschitz(Metric):
     percent, headline = False, True
 
     def estimate(self, scoring: Scoring) -> Estimate:
-        if len(scoring.outcomes.source) == 1:
-            scoring.warn("One image gives no interval. Run more.")
-        return positive_mean(scoring.outcomes.floats(self.name))
+        found = self._with_students_interval(self._mean(scoring.outcomes), scoring)
+        return replace(found, low=max(0.0, found.low))
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
-        return Linearised.of_values(outcomes.floats(self.name)) if len(outcomes.source) > 1 else None
+        return self._mean(outcomes) if len(outcomes.source) > 1 else None
+
+    def _mean(self, outcomes: Outcomes) -> Linearised:
+        return Linearised.of_values(outcomes.floats(self.name), outcomes.original[outcomes.source])
 
 
 # In the order of the tables. The first headline metric that a benchmark has ranks it.

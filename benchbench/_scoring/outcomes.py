@@ -17,7 +17,7 @@ from benchbench._metrics.intervals import Codes, ConditionMeans, Flags, Floats, 
 from benchbench._results.rows import ALREADY_WRONG
 from benchbench._results.schema import BenchmarkSetup, CleanReference, Sample
 from benchbench._util.extras import LazyModule
-from benchbench._util.notices import DoubtKind, Notice, doubt, warning
+from benchbench._util.notices import DoubtKind, Notice, doubt, note, warning
 from benchbench._util.text import counted
 
 if TYPE_CHECKING:
@@ -126,6 +126,25 @@ class Outcomes:
         """Each row's label."""
         return np.asarray(self.rows["label"])
 
+    @property
+    def is_official(self) -> bool:
+        """Whether the images are an official set's, whose published figures count every copy as an image."""
+        return self.benchmark.is_builtin and not self.benchmark.is_custom
+
+    @cached_property
+    def original(self) -> Codes:
+        """For each source image, the first one whose files have the same bytes."""
+        sources = len(self.source_names)
+        if self.is_official or "checksum" not in self.rows.column_names:
+            return np.arange(sources)
+        # Different photographs may agree under one condition, as when it turns them black.
+        checksums = self.rows["checksum"].to_numpy()
+        low, high = np.full(sources, checksums.max()), np.full(sources, checksums.min())
+        np.minimum.at(low, self.source, checksums)
+        np.maximum.at(high, self.source, checksums)
+        _, first, copy = np.unique(np.stack([low, high], 1), axis=0, return_index=True, return_inverse=True)
+        return np.asarray(first[copy.ravel()])
+
     @cached_property
     def required(self) -> Flags:
         """Which of the benchmark's conditions the metrics average over."""
@@ -146,13 +165,13 @@ class Outcomes:
         """The accuracy of each class, over the conditions that the metrics average."""
         kept = self.required[self.condition]
         return ClassAccuracies(
-            self.correct[kept], self.label[kept], self.source[kept], len(self.source_names)
+            self.correct[kept], self.label[kept], self.source[kept], len(self.source_names), self.original
         )
 
     def means(self, outcome: Flags, keep: Flags | slice = slice(None)) -> ConditionMeans:
         """Return the rate of a yes-or-no outcome under each condition."""
         shape = len(self.benchmark.conditions), len(self.source_names)
-        return ConditionMeans(outcome[keep], self.condition[keep], self.source[keep], shape)
+        return ConditionMeans(outcome[keep], self.condition[keep], self.source[keep], shape, self.original)
 
 
 class StoredBenchmark(NamedTuple):
@@ -167,6 +186,10 @@ class Notices:
     """What has been noticed about a benchmark's figures."""
 
     notices: list[Notice] = field(default_factory=list)
+
+    def note(self, *texts: str) -> None:
+        """Add notices that move no figure."""
+        self.notices += map(note, texts)
 
     def warn(self, *texts: str) -> None:
         """Add warnings, such as why a figure is absent."""
@@ -265,7 +288,7 @@ class Scoring(Notices):
                 return None
         else:
             clean = clean.only(np.flatnonzero(clean.rows["partner"].is_null()))
-            self.warn(*_class_mix_warning(self.outcomes, clean))
+            self.note(*_class_mix_note(self.outcomes, clean))
         self.record_use_of(stored, len(clean.source_names), paired=False)
         clean_error = clean.errors.weighted_sum(np.ones(1)).estimate
         return errors, Mean(clean_error, np.zeros(len(self.outcomes.source_names)))
@@ -285,14 +308,14 @@ class Scoring(Notices):
             "Its image names do not match the clean set's, so retention and relative mCE use all clean images"
         )
         if is_whole and outcomes.errors.sources(outcomes.required) == len(clean.source_names):
-            self.warn(f"{unpaired}.")
+            self.note(f"{unpaired}.")
         else:
             self.doubt("unpaired", f"{unpaired}, which may be other photographs.")
         return True
 
 
-def _class_mix_warning(outcomes: Outcomes, clean: Outcomes) -> list[str]:
-    """Return a warning if the two sets' top-1 would differ through their class sizes alone."""
+def _class_mix_note(outcomes: Outcomes, clean: Outcomes) -> list[str]:
+    """Return a note if the two sets' top-1 would differ through their class sizes alone."""
     classes = len(clean.benchmark.classes)
     sizes = np.bincount(clean.label, minlength=classes)
     weights = np.bincount(outcomes.label, minlength=classes) * (sizes > 0)
@@ -340,11 +363,11 @@ def pair_with_clean(
     if not errors.images[outcomes.required].all():
         return outcomes.errors, None
     if shared.sum() < in_use.sum():
-        said.warn(
+        said.note(
             f"Only {shared.sum():,} of its {in_use.sum():,} source images are in the clean set. "
             "Retention and relative mCE use just those, on both sides."
         )
     clean_errors = ConditionMeans(
-        ~clean.correct[matched], clean.condition[matched], position[matched], (1, sources)
+        ~clean.correct[matched], clean.condition[matched], position[matched], (1, sources), outcomes.original
     )
     return errors, clean_errors

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import CONDITION_FIELDS, Condition
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._metrics.classes import collapsed_classes
 from benchbench._metrics.intervals import Codes
 from benchbench._metrics.paired import Change, change, changes_by_group
 from benchbench._results.image_facts import CHANGES_PIXELS
@@ -40,6 +41,8 @@ class Pair:
         """With it, retention and relative mCE have changes too."""
         self.is_narrowed = False
         """One run has rows beyond the other's sample, so its figures here are not those of its result."""
+        self.covers_first = True
+        """Whether it holds all the rows of the first run."""
 
     @property
     def images(self) -> int:
@@ -63,7 +66,8 @@ class Pair:
         """The change in top-1 under each condition."""
         first, conditions = self.first, self.first.benchmark.conditions
         hits = first.correct.astype(np.float64), self.second.correct.astype(np.float64)
-        found = changes_by_group(first.condition, *hits, is_exact=self._is_exact)
+        copies = np.bincount(first.original)[first.original][first.source]
+        found = changes_by_group(first.condition, *hits, copies, is_exact=self._is_exact)
         return {conditions[code]: item.in_percent() for code, item in found.items()}
 
     @cached_property
@@ -76,6 +80,13 @@ class Pair:
             ).in_percent()
             for place, label in enumerate(first.labels)
         }
+
+    def collapsed_classes(self, risk: float) -> list[str]:
+        """Return the classes that lost over half of their top-1, with this risk of naming any by chance."""
+        first, kept = self.first, self.first.required[self.first.condition]
+        before, after = first.correct[kept], self.second.correct[kept]
+        labels = collapsed_classes(before, after, first.label[kept], first.source[kept], risk)
+        return [first.benchmark.classes[label] for label in labels]
 
 
 def is_defined_differently(key: str, *results: BenchmarkResult) -> bool:
@@ -123,6 +134,7 @@ def pair_runs(
         is_one_model=first.identity == second.identity,
     )
     pair.is_narrowed = _scored_rows(ours) != _scored_rows(theirs)
+    pair.covers_first = _scored_rows(ours) <= _scored_rows(theirs)
     if with_clean and first.benchmarks[name].clean and second.benchmarks[name].clean:
         try:
             pair.clean = pair_runs(

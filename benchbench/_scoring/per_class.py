@@ -54,5 +54,5 @@ def _outcomes(result: Result, name: str) -> Outcomes:
             f"Figures by class need the rows of {result.name}, and {result.path} has no "
             f"predictions/{name}.parquet. Keep the whole run folder, not just its result.json."
         )
-    rows = result._rows(name, ("image", *CONDITION_FIELDS, "label", "rank"))
+    rows = result._rows(name, ("image", *CONDITION_FIELDS, "label", "rank", "checksum"))
     return Outcomes.of(recorded_benchmark(name, benchmark), rows)

@@ -23,6 +23,7 @@ from benchbench._results.schema import (
     MetricValue,
 )
 from benchbench._scoring.added_metrics import with_derived_metrics
+from benchbench._scoring.chance import near_chance
 from benchbench._scoring.data_checks import (
     assess_coverage,
     check_images,
@@ -30,16 +31,12 @@ from benchbench._scoring.data_checks import (
     missing_conditions,
     subset_warnings,
 )
-from benchbench._scoring.imbalance import imbalance_warnings
+from benchbench._scoring.imbalance import imbalance_notes
 from benchbench._scoring.metrics import BUILTIN_METRICS, PLUGIN_METRICS, Metric, metric_of, stored_metric
 from benchbench._scoring.outcomes import Outcomes, Scoring, StoredBenchmark
 from benchbench._util.errors import BenchbenchError, describe
 from benchbench._util.notices import accepting, doubt, warning, warning_texts
-from benchbench._util.text import some_of
 
-# Shares of the way from chance to 100%. AlexNet has 56% on val and 11% or more on the shifted sets.
-_NEAR_CHANCE_CLEAN = 0.05
-_NEAR_CHANCE_SHIFTED = 0.02
 _MAX_METRIC_VALUE = 1e100
 _RECHECKED_ROWS = 1000
 
@@ -171,22 +168,10 @@ def _metrics(scoring: Scoring) -> dict[str, MetricValue]:
         for metric in metrics
         if (figure := _figure(metric, scoring))
     }
-    scoring.warn(*imbalance_warnings(scoring, figures))
+    scoring.note(*imbalance_notes(scoring, figures))
     for check in benchmark.row_checks:
         check(scoring)
-    if not benchmark.may_score_near_chance:
-        top1, chance = figures["top1"].value / 100, 1 / len(benchmark.shown_classes)
-        if (top1 - chance) / (1 - chance) < (
-            _NEAR_CHANCE_CLEAN if benchmark.is_clean else _NEAR_CHANCE_SHIFTED
-        ):
-            outputs = benchmark.output_classes
-            order = "sorted wnids" if outputs == Benchmark().output_classes else some_of(outputs, 3)
-            scoring.warn(
-                f"Top-1 is {top1:.1%}, near chance ({chance:.1%}) or below it. Likely causes: untrained "
-                "weights; the wrong --arch or --channels; the wrong --mean and --std, or a model that also "
-                f"normalises inside; outputs in another class order than {order}; wrong labels, or labels in "
-                "another numbering."
-            )
+    scoring.warn(*near_chance(benchmark, figures))
     return figures
 
 
