@@ -18,7 +18,7 @@ inputs:
     description: The points that each headline metric may lose. Default is 0.5.
     default: ""
   max-passes:
-    description: The most forward passes to spend. Default is 50,000 for each benchmark.
+    description: The most forward passes to spend. Default is one for each row of the baseline.
     default: ""
   out:
     description: The run folder to write. Another model's run there is replaced.
@@ -43,7 +43,7 @@ runs:
   steps:
     - if: inputs.install == 'true'
       shell: bash
-      run: python -m pip install --quiet "$GITHUB_ACTION_PATH"
+      run: python -P -m pip install --quiet "$GITHUB_ACTION_PATH"
 
     - id: gate
       shell: bash
@@ -75,6 +75,9 @@ runs:
         add --junit= "$JUNIT"
         add "" "$ARGUMENTS"
         code=0
-        python -m benchbench gate "${arguments[@]}" --overwrite | tee "$RUNNER_TEMP/verdict.txt" || code=$?
+        # -P keeps the files of the repository from standing in for the libraries of the same name.
+        python -P -m benchbench gate "${arguments[@]}" --overwrite | tee "$RUNNER_TEMP/verdict.txt" || code=$?
         sed -n 's/^Scored \([0-9,]*\) row.*/passes=\1/p' "$RUNNER_TEMP/verdict.txt" | tr -d , >> "$GITHUB_OUTPUT"
+        # A model that ends the process with os._exit(0) leaves no verdict.
+        if [ "$code" = 0 ] && [ ! -s "$RUNNER_TEMP/verdict.txt" ]; then code=2; fi
         exit "$code"

@@ -26,6 +26,7 @@ from benchbench._options import (
 from benchbench._report.compare.comparison import Comparison
 from benchbench._results.result import Result, read_result
 from benchbench._util.errors import BenchbenchError, explaining_os_errors, naming_keywords
+from benchbench._util.exits import refusing_exit_0
 from benchbench._util.extras import LazyModule
 from benchbench._util.notices import DoubtKind, warn
 
@@ -57,6 +58,7 @@ def _noting_given(function: Callable[_Parameters, Result]) -> Callable[_Paramete
 
 
 @naming_keywords
+@refusing_exit_0()
 @_noting_given
 def evaluate(
     model: "_Path | torch.nn.Module",
@@ -260,6 +262,7 @@ def evaluate(
 
 
 @naming_keywords
+@refusing_exit_0()
 def load_model(
     model: "_Path | torch.nn.Module",
     *,
@@ -361,6 +364,7 @@ def check(
     rules: _Path | None = None,
     benchmarks: str | Sequence[str] | None = None,
     strict: bool = False,
+    accept: Sequence[DoubtKind] | str = (),
 ) -> Verdict:
     """Check a run against limits and a baseline, and return a verdict that is true if it passed.
 
@@ -373,26 +377,27 @@ def check(
         require: One or more limits, such as "imagenet-c.mce<=55".
         rules: A TOML file of these settings. Default: tool.benchbench.check in the nearest pyproject.toml.
         benchmarks: The benchmarks to compare with the baseline. Default: all.
-        strict: Fail a rule that has too few images to be decided, or whose figure is in doubt.
+        strict: Fail a rule that holds only as measured, or on a doubt that only `evaluate` accepted.
+        accept: The kinds of doubt that a rule may pass despite, as its message names them.
 
     Raises:
         BenchbenchError: If a rule cannot be checked, for example because a benchmark is missing or the two
             runs scored different images.
     """
     from benchbench._gate.judge import judge
-    from benchbench._gate.rules import gather_rules
+    from benchbench._gate.rules import RuleFiles
 
     with explaining_os_errors():
-        file = None if rules is None else user_path(rules)
-        result = _result_of(run)
-        gathered = gather_rules(
-            file, result, tolerance=tolerance, require=require, benchmarks=benchmarks, strict=strict
+        result, files = _result_of(run), RuleFiles.read(None if rules is None else user_path(rules))
+        gathered = files.with_options(
+            result, tolerance=tolerance, require=require, benchmarks=benchmarks, strict=strict, accept=accept
         )
-        against = gathered.baseline if baseline is None else baseline
+        against = files.baseline if baseline is None else baseline
         return judge(result, None if against is None else _result_of(against), gathered)
 
 
 @naming_keywords
+@refusing_exit_0()
 def gate(
     model: "_Path | torch.nn.Module",
     baseline: _Run | None = None,
@@ -404,6 +409,7 @@ def gate(
     rules: _Path | None = None,
     benchmarks: str | Sequence[str] | None = None,
     strict: bool = False,
+    accept: Sequence[DoubtKind] | str = (),
     config: _Path | None = None,
     **options: Any,
 ) -> Verdict:
@@ -415,13 +421,14 @@ def gate(
         model: Anything that `evaluate` takes.
         baseline: The run that the model must not fall behind. Default: the one that the rules file names.
         data: Where the baseline's data sets are, as for `evaluate`.
-        max_passes: The most forward passes to spend in all. Default: 50,000 for each benchmark.
+        max_passes: The most forward passes to spend in all. Default: one for each row of the baseline.
         tolerance: The points that each headline metric may lose against the baseline. Default: 0.5.
         require: One or more limits, such as "imagenet-c.mce<=55".
         rules: A TOML file of these settings. Default: tool.benchbench.check in the nearest pyproject.toml.
         benchmarks: The benchmarks to compare with the baseline. Default: all that it has.
-        strict: Fail a rule that has too few images to be decided, or whose figure is in doubt.
-        config: A TOML file of the keywords of `evaluate`.
+        strict: Fail a rule that holds only as measured, or on a doubt that only `evaluate` accepted.
+        accept: The kinds of doubt that a rule may pass despite, as its message names them.
+        config: A TOML file of the keywords of `evaluate`. Rules under its [check] apply too.
         **options: The keywords of `evaluate`, except `quick`, `sample`, `skip_unreadable` and `devices`.
 
     Raises:
@@ -436,7 +443,7 @@ def gate(
     filed = Config() if config is None else read_config(user_path(config))
     checks = {"tolerance": tolerance, "require": require, "benchmarks": benchmarks, "strict": strict}
     with using_plugins(fill(DataOptions, {**filed.keywords, **given}).plugin):
-        return run_gate_with(model, baseline, filed, given, rules, checks, max_passes)
+        return run_gate_with(model, baseline, filed, given, rules, {**checks, "accept": accept}, max_passes)
 
 
 def run_gate_with(
@@ -449,19 +456,19 @@ def run_gate_with(
     max_passes: int | None,
 ) -> Verdict:
     """Run the gate for the function and the command alike. The plug-ins must be loaded."""
-    from benchbench._gate.rules import baseline_in, gather_rules
-    from benchbench._sequential.run import run_gate, settings_of
+    from benchbench._gate.rules import RuleFiles
+    from benchbench._sequential.run import run_gate
+    from benchbench._sequential.settings import options_for
 
     if max_passes is not None and not (isinstance(max_passes, int) and max_passes > 0):
         raise BenchbenchError(f"Bad value for --max-passes ({max_passes}): give a whole number above 0.")
     with explaining_os_errors():
-        file = None if rules is None else user_path(rules)
-        if (baseline := baseline_in(file) if baseline is None else baseline) is None:
+        files = RuleFiles.read(None if rules is None else user_path(rules), filed.file)
+        if (baseline := files.baseline if baseline is None else baseline) is None:
             raise BenchbenchError("The gate needs the run that the model is held to. Give --baseline RUN.")
         against = _result_of(baseline)
-        defaults = {key: value for key, value in settings_of(against).items() if key not in filed.keywords}
-        options = filed.options({**defaults, **given})
-        return run_gate(model, against, options, gather_rules(file, against, **checks), max_passes)
+        gathered = files.with_options(against, **checks)
+        return run_gate(model, against, options_for(against, gathered, filed, given), gathered, max_passes)
 
 
 @naming_keywords

@@ -8,14 +8,24 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from tests.support.gate_simulation import resnet18, simulate, swapped_by_image, with_changes, with_mce_loss
+from tests.support.gate_simulation import (
+    failing_images,
+    resnet18,
+    simulate,
+    swapped_by_image,
+    with_changes,
+    with_mce_loss,
+)
 from tests.support.simulation import real_errors
 
 SMALL = {"images": 100, "passes": 7500}
-COLUMNS = [("fail", True), ("pass", True), ("fail", False), ("pass", False), ("inconclusive", False)]
+COLUMNS = [("fail", True), ("pass", True), ("fail", False), ("pass", False), ("tolerated", False)]
+# Images, the tolerance, and the share of other answers that differ.
+FEW_IMAGES = [(40, 0.03, 0), (40, 0.12, 0), (100, 0.01, 0), (100, 0.05, 0), (400, 0.0125, 0)]
+FEW_IMAGES += [(400, 0.02, 0.05), (1000, 0.005, 0), (1000, 0.01, 0), (1000, 0.01, 0.05)]
 
 
-def cases(errors: Any) -> list[tuple[str, Any, dict[str, int]]]:
+def cases(errors: Any) -> list[tuple[str, Any, dict[str, Any]]]:
     return [
         ("ResNet-18 against ResNet-50", resnet18, {}),
         ("2 points worse, 5% of answers differ", with_changes(0.02, 0.05), {}),
@@ -28,6 +38,21 @@ def cases(errors: Any) -> list[tuple[str, Any, dict[str, int]]]:
         ("Equally good, 19% differ", swapped_by_image, {}),
         ("Equally good, 19% differ, on 100 images x 75 conditions", swapped_by_image, SMALL),
         ("ResNet-18 against ResNet-50, on 100 images x 75 conditions", resnet18, SMALL),
+        *(
+            (
+                f"{share:.2%} of {images:,} images fail, tolerance {100 * share:g}"
+                + (f", {differing:.0%} of other answers differ" if differing else ""),
+                failing_images(share, differing),
+                {
+                    "images": images,
+                    "passes": 75 * images,
+                    "classes": 4,
+                    "tolerance": share,
+                    "rules": ["top1"],
+                },
+            )
+            for images, share, differing in FEW_IMAGES
+        ),
     ]
 
 
@@ -37,7 +62,7 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=300)
     arguments = parser.parse_args()
     errors = real_errors(arguments.data)[0]
-    print("| Candidate | Median passes | Sure fail | Sure pass | Late fail | Late pass | Undecided |")
+    print("| Candidate | Median passes | Sure fail | Sure pass | Late fail | Late pass | As measured |")
     print("|---" + "|--:" * 6 + "|")
     for name, make, options in cases(errors):
         found = simulate(errors, make, arguments.trials, **options)

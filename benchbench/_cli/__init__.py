@@ -16,7 +16,7 @@ import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
 from benchbench._benchmarks.plugins import using_plugins
-from benchbench._cli.check import check_command, publish_failure
+from benchbench._cli.check import check_command, publish_failure, withdraw_reports
 from benchbench._cli.compare import compare_command
 from benchbench._cli.data import data_app
 from benchbench._cli.demo import demo_command
@@ -36,6 +36,7 @@ from benchbench._util.errors import (
     keyword_of,
     log,
 )
+from benchbench._util.exits import exit_error
 from benchbench._util.garbage import collecting_seldom_until_exit
 from benchbench._util.text import printable
 from benchbench._version import __version__
@@ -110,9 +111,11 @@ def _supersede_outputs(command: str, early: argparse.Namespace, config: Config) 
 def _run(arguments: Sequence[str], plugins: ExitStack) -> int:
     """Parse the command line, run the command and return its exit code."""
     name, early, config = next(iter(arguments), ""), _ahead_of_parser(arguments), Config()
+    wants_help = {"--help", "-h"} & set(arguments)
     try:
-        reads_config = name in ("eval", "gate", "gallery") and early.config != "none"
-        if reads_config and not {"--help", "-h"} & set(arguments):
+        if name in ("check", "gate") and not wants_help:
+            withdraw_reports(early.junit, early.summary)
+        if name in ("eval", "gate", "gallery") and early.config != "none" and not wants_help:
             with explaining_os_errors():
                 config = read_config(None if early.config is None else user_path(early.config))
         # Plug-ins add flags. The commands on stored results need none, so a broken one cannot stop them.
@@ -173,7 +176,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # rich answers a closed pipe with exit code 1.
         if isinstance(error.__context__, BrokenPipeError):
             return _BROKEN_PIPE
-        raise
+        _say(f"error: {exit_error(error)}")
+        return _ERROR
     except Exception as error:
         _report_bug(error)
         return _ERROR

@@ -61,16 +61,16 @@ def gate_command(
     Args:
         model: A checkpoint file or folder, a timm name, hf-hub:REPO, torchvision:NAME or file.py:function.
         baseline: Fail if the model is worse than the run in this folder.
-        max_passes: Spend at most this many forward passes in all. Default: 50,000 for each benchmark.
+        max_passes: Spend at most this many forward passes in all. Default: one for each row of the baseline.
         tolerance: Let each headline metric lose this many points against the baseline. Default: 0.5.
         require: Require a limit, such as 'imagenet-c.mce<=55'. Repeat for more.
         rules: Read these settings from a TOML file. Default: tool.benchbench.check in pyproject.toml.
         benchmarks: Compare only these benchmarks with the baseline. Default: all that it has.
-        strict: Fail a comparison that has too few images to be decided, and a rule whose figure is in doubt.
+        strict: Fail a rule that holds only as measured, or on a doubt that only eval accepted.
         junit: Write JUnit XML to this file.
         summary: Write a Markdown summary to this file. It is also added to $GITHUB_STEP_SUMMARY.
         json: Print the verdict as JSON and nothing else.
-        config: Read eval's settings from this TOML file, or none. Default: those in pyproject.toml.
+        config: Read eval's settings and further rules from this TOML file, or none. Default: pyproject.toml.
         filed: What that file holds.
         typed: The keywords of the flags on the command line, which replace the file's settings.
     """
@@ -86,6 +86,7 @@ def gate_command(
             "require": require or (),
             "benchmarks": benchmarks,
             "strict": strict,
+            "accept": given.get("accept"),
         }
         with redirect_stdout(sys.stderr), handling_signals(signal.default_int_handler, signal.SIGTERM):
             return run_gate_with(

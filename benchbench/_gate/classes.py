@@ -1,4 +1,4 @@
-"""This module finds the classes that a rule names, and joins their findings into one for the rule."""
+"""The classes that a rule names, their joint finding, and the finding for a class that collapses."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -6,14 +6,19 @@ from typing import NamedTuple
 
 from benchbench._gate.rules import EVERY_CLASS, Figure
 from benchbench._gate.verdict import Finding
+from benchbench._results.schema import BenchmarkResult
+from benchbench._scoring.paired import Pair
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import composed, printable, some_of, suggestion
+
+COLLAPSE_RISK = 0.05
+"""How often an equally good model may seem to have a collapsed class, over all classes and benchmarks."""
 
 _WORST_FIRST = ("fail", "inconclusive", "pass")
 
 
 class ClassFinding(NamedTuple):
-    """This is a rule's outcome for one class. The lower the margin, the worse the class did."""
+    """A rule's outcome for one class. The lower the margin, the worse the class did."""
 
     finding: Finding
     margin: float
@@ -46,11 +51,16 @@ def classes_named(figure: Figure, known: Collection[str], scored: Collection[str
     return [name]
 
 
-def joined(figure: Figure, found: Mapping[str, ClassFinding], known: Collection[str]) -> Finding:
-    """Return a rule's finding, which is that of its worst class."""
-    order = sorted(
-        found, key=lambda name: (_WORST_FIRST.index(found[name].finding.status), found[name].margin)
-    )
+def joined(
+    figure: Figure, found: Mapping[str, ClassFinding], known: Collection[str], *, is_whole: bool
+) -> Finding:
+    """Return a rule's finding, which is that of its worst class. `is_whole` says that no rows are left."""
+
+    def rank(name: str) -> tuple[int, bool, float]:
+        finding, margin = found[name]
+        return _WORST_FIRST.index(finding.status), finding.tolerated, margin
+
+    order = sorted(found, key=rank)
     worst = found[order[0]].finding
     if figure.classes != EVERY_CLASS:
         return worst
@@ -60,6 +70,38 @@ def joined(figure: Figure, found: Mapping[str, ClassFinding], known: Collection[
     message = f"{outcome} for {len(alike):,} of {len(found):,} classes{names}. The worst: {worst.message}"
     if absent := [printable(name) for name in known if name not in found]:
         message += f" No image was scored of {some_of(absent)}, so the rule is undecided there."
-    return replace(
-        worst, message=message, status="inconclusive" if absent and worst.status == "pass" else worst.status
+        if worst.status == "pass" or worst.tolerated:
+            worst = replace(worst, status="inconclusive", tolerated=is_whole)
+    return replace(worst, message=message)
+
+
+def collapse_rule_text(benchmark: str) -> str:
+    """Return what a verdict calls the rule that no class collapses."""
+    return f"{Figure(benchmark, 'top1', EVERY_CLASS)} keeps half of the baseline's"
+
+
+def collapse(pair: Pair, benchmark: BenchmarkResult, risk: float) -> Finding | None:
+    """Return a failure if any class lost over half of its top-1 beyond chance, which the mean may hide."""
+    if not (names := pair.collapsed_classes(risk)):
+        return None
+    changes, name = pair.top1_by_class, pair.first.benchmark.name
+    names.sort(key=lambda item: changes[item].value)
+    worst = changes[names[0]]
+    message = (
+        f"Over half was lost in {len(names):,} of {len(changes):,} classes "
+        f"({some_of(map(printable, names))}), which is beyond chance. The worst: {class_label(names[0])} "
+        f"went from {worst.first:.2f} to {worst.second:.2f}."
+    )
+    low, high = worst.interval()
+    return Finding(
+        rule=collapse_rule_text(name),
+        status="fail",
+        benchmark=name,
+        coverage=benchmark.coverage,
+        images=worst.sources,
+        value=worst.second,
+        baseline=worst.first,
+        low=low,
+        high=high,
+        message=message,
     )

@@ -1,12 +1,12 @@
-"""This module applies the rules to a run. A rule that cannot be checked is an error, never a pass."""
+"""The application of rules to a run. A rule that cannot be checked is an error, never a pass."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache, partial
 
 from benchbench._benchmarks.display import attack_of, describe_attack
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._gate.classes import ClassFinding, class_label, classes_named, joined
+from benchbench._gate.classes import COLLAPSE_RISK, ClassFinding, class_label, classes_named, collapse, joined
+from benchbench._gate.doubts import check_baseline, notices_of, repairs, unless_in_doubt
 from benchbench._gate.regression import Regression, confidence_for
 from benchbench._gate.rules import DEFAULT_TOLERANCE, EVERY_CLASS, Figure, Requirement, Rules
 from benchbench._gate.verdict import Finding, Verdict
@@ -20,6 +20,7 @@ from benchbench._scoring.metrics import Metric, figures_of, headline_metrics, me
 from benchbench._scoring.paired import Pair, check_finished, is_defined_differently, pair_runs
 from benchbench._scoring.per_class import ClassFigure, class_figures
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import warning_texts
 from benchbench._util.text import counted, some_of, suggestion
 
 
@@ -30,10 +31,12 @@ def judge(
     *,
     only: Collection[Figure] | None = None,
     knows_stops: bool = False,
+    revise: Callable[[Finding], Finding] = lambda finding: finding,
 ) -> Verdict:
     """Return the verdict on a run, with a finding for each limit and each comparison with the baseline.
 
-    The keywords are for the gate. It may want `only` some figures, and it `knows_stops`, having made them.
+    The keywords are for the gate. It may want `only` some figures, it `knows_stops`, having made them, and it
+    may `revise` a finding before the doubts are applied.
     """
     if baseline is None and not rules.requirements:
         raise BenchbenchError(
@@ -55,12 +58,20 @@ def judge(
     for name in read if only is None else ():
         check_finished(run, name, knows_stops=knows_stops)
     classes_of = cache(partial(class_figures, run))
+
+    def settled(figure: Figure, finding: Finding, against: Result | None = None) -> Finding:
+        behind = _benchmarks_behind(run, figure)
+        notices = notices_of(run, behind, rules)
+        if against:
+            notices += [*notices_of(against, behind, rules), *repairs(run, against, rules)]
+        return unless_in_doubt(revise(finding), notices)
+
     findings = [
-        _unless_in_doubt(_absolute(run, requirement, classes_of), requirement.figure, [run], rules)
+        settled(requirement.figure, _absolute(run, requirement, classes_of))
         for requirement in rules.requirements
         if only is None or requirement.figure in only
     ]
-    notes = [f"Rules from {rules.file}."] if rules.file else []
+    notes = [f"Rules from {file}." for file in rules.files]
     if baseline:
         # A benchmark that is new since the baseline is still checked when a requirement names it.
         required = {finding.benchmark for finding in findings} - {
@@ -76,13 +87,24 @@ def judge(
             figure: points for figure, points in tolerances.items() if only is None or figure in only
         }
         if tolerances or only is None:
-            findings += _regressions(run, baseline, tolerances, rules, notes, knows_stops)
-    notes += [f"{run.name}: {warning}" for warning in run.model.warnings or ()]
-    for name in dict.fromkeys(finding.benchmark for finding in findings):
-        if selection := run.benchmarks[name].selection:
-            notes.append(f"{name}: The run covers only {selection}.")
-        notes += [f"{name}: {warning}" for warning in run.benchmarks[name].warnings]
+            found = _regressions(run, baseline, tolerances, notes, knows_stops)
+            findings += [settled(figure, finding, baseline) for figure, finding in found]
+        held = list(dict.fromkeys(figure.benchmark for figure in tolerances))
+        doubts = [*check_baseline(baseline, held, rules), *notices_of(baseline, held, rules)]
+        notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]
+        notes += warning_texts(repairs(run, baseline, rules))
+    notes += _notes_on(run, dict.fromkeys(finding.benchmark for finding in findings), rules)
     return Verdict(run.name, baseline.name if baseline else None, rules.strict, tuple(findings), tuple(notes))
+
+
+def _notes_on(run: Result, names: Iterable[str], rules: Rules) -> Iterator[str]:
+    of_model = warning_texts(notices_of(run, (), rules))
+    yield from (f"{run.name}: {text}" for text in of_model)
+    for name in names:
+        if selection := run.benchmarks[name].selection:
+            yield f"{name}: The run covers only {selection}."
+        said = warning_texts(notices_of(run, [name], rules))
+        yield from (f"{name}: {text}" for text in said if text not in of_model)
 
 
 def _check_up_to_date(run: Result, rules: Rules) -> None:
@@ -114,27 +136,6 @@ def _benchmarks_behind(result: Result, figure: Figure) -> list[str]:
     if name in result.benchmarks and _metric(result, figure).needs_clean_rows:
         return [name, recorded_benchmark(name, result.benchmarks[name]).clean]
     return [name]
-
-
-def _doubts(result: Result, figure: Figure) -> Iterator[str]:
-    yield from result.model.warnings or ()
-    for name in _benchmarks_behind(result, figure):
-        if benchmark := result.benchmarks.get(name):
-            yield from benchmark.doubts or ()
-            # A result that was stored without a list of doubts still names its skipped images.
-            if not benchmark.doubts and benchmark.skipped and benchmark.coverage != "full":
-                yield f"Skipped {counted(len(benchmark.skipped), 'unreadable image')}."
-
-
-def _unless_in_doubt(finding: Finding, figure: Figure, results: list[Result], rules: Rules) -> Finding:
-    """Return the finding. Under --strict, a pass becomes inconclusive if its figure is in doubt."""
-    doubts = dict.fromkeys(doubt for result in results for doubt in _doubts(result, figure))
-    if not (rules.strict and doubts and finding.status == "pass"):
-        return finding
-    message = (
-        f"{finding.message} --strict does not accept it, because the figure is in doubt. {' '.join(doubts)}"
-    )
-    return replace(finding, status="inconclusive", message=message)
 
 
 def _metric(result: Result, figure: Figure) -> Metric:
@@ -178,11 +179,11 @@ def _absolute(
     found = {
         name: ClassFinding(
             _against_limit(rule, benchmark, class_label(name), *scored[name]),
-            scored[name].top1.value * (1 if ">" in rule.comparison else -1),
+            scored[name].top1.value * (1 if rule.is_floor else -1),
         )
         for name in classes_named(figure, known, scored)
     }
-    return joined(figure, found, known)
+    return joined(figure, found, known, is_whole=not benchmark.sample)
 
 
 def _against_limit(
@@ -239,10 +240,9 @@ def _regressions(
     run: Result,
     baseline: Result,
     tolerances: dict[Figure, float],
-    rules: Rules,
     notes: list[str],
     knows_stops: bool,
-) -> Iterator[Finding]:
+) -> Iterator[tuple[Figure, Finding]]:
     if not tolerances:
         raise BenchbenchError(
             f"{run.name} and its baseline {baseline.name} share no benchmark. Run both on the same data."
@@ -257,7 +257,8 @@ def _regressions(
     notes.append(f"Changes have paired {100 * confidence:.4g}% intervals{together}.")
     if any(figure.classes == EVERY_CLASS for figure in tolerances):
         notes.append("A rule for every class widens its intervals further, for the number of classes.")
-    for name in dict.fromkeys(figure.benchmark for figure in tolerances):
+    names = dict.fromkeys(figure.benchmark for figure in tolerances)
+    for name in names:
         figures = [figure for figure in tolerances if figure.benchmark == name]
         pair = pair_runs(
             baseline,
@@ -272,8 +273,16 @@ def _regressions(
             )
         smaller = min(run.benchmarks[name], baseline.benchmarks[name], key=_rows)
         for figure in figures:
-            finding = _against_baseline(pair, smaller, figure, tolerances[figure], confidence)
-            yield _unless_in_doubt(finding, figure, [run, baseline], rules)
+            yield figure, _against_baseline(pair, smaller, figure, tolerances[figure], confidence)
+        if guards_classes(smaller, figures) and (
+            found := collapse(pair, smaller, COLLAPSE_RISK / len(names))
+        ):
+            yield Figure(name, "top1", EVERY_CLASS), found
+
+
+def guards_classes(benchmark: BenchmarkResult, figures: Collection[Figure]) -> bool:
+    """Return whether a collapsed class fails a benchmark. A tolerance for every class replaces that rule."""
+    return "top1" in benchmark.metrics and not any(figure.classes == EVERY_CLASS for figure in figures)
 
 
 def _rows(benchmark: BenchmarkResult) -> int:
@@ -315,7 +324,7 @@ def _classes_against_baseline(
         )
         for name in names
     }
-    return joined(figure, found, known)
+    return joined(figure, found, known, is_whole=pair.covers_first)
 
 
 def _judge_change(
@@ -339,10 +348,14 @@ def _judge_change(
         f"{label} went from {change.first:.2f} to {change.second:.2f}: {direction}, "
         f"{change.value:+.2f} ({low:+.2f} to {high:+.2f})."
     )
-    needed = None
-    if regression.status == "inconclusive":
-        needed = regression.images_needed
-        message += f" On {counted(change.sources, 'image')}, that could be no loss or one over {allowed}. "
+    needed, is_open = None, regression.status == "inconclusive"
+    if is_open:
+        needed, images = regression.images_needed, counted(change.sources, "image")
+        if not regression.is_within:
+            message += f" That loss is over {allowed}, though on {images} it could be chance. "
+        else:
+            message += f" On {images}, a loss of up to {regression.largest_loss:.2f} is not ruled out"
+            message += ". " if pair.covers_first else ", and the baseline has rows that this run lacks. "
         official = pair.first.benchmark.manifest.images if figure.classes is None else None
         message += _advice(needed, benchmark, official)
     return Finding(
@@ -357,6 +370,7 @@ def _judge_change(
         high=high,
         message=message,
         images_needed=needed,
+        tolerated=is_open and regression.is_within and pair.covers_first,
         attack=_attack(benchmark),
     )
 

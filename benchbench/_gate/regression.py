@@ -1,4 +1,4 @@
-"""This module decides whether the change between two runs is a regression."""
+"""The decision whether the change between two runs is a regression."""
 
 import math
 from dataclasses import dataclass
@@ -7,6 +7,9 @@ from scipy.special import ndtri
 
 from benchbench._gate.verdict import Status
 from benchbench._metrics.paired import CONFIDENCE, Change
+
+PASS_RISK = 0.0125
+"""How often a loss over the tolerance is proved to be within it. The gate's looks take as much again."""
 
 _POWER = 0.8
 # Means of 0s and 1s miss a round figure in their last digits, and 0.5 is not over a tolerance of 0.5.
@@ -20,7 +23,7 @@ def confidence_for(rules: int) -> float:
 
 @dataclass(frozen=True)
 class Regression:
-    """This is one figure's paired change from the baseline, with the loss that is tolerated."""
+    """One figure's paired change from the baseline, with the loss that is tolerated."""
 
     change: Change
     higher_is_better: bool
@@ -33,13 +36,24 @@ class Regression:
         return -self.change.value if self.higher_is_better else self.change.value
 
     @property
+    def is_within(self) -> bool:
+        """Whether the measured loss is within the tolerance."""
+        return self.loss <= self.tolerance + _ROUNDING
+
+    @property
+    def largest_loss(self) -> float:
+        """The largest loss that the rows do not rule out."""
+        risk = min(PASS_RISK, (1 - self.confidence) / 2)
+        return min(self.loss + self.change.margin(risk), self.change.span)
+
+    @property
     def status(self) -> Status:
-        """Return the outcome. A rule fails only on a loss that is both significant and over the tolerance."""
+        """The outcome: a pass is proved, and a failure is a significant loss over the tolerance."""
+        if self.largest_loss <= self.tolerance + _ROUNDING:
+            return "pass"
         low, high = self.change.interval(self.confidence)
-        least, most = (-high, -low) if self.higher_is_better else (low, high)
-        if least > 0:
-            return "fail" if self.loss > self.tolerance + _ROUNDING else "pass"
-        return "pass" if most <= self.tolerance + _ROUNDING else "inconclusive"
+        is_significant = (high < 0) if self.higher_is_better else (low > 0)
+        return "fail" if is_significant and not self.is_within else "inconclusive"
 
     @property
     def images_needed(self) -> int | None:
@@ -47,7 +61,7 @@ class Regression:
 
         This is None if no number of images would.
         """
-        margin = max(self.loss, self.tolerance - self.loss)
+        margin = self.tolerance - self.loss if self.is_within else self.loss
         if margin <= _ROUNDING:
             return None
         reach = float(ndtri((1 + self.confidence) / 2) + ndtri(_POWER)) * self.change.standard_error

@@ -1,11 +1,11 @@
-"""This module reads the rules of `benchbench check` from flags, a rules file or pyproject.toml."""
+"""The rules of `benchbench check`, from flags, a rules file or pyproject.toml."""
 
 import math
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
@@ -16,10 +16,10 @@ from benchbench._options import split_commas, user_path
 from benchbench._results.files import check_format
 from benchbench._results.result import Result
 from benchbench._scoring.metrics import BUILTIN_METRICS, metric_of, metrics_of
-from benchbench._user_files.project import named_table, project_table
+from benchbench._user_files.project import named_table, project_table, table_beside_settings
 from benchbench._user_files.toml import validated
 from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
+from benchbench._util.notices import DoubtKind
 from benchbench._util.text import eps_text, loosely, printable, read_eps, suggestion
 
 RULES_FORMAT = 1
@@ -35,7 +35,7 @@ _EXAMPLE = "'imagenet-c.mce<=55'"
 
 
 class Figure(NamedTuple):
-    """This names one figure of a run, such as imagenet-c.mce, imagenet-c.fog.error or custom.top1[cat]."""
+    """The name of one figure of a run, such as imagenet-c.mce, imagenet-c.fog.error or custom.top1[cat]."""
 
     benchmark: str
     key: str
@@ -89,7 +89,7 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True)
 class Requirement:
-    """A requirement is a fixed limit on one figure, such as imagenet-c.mce <= 55."""
+    """A fixed limit on one figure, such as imagenet-c.mce <= 55."""
 
     figure: Figure
     comparison: str
@@ -97,6 +97,11 @@ class Requirement:
 
     def __str__(self) -> str:
         return f"{self.figure} {self.comparison} {self.limit:g}"
+
+    @property
+    def is_floor(self) -> bool:
+        """Whether the figure must be above the limit."""
+        return ">" in self.comparison
 
     def holds(self, value: float) -> bool:
         """Return whether a value meets the limit."""
@@ -106,8 +111,7 @@ class Requirement:
     def parse(cls, text: str, run: Result) -> "Requirement":
         """Parse a rule such as "imagenet-c.mce<=55".
 
-        Limits are in percent. `top1>=0.8` is refused, because it probably means 80; `0.8%` is accepted. A
-        limit that points the wrong way for its metric gives a warning.
+        Limits are in percent. `top1>=0.8` is refused, because it probably means 80; `0.8%` is accepted.
         """
         # Windows' cmd does not strip single quotes.
         start, bracket, plain = text.strip().strip("'\"").rpartition("]")
@@ -125,15 +129,27 @@ class Requirement:
         )
         if not math.isfinite(rule.limit):
             raise BenchbenchError(f"The limit for {rule.figure} is too large a number. Write a smaller one.")
-        meaning, is_floor = metric_of(rule.figure.key, *run.benchmarks.values()), ">" in rule.comparison
-        if is_floor and 0 < rule.limit <= 1 and not found[4] and meaning.percent and not meaning.is_in_points:
+        meaning = metric_of(rule.figure.key, *run.benchmarks.values())
+        is_fraction = 0 < rule.limit <= 1 and not found[4] and meaning.percent and not meaning.is_in_points
+        if rule.is_floor and is_fraction:
             raise BenchbenchError(
                 f"Figures are in percent, so '{text}' would hardly ever fail. Write {100 * rule.limit:g}, or "
                 f"{rule.limit:g}% if that is meant."
             )
-        if is_floor != (meaning.better == "higher"):
-            warn(f"{meaning.label} is better when {meaning.better}, so '{rule}' fails the better models.")
         return rule
+
+
+def _check_directions(requirements: Sequence[Requirement], run: Result) -> None:
+    """Raise for a limit that every worse model would meet, unless it is one end of a range."""
+    metrics = {rule: metric_of(rule.figure.key, *run.benchmarks.values()) for rule in requirements}
+    bounded = {rule.figure for rule in requirements if rule.is_floor == (metrics[rule].better == "higher")}
+    for rule, metric in metrics.items():
+        if rule.figure not in bounded:
+            turned = replace(rule, comparison=rule.comparison.translate(str.maketrans("<>", "><")))
+            raise BenchbenchError(
+                f"{metric.label} is better when {metric.better}, so '{rule}' would pass any worse model. "
+                f"Write '{turned}', or give a limit on each side for a range."
+            )
 
 
 def _as_list(value: Any) -> Any:
@@ -159,7 +175,7 @@ _Points = Annotated[FiniteFloat, Field(ge=0, strict=True)]
 
 
 class _Written(BaseModel):
-    """These are the settings as the user wrote them, before the names of figures are resolved."""
+    """The settings as the user wrote them, before the names of figures are resolved."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -170,63 +186,72 @@ class _Written(BaseModel):
     tolerance: _Points | None = None
     tolerances: Annotated[dict[str, _Points], BeforeValidator(_flattened)] = {}
     strict: bool = False
+    accept: Annotated[list[DoubtKind], BeforeValidator(split_commas)] = []
 
 
 @dataclass(frozen=True)
 class Rules:
-    """The rules are all the settings of one check, merged from the options and the rules file."""
+    """All the settings of one check, merged from the options and the files."""
 
-    baseline: Path | None
-    """The baseline that the rules file names, resolved against the file's folder."""
     benchmarks: list[str] | None
     requirements: list[Requirement]
     tolerance: float | None
     tolerances: dict[Figure, float]
     strict: bool
-    file: Path | None
+    accept: list[DoubtKind]
+    files: list[Path]
 
 
-def _read(file: Path | None) -> tuple[Path | None, _Written]:
-    file, table = (file, named_table(file, "check", "rules file")) if file else project_table("check")
-    if file:
-        check_format(file, table.get("format"), RULES_FORMAT)
-    return file, validated(_Written, table, str(file))
+@dataclass(frozen=True)
+class RuleFiles:
+    """The files that hold rules, each with its settings. A later one overrides an earlier one."""
+
+    written: Mapping[Path, _Written]
+
+    @classmethod
+    def read(cls, rules: Path | None, config: Path | None = None) -> "RuleFiles":
+        """Read the file of --rules, or else the project's, and the [check] table beside eval's settings."""
+        beside = (config, config and table_beside_settings(config, "check"))
+        named = rules and (rules, named_table(rules, "check", "rules file"))
+        written: dict[Path, _Written] = {}
+        for file, table in (beside, named) if named else (project_table("check"), beside):
+            if file and table is not None and not any(map(file.samefile, written)):
+                check_format(file, table.get("format"), RULES_FORMAT)
+                written[file] = validated(_Written, table, str(file))
+        return cls(written)
+
+    @property
+    def baseline(self) -> Path | None:
+        """The baseline that the files name, resolved against that file's folder."""
+        named = [
+            file.parent / user_path(item.baseline) for file, item in self.written.items() if item.baseline
+        ]
+        return named[-1] if named else None
+
+    def with_options(self, run: Result, **given: object) -> Rules:
+        """Return the rules. Limits and accepted doubts add up, and other settings replace earlier ones."""
+        stated = {key: value for key, value in given.items() if value is not None}
+        rules = Rules(None, [], None, {}, False, [], list(self.written))
+        for file, written in self.written.items():
+            try:
+                rules = _merged(rules, written, run)
+            except BenchbenchError as error:
+                raise BenchbenchError(f"In {file}: {error}") from None
+        rules = _merged(rules, validated(_Written, stated, "the options"), run)
+        _check_directions(rules.requirements, run)
+        return rules
 
 
-def _baseline_of(file: Path | None, filed: _Written) -> Path | None:
-    return file.parent / user_path(filed.baseline) if file and filed.baseline else None
-
-
-def baseline_in(file: Path | None) -> Path | None:
-    """Return the baseline that a rules file names. Without a file, that of the nearest pyproject.toml."""
-    return _baseline_of(*_read(file))
-
-
-def gather_rules(file: Path | None, run: Result, **given: object) -> Rules:
-    """Merge the given options with the rules in `file`, or in the nearest pyproject.toml if it is None.
-
-    Requirements are added to the file's. Any other option that is given replaces the file's setting.
-    """
-    ours = validated(
-        _Written, {key: value for key, value in given.items() if value is not None}, "the options"
-    )
-    file, filed = _read(file)
-    try:
-        requirements = [Requirement.parse(text, run) for text in filed.require]
-        tolerances = {Figure.named(key, run): points for key, points in filed.tolerances.items()}
-        benchmarks = filed.benchmarks and [benchmark_name(name, run.benchmarks) for name in filed.benchmarks]
-    except BenchbenchError as error:
-        raise BenchbenchError(f"In {file}: {error}") from None
-    return Rules(
-        baseline=_baseline_of(file, filed),
-        benchmarks=[benchmark_name(name, run.benchmarks) for name in ours.benchmarks]
-        if ours.benchmarks
-        else benchmarks,
-        requirements=list(
-            dict.fromkeys([*requirements, *(Requirement.parse(text, run) for text in ours.require)])
-        ),
-        tolerance=filed.tolerance if ours.tolerance is None else ours.tolerance,
-        tolerances=tolerances,
-        strict=ours.strict or filed.strict,
-        file=file,
+def _merged(rules: Rules, written: _Written, run: Result) -> Rules:
+    limits = [Requirement.parse(text, run) for text in written.require]
+    own = {Figure.named(key, run): points for key, points in written.tolerances.items()}
+    names = [benchmark_name(name, run.benchmarks) for name in written.benchmarks or ()]
+    return replace(
+        rules,
+        benchmarks=names or rules.benchmarks,
+        requirements=list(dict.fromkeys([*rules.requirements, *limits])),
+        tolerance=rules.tolerance if written.tolerance is None else written.tolerance,
+        tolerances=rules.tolerances | own,
+        strict=rules.strict or written.strict,
+        accept=[*rules.accept, *written.accept],
     )

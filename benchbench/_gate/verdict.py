@@ -1,4 +1,4 @@
-"""These are the types that `benchbench.check` returns."""
+"""The types that `benchbench.check` returns."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +10,7 @@ Status = Literal["pass", "fail", "inconclusive"]
 
 @dataclass(frozen=True)
 class Finding:
-    """This is one rule's outcome. Figures are in percent, except a Lipschitz constant."""
+    """One rule's outcome. Figures are in percent, except a Lipschitz constant."""
 
     rule: str
     status: Status
@@ -28,11 +28,13 @@ class Finding:
     """For an inconclusive rule, about how many images would decide it."""
     attack: str | None = None
     """The norm, eps and steps of the attack behind the figure, if there is one."""
+    tolerated: bool = False
+    """Whether an inconclusive rule holds as measured, on all the rows, and lacks only proof."""
 
 
 @dataclass(frozen=True, repr=False)
 class Verdict:
-    """This is the outcome of a check. It is true if the run passed, and as text it says why."""
+    """The outcome of a check. It is true if the run passed, and as text it says why."""
 
     name: str
     baseline: str | None
@@ -43,8 +45,8 @@ class Verdict:
     """The forward passes that `gate` took, counting rows that it had stored before. `check` takes none."""
 
     def fails(self, finding: Finding) -> bool:
-        """Return whether a finding fails the check. An inconclusive one does so only if `strict` is set."""
-        return finding.status == "fail" or (self.strict and finding.status == "inconclusive")
+        """Return whether a finding fails the check: all do but a pass and, unless strict, a tolerated one."""
+        return finding.status != "pass" and (self.strict or not finding.tolerated)
 
     @property
     def passed(self) -> bool:
@@ -66,10 +68,11 @@ class Verdict:
         if outcome == "Inconclusive":
             undecided = statuses.count("inconclusive")
             return (
-                f"Inconclusive: {self.name}{against}. No rule failed, but {undecided} of {rules} could not "
-                "be decided, so a regression is not ruled out. --strict would fail this run."
+                f"Inconclusive: {self.name}{against}. Every rule holds as measured, but for {undecided} of "
+                f"{rules} a regression is not ruled out. --strict would fail this run."
             )
-        return f"{outcome}: {self.name}{against}. Of {rules}, {', '.join(counts)}."
+        why = "" if self.passed or "fail" in statuses else " The run is not shown to meet them."
+        return f"{outcome}: {self.name}{against}. Of {rules}, {', '.join(counts)}.{why}"
 
     def __repr__(self) -> str:
         lines = []

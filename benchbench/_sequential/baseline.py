@@ -1,4 +1,4 @@
-"""This module writes the part of a run that a gate needs, which is small enough to commit."""
+"""The part of a run that a gate needs, which is small enough to commit."""
 
 from dataclasses import replace
 from pathlib import Path

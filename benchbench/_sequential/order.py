@@ -1,4 +1,4 @@
-"""This module puts a baseline's rows in the order in which the gate scores them."""
+"""The order in which the gate scores a baseline's rows."""
 
 from dataclasses import dataclass
 from functools import cached_property

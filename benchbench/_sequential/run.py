@@ -1,22 +1,20 @@
-"""This module runs the gate: it finds the baseline's images, scores them in stages, and gives the verdict."""
+"""The gate's run: it finds the baseline's images, scores them in stages, and gives the verdict."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
-from benchbench._benchmarks.builtin.clean_sets import Custom
-from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
-from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
 from benchbench._data.index import ImageIndex, WantedRows
 from benchbench._data.listing.locate import Location
 from benchbench._data.plan import DataPlan, list_data
 from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._eval.launch import check_before_listing
+from benchbench._gate.doubts import check_baseline, notices_of, refuse_baseline
 from benchbench._gate.rules import Rules
 from benchbench._gate.verdict import Verdict
 from benchbench._metrics.intervals import Codes, Flags
@@ -24,43 +22,32 @@ from benchbench._options import Options
 from benchbench._report.run_report import write_reports
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, Sample
-from benchbench._results.unfinished import note_attempt
 from benchbench._runtime.distributed import Ranks
 from benchbench._scoring.comparability import protocol_differences
 from benchbench._scoring.outcomes import Outcomes
 from benchbench._scoring.paired import check_finished, stored_outcomes
 from benchbench._sequential.order import Order, order_of
+from benchbench._sequential.same_images import check_same_images, other_data
 from benchbench._sequential.stopping import Track, has_failed, run_tracks
-from benchbench._sequential.tracks import benchmarks_for, check_budget, describe, tracks_for, verdict_of
+from benchbench._sequential.tracks import (
+    benchmarks_for,
+    check_budget,
+    compared_benchmarks,
+    describe,
+    tracks_for,
+    verdict_of,
+)
 from benchbench._util.errors import BenchbenchError, log, without_repeated_warnings
-from benchbench._util.notices import warn
-from benchbench._util.text import counted
 
 if TYPE_CHECKING:
     from benchbench._eval.evaluate import ModelRun
     from benchbench._eval.loop import EvalContext
     from benchbench._models.load import Model
 
-PASSES_PER_BENCHMARK = 50_000
-"""The default budget. It is what --quick spends on ImageNet-C."""
-
-
-def settings_of(baseline: Result) -> dict[str, Any]:
-    """Return the keywords of `evaluate` that a baseline records, which the gate takes as its defaults."""
-    results = baseline.benchmarks.values()
-    records = [*(item.perturbation for item in results), *(item.sample for item in results)]
-    chosen = [item.selection for item in results if item.selection]
-    found = {
-        "seed": next((record.seed for record in records if record and record.seed is not None), None),
-        "corruptions": list(dict.fromkeys(name for item in chosen for name in item.corruptions)) or None,
-        "severities": sorted({level for item in chosen for level in item.severities}) or None,
-    }
-    return {key: value for key, value in found.items() if value is not None}
-
 
 @dataclass
 class _Stages:
-    """This holds what scoring a prefix of one benchmark's order takes."""
+    """What scoring a prefix of one benchmark's order takes."""
 
     stored: BenchmarkResult
     """The baseline's result."""
@@ -105,22 +92,19 @@ class _Stages:
         for column, what in (("label", "label"), ("checksum", "bytes")):
             differs = found.rows[column].to_numpy()[rows] != expected.rows[column].to_numpy()[:size]
             if differs.any():
-                raise BenchbenchError(
-                    f"{where} differs from the baseline's {name} in the {what} of "
-                    f"{self.image_index.locate(int(self.entries[differs.argmax()]))}. Give the copy of the "
-                    "data that the baseline ran on, or make the baseline again."
-                )
+                raise other_data(self.image_index, expected, what, int(self.entries[differs.argmax()]))
         return np.asarray(~found.correct[rows])
 
 
 def run_gate(
     model: "Model", baseline: Result, options: Options, rules: Rules, max_passes: int | None
 ) -> Verdict:
-    """Score a model on the baseline's rows until the rules are decided, and return the verdict."""
+    """Score a model on the baseline's rows until the rules are decided. `options_for` gives the options."""
     names = benchmarks_for(baseline, rules)
-    options = _checked(options, baseline, names)
+    check_baseline(baseline, compared := compared_benchmarks(baseline, rules), rules)
+    refuse_baseline(baseline, notices_of(baseline, compared, rules))
     check_before_listing([model], options, Ranks())
-    budget = max_passes or PASSES_PER_BENCHMARK * len(names)
+    budget = max_passes or sum(item.images for name in names for item in baseline.benchmarks[name].conditions)
     with without_repeated_warnings():
         stages, data = _plan(baseline, names, options, budget)
         orders = {name: item.order for name, item in stages.items()}
@@ -138,35 +122,12 @@ def run_gate(
     return verdict_of(result, baseline, rules, tracks)
 
 
-def _checked(options: Options, baseline: Result, names: list[str]) -> Options:
-    """Return the options for just these benchmarks. Raise for what the gate cannot do."""
-    out = options.run.out
-    if out and baseline._folder and out.resolve() == baseline.path.resolve():
-        raise BenchbenchError(f"{out} is the baseline, which the gate would write over. Give another --out.")
-    if out:
-        note_attempt(out, names)
-    if (options.run.devices or 1) > 1 or options.data.skip_unreadable:
-        flag = "--skip-unreadable" if options.data.skip_unreadable else "--devices"
-        raise BenchbenchError(f"The gate scores each of the baseline's rows on one device. Leave {flag} out.")
-    if options.run.gallery:
-        warn("The gate writes no gallery. Run `benchbench gallery RUN --baseline RUN` after it.")
-    for name in names:
-        if name not in (*DATA_SETS, *COMPUTED, OWN_CORRUPTION_SET, *options.data.own_names):
-            raise BenchbenchError(
-                f"The baseline has {name}, which this command does not define. Give its --shift, "
-                "--perturbation or --plugin, or leave it out with --benchmarks."
-            )
-    # Shifts and perturbations all run unless --benchmarks names some, so those without a rule are dropped.
-    shifts, perturbations = (
-        tuple(item for item in given or () if item[0] in names)
-        for given in (options.data.shifts, options.data.perturbations)
-    )
-    data = replace(options.data, shifts=shifts, perturbations=perturbations)
-    listed = tuple(Custom.name if name == OWN_CORRUPTION_SET else name for name in names)
-    data = replace(data, benchmarks=listed, quick=False, sample=None)
-    if not any(baseline.benchmarks[name].selection for name in names):
-        data = replace(data, corruptions=None, severities=None)
-    return replace(options, data=data)
+def _narrowed(orders: Mapping[str, Order], benchmark: Benchmark, location: Location) -> Location:
+    """Spare a set its listing if the baseline had all of it. Any other may have gained images."""
+    order = orders.get(benchmark.name)
+    if order and order.outcomes.pool == benchmark.manifest.images:
+        return only_named_files(location, benchmark, order.outcomes)
+    return location
 
 
 def _plan(
@@ -182,10 +143,7 @@ def _plan(
         name: order_of(rows[name], seeds[name], max(budget, len(rows[name].required))) for name in names
     }
 
-    def narrow(benchmark: Benchmark, location: Location) -> Location:
-        order = orders.get(benchmark.name)
-        return only_named_files(location, benchmark, order.outcomes) if order else location
-
+    narrow = partial(_narrowed, orders)
     stages, data = {}, {}
     for benchmark, image_index in list_data(options.data, options.settings, narrow).items():
         if (name := benchmark.name) not in names:
@@ -198,7 +156,7 @@ def _plan(
             if len(held) and len(held) < len(rows[name].source):
                 order = order_of(rows[name].only(held), pack.seed, max(budget, len(rows[name].required)))
         entries = entries_of(order.outcomes, benchmark, image_index)
-        _check_present(order, entries, image_index.where)
+        check_same_images(order, entries, rows[name], stored, image_index)
         stages[name] = _Stages(stored, order, replace(image_index, sample=None), entries, seeds[name])
         first = image_index.only(np.unique(entries[: order.shortest]))
         data[benchmark] = replace(first, sample=None, turn=None, trial_pool=image_index)
@@ -211,20 +169,6 @@ def _plan(
             f"--max-passes {budget} cannot reach every condition. The minimum is --max-passes {fewest}."
         )
     return stages, data
-
-
-def _check_present(order: Order, entries: Codes, where: str) -> None:
-    rows = order.outcomes
-    if len(lacking := np.flatnonzero(entries < 0)):
-        raise BenchbenchError(
-            f"{where} lacks {counted(len(lacking), 'image')} of the baseline's {rows.benchmark.name}, such "
-            f"as {rows.rows['image'][int(lacking[0])]}. Give the data that the baseline ran on."
-        )
-    if len(np.unique(rows.condition)) < rows.required.sum():
-        raise BenchbenchError(
-            f"{where} and the baseline's {rows.benchmark.name} share too few rows to reach every condition. "
-            "Make both with the same --seed."
-        )
 
 
 def _run(

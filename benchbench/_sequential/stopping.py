@@ -1,32 +1,38 @@
-"""This module decides how many rows to score next, and when to stop. It needs no model.
+"""The choice of how many rows to score next, and of when to stop. It needs no model.
 
-An equally good model may fail 5% of the time. Half of that is left to `check`, which judges whatever is still
-open at the end. The other half is shared among the rules that can be decided on the way.
+A rule is decided early only when its figure is surely on one side of what is allowed, so that the verdict is
+the one that `check` would give on all rows. The rules share the risk of a wrong failure.
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
+from benchbench._gate.regression import PASS_RISK
 from benchbench._gate.rules import Figure
 from benchbench._gate.verdict import Status
 from benchbench._metrics import betting
-from benchbench._metrics.intervals import ConditionMeans, Flags, Floats
+from benchbench._metrics.classes import has_halved
+from benchbench._metrics.intervals import ConditionMeans, Flags, Floats, effective_count
 from benchbench._metrics.paired import Linearised, change
 from benchbench._sequential.order import Order
 
-_EARLY_RISK = 0.025
-# The share of that risk for the looks at a set whose images come again.
+_FAIL_RISK = 0.025
+# The share of each risk for the looks at a set whose images come again.
 _SHARE_OF_LOOKS = 0.2
 _GROWTH = 1.25
+# Before a stop, each class must show rows that the baseline got right: this many, or its share of a total.
+_RIGHT_PER_CLASS, _RIGHT_IN_ALL = 8, 300
+_SHOWN_PER_CLASS = 2
 
 
 @dataclass
 class EarlyRule:
-    """This is a rule on a weighted sum of the conditions' errors, which can be decided early.
+    """A rule on a weighted sum of the conditions' errors, which can be decided early.
 
     Its figures are fractions, and are errors or losses, so lower is better.
     """
@@ -44,28 +50,27 @@ class EarlyRule:
     passes: int = 0
     """The number of rows that the estimate and the interval rest on."""
 
-    @property
-    def no_loss(self) -> float:
-        """The value that a failing figure must be above for certain."""
-        return self.allowed if self.is_limit else 0.0
-
     def decide(self, *, is_within: bool, is_worse: bool) -> None:
-        """Set the status. As in `check`, a failure must be both certain and over the tolerance."""
+        """Set the status. It stays open unless the figure is surely on one side of `allowed`."""
         if is_within:
             self.status = "pass"
-        elif is_worse and self.estimate > self.allowed:
+        elif is_worse:
             self.status = "fail"
 
 
 @dataclass
 class Track:
-    """A track is one benchmark's progress along its order."""
+    """One benchmark's progress along its order."""
 
     name: str
     order: Order
     rules: list[EarlyRule]
     runs_to_end: bool = False
     """Whether it also has a rule that only `check` can judge."""
+    guards_classes: bool = False
+    """Whether a collapsed class would fail it."""
+    may_hide_collapse: bool = field(default=False, init=False)
+    """Whether a class has been shown too little, or has so far lost over half of its top-1."""
     done: int = 0
     _looks: list[int] = field(init=False)
 
@@ -79,8 +84,8 @@ class Track:
     @property
     def is_open(self) -> bool:
         """Whether it has rows left, and a rule that needs them."""
-        is_needed = self.runs_to_end or any(rule.status == "inconclusive" for rule in self.rules)
-        return is_needed and self.done < len(self.order)
+        is_undecided = any(rule.status == "inconclusive" for rule in self.rules)
+        return (self.runs_to_end or self.may_hide_collapse or is_undecided) and self.done < len(self.order)
 
     def next_size(self) -> int:
         """Return the number of rows at which the next decision is possible."""
@@ -93,17 +98,33 @@ class Track:
     def observe(self, wrong: Flags, rules_in_all: int) -> None:
         """Update the open rules, given which of the first rows the model got wrong."""
         before, self.done = self.done, len(wrong)
+        self.may_hide_collapse = self.guards_classes and self._has_suspect_class(wrong)
         share = _SHARE_OF_LOOKS if self.order.independent else 1.0
         if self.done in self._looks:
-            test, risk = self._look, _EARLY_RISK * share / len(self._looks)
+            test, share = self._look, share / len(self._looks)
         elif before < self.order.independent:
-            test, risk = self._bet, _EARLY_RISK * (1 - share if self._looks else 1)
+            test, share = self._bet, 1 - share if self._looks else 1
         else:
             return
         for rule in self.rules:
             if rule.status == "inconclusive":
                 # The gate fails if any rule does, but passes only if all do, so passing need not share.
-                test(rule, wrong, risk / rules_in_all, risk)
+                test(rule, wrong, share * _FAIL_RISK / rules_in_all, share * PASS_RISK)
+
+    def _has_suspect_class(self, wrong: Flags) -> bool:
+        label, right, rows = self.order.outcomes.label, self.order.outcomes.correct, len(wrong)
+        sizes = np.bincount(label)
+        wanted = min(_RIGHT_PER_CLASS, _RIGHT_IN_ALL // int(np.count_nonzero(sizes)))
+        for counted, least in ((right, wanted), (np.ones_like(right), _SHOWN_PER_CLASS)):
+            seen = np.bincount(label[:rows], counted[:rows], len(sizes))
+            if (seen < np.minimum(np.bincount(label, counted), least)).any():
+                return True
+        return bool(has_halved(right[:rows], ~wrong, label[:rows]).any())
+
+    @cached_property
+    def _files_per_image(self) -> float:
+        original = self.order.outcomes.original
+        return len(original) / effective_count(np.bincount(original))
 
     def _baseline_wrong(self, rule: EarlyRule, rows: int) -> Flags:
         return np.asarray(~self.order.outcomes.correct[:rows] & (not rule.is_limit))
@@ -117,6 +138,8 @@ class Track:
         blocks = (losses * scale[order.outcomes.condition[:rows]]).reshape(-1, order.block)
         most = float(scale.max())
         least = 0.0 if rule.is_limit else -most
+        # An image that the set holds k times may be bet on k times, so a pass takes k times the evidence.
+        pass_risk = max(pass_risk**self._files_per_image, sys.float_info.min)
         up, down = (least, most, fail_risk), (-most, -least, pass_risk)
         rule.estimate, rule.passes = float(blocks.mean()), rows
         rule.interval = cache(
@@ -124,7 +147,7 @@ class Track:
         )
         rule.decide(
             is_within=betting.is_above(-blocks, -rule.allowed, *down),
-            is_worse=betting.is_above(blocks, rule.no_loss, *up),
+            is_worse=betting.is_above(blocks, rule.allowed, *up),
         )
 
     def _look(self, rule: EarlyRule, wrong: Flags, fail_risk: float, pass_risk: float) -> None:
@@ -132,11 +155,12 @@ class Track:
         outcomes, rows = self.order.outcomes, len(wrong)
         cells = outcomes.condition[:rows], outcomes.source[:rows]
         shape = len(outcomes.benchmark.conditions), len(outcomes.source_names)
-        sides = (ConditionMeans(side, *cells, shape) for side in (self._baseline_wrong(rule, rows), wrong))
-        loss = change(*(Linearised.of(side, rule.weights) for side in sides))
-        low, high = loss.interval(1 - 2 * fail_risk)[0], loss.interval(1 - 2 * pass_risk)[1]
+        sides = self._baseline_wrong(rule, rows), wrong
+        means = (ConditionMeans(side, *cells, shape, outcomes.original) for side in sides)
+        loss = change(*(Linearised.of(side, rule.weights) for side in means))
+        low, high = loss.interval(1 - 2 * fail_risk)[0], min(loss.value + loss.margin(pass_risk), loss.span)
         rule.estimate, rule.passes, rule.interval = loss.value, rows, lambda: (low, high)
-        rule.decide(is_within=high <= rule.allowed, is_worse=low > rule.no_loss)
+        rule.decide(is_within=high <= rule.allowed, is_worse=low > rule.allowed)
 
 
 def has_failed(tracks: Sequence[Track]) -> bool:

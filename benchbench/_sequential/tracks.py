@@ -1,11 +1,12 @@
-"""This module turns the rules of `check` into the gate's tracks, and their outcome back into a verdict."""
+"""The rules of `check` as the gate's tracks, and their outcome as a verdict."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._gate.judge import judge, loss_rule_text, stored_figure, tolerances_for
+from benchbench._gate.classes import collapse_rule_text
+from benchbench._gate.judge import guards_classes, judge, loss_rule_text, stored_figure, tolerances_for
 from benchbench._gate.rules import Figure, Rules
 from benchbench._gate.verdict import Finding, Verdict
 from benchbench._results.result import Result
@@ -20,15 +21,28 @@ def _metric(baseline: Result, figure: Figure) -> Metric:
     return metric_of(figure.key, baseline.benchmarks[figure.benchmark])
 
 
+def _tolerances(baseline: Result, rules: Rules) -> dict[Figure, float]:
+    return tolerances_for(baseline, rules.benchmarks or list(baseline.benchmarks), rules)
+
+
 def _figures(baseline: Result, rules: Rules) -> list[Figure]:
-    compared = tolerances_for(baseline, rules.benchmarks or list(baseline.benchmarks), rules)
-    return [*(rule.figure for rule in rules.requirements), *compared]
+    return [*(rule.figure for rule in rules.requirements), *_tolerances(baseline, rules)]
+
+
+def compared_benchmarks(baseline: Result, rules: Rules) -> list[str]:
+    """Return the benchmarks on which the model is held to the baseline."""
+    return list(dict.fromkeys(figure.benchmark for figure in _tolerances(baseline, rules)))
 
 
 def benchmarks_for(baseline: Result, rules: Rules) -> list[str]:
     """Return the benchmarks that the rules read. Raise if the baseline lacks one of their figures."""
     names = set()
     for figure in _figures(baseline, rules):
+        if figure.benchmark not in baseline.benchmarks:
+            raise BenchbenchError(
+                f"The baseline has no {figure.benchmark}, and the gate scores only the baseline's rows. For "
+                f"the rule on {figure}, make the baseline again, or run `benchbench eval` and then check."
+            )
         stored_figure(baseline, figure._replace(classes=None))
         names.add(figure.benchmark)
         if _metric(baseline, figure).needs_clean_rows:
@@ -54,12 +68,14 @@ def tracks_for(baseline: Result, rules: Rules, orders: Mapping[str, Order]) -> l
     for rule in rules.requirements:
         is_accuracy = _metric(baseline, rule.figure).better == "higher"
         highest_error = 100 - rule.limit if is_accuracy else rule.limit
-        points_right_way = is_accuracy == (">" in rule.comparison)
+        points_right_way = is_accuracy == rule.is_floor
         add(rule.figure, str(rule), highest_error if points_right_way else None, is_limit=True)
-    for figure, points in tolerances_for(
-        baseline, rules.benchmarks or list(baseline.benchmarks), rules
-    ).items():
+    tolerances = _tolerances(baseline, rules)
+    for figure, points in tolerances.items():
         add(figure, loss_rule_text(figure, f"{points:g}"), points, is_limit=False)
+    for name in compared_benchmarks(baseline, rules):
+        figures = [figure for figure in tolerances if figure.benchmark == name]
+        tracks[name].guards_classes = guards_classes(baseline.benchmarks[name], figures)
     return list(tracks.values())
 
 
@@ -99,6 +115,20 @@ def verdict_of(run: Result, baseline: Result, rules: Rules, tracks: Sequence[Tra
     """Return `check`'s verdict on the rows that were scored, with the early decisions in its place."""
     early = {rule.text: rule for track in tracks for rule in track.rules}
     by_name, failed = {track.name: track for track in tracks}, has_failed(tracks)
+    limits = {str(rule): rule for rule in rules.requirements}
+
+    def revise(finding: Finding) -> Finding:
+        rule, track = early.get(finding.rule), by_name[finding.benchmark]
+        if rule and (rule.status != "inconclusive" or failed):
+            return _decided_early(finding, rule, baseline)
+        if finding.images_needed:
+            return replace(finding, message=_with_passes_needed(finding, track))
+        limit = limits.get(finding.rule)
+        if limit and _rows_left(track) and limit.holds(finding.low) != limit.holds(finding.high):
+            message = f"{finding.message} {_way_out(track)}"
+            return replace(finding, status="inconclusive", tolerated=False, message=message)
+        return finding
+
     # After a failure, the other rules have too few rows, and some would be errors on so few.
     judged = judge(
         run,
@@ -106,32 +136,44 @@ def verdict_of(run: Result, baseline: Result, rules: Rules, tracks: Sequence[Tra
         replace(rules, benchmarks=rules.benchmarks or list(baseline.benchmarks)),
         only={rule.figure for rule in early.values()} if failed else None,
         knows_stops=True,
+        revise=revise,
     )
-    findings = []
-    for finding in judged.findings:
-        rule, track = early.get(finding.rule), by_name[finding.benchmark]
-        if rule and (rule.status != "inconclusive" or failed):
-            finding = _decided_early(finding, rule, baseline, is_in_doubt="--strict" in finding.message)
-        elif finding.images_needed:
-            finding = replace(finding, message=_with_passes_needed(finding, track))
-        findings.append(finding)
+    findings = list(judged.findings)
+    if judged.passed:
+        unsure = [track for track in tracks if track.may_hide_collapse and _rows_left(track)]
+        findings += [_open_classes(track, judged.findings) for track in unsure]
     passes = sum(track.done for track in tracks)
     notes = [*_notes(tracks, passes), *_notes_that_hold(judged.notes, tracks, failed)]
     return replace(judged, findings=tuple(findings), notes=tuple(notes), passes=passes)
 
 
-def _decided_early(finding: Finding, rule: EarlyRule, baseline: Result, *, is_in_doubt: bool) -> Finding:
+def _rows_left(track: Track) -> int:
+    return track.order.available - track.done
+
+
+def _way_out(track: Track) -> str:
+    if left := _rows_left(track):
+        return f"The baseline has {counted(left, 'more row')}, so raise --max-passes."
+    return "The baseline has no more rows, so make one on more images, or raise the tolerance."
+
+
+def _open_classes(track: Track, findings: Sequence[Finding]) -> Finding:
+    """Return the finding for a benchmark whose passes ran out before a collapsed class was ruled out."""
+    mean = next(item for item in findings if item.benchmark == track.name and item.baseline is not None)
+    message = f"The passes ran out before every class was seen to hold. {_way_out(track)}"
+    rule = collapse_rule_text(track.name)
+    return replace(mean, rule=rule, status="inconclusive", tolerated=False, message=message)
+
+
+def _decided_early(finding: Finding, rule: EarlyRule, baseline: Result) -> Finding:
+    finding = replace(finding, status=rule.status, tolerated=False, images_needed=None)
     if not rule.passes:
-        return replace(finding, status="inconclusive", message=_LEFT_OPEN, images_needed=None)
+        return replace(finding, message=_LEFT_OPEN)
     _, low, high = _in_metric_terms(rule, _metric(baseline, rule.figure))
     change = "" if rule.is_limit else ", against the baseline"
     outcome = _LEFT_OPEN if rule.status == "inconclusive" else "That decided it early."
     message = f"{describe(rule, baseline)} after {rule.passes:,} passes{change}. {outcome}"
-    found = replace(finding, status=rule.status, low=low, high=high, message=message, images_needed=None)
-    if is_in_doubt and rule.status == "pass":
-        doubts = finding.message[finding.message.index("--strict") :]
-        return replace(found, status="inconclusive", message=f"{message} {doubts}")
-    return found
+    return replace(finding, low=low, high=high, message=message)
 
 
 _LEFT_OPEN = "It was still open when another rule failed."
@@ -141,12 +183,8 @@ def _with_passes_needed(finding: Finding, track: Track) -> str:
     """Return a finding's message with advice in passes. Only further source images add much certainty."""
     assert finding.images_needed
     more = max(round((finding.images_needed - finding.images) * track.done / finding.images, -1), 10)
-    if left := track.order.available - track.done:
-        way_out = f"The baseline has {counted(left, 'more row')}, so raise --max-passes."
-    else:
-        way_out = "The baseline has no more rows, so make one on more images, or raise the tolerance."
-    advice = f"If the measured change is the true one, about {more:,.0f} more passes would tell. {way_out}"
-    return _CHECKS_ADVICE.sub(advice, finding.message)
+    advice = f"If the measured change is the true one, about {more:,.0f} more passes would tell."
+    return _CHECKS_ADVICE.sub(f"{advice} {_way_out(track)}", finding.message)
 
 
 _CHECKS_ADVICE = re.compile(r"About [0-9,]+ images would tell\.( The set has [^.]*\.)?")
@@ -172,5 +210,5 @@ def _notes_that_hold(notes: Sequence[str], tracks: Sequence[Track], failed: bool
     was_checked = not failed and (runs_to_end or any(rule.status == "inconclusive" for rule in rules))
     unused = ["is a sample of the other", "Stopped early", "which would bias that"]
     unused += [] if was_checked else ["Changes have paired"]
-    unused += [] if runs_to_end else ["retention", "Retention", "Balanced accuracy leaves"]
+    unused += [] if runs_to_end else ["retention", "Retention"]
     return [note for note in notes if not any(text in note for text in unused)]

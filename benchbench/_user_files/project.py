@@ -1,5 +1,6 @@
-"""This module finds a command's table of settings, in pyproject.toml or in a TOML file of the user's."""
+"""A command's table of settings, in pyproject.toml or in a TOML file of the user's."""
 
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -8,37 +9,62 @@ from benchbench._util.errors import BenchbenchError
 from benchbench._util.text import suggestion
 
 _PYPROJECT = "pyproject.toml"
+_TOOL = "benchbench"
+_TOOL_PREFIX = f"tool.{_TOOL}."
 _COMMANDS = ("eval", "check")
 
 
 def project_table(command: str) -> tuple[Path | None, Any]:
-    """Return the nearest pyproject.toml and its [tool.benchbench.COMMAND], or None and no settings."""
-    files = (folder / _PYPROJECT for folder in (Path.cwd(), *Path.cwd().parents))
-    file = next((file for file in files if file.is_file()), None)
-    tables = _tool_tables(read_toml(file, "project file")) if file else None
-    if file and tables is not None and command in _checked(tables, file, command, "tool.benchbench."):
-        return file, tables[command]
-    return None, {}
+    """Return the nearest pyproject.toml that has a [tool.benchbench.COMMAND], and that table, or None."""
+    for file in (folder / _PYPROJECT for folder in (Path.cwd(), *Path.cwd().parents)):
+        if file.is_file():
+            tables = _tool_tables(read_toml(file, "project file"), file)
+            if command in _checked(tables, file, command, _TOOL_PREFIX):
+                return file, tables[command]
+    return None, None
 
 
 def named_table(file: Path, command: str, what: str) -> Any:
     """Return a command's settings from a file: under [tool.benchbench.COMMAND], [COMMAND] or no heading."""
     content = read_toml(file, what)
-    if file.name == _PYPROJECT or content.keys() == {"tool"}:
-        tables, prefix = _tool_tables(content) or {}, "tool.benchbench."
-    elif content.keys() & set(_COMMANDS):
-        tables, prefix = content, ""
-    else:
+    tables, prefix = _tables(content, file, command)
+    if tables is None:
         return content
-    if command not in _checked(tables, file, command, prefix):
+    if command not in tables:
         raise BenchbenchError(
             f"{file} has no [{prefix}{command}] table. Put the settings under that heading."
         )
     return tables[command]
 
 
-def _tool_tables(content: dict[str, Any]) -> Any:
-    return content["tool"].get("benchbench") if isinstance(content.get("tool"), dict) else None
+def table_beside_settings(file: Path, command: str) -> Any:
+    """Return a command's table in a file that was named for another command, or None if it has none."""
+    return (_tables(read_toml(file, "config file"), file, command)[0] or {}).get(command)
+
+
+def _tables(content: dict[str, Any], file: Path, command: str) -> tuple[dict[str, Any] | None, str]:
+    """Return the commands' tables, or None for a file without headings, and the start of their headings."""
+    if file.name == _PYPROJECT or content.keys() == {"tool"}:
+        return _checked(_tool_tables(content, file), file, command, _TOOL_PREFIX), _TOOL_PREFIX
+    return _checked(content, file, command, "") if content.keys() & set(_COMMANDS) else None, ""
+
+
+def _tool_tables(content: dict[str, Any], file: Path) -> Any:
+    """Return [tool.benchbench]. Raise for a heading that was meant to be it, since rules would be lost."""
+    tables = {key: value for key, value in content.items() if isinstance(value, dict)}
+    inner = [f"{key}.{name}" for key in tables if _is_like(key, "tool") for name in tables[key]]
+    for heading in (*tables, *inner):
+        is_meant = heading in _COMMANDS or any(_is_like(part, _TOOL) for part in heading.split("."))
+        if is_meant and heading != f"tool.{_TOOL}":
+            raise BenchbenchError(
+                f"{file} has a table [{heading}], which nothing reads. Write [{_TOOL_PREFIX}check] or "
+                f"[{_TOOL_PREFIX}eval]."
+            )
+    return tables.get("tool", {}).get(_TOOL, {})
+
+
+def _is_like(name: str, known: str) -> bool:
+    return bool(get_close_matches(name.lower(), [known], cutoff=0.75))
 
 
 def _checked(tables: Any, file: Path, command: str, prefix: str) -> dict[str, Any]:

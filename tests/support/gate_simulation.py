@@ -9,8 +9,10 @@ import numpy as np
 import pyarrow as pa
 
 from benchbench._benchmarks.sampling import Draw
+from benchbench._gate.classes import COLLAPSE_RISK
 from benchbench._gate.regression import Regression, confidence_for
 from benchbench._gate.rules import Figure
+from benchbench._metrics.classes import collapsed_classes
 from benchbench._metrics.intervals import ConditionMeans
 from benchbench._metrics.paired import Linearised, change
 from benchbench._scoring.outcomes import Outcomes
@@ -24,51 +26,66 @@ _TRIALS_PER_ORDER = 25
 
 class Outcome(NamedTuple):
     status: str
+    """pass if every rule is proved, tolerated if some hold only as measured, and otherwise fail."""
     is_early: bool
     passes: int
 
 
-def ordered(images, passes, seed):
+def ordered(images, passes, seed, classes=1000):
     """The order of a baseline that --sample drew from this many images."""
-    ids = sorted(f"{number % 1000}/{number}" for number in range(images))
+    ids = sorted(f"{number % classes}/{number}" for number in range(images))
     plan = Draw(ids, seed, passes, of_whole_set=True).plan(BENCHMARK)
     position = np.array([plan.draw.positions[name] for name in ids])
     slot = np.array([plan.slots[condition] for condition in BENCHMARK.required_conditions])
     condition, source = np.nonzero(plan.turns(position[None], slot[:, None]) < plan.passes)
-    rows = pa.table({"rank": np.ones(len(source), np.int32)})
+    label = np.array([int(name.partition("/")[0]) for name in ids])[source]
+    rows = pa.table({"rank": np.ones(len(source), np.int32), "label": label})
     return order_of(Outcomes(BENCHMARK, rows, condition, source, ids, images), seed, passes)
 
 
-def gate(order, baseline, candidate, tolerance=0.005):
+def gate(order, baseline, candidate, tolerance=0.005, rules=tuple(WEIGHTS)):
     """Decide as the gate does, given which rows of the order each model gets wrong."""
     rows = order.outcomes
-    rows = Outcomes(
-        BENCHMARK, pa.table({"rank": 1 + baseline}), rows.condition, rows.source, rows.source_names
-    )
+    table = pa.table({"rank": 1 + baseline, "label": rows.label})
+    rows = Outcomes(BENCHMARK, table, rows.condition, rows.source, rows.source_names)
     order = Order(rows, order.block, order.independent, order.available)
-    rules = [
-        EarlyRule(key, Figure("imagenet-c", key), item, tolerance, False) for key, item in WEIGHTS.items()
-    ]
-    run_tracks([track := Track("imagenet-c", order, rules)], lambda _, size: candidate[:size], len(order))
-    if has_failed([track]) or all(rule.status == "pass" for rule in rules):
-        return Outcome("fail" if has_failed([track]) else "pass", True, track.done)
-    means = [
-        ConditionMeans(side, rows.condition, rows.source, (95, len(rows.source_names)))
-        for side in (baseline, candidate)
-    ]
-    statuses = {
-        Regression(
-            change(*(Linearised.of(side, rule.weights) for side in means)),
-            False,
-            tolerance,
-            confidence_for(2),
-        ).status
+    rules = [EarlyRule(key, Figure("imagenet-c", key), WEIGHTS[key], tolerance, False) for key in rules]
+    track = Track("imagenet-c", order, rules, guards_classes=True)
+    run_tracks([track], lambda _, size: candidate[:size], len(order))
+    if has_failed([track]):
+        return Outcome("fail", True, track.done)
+    done = slice(track.done)
+    if len(
+        collapsed_classes(
+            ~baseline[done], ~candidate[done], rows.label[done], rows.source[done], COLLAPSE_RISK
+        )
+    ):
+        return Outcome("fail", False, track.done)
+    if all(rule.status == "pass" for rule in rules):
+        return Outcome("pass", True, track.done)
+    shape = 95, len(rows.source_names)
+    means = [ConditionMeans(side, rows.condition, rows.source, shape) for side in (baseline, candidate)]
+    changes = [
+        change(*(Linearised.of(side, rule.weights) for side in means))
         for rule in rules
         if rule.status != "pass"
-    }
-    return Outcome(
-        next(item for item in ("fail", "inconclusive", "pass") if item in statuses), False, track.done
-    )
+    ]
+    late = [Regression(item, False, tolerance, confidence_for(len(rules))) for item in changes]
+    is_proved, is_within = all(item.status == "pass" for item in late), all(item.is_within for item in late)
+    return Outcome("pass" if is_proved else "tolerated" if is_within else "fail", False, track.done)
+
+
+def failing_images(share, differing=0.0):
+    """A candidate that fails this share of the images under every condition, where the baseline fails none.
+
+    Besides, each model errs on rows of its own, so that their answers differ this often.
+    """
+
+    def make(resnet18, resnet50, error, source, rng):
+        baseline, candidate = rng.random((2, len(source))) < differing / 2
+        return baseline, candidate | (rng.random(source.max() + 1) < share / (1 - differing / 2))[source]
+
+    return make
 
 
 def with_changes(loss, differing):
@@ -98,14 +115,14 @@ def swapped_by_image(resnet18, resnet50, error, source, rng):
     return np.where(is_swapped, resnet18, resnet50), np.where(is_swapped, resnet50, resnet18)
 
 
-def simulate(errors, make, trials, *, images=50_000, passes=50_000, seed=0):
+def simulate(errors, make, trials, *, images=50_000, passes=50_000, seed=0, classes=1000, **rules):
     """`errors` is model x condition x photograph, as `real_errors` gives it."""
     rng, found = np.random.default_rng(seed), []
     for trial in range(trials):
         if trial % _TRIALS_PER_ORDER == 0:
-            order = ordered(images, passes, seed + trial)
+            order = ordered(images, passes, seed + trial, classes)
         rows = order.outcomes
         photograph = rng.integers(errors.shape[2], size=images)[rows.source]
         pair = make(*errors[:, rows.condition, photograph], errors[1].mean(), rows.source, rng)
-        found.append(gate(order, *pair))
+        found.append(gate(order, *pair, **rules))
     return found
