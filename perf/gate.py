@@ -40,7 +40,7 @@ def cases(errors: Any) -> list[tuple[str, Any, dict[str, Any]]]:
         ("ResNet-18 against ResNet-50, on 100 images x 75 conditions", resnet18, SMALL),
         *(
             (
-                f"{share:.2%} of {images:,} images fail, tolerance {100 * share:g}"
+                f"{100 * share:g}% of {images:,} images fail, tolerance {100 * share:g}"
                 + (f", {differing:.0%} of other answers differ" if differing else ""),
                 failing_images(share, differing),
                 {

@@ -14,6 +14,9 @@ from benchbench._scoring.left_out import left_out_notices
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import Notice, accepting, doubt, open_doubts, texts
 
+# Means and stds that are this close, as CIFAR's and ImageNet's means are, repair nothing.
+_SIMILAR = 0.05
+
 
 def notices_of(result: Result, names: Iterable[str], rules: Rules) -> list[Notice]:
     """Return the notices of a model and of these benchmarks. Under --strict, what eval accepted is open."""
@@ -28,17 +31,22 @@ def notices_of(result: Result, names: Iterable[str], rules: Rules) -> list[Notic
 
 
 def repairs(run: Result, baseline: Result, rules: Rules) -> list[Notice]:
-    """Return a doubt if a trial gave the run other pixels than the baseline, which can hide a fault."""
+    """Return a doubt if a trial set the run up otherwise than the baseline, which can hide a fault."""
     ours, theirs = run.model, baseline.model
     is_alike = (ours.channels == "bgr") == (theirs.channels == "bgr") and np.allclose(
-        [ours.mean, ours.std], [theirs.mean, theirs.std], atol=0.05
+        [ours.mean, ours.std], [theirs.mean, theirs.std], atol=_SIMILAR
     )
-    chosen = [text for text in texts(ours.notices or (), "assumption") if "after a trial" in text]
-    if is_alike or not chosen:
+    chosen = [
+        text
+        for text in texts(ours.notices or (), "assumption")
+        if "after a trial" in text
+        and not (ours.classes_sha256 == theirs.classes_sha256 if "class order" in text else is_alike)
+    ]
+    if not chosen:
         return []
     text = (
-        "The run has another mean, std or channel order than the baseline, which nothing stated. "
-        f"{' '.join(chosen)} Run it with the --mean, --std and --channels that it will be served with."
+        f"A trial set this model up otherwise than the baseline. {' '.join(chosen)} State what it will be "
+        "served with, by --mean, --std, --channels or --classes."
     )
     return accepting([doubt("preprocessing", text)], rules.accept)
 

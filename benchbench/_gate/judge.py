@@ -88,7 +88,11 @@ def judge(
         }
         if tolerances or only is None:
             found = _regressions(run, baseline, tolerances, notes, knows_stops)
-            findings += [settled(figure, finding, baseline) for figure, finding in found]
+            findings += [
+                settled(figure, finding, baseline)
+                for figure, finding in found
+                if only is None or figure in only
+            ]
         held = list(dict.fromkeys(figure.benchmark for figure in tolerances))
         doubts = [*check_baseline(baseline, held, rules), *notices_of(baseline, held, rules)]
         notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]

@@ -1,6 +1,7 @@
 """benchbench check"""
 
 import json
+import re
 import runpy
 import shutil
 import subprocess
@@ -14,6 +15,9 @@ import torch
 from scipy import stats
 
 from benchbench import BenchbenchError, check, evaluate
+from benchbench._gate.regression import Regression
+from benchbench._metrics.intervals import ConditionMeans
+from benchbench._metrics.paired import Linearised, change
 from benchbench._results.schema import Sample
 from benchbench._scoring.paired import pair_runs
 from tests.support import simulation
@@ -42,24 +46,66 @@ def sampled_run(folder, correct, seed=0, budget="quick", **facts):
 
 
 @pytest.mark.parametrize(
-    ("lost", "gained", "tolerance", "status"),
+    ("lost", "gained", "tolerance", "status", "code"),
     [
-        (60, 10, None, "fail"),
-        (60, 10, 2.5, "pass"),  # Certain, but no more than the tolerance.
-        (100, 85, None, "inconclusive"),  # Over the tolerance, but within the noise.
-        (100, 100, None, "inconclusive"),
-        (100, 100, 2, "pass"),
-        (10, 60, 0, "pass"),
-        (3, 3, None, "pass"),
+        (60, 10, None, "fail", 1),
+        (60, 10, 2.5, "inconclusive", 0),  # Certain, and measured at no more than the tolerance.
+        (60, 10, 4, "pass", 0),
+        (100, 85, None, "inconclusive", 1),  # Over the tolerance, though within the noise.
+        (100, 100, None, "inconclusive", 0),
+        (100, 100, 2, "pass", 0),
+        (10, 60, 0, "pass", 0),
+        (3, 3, None, "pass", 0),
     ],
 )
-def test_a_regression_must_be_large_and_certain(cli, lost, gained, tolerance, status):
+def test_exit_0_needs_proof_or_a_measured_loss_within_the_tolerance(
+    cli, lost, gained, tolerance, status, code
+):
     [finding] = check(clean_run("new", lost, gained), clean_run("old"), tolerance=tolerance).findings
     assert finding.status == status
     assert finding.value - finding.baseline == pytest.approx((gained - lost) / 20)
     flags = [] if tolerance is None else ["--tolerance", tolerance]
-    assert cli("check", "new", "--baseline", "old", *flags)[0] == (status == "fail")
+    assert cli("check", "new", "--baseline", "old", *flags)[0] == code
     assert cli("check", "new", "--baseline", "old", "--strict", *flags)[0] == (status != "pass")
+
+
+def test_a_large_loss_on_few_images_fails_and_no_loss_says_what_is_not_ruled_out():
+    old, same, worse = (
+        made_run(name, {"cifar10": np.arange(30) >= lost}) for name, lost in (("a", 0), ("b", 0), ("c", 4))
+    )
+    assert not check(worse, old)
+    verdict = check(same, old)
+    assert verdict.headline.startswith("Inconclusive")
+    largest = float(re.search(r"a loss of up to ([\d.]+) is not ruled out", str(verdict))[1])
+    assert largest >= 100 * stats.binomtest(0, 30).proportion_ci().high
+
+
+@pytest.mark.parametrize("images", [40, 100, 400, 1000, 5000])
+def test_a_loss_at_the_tolerance_is_seldom_proved_to_be_within_it(images):
+    """Whole images fail under all of 5 conditions, so the chance of a pass is a binomial sum."""
+    condition, source = np.divmod(np.arange(5 * images), images)
+    sides = [
+        Linearised.of(ConditionMeans(source < lost, condition, source, (5, images)), np.full(5, 0.2))
+        for lost in range(30)
+    ]
+    for lost, side in enumerate(sides):
+        least_tolerance = Regression(change(sides[0], side), False, 0, 0.95).largest_loss
+        assert stats.binom.cdf(lost, images, least_tolerance) <= 0.0125 or least_tolerance == 1
+
+
+def test_more_conditions_of_the_same_images_do_not_narrow_an_agreement():
+    runs = [made_run(name, {"imagenet": np.ones(40), "imagenet-c": np.ones((75, 40))}) for name in "ab"]
+    clean, _, corrupted = check(*runs).findings
+    assert (corrupted.status, corrupted.low) == ("inconclusive", pytest.approx(clean.low))
+
+
+def test_a_sample_of_the_baselines_rows_needs_proof():
+    correct = chances(0, 0.5, 300)
+    full, quick = made_run("full", {"imagenet-c": correct}), sampled_run("quick", correct)
+    assert "the baseline has rows that this run lacks" in str(verdict := check(quick, full))
+    assert not verdict
+    assert check(quick, full, tolerance=5)
+    assert check(full, quick)
 
 
 def test_the_interval_is_a_paired_t_test_with_allowance_for_the_rules():
@@ -193,6 +239,9 @@ def test_absolute_rules(rule, holds):
         ({}, "nothing to check"),
         ({"require": "imagenet.top1=50"}, "Cannot read the rule"),
         ({"require": "imagenet.top1>=0.75"}, "Write 75"),
+        ({"require": "imagenet.top1<=90"}, "would pass any worse model. Write 'imagenet.top1 >= 90'"),
+        ({"require": "imagenet.ece>5"}, "Write 'imagenet.ece < 5'"),
+        ({"require": "imagenet.top1>=5", "accept": "anything"}, "Bad value for accept"),
         ({"require": "imagenet.topp1>=5"}, "Did you mean top1"),
         ({"require": "imagenet.mce<=5"}, "has no imagenet.mce"),
         ({"require": "imagenet-r.top1>=5"}, "has no imagenet-r"),
@@ -208,7 +257,7 @@ def test_rules_that_cannot_be_checked_are_errors(options, match):
         check(clean_run("run"), **options)
 
 
-RULES = 'baseline = "../old"\nrequire = ["imagenet.top1>=40"]\ntolerances.imagenet.top1 = 4\n'
+RULES = 'baseline = "../old"\nrequire = ["imagenet.top1>=40"]\ntolerances.imagenet.top1 = 5\n'
 
 
 @pytest.mark.parametrize(
@@ -230,7 +279,7 @@ def test_rules_files(monkeypatch, name, text, encoding):
     assert [(finding.rule, finding.status) for finding in verdict.findings] == [
         ("imagenet.top1 >= 40", "pass"),
         ("imagenet.top1 >= 48", "fail"),
-        ("imagenet.top1 loses at most 4", "pass"),
+        ("imagenet.top1 loses at most 5", "pass"),
     ]
 
 
@@ -239,6 +288,11 @@ def test_rules_files(monkeypatch, name, text, encoding):
     [
         ("[tool.benchbench.check]\ntolerence = 1", "unknown key, 'tolerence'. Did you mean tolerance"),
         ("[tool.benchbench.chek]\ntolerance = 1", "unknown key, 'chek'"),
+        ("[tool.bench-bench.check]\ntolerance = 1", "which nothing reads"),
+        ("[tool.benchbnch.check]\ntolerance = 1", "which nothing reads"),
+        ("[tools.benchbench.check]\ntolerance = 1", "which nothing reads"),
+        ("[benchbench.check]\ntolerance = 1", "which nothing reads"),
+        ("[check]\ntolerance = 1", "which nothing reads"),
         ("[tool.benchbench]\ntolerance = 1", "move tolerance under"),
         ("[tool.benchbench.check]\nformat = 2", "Upgrade benchbench"),
         ("[tool.benchbench.check]\ntolerance = true", "Bad value for tolerance"),
@@ -253,9 +307,27 @@ def test_mistakes_in_a_rules_file_are_errors(text, match):
         check(clean_run("run"), "run")
 
 
+def test_a_range_has_a_limit_on_each_side():
+    run = clean_run("run")
+    assert check(run, require=["imagenet.top1>=40", "imagenet.top1<=60"])
+    assert not check(run, require=["imagenet.top1>=40", "imagenet.top1<=45"])
+
+
+@pytest.mark.parametrize(
+    "nested", ['[project]\nname = "x"\n[tool.benchmark]', "[tool.benchbench.eval]\nseed = 1"]
+)
+def test_a_nested_project_file_does_not_hide_the_rules(monkeypatch, nested):
+    run = clean_run("run")
+    Path("pyproject.toml").write_text('[tool.benchbench.check]\nrequire = "imagenet.top1>=90"')
+    Path("package").mkdir()
+    monkeypatch.chdir("package")
+    Path("pyproject.toml").write_text(nested)
+    assert not check(run, run)
+
+
 def test_reports_keep_names_as_text(cli, monkeypatch):
     name = '<b>&"|[x](y)\x1b\uffff'
-    clean_run("new", 100, 85, name=name)
+    clean_run("new", 100, 100, name=name)
     clean_run("old")
     Path("step.md").write_text("earlier\n")
     monkeypatch.setenv("GITHUB_STEP_SUMMARY", "step.md")

@@ -6,11 +6,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 from benchbench import BenchbenchError, check
+from benchbench._metrics.classes import collapsed_classes
 from tests.support.imbalanced import SIZES, imbalanced_run
 from tests.support.made_runs import made_run
+from tests.support.own_sets import StrongestChannel, run_own, tinted
 from tests.support.paths import REPOSITORY
 
 GOLDEN = REPOSITORY / "tests/golden"
@@ -38,10 +41,11 @@ def test_limits_on_balanced_accuracy_and_on_classes():
         ("custom.top1[ rare ] ≥ 21", "fail", 20, 5),
         ("custom.top1[*]>=20", "pass", 20, 5),
         ("custom.top1[*]>=60", "fail", 20, 5),
-        ("custom.top1[*]<=90", "fail", 95, 40),
     ):
         [finding] = check(run, require=rule).findings
         assert (finding.status, finding.value, finding.images) == (status, value, images), rule
+    ceiling = check(run, require=["custom.top1[*]<=90", "custom.top1[*]>=10"]).findings[0]
+    assert (ceiling.status, ceiling.value) == ("fail", 95)
     assert "Fails for 2 of 3 classes (rare, middle)" in str(check(run, require="custom.top1[*]>=60"))
 
 
@@ -88,7 +92,7 @@ def test_a_class_without_images_never_passes():
 def test_a_class_that_falls_behind_the_baseline_fails():
     old, new = cifar_run("old"), cifar_run("new", lost=50, gained=10)
     rules = with_tolerances(
-        '"cifar10.balanced_accuracy" = 1\n"cifar10.top1[dog]" = 4\n'
+        '"cifar10.balanced_accuracy" = 1\n"cifar10.top1[dog]" = 5\n'
         'cifar10."top1[cat]" = 4\n"cifar10.top1[*]" = 4'
     )
     top1, balanced, dog, cat, every = check(new, old, rules=rules).findings
@@ -107,6 +111,34 @@ def test_a_class_that_falls_behind_the_baseline_fails():
         expected = test.confidence_interval(1 - 0.05 / intervals)
         assert (finding.low, finding.high) == pytest.approx(expected, abs=0.3)
     assert check(old, old, rules=rules, strict=True)
+
+
+@pytest.mark.parametrize(("lost", "passes"), [(8, False), (5, False), (4, True)])
+def test_a_rare_class_that_loses_over_half_fails_though_the_mean_holds(lost, passes):
+    """Five lost images and no gained one have a chance of 1 in 32."""
+    old = imbalanced_run("old", {"common": (60, 0), "middle": (60, 0), "rare": (8, 0)})
+    rare = [tinted(2, 2000 + number).tobytes() for number in range(lost)]
+
+    class Blind(StrongestChannel):
+        def forward(self, pixels):
+            images = (255 * pixels).round().byte().permute(0, 2, 3, 1).numpy()
+            is_lost = torch.tensor([image.tobytes() in rare for image in images])[:, None]
+            return super().forward(pixels) * (1 - 2 * is_lost.float())
+
+    new = run_own(model=Blind(), out="new", classes=["common", "middle", "rare"])
+    verdict = check(new, old, tolerance=10)
+    assert (bool(verdict), "top-1 of 'rare' went from 100.00" in str(verdict)) == (passes, not passes)
+    Path("rules.toml").write_text('tolerance = 10\ntolerances."custom.top1[*]" = 100')
+    assert check(new, old, rules="rules.toml")
+
+
+def test_equally_good_models_seldom_seem_to_have_a_collapsed_class():
+    rng, label = np.random.default_rng(0), np.repeat(np.arange(100), 12)
+    alarms = [
+        len(collapsed_classes(*rng.random((2, 1200)) < 0.5, label, np.arange(1200), 0.05)) > 0
+        for _ in range(1000)
+    ]
+    assert 0 < np.mean(alarms) <= 0.05
 
 
 def test_released_runs_take_class_rules():

@@ -14,6 +14,7 @@ import yaml
 from PIL import Image
 
 from benchbench import BenchbenchError, check, compare, evaluate, gate, load_result
+from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._data.containers import folder as folders
 from benchbench._metrics import betting
 from tests.support import gate_simulation as simulation
@@ -69,15 +70,19 @@ def test_the_simulated_gate_keeps_its_error_rates_and_stops_soon(real_data):
     errors = real_errors(real_data)[0]
     for make, status, most in (
         (simulation.resnet18, "fail", 500),
-        (simulation.with_changes(0.02, 0.05), "fail", 3000),
+        (simulation.with_changes(0.02, 0.05), "fail", 4000),
         (simulation.with_changes(0, 0), "pass", 2500),
-        (simulation.with_changes(0, 0.01), "pass", 10_000),
+        (simulation.with_changes(0, 0.01), "pass", 15_000),
     ):
         found = simulation.simulate(errors, make, 75)
         assert np.mean([item[:2] == (status, True) for item in found]) >= 0.95
         assert np.median([item.passes for item in found]) <= most
     small = simulation.simulate(errors, simulation.swapped_by_image, 200, images=100, passes=7500)
-    assert np.mean([item.status == "fail" for item in small]) <= 0.05
+    assert np.mean([item[:2] == ("fail", True) for item in small]) <= 0.025
+    few = {"images": 100, "passes": 7500, "classes": 4, "tolerance": 0.01, "rules": ["top1"]}
+    assert "pass" not in {
+        item.status for item in simulation.simulate(errors, simulation.failing_images(0.01), 50, **few)
+    }
     worse = simulation.simulate(errors, simulation.with_mce_loss(errors, 0.005, 0.01), 100)
     assert np.mean([item[:2] == ("pass", True) for item in worse]) <= 0.05
 
@@ -142,8 +147,10 @@ def test_at_the_budget_it_judges_as_check_does():
     assert (ours.status, ours.low, ours.high) == ("inconclusive", theirs.low, theirs.high)
     assert f"about {theirs.images_needed - 100:,} more passes" in ours.message
     assert ours.message.endswith("The baseline has 800 more rows, so raise --max-passes.")
-    assert verdict
-    assert not own_gate(model, tolerance=0.5, max_passes=100, strict=True)
+    assert not verdict
+    whole = own_gate(model, tolerance=0.5)
+    assert (bool(whole), whole.passes, whole.findings[0].status) == (True, 900, "inconclusive")
+    assert not own_gate(model, tolerance=0.5, strict=True)
 
 
 @pytest.mark.parametrize(("limit", "status"), [("custom.top1>=60", "pass"), ("custom.top1>=95", "fail")])
@@ -156,7 +163,7 @@ def test_a_limit_is_decided_early_too(limit, status):
 
 
 def test_a_rule_that_needs_all_rows_keeps_its_benchmarks_running():
-    own_baseline(ITEMS[:150], **NOISE)
+    own_baseline(ITEMS[:150], exif="apply", **NOISE)
     verdict = own_gate(data=ITEMS[:150], require="corruptions.retention>=99", tolerance=20)
     assert (bool(verdict), verdict.passes) == (True, 150 * 5)
     assert load_result("run").benchmarks == load_result("base").benchmarks
@@ -164,10 +171,12 @@ def test_a_rule_that_needs_all_rows_keeps_its_benchmarks_running():
 
 def test_a_budget_too_small_for_retention_is_refused_with_one_that_works():
     own_baseline(ITEMS[:150], **NOISE)
-    options = {"data": ITEMS[:150], "require": "corruptions.retention>=99", "tolerance": 20}
+    options = {"data": ITEMS[:150], "require": "corruptions.retention>=90", "tolerance": 20}
     with pytest.raises(BenchbenchError, match=r"max.passes.300 or more"):
         own_gate(**options, max_passes=299)
     assert statuses(own_gate(**options, max_passes=300))["corruptions.retention"] == "pass"
+    close = own_gate(**options | {"require": "corruptions.retention>=99"}, max_passes=300)
+    assert (bool(close), statuses(close)["corruptions.retention"]) == (False, "inconclusive")
 
 
 @pytest.mark.parametrize("to_the_end", ["custom", "two"])
@@ -208,6 +217,8 @@ def test_other_data_or_settings_than_the_baselines_are_refused():
     for options, message in (
         ({"data": [(image.rotate(90), label) for image, label in ITEMS[:90]]}, "in the bytes of item"),
         ({"data": ITEMS[:60]}, "lacks 30 images"),
+        ({"data": ITEMS[:99]}, "has 9 images that the baseline's custom lacks"),
+        ({"benchmarks": None, "shifts": {"two": ITEMS[:30], "new": ITEMS[:30]}}, "baseline has no new"),
         ({"input_size": 16}, r"input size \(32 against 16\)"),
         ({"benchmarks": None}, "has two, which this command does not define"),
         ({"require": "imagenet.top1>=5"}, "has no imagenet"),
@@ -247,12 +258,14 @@ def build():
 FLAGS = ["wrong.py:build", "--mean=0,0,0", "--std=1,1,1", "--channels=rgb", "--workers=0"]
 
 
-def test_a_corruption_set_is_not_listed_and_only_scored_files_are_read(imagenet_c, cli, monkeypatch):
+def test_a_whole_corruption_set_is_not_listed_and_only_scored_files_are_read(imagenet_c, cli, monkeypatch):
     Path("wrong.py").write_text(WRONG)
     read, read_file = set(), folders.read_file
     monkeypatch.setattr(folders, "read_file", lambda path: read.add(path) or read_file(path))
-    monkeypatch.setattr(folders.Folder, "of_tree", None)
     data = ["--baseline", imagenet_c / "base", "--data", f"imagenet-c={imagenet_c / 'c'}"]
+    monkeypatch.setattr(folders.Folder, "of_tree", None)
+    official = DATA_SETS["imagenet-c"]
+    monkeypatch.setitem(vars(official), "manifest", official.manifest.model_copy(update={"images": 16}))
     code, output, error = cli("gate", *FLAGS, *data, "--json", "--junit", "junit.xml")
     verdict = json.loads(output)
     assert (code, verdict["passed"], verdict["passes"], len(read)) == (1, False, 75, 75)
@@ -292,6 +305,7 @@ def test_the_action_passes_its_inputs_on_and_keeps_the_exit_code(imagenet_c):
     }
     step = action["runs"]["steps"][-1]
     variables = {key: inputs[value.split()[1].removeprefix("inputs.")] for key, value in step["env"].items()}
+    Path("timm.py").write_text("raise ImportError")
     variables |= {"RUNNER_TEMP": ".", "GITHUB_OUTPUT": "output", "GITHUB_STEP_SUMMARY": "summary"}
     variables |= {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",

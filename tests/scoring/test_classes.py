@@ -11,6 +11,7 @@ from benchbench import BenchbenchError, compare, load_result
 from benchbench._metrics.classes import ClassAccuracies
 from benchbench._metrics.paired import change
 from benchbench._report.run_report import print_result
+from benchbench._util.notices import texts
 from tests.support.imbalanced import imbalanced_run
 from tests.support.made_runs import chances, made_run
 from tests.support.own_sets import StrongestChannel, own_set, run_own
@@ -25,13 +26,13 @@ def recalls(rows):
     return 100 * (rows["prediction"] == rows["label"]).groupby(rows["label"]).mean()
 
 
-def test_an_imbalanced_set_gets_its_balanced_accuracy_and_a_warning(capsys):
+def test_an_imbalanced_set_gets_its_balanced_accuracy_and_a_note(capsys):
     result = imbalanced_run()
     assert result.to_dict()["custom/top1"] == 80
     assert result.to_dict()["custom/balanced_accuracy"] == pytest.approx((95 + 50 + 20) / 3)
-    [warning] = result.benchmarks["custom"].warnings
-    assert all(text in warning for text in ("80.0", "55.0", "'common' has 40 images", "'rare' has 5"))
-    assert not result.benchmarks["custom"].doubts
+    [note] = texts(result.benchmarks["custom"].notices, "note")
+    assert all(text in note for text in ("80.0", "55.0", "'common' has 40 images", "'rare' has 5"))
+    assert not result.benchmarks["custom"].warnings
     print_result(result)
     for text in (capsys.readouterr().out, (result.path / "report.md").read_text()):
         assert "balanced accuracy" in text
@@ -66,7 +67,9 @@ def test_per_class_has_wilsons_intervals():
 
 
 def test_computed_benchmarks_have_it_too_even_when_sampled():
-    result = imbalanced_run(benchmarks="custom,corruptions,low-pass,pgd", sample=150, pgd_steps=1)
+    result = imbalanced_run(
+        benchmarks="custom,corruptions,low-pass,pgd", sample=150, pgd_steps=1, accept="masked-gradients"
+    )
     for name in result.benchmarks:
         expected = recalls(result.predictions(name))
         assert result.to_dict()[f"{name}/balanced_accuracy"] == pytest.approx(expected.mean())
@@ -77,9 +80,9 @@ def test_computed_benchmarks_have_it_too_even_when_sampled():
 def test_a_sample_that_misses_a_class_says_so():
     result = imbalanced_run(sample=2)
     absent = {"common", "middle", "rare"} - set(result.per_class("custom")["class"])
-    [warning] = [text for text in result.benchmarks["custom"].warnings if "leaves out" in text]
+    [note] = [text for text in texts(result.benchmarks["custom"].notices, "note") if "leaves out" in text]
     assert absent
-    assert all(name in warning for name in absent)
+    assert all(name in note for name in absent)
 
 
 @pytest.mark.parametrize(

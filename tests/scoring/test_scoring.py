@@ -64,7 +64,7 @@ def test_retention_narrows_both_sides_when_the_clean_set_is_smaller():
     result = scored(outcomes("imagenet-c", everywhere([1, 0, 0, 0])), outcomes("imagenet", {CLEAN: [1, 1]}))
     assert result.metrics["retention"].value == 50
     assert result.metrics["top1"].value == 25
-    assert "Only 2 of its 4" in result.warnings[0]
+    assert "Only 2 of its 4" in result.notices[0].text
 
 
 def test_retention_says_so_when_no_ids_match():
