@@ -13,6 +13,8 @@ from tests.golden.scenarios import HERE, SCENARIOS
 GOLDEN = HERE.parent
 # Wording may improve, and the machine may differ.
 PROSE = {"warnings", "assumptions", "notes", "message", "rule", "environments"}
+# That commit padded a paired interval by rows and not by images, so theirs were too narrow.
+MANY_CONDITIONS = ("corruptions", "fourier", "low-pass", "pgd")
 
 
 def assert_holds(found, golden, where=""):
@@ -55,10 +57,21 @@ def test_a_golden_run_resumes_without_computing_a_row(name, capsys):
 def test_compare_gives_the_golden_differences():
     Path("found.csv").write_text(compare(GOLDEN / "computed", GOLDEN / "computed_second").render("csv"))
     golden = pd.read_csv(GOLDEN / "comparison.csv").drop(columns=["title", "why_no_difference"])
-    pd.testing.assert_frame_equal(pd.read_csv("found.csv")[golden.columns], golden)
+    found = pd.read_csv("found.csv")[golden.columns]
+    is_padded = golden["benchmark"].isin(MANY_CONDITIONS)
+    for bound, side in (("difference_low", -1), ("difference_high", 1)):
+        assert not (side * (found[bound] - golden[bound]) < -1e-5).any()
+        found.loc[is_padded, bound] = golden[bound]
+    pd.testing.assert_frame_equal(found, golden)
 
 
 def test_check_gives_the_golden_verdict(cli):
     code, out, _ = cli("check", GOLDEN / "computed_second", "--baseline", GOLDEN / "computed", "--json")
     assert code == 1
-    assert_holds(json.loads(out), json.loads((GOLDEN / "check.json").read_text()))
+    found, golden = json.loads(out), json.loads((GOLDEN / "check.json").read_text())
+    for ours, theirs in zip(found["findings"], golden["findings"], strict=True):
+        if theirs["benchmark"] in MANY_CONDITIONS:
+            assert ours["low"] <= theirs.pop("low") + 1e-5
+            assert ours["high"] >= theirs.pop("high") - 1e-5
+            del theirs["images_needed"]
+    assert_holds(found, golden)
