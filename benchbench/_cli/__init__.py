@@ -7,6 +7,7 @@ import argparse
 import io
 import logging
 import os
+import re
 import sys
 import traceback
 from collections.abc import Sequence
@@ -44,6 +45,8 @@ from benchbench._version import __version__
 _ERROR = 2
 _INTERRUPTED = 130
 _BROKEN_PIPE = 141
+# A CI log is published too, and a library's error may quote a URL with its password.
+_USER_OF_URL = re.compile(r"(?<=://)[^\s/]*@")
 
 
 def _app() -> App:
@@ -72,7 +75,7 @@ def _app() -> App:
 def _say(message: str) -> None:
     # Plain and unwrapped, so that a path in it can be copied or searched for.
     with suppress(OSError):  # An unwritable standard error must not change the exit code.
-        print(printable(message), file=sys.stderr)
+        print(printable(_USER_OF_URL.sub("", message)), file=sys.stderr)
 
 
 def _report_bug(error: Exception) -> None:

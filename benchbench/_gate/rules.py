@@ -211,7 +211,7 @@ class RuleFiles:
     @classmethod
     def read(cls, rules: Path | None, config: Path | None = None) -> "RuleFiles":
         """Read the file of --rules, or else the project's, and the [check] table beside eval's settings."""
-        beside = (config, config and table_beside_settings(config, "check"))
+        beside = config, table_beside_settings(config, "check") if config else None
         named = rules and (rules, named_table(rules, "check", "rules file"))
         written: dict[Path, _Written] = {}
         for file, table in (beside, named) if named else (project_table("check"), beside):

@@ -202,6 +202,11 @@ def test_reports_hold_no_password_or_full_path(cli, tmp_path):
         assert (code, "secret" in text, str(tmp_path) in text) == (expected, False, False)
 
 
+def test_an_error_prints_no_password(cli):
+    made_run("run", {"cifar10": np.ones(50)}, name="https://ci:secret@example.invalid/model.pt")
+    assert "of https://example.invalid/model.pt" in cli("check", "run", "--require=imagenet.top1>=50")[2]
+
+
 @pytest.mark.parametrize(
     ("flag", "text"),
     [
