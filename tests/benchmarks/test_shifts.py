@@ -65,7 +65,7 @@ def test_a_shift_that_lacks_a_class_keeps_the_clean_sets_labels_and_says_so():
     shutil.rmtree(own_set("two", first=50) / "a")
     shift = run_own(shifts={"two": "two"}, classes=None).benchmarks["two"]
     assert (shift.metrics["top1"].value, shift.coverage) == (100, "subset")
-    assert any("100.0% instead of 75.0%" in warning for warning in shift.warnings)
+    assert any("100.0% instead of 75.0%" in notice.text for notice in shift.notices)
 
 
 def test_a_copy_of_the_clean_set_is_no_shift():

@@ -123,9 +123,9 @@ def test_check_refuses_after_a_failed_eval_until_one_succeeds(failing):
 
 def test_a_mistyped_flag_also_supersedes_the_result(cli):
     run_own(own_set())
+    assert cli("check", "run", "--require", GOOD, "--junit=junit.xml")[0] == 0
     assert cli("eval", "model.pt", "--out", "run", "--no-such-flag")[0] == 2
     assert cli("check", "run", "--require", GOOD)[0] == 2
-    Path("junit.xml").write_text("an earlier pass")
     assert cli("check", "run", "--junit=junit.xml", "--tolerance=much")[0] == 2
     assert 'errors="1"' in Path("junit.xml").read_text()
 
