@@ -31,6 +31,7 @@ DoubtKind = Literal[
     "device",
     "masked-gradients",
     "chance",
+    "preprocessing",
     "earlier-release",
 ]
 
