@@ -196,7 +196,7 @@ def evaluate(
         strict: Raise instead of making an assumption.
         trust: Let the checkpoint run code, as TorchScript, .pt2 and pickled modules do.
         out: The run folder. Default: reports/NAME-HASH. False writes nothing, and the result keeps its rows.
-        overwrite: Replace another model's run in the run folder.
+        overwrite: Replace another model's run in the run folder, or a full result by a partial one.
         gallery: Also write gallery.html, with pictures of the failures. It holds images of the data sets.
         device: The torch device to run on. "auto" tries CUDA, then MPS, then the CPU.
         devices: The number of GPUs, or of CPU processes, to spread the work over. `model` must then be a

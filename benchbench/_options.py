@@ -454,7 +454,7 @@ class RunOptions(ComputeOptions):
     """Write the run to this folder; with several models, to folders in it. Default: reports/NAME-HASH."""
 
     overwrite: bool = False
-    """Replace another model's run in the run folder."""
+    """Replace another model's run in the run folder, or a full result by a partial one."""
 
     gallery: bool = False
     """Also write gallery.html, with pictures of the failures. It holds images of the data sets."""
@@ -549,6 +549,8 @@ class Options:
     """This is false for `out=False`, which keeps the run in memory."""
     gallery_options: GalleryOptions = dataclasses.field(default_factory=GalleryOptions)
     """What the page of --gallery holds. `eval` has no flags for it."""
+    resizes_first: bool = False
+    """Whether small images too are resized before they are perturbed, as a gate's baseline may record."""
 
     @property
     def accepted(self) -> list[str]:

@@ -495,9 +495,17 @@ class ComputedBenchmark(Benchmark):
         """Return a copy in which these fields of `perturbation` are set."""
         return replace(self, perturbation=self.perturbation.model_copy(update=values))
 
-    def for_model(self, model: ModelInfo, seed: int, preprocess: Preprocess | None = None) -> Self:
+    def for_model(
+        self,
+        model: ModelInfo,
+        seed: int,
+        preprocess: Preprocess | None = None,
+        *,
+        resizes_first: bool = False,
+    ) -> Self:
         """Return the benchmark with the settings that depend on the model filled in."""
-        side = self.source.small_side(model, preprocess) if self.keeps_small_images else None
+        is_kept = self.keeps_small_images and not resizes_first
+        side = self.source.small_side(model, preprocess) if is_kept else None
         size, own = side or model.input_size, self.with_perturbation(resized_afterwards=bool(side) or None)
         sized = own.with_perturbation(size=size, most_images=self.max_images, **own.resolve(size, seed))
         return sized if self.is_builtin else sized.with_perturbation(fingerprint=sized._fingerprint(size))

@@ -237,7 +237,9 @@ def check_one_source(asked: Iterable[Benchmark], fitting: Iterable[Benchmark], m
 def for_model(benchmark: Benchmark, image_index: ImageIndex, model: ModelInfo, options: Options) -> Benchmark:
     """Return a benchmark with the settings for this model's input size."""
     if isinstance(benchmark, ComputedBenchmark):
-        benchmark = benchmark.for_model(model, options.run.seed, options.data.preprocess)
+        benchmark = benchmark.for_model(
+            model, options.run.seed, options.data.preprocess, resizes_first=options.resizes_first
+        )
         if image_index.draw:
             image_index.draw.plan(benchmark)  # This refuses a small budget before the run.
     return benchmark

@@ -52,16 +52,18 @@ def options_for(baseline: Result, rules: Rules, filed: Config, given: Mapping[st
     if not any(baseline.benchmarks[name].selection for name in names):
         data = replace(data, corruptions=None, severities=None)
     taken = {"mean", "std", "channels", "interpolation", "input_size"}
-    is_stated = baseline.model.crop_pct and not getattr(baseline.model, "crop_is_usual", None)
+    is_stated = baseline.model.crop_pct and not baseline.model.crop_is_usual
     if data.preprocess == "native" or (is_stated and _each_model_chooses(baseline)):
         taken |= {"crop_pct", "crop_mode"}
     model = _CandidateOptions(**vars(options.model), of_baseline=baseline.model.model_dump(include=taken))
-    return replace(options, data=data, model=model)
+    computed = filter(None, (baseline.benchmarks[name].perturbation for name in names))
+    resizes_first = not any(item.resized_afterwards for item in computed)
+    return replace(options, data=data, model=model, resizes_first=resizes_first)
 
 
 def _each_model_chooses(baseline: Result) -> bool:
     """Return whether the baseline's crop was its model's own, so that a candidate may state another."""
-    return any(getattr(item, "preprocess_is_default", None) for item in baseline.benchmarks.values())
+    return any(item.preprocess_is_default for item in baseline.benchmarks.values())
 
 
 def _recorded(baseline: Result, names: list[str]) -> dict[str, Any]:
@@ -79,7 +81,8 @@ def _recorded(baseline: Result, names: list[str]) -> dict[str, Any]:
         "corruptions": list(dict.fromkeys(name for item in chosen for name in item.corruptions)) or None,
         "severities": sorted({level for item in chosen for level in item.severities}) or None,
         "preprocess": None if crop == "transform" or _each_model_chooses(baseline) else crop,
-        "bit_depth": next((getattr(item, "bit_depth", None) for item in own), None),
+        "bit_depth": next((item.bit_depth for item in own), None),
+        "output": baseline.model.output,
         "exif": next((item.exif or "ignore" for item in own), None),
         # These are in the order of the outputs, unless the baseline's model had names of its own.
         "classes": None if baseline.model.classes_sha256 else next((item.classes for item in own), None),

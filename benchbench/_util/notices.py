@@ -31,7 +31,6 @@ DoubtKind = Literal[
     "device",
     "masked-gradients",
     "chance",
-    "preprocessing",
     "earlier-release",
 ]
 

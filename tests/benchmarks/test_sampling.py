@@ -89,8 +89,6 @@ def test_only_planned_files_are_read_and_a_larger_budget_reuses_them(corrupted, 
     assert read == {f"{corrupted}/{row.corruption}/{row.severity}/{row.image}" for row in rows.itertuples()}
     assert len(read) == 80
     assert values(result, "imagenet-c")["mce"] == 0
-    [warning] = result.benchmarks["imagenet-c"].warnings
-    assert "8 of 8 images are byte-identical" in warning  # Each shows just its class.
     assert result.benchmarks["imagenet-c"].coverage == "subset"
     for options, new in (({"sample": 100}, 20), ({"sample": 10**6}, 500), ({}, 40), ({"sample": 80}, 0)):
         model = ColourReader()

@@ -154,20 +154,25 @@ def test_help_lists_the_data_and_model_flags_first(cli):
     assert places == sorted(places)
 
 
+LABEL_FLAGS = "labels classes numbering label-column accept"
+
+
 @pytest.mark.parametrize(
     ("command", "flags"),
     [
         ("data list", "data-root plugin"),
         ("data download", "data-root plugin variant mirror"),
-        ("data verify", "data-root plugin labels classes numbering"),
-        ("data pack", "out quick sample subset seed data-root plugin labels classes numbering"),
+        ("data verify", f"data-root plugin bit-depth split {LABEL_FLAGS}"),
+        ("data pack", f"out quick sample subset seed data-root plugin split {LABEL_FLAGS}"),
         (
             "data corrupt",
-            "input-size interpolation preprocess "
-            "out corruptions severities seed labels classes numbering exif skip-unreadable device workers "
-            "quiet",
+            f"input-size interpolation preprocess out corruptions severities seed split {LABEL_FLAGS} exif "
+            "bit-depth skip-unreadable device workers quiet",
         ),
-        ("train", "data val-data out set labels classes numbering overwrite device workers quiet list show"),
+        (
+            "train",
+            f"data val-data out set {LABEL_FLAGS} exif bit-depth overwrite device workers quiet list show",
+        ),
         ("demo", "out device details json"),
     ],
 )
