@@ -64,11 +64,14 @@ def check_baseline(baseline: Result, names: Iterable[str], rules: Rules) -> list
     found = []
     for name in filter(baseline.benchmarks.__contains__, names):
         stored = baseline.benchmarks[name]
+        # A computed benchmark has its clean set's labels, so only that set shows a broken model.
+        if stored.perturbation and stored.perturbation.source in baseline.benchmarks:
+            name, stored = stored.perturbation.source, baseline.benchmarks[stored.perturbation.source]
         signs = near_chance(recorded_benchmark(name, stored), stored.metrics)
         kinds = [*rules.accept, *(() if rules.strict else stored.accepted or ())]
         found += accepting([doubt("chance", f"On {name}: {text}") for text in signs], kinds)
     refuse_baseline(baseline, found)
-    return found
+    return list(dict.fromkeys(found))
 
 
 def refuse_baseline(baseline: Result, notices: Iterable[Notice]) -> None:

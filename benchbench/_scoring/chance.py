@@ -26,7 +26,7 @@ def near_chance(benchmark: Benchmark, figures: Mapping[str, MetricValue]) -> Ite
         if not (figure := figures.get(key)):
             continue
         share = (figure.value / 100 - chance) / (1 - chance)
-        if share < least or (share < _LUCKY and figure.low / 100 <= chance):
+        if share < least or (benchmark.is_clean and share < _LUCKY and figure.low / 100 <= chance):
             yield (
                 f"{label} is {figure.value:.1f}%, near chance ({chance:.1%}) or below it. Likely causes: "
                 "untrained weights; the wrong --arch or --channels; the wrong --mean and --std, or a model "

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchbench._benchmarks.registry import find_data_set
 from benchbench._data.containers.base import checksum
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._models.sources.trained import TrainingCard
@@ -183,7 +184,7 @@ def _check_same_decoding(saved: SavedCheckpoint, options: TrainOptions) -> None:
         ("--exif", options.exif, saved.card.exif or "ignore"),
         ("--bit-depth", options.bit_depth, saved.card.bit_depth or 16),
     ):
-        if given not in (None, before) and saved.card.data == "custom":
+        if given not in (None, before) and find_data_set(saved.card.data).is_custom:
             raise BenchbenchError(f"{saved.file} was trained with {flag} {before}. {START_AGAIN}")
 
 

@@ -106,6 +106,7 @@ def test_the_gate_checks_its_device(other_device, plant_in_model):
             data={"custom": "val"},
             device=other_device,
             classes="classes.txt",
+            accept="chance",
             **STATED,
         )
 

@@ -121,7 +121,14 @@ def test_the_gate_starts_again_once_its_audit_has_failed(seldom_in_the_clean_set
     network, shifts = Faulty(has_bright_corner), {"bright": "bright"}
     baseline = run(network, precision="fp32", no_speedups=True, shifts=shifts, out="base")
     assert gate(
-        network, baseline, {"custom": "own"}, shifts=shifts, out="run", tolerance=0.01, **STATED
+        network,
+        baseline,
+        {"custom": "own"},
+        shifts=shifts,
+        out="run",
+        tolerance=0.01,
+        accept="chance",
+        **STATED,
     ).passed
     assert_untouched(load_result("run"), network, pixels=seldom_in_the_clean_set)
 

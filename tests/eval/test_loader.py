@@ -195,6 +195,7 @@ def test_a_failure_to_save_rows_ends_the_run(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("without_recheck")
 def test_several_models_share_each_decode_and_keep_their_own_rows(cli, monkeypatch):
     for number in range(7):
         save(f"val/{val_id(number, number)}", noise(number, (260, 300)))

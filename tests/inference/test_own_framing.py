@@ -71,7 +71,7 @@ def test_a_timm_config_is_followed_and_can_be_given_to_another_model(config, rec
         preprocess=recorded, out="again", benchmarks="custom,corruptions", corruptions="fog", severities=1
     )
     assert_as_plain_loop(again, expected)
-    assert check(again, result)
+    assert check(again, result, accept="chance")
 
 
 @pytest.mark.parametrize("given", ["crop", "crop:0", "crop:1.5", "squash:0.01", "Standard"])
@@ -130,16 +130,16 @@ def test_models_of_one_command_each_get_their_own_framing_and_still_compare(cli)
     first, second = map(benchbench.load_result, sorted(Path("runs").glob("*/")))
     assert_as_plain_loop(first, STANDARD)
     assert_as_plain_loop(second, WHOLE)
-    assert check(second, first, tolerance=100)
+    assert check(second, first, tolerance=100, accept="chance")
     assert "differ in" not in "".join(cli("compare", "runs")[1:])
 
 
 def test_a_run_with_stated_preprocessing_pairs_only_with_the_same_pixels():
     photographs([(96, 96)])
     default = run()
-    assert check(default, run(preprocess="none", out="none"))
+    assert check(default, run(preprocess="none", out="none"), accept="chance")
     with pytest.raises(BenchbenchError, match=r"preprocessing \(standard against squash\)"):
-        check(default, run(preprocess="standard", out="standard"))
+        check(default, run(preprocess="standard", out="standard"), accept="chance")
 
 
 @pytest.mark.parametrize(
