@@ -1,5 +1,6 @@
 """`benchbench eval` runs the benchmarks on one or more models."""
 
+import logging
 import signal
 import sys
 from collections.abc import Callable, Collection
@@ -66,7 +67,9 @@ def eval_command(
         raise
     if not models:
         raise BenchbenchError("Name a model: a checkpoint file, a timm name or file.py:function. See --help.")
-    if filed.file and not options.run.quiet:
+    if options.run.quiet:
+        log.setLevel(logging.WARNING)
+    if filed.file:
         log.info("Settings from %s.", filed.file)
     # Model code may print, and standard output is for results alone. torchrun and Slurm stop a job
     # with SIGTERM: treating it as Ctrl-C saves the rows that are still in memory.

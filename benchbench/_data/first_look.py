@@ -13,7 +13,7 @@ from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.in_memory.preprocessing import holds_tensors
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._options import DataOptions
-from benchbench._results.image_facts import ImageFacts
+from benchbench._results.image_facts import ImageFacts, Trait
 from benchbench._scoring.pixel_checks import range_doubts
 from benchbench._util.errors import BenchbenchError
 from benchbench._util.notices import Notice, doubt
@@ -47,7 +47,10 @@ def examined(image_index: ImageIndex, options: DataOptions) -> ImageIndex:
     )
     traits = np.array([facts.traits for facts in found.values()], np.int64)
     doubts = [*range_doubts(traits, list(found).__getitem__), *_layer_doubts(layered)]
-    return replace(image_index, benchmark=benchmark, notices=[*image_index.notices, *doubts])
+    is_turned = bool((traits & Trait.EXIF_APPLIED).any())
+    return replace(
+        image_index, benchmark=benchmark, notices=[*image_index.notices, *doubts], has_turned_images=is_turned
+    )
 
 
 def _some_files(image_index: ImageIndex) -> Iterator[tuple[str, bytes]]:

@@ -83,6 +83,8 @@ class ImageIndex:
     left_out: list[LeftOut] = field(default_factory=list)
     label_use: LabelUse | None = None
     """The entries of the label file that were used. Training compares them between its two splits."""
+    has_turned_images: bool = False
+    """Whether a look at a few files found any that are turned upright by their EXIF data."""
     assumes_class_order: bool = False
     """True for a custom set whose class order comes from the data, because --classes was not given."""
 

@@ -19,7 +19,7 @@ from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.locate import Location, data_root, find_under, locate_data
-from benchbench._data.precropped_shifts import check_same_framing
+from benchbench._data.precropped_shifts import check_same_framing, with_orientation_doubt
 from benchbench._data.sampling import drawn, on_subset, planned_sources, sampled
 from benchbench._data.selection import needed_corruptions, selected
 from benchbench._data.shifts import list_set_or_corruptions, list_shifts
@@ -35,6 +35,10 @@ DataPlan = dict[Benchmark, ImageIndex]
 """The benchmarks of a run in their order, each with the images that it reads."""
 
 _MAX_TRIES = 20
+_EARLIER_PROTOCOL = (
+    "The baseline enlarged the images before it perturbed them, so the gate does too. `eval` perturbs them "
+    "at their own size, which gives other figures. Make the baseline again to gate on those."
+)
 
 
 def plan_data(options: Options) -> DataPlan:
@@ -121,7 +125,8 @@ def list_data(
     ]
     # A shift takes its framing from the clean set, so that is examined first.
     image_indexes = [examined(image_index, options) for image_index in image_indexes]
-    image_indexes += [examined(shift, options) for shift in list_shifts(image_indexes, options)]
+    shifts = [examined(shift, options) for shift in list_shifts(image_indexes, options)]
+    image_indexes += [with_orientation_doubt(shift, image_indexes, options) for shift in shifts]
     _warn_of_unused_options(image_indexes, options)
     for name, path in options.subset or ():
         image_indexes = on_subset(image_indexes, name, path)
@@ -237,6 +242,12 @@ def check_one_source(asked: Iterable[Benchmark], fitting: Iterable[Benchmark], m
 def for_model(benchmark: Benchmark, image_index: ImageIndex, model: ModelInfo, options: Options) -> Benchmark:
     """Return a benchmark with the settings for this model's input size."""
     if isinstance(benchmark, ComputedBenchmark):
+        if (
+            options.resizes_first
+            and benchmark.keeps_small_images
+            and benchmark.source.small_side(model, options.data.preprocess)
+        ):
+            warn(_EARLIER_PROTOCOL, benchmark.name)
         benchmark = benchmark.for_model(
             model, options.run.seed, options.data.preprocess, resizes_first=options.resizes_first
         )

@@ -1,14 +1,18 @@
 """The check that a shift of corrupted crops shows the same part of each image as its clean set."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import ResizeAndCrop
 from benchbench._benchmarks.shift import Shift
+from benchbench._data.index import ImageIndex
 from benchbench._options import DataOptions
 from benchbench._results.made_set import read_made_set
 from benchbench._results.model_info import ModelInfo
 from benchbench._util.errors import BenchbenchError
+from benchbench._util.notices import doubt
 from benchbench._util.sizes import sides
 
 
@@ -35,6 +39,22 @@ def check_same_framing(shift: Benchmark, model: ModelInfo, options: DataOptions)
             f"again with `data corrupt --preprocess {ours}`, or give this command the --preprocess that they "
             "were made with."
         )
+
+
+def with_orientation_doubt(shift: ImageIndex, sets: Sequence[ImageIndex], options: DataOptions) -> ImageIndex:
+    """Return a shift's index, in doubt if `data corrupt` left sideways what the clean set turns upright."""
+    source = dict(options.shifts or ()).get(shift.benchmark.name)
+    made = read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
+    is_turned = any(
+        found.has_turned_images for found in sets if found.benchmark.name == shift.benchmark.clean
+    )
+    if not made or made.exif == "apply" or not is_turned:
+        return shift
+    text = (
+        "Its files may have been made without turning the photographs upright, as the clean ones now are. "
+        "Write them again with `data corrupt`, or give this command --exif ignore."
+    )
+    return replace(shift, notices=[*shift.notices, doubt("unpaired", text)])
 
 
 def _part_shown(clean: Benchmark, model: ModelInfo, preprocess: str) -> tuple[float, bool]:

@@ -26,7 +26,7 @@ from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Loader
 from benchbench._eval.loop import EvalContext, has_other_answers, run_jobs
 from benchbench._eval.perturbation_check import with_cpu_fallback
-from benchbench._gallery.stale import remove_gallery
+from benchbench._gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._inference.device_check import is_cpu
 from benchbench._inference.device_model import DeviceModel, explaining_lack_of_memory
 from benchbench._inference.own_input import with_checked_transform
@@ -36,7 +36,7 @@ from benchbench._inference.tuning import Tuner
 from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._options import Options, RunOptions, user_path
-from benchbench._results.files import RUN_FILE
+from benchbench._results.files import RUN_FILE, check_replaceable
 from benchbench._results.folder import RunFolder
 from benchbench._results.identity import RUN_FORMAT, RunRecord
 from benchbench._results.in_memory import MemoryFolder
@@ -99,6 +99,7 @@ class ModelRun:
         planned = {item.name: _planned_rows(item, data[item]) for item in prepared.device_models}
         rows = sum(planned.values())
         self._is_gate = any(image_index.trial_pool for image_index in data.values())
+        self._is_sampled = self._is_gate or bool(options.data.quick or options.data.sample)
         self._narrowed = {
             item.name: planned[item.name] for item in prepared.device_models if _is_narrowed(item, data[item])
         }
@@ -149,7 +150,7 @@ class ModelRun:
         return [
             name
             for name, rows in self._narrowed.items()
-            if folder.full_rows(name) > (0 if self._is_gate else rows)
+            if folder.full_rows(name, of_any_conditions=self._is_sampled) > (0 if self._is_gate else rows)
         ]
 
     def check_folder(self, context: EvalContext) -> None:
@@ -162,6 +163,8 @@ class ModelRun:
                 for item in benchmarks
             }
         )
+        if context.options.run.gallery:
+            check_replaceable(folder.path / GALLERY_FILE, is_gallery)
         if not (earlier := folder.check_owner(overwrite=overwrite)):
             return
         if not overwrite and (names := self._narrowing(folder)):

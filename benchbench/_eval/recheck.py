@@ -36,10 +36,14 @@ class Recheck:
         known = np.flatnonzero(stored.has_rows(index, plan.entry, plan.condition))
         # Slots come in the order of storage, which may repeat itself at the sample's stride.
         known = np.random.default_rng(0).permutation(known)
-        conditions = plan.condition[known]
-        order = np.lexsort((index.labels[index.image[plan.entry[known]]], conditions))
+        conditions, labels = plan.condition[known], index.labels[index.image[plan.entry[known]]]
         count = int(np.clip(_ROWS_PER_CONDITION * np.count_nonzero(np.bincount(conditions)), *_ROWS))
-        slots = np.sort(known[order[evenly(len(known), count)]])
+        spread = np.lexsort((labels, conditions))[evenly(len(known), count)]
+        # A rare class falls between those, and a change to it alone can fail a rule.
+        present, firsts, sizes = np.unique(labels, return_index=True, return_counts=True)
+        rarest = np.argsort(sizes, kind="stable")
+        missed = rarest[~np.isin(present[rarest], labels[spread])][:count]
+        slots = np.union1d(known[spread], known[firsts[missed]])
         rows = stored.find(index, plan.entry[slots], plan.condition[slots])
         slots, rows = slots[rows >= 0], rows[rows >= 0]
         is_kept = ~stored.is_distrusted(rows)

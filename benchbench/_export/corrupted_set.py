@@ -105,6 +105,7 @@ class _Exporter:
             version=corruptions.VERSION,
             matching_names=self._has_matching_names,
             preprocess=preprocess,
+            exif=image_index.benchmark.exif_rule,
         )
         workers = min(usable_cores(), _MAX_WORKERS) if run.workers is None else run.workers
         files = skipped = 0

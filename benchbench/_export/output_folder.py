@@ -76,8 +76,8 @@ class CorruptFolder:
                 )
             return False
         for field, value in settings:
-            # The geometry decides the pixels, under whichever name it was asked for.
-            if field != "preprocess" and (before := getattr(earlier, field)) != value:
+            # The geometry and the sources' checksums decide the pixels, however those were asked for.
+            if field not in ("preprocess", "exif") and (before := getattr(earlier, field)) != value:
                 raise BenchbenchError(
                     f"{self.path} was made with the {field} {before}, not {value}, and one set cannot mix "
                     f"the two. {_ELSEWHERE}"

@@ -30,6 +30,11 @@ def notices_of(result: Result, names: Iterable[str], rules: Rules) -> list[Notic
     return accepting(found, rules.accept)
 
 
+def notices_of_baseline(baseline: Result, names: Iterable[str], rules: Rules) -> list[Notice]:
+    """Return a baseline's notices. The run has the same images, so its own say if they are held out."""
+    return [notice for notice in notices_of(baseline, names, rules) if notice.kind != "training-images"]
+
+
 def repairs(run: Result, baseline: Result, rules: Rules) -> list[Notice]:
     """Return a doubt if a trial set the run up otherwise than the baseline, which can hide a fault."""
     ours, theirs = run.model, baseline.model

@@ -6,7 +6,7 @@ from functools import cache, partial
 from benchbench._benchmarks.display import attack_of, describe_attack
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._gate.classes import COLLAPSE_RISK, ClassFinding, class_label, classes_named, collapse, joined
-from benchbench._gate.doubts import check_baseline, notices_of, repairs, unless_in_doubt
+from benchbench._gate.doubts import check_baseline, notices_of, notices_of_baseline, repairs, unless_in_doubt
 from benchbench._gate.regression import Regression, confidence_for
 from benchbench._gate.rules import DEFAULT_TOLERANCE, EVERY_CLASS, Figure, Requirement, Rules
 from benchbench._gate.verdict import Finding, Verdict
@@ -63,7 +63,7 @@ def judge(
         behind = _benchmarks_behind(run, figure)
         notices = notices_of(run, behind, rules)
         if against:
-            notices += [*notices_of(against, behind, rules), *repairs(run, against, rules)]
+            notices += [*notices_of_baseline(against, behind, rules), *repairs(run, against, rules)]
         return unless_in_doubt(revise(finding), notices)
 
     findings = [
@@ -94,7 +94,7 @@ def judge(
                 if only is None or figure in only
             ]
         held = list(dict.fromkeys(figure.benchmark for figure in tolerances))
-        doubts = [*check_baseline(baseline, held, rules), *notices_of(baseline, held, rules)]
+        doubts = [*check_baseline(baseline, held, rules), *notices_of_baseline(baseline, held, rules)]
         notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]
         notes += warning_texts(repairs(run, baseline, rules))
     notes += _notes_on(run, dict.fromkeys(finding.benchmark for finding in findings), rules)

@@ -165,7 +165,10 @@ def _way_out(benchmark: Benchmark, width: int) -> str:
             f"If they are that set's own classes in sorted wnid order, add --head-classes {benchmark.name}."
         )
     if not benchmark.clean_manifest.classes:
-        return "List all of the model's classes, in order, with --classes FILE."
+        return (
+            "List all of the model's classes, in order, with --classes FILE. If a table holds the labels, "
+            "name its column with --label-column."
+        )
     if width == len(imagenet_indices()) and _is_cut_from_imagenet(benchmark):
         return f"If they are ImageNet's classes, name the set with --benchmarks {benchmark.name}."
     if width > len(benchmark.classes):

@@ -50,7 +50,7 @@ from benchbench._results.identity import PROBE_TOLERANCE
 from benchbench._results.model_info import Inspection, ModelInfo
 from benchbench._runtime.device import choose_device, to_unit_floats
 from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import Notice, assumption, note, settle, texts
+from benchbench._util.notices import Notice, assumption, doubt, note, settle, texts
 from benchbench._util.sizes import Size, sides
 
 # The tolerance and rounding of `differing_outputs` for a model that computes in 16 bits or fewer.
@@ -58,6 +58,10 @@ _COARSE = 0.3, 3e-2
 _USUAL_SIDES = (224, 32, 28, 64, 96, 112, 128, 160, 192, 240, 256, 288, 299, 300, 320, 384, 448, 512)
 
 _ROUNDS_BY_BATCH = "The model rounds coarsely, so another --batch-size may turn a near tie."
+_TRAINED_SIDEWAYS = (
+    "Its training ignored EXIF orientation, and these photographs have one. Give --exif ignore to show them "
+    "as training did, or --exif apply to turn them upright."
+)
 _GREY = (
     "The model takes one channel, so it gets each image's luminance. Perturbations act on the three channels "
     "before that, so independent noise and an L2 bound reach it at about two thirds of their strength."
@@ -242,6 +246,9 @@ def prepare(loaded: LoadedModel, data: DataPlan, device: torch.device, options: 
             )
         device = device_for(loaded.network, device)
     loaded = with_own_input(loaded, data, options)
+    is_turned = any(image_index.has_turned_images for image_index in data.values())
+    if loaded.was_trained_sideways and is_turned and not options.data.exif:
+        loaded = loaded.changed(doubt("preprocessing", _TRAINED_SIDEWAYS))
     first = classifier_of(loaded, options.model).info
     check_data(data, first, options.data)
     probed = _probe_likeliest_size(loaded, list(data), device, options, first.sha256)

@@ -70,6 +70,8 @@ class LoadedModel:
     """These are the training data and methods that the checkpoint records."""
     other_architectures: Mapping[str, Callable[[], "LoadedModel"]] = field(default_factory=dict)
     """These fit the same weights. Each name maps to a function that builds that model."""
+    was_trained_sideways: bool = False
+    """Whether the checkpoint records that its training ignored EXIF orientation."""
     takes_any_size: bool = True
     """This is False if the architecture is known to need one input size."""
     has_fixed_preprocessing: bool = False

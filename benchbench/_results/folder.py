@@ -48,12 +48,16 @@ class RunFolder:
         """Raise if a run of these benchmarks would replace a file that benchbench did not write."""
         check_no_other_files(self.path, has_plot, [name for name in has_plot if has_plot[name]])
 
-    def full_rows(self, benchmark: str) -> int:
+    def full_rows(self, benchmark: str, *, of_any_conditions: bool) -> int:
         """Return the number of rows behind a result that `eval` did not narrow, or 0 if there is none."""
         with suppress(BenchbenchError):
             file = read_rows(predictions_path(self.path, benchmark), ["partner"])
             header, setup = file.header, file.header.setup
-            is_part = header.by_gate or setup.sample or setup.selection or setup.subset
+            is_part = (
+                header.by_gate
+                or setup.sample
+                or (not of_any_conditions and (setup.selection or setup.subset))
+            )
             if header.model == self.record.digest and not is_part:
                 return len(file.table)
         return 0

@@ -26,7 +26,7 @@ class MemoryFolder(RunFolder):
     def check_other_files(self, has_plot: Mapping[str, bool]) -> None:
         return None
 
-    def full_rows(self, benchmark: str) -> int:
+    def full_rows(self, benchmark: str, *, of_any_conditions: bool) -> int:
         return 0
 
     def check_owner(self, *, overwrite: bool) -> None:

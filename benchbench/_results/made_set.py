@@ -26,6 +26,8 @@ class MadeSet(Record):
     """Whether each file's extension is that of its format. The first release kept the source's extension."""
     preprocess: str | None = None
     """The value of --preprocess that gives `geometry`. Earlier releases left it out."""
+    exif: str | None = None
+    """What was done about EXIF orientation. Earlier releases left it out, and by default ignored that."""
 
     @property
     def framing(self) -> str:

@@ -125,8 +125,8 @@ def pair_runs(
         are_samples = first.benchmarks[name].sample and second.benchmarks[name].sample
         cut = " If `benchbench baseline` cut one from a sampled run, use that run's --sample."
         raise NotComparable(
-            f"The {name} runs of {runs} are on different images: {error}. "
-            f"Run both on one copy of the data, with one --seed.{cut if are_samples else ''}"
+            f"The {name} runs of {runs} are on different images: {error}. Run both on one copy of the data, "
+            f"with one --seed, --split and --exif.{cut if are_samples else ''}"
         ) from None
     pair = Pair(
         *shared,

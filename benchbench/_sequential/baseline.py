@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._results.files import PREDICTIONS_FOLDER, RESULT_FILE, RUN_FILE, predictions_path
+from benchbench._results.ownership import check_no_other_files
 from benchbench._results.result import Result, write_result
 from benchbench._results.rows import ROW_SCHEMA, RowFile, data_checksum, is_row_file, write_rows
 from benchbench._results.schema import Sample
@@ -48,6 +49,7 @@ def _check(run: Result, out: Path) -> None:
     is_baseline = (out / RESULT_FILE).exists() and not (out / RUN_FILE).exists()
     if out.resolve() == run.path.resolve() or (out.exists() and any(out.iterdir()) and not is_baseline):
         raise BenchbenchError(f"{out} holds a run or other files. Give a new folder, or an earlier baseline.")
+    check_no_other_files(out, run.benchmarks, ())
     for name in run.benchmarks:
         check_finished(run, name)
 

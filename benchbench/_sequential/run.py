@@ -14,7 +14,7 @@ from benchbench._data.listing.locate import Location
 from benchbench._data.plan import DataPlan, list_data
 from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._eval.launch import check_before_listing
-from benchbench._gate.doubts import check_baseline, notices_of, refuse_baseline
+from benchbench._gate.doubts import check_baseline, notices_of_baseline, refuse_baseline
 from benchbench._gate.rules import Rules
 from benchbench._gate.verdict import Verdict
 from benchbench._metrics.intervals import Codes, Flags
@@ -102,7 +102,7 @@ def run_gate(
     """Score a model on the baseline's rows until the rules are decided. `options_for` gives the options."""
     names = benchmarks_for(baseline, rules)
     check_baseline(baseline, compared := compared_benchmarks(baseline, rules), rules)
-    refuse_baseline(baseline, notices_of(baseline, compared, rules))
+    refuse_baseline(baseline, notices_of_baseline(baseline, compared, rules))
     check_before_listing([model], options, Ranks())
     budget = max_passes or sum(item.images for name in names for item in baseline.benchmarks[name].conditions)
     with without_repeated_warnings():

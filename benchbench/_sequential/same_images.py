@@ -38,7 +38,8 @@ def _check_present(rows: Outcomes, entries: Codes, where: str) -> None:
     if len(lacking := np.flatnonzero(entries < 0)):
         raise BenchbenchError(
             f"{where} lacks {counted(len(lacking), 'image')} of the baseline's {rows.benchmark.name}, such "
-            f"as {rows.rows['image'][int(lacking[0])]}. Give the data that the baseline ran on."
+            f"as {rows.rows['image'][int(lacking[0])]}. Give the data that the baseline ran on, and its "
+            "--split, which is all if it was scored whole."
         )
     if len(np.unique(rows.condition)) < rows.required.sum():
         raise BenchbenchError(

@@ -1,7 +1,9 @@
 """The options of a gate: the user's, and what the baseline recorded wherever nothing else is stated."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import field, replace
+from pathlib import Path
 from typing import Any
 
 from pydantic.dataclasses import dataclass
@@ -12,7 +14,9 @@ from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
 from benchbench._eval.config import Config
 from benchbench._gate.rules import Rules
 from benchbench._options import DataOptions, ModelOptions, Options
+from benchbench._results.files import predictions_path
 from benchbench._results.result import Result
+from benchbench._results.rows import read_rows
 from benchbench._results.unfinished import note_attempt
 from benchbench._sequential.tracks import benchmarks_for
 from benchbench._util.errors import BenchbenchError
@@ -37,6 +41,9 @@ def options_for(baseline: Result, rules: Rules, filed: Config, given: Mapping[st
     stated |= {"preprocess"} if "transform" in stated else set()
     recorded = {key: value for key, value in _recorded(baseline, names).items() if key not in stated}
     options = filed.options({**recorded, **given})
+    if (out := options.run.out) and "out" not in given and _holds_an_eval(out, names):
+        # The settings file serves `eval` too.
+        options = replace(options, run=replace(options.run, out=Path(f"{out}-gate")))
     _check(options, baseline, names)
     if rules.benchmarks is None:
         _check_nothing_is_dropped(options.data, baseline)
@@ -52,13 +59,22 @@ def options_for(baseline: Result, rules: Rules, filed: Config, given: Mapping[st
     if not any(baseline.benchmarks[name].selection for name in names):
         data = replace(data, corruptions=None, severities=None)
     taken = {"mean", "std", "channels", "interpolation", "input_size"}
-    is_stated = baseline.model.crop_pct and not baseline.model.crop_is_usual
+    was_used = any(":" in item.preprocess for item in baseline.benchmarks.values())
+    is_stated = baseline.model.crop_pct and (was_used or not baseline.model.crop_is_usual)
     if data.preprocess == "native" or (is_stated and _each_model_chooses(baseline)):
         taken |= {"crop_pct", "crop_mode"}
     model = _CandidateOptions(**vars(options.model), of_baseline=baseline.model.model_dump(include=taken))
     computed = filter(None, (baseline.benchmarks[name].perturbation for name in names))
     resizes_first = not any(item.resized_afterwards for item in computed)
     return replace(options, data=data, model=model, resizes_first=resizes_first)
+
+
+def _holds_an_eval(folder: Path, names: list[str]) -> bool:
+    for name in names:
+        with suppress(BenchbenchError):
+            if not read_rows(predictions_path(folder, name), ["partner"]).header.by_gate:
+                return True
+    return False
 
 
 def _each_model_chooses(baseline: Result) -> bool:
@@ -82,7 +98,6 @@ def _recorded(baseline: Result, names: list[str]) -> dict[str, Any]:
         "severities": sorted({level for item in chosen for level in item.severities}) or None,
         "preprocess": None if crop == "transform" or _each_model_chooses(baseline) else crop,
         "bit_depth": next((item.bit_depth for item in own), None),
-        "output": baseline.model.output,
         "exif": next((item.exif or "ignore" for item in own), None),
         # These are in the order of the outputs, unless the baseline's model had names of its own.
         "classes": None if baseline.model.classes_sha256 else next((item.classes for item in own), None),

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import JsonValue, ValidationError
 
 from benchbench._architectures import create_model
+from benchbench._benchmarks.builtin.clean_sets import Custom
 from benchbench._models.checkpoint.entries import choose_entry, find_entries
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
 from benchbench._models.identify.architecture import Architecture
@@ -99,6 +100,7 @@ def from_training(content: dict[str, Any], file: Path, options: ModelOptions) ->
         name=card.name,
         class_names=tuple(card.classes),
         trained_on=tuple(card.trained_on),
+        was_trained_sideways=card.exif != "apply" and card.data == Custom.name,
     )
 
 
