@@ -69,7 +69,7 @@ def test_generated_corruptions_give_the_same_rows_in_any_choice():
     )
     assert result.benchmarks["corruptions"].coverage == "full"
     assert "retention" in result.benchmarks["corruptions"].metrics
-    sampled = run_own(sample=14, severities="1,3", **options).benchmarks["corruptions"]
+    sampled = run_own(sample=14, out="sampled", severities="1,3", **options).benchmarks["corruptions"]
     assert sorted(item.images for item in sampled.conditions) == [3, 3, 4, 4]
 
 

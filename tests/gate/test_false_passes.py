@@ -38,8 +38,8 @@ def net(line="pass"):
     return "net.py:build"
 
 
-def doubted(folder, *, accepted):
-    notices = [Notice("training-images", "These are training images.", accepted)]
+def doubted(folder, *, accepted, kind="training-images"):
+    notices = [Notice(kind, f"The doubt is about {kind}.", accepted)]
     return made_run(folder, {"cifar10": np.ones(50)}, name="net", setup={"notices": notices})
 
 
@@ -57,15 +57,18 @@ def test_a_rule_passes_only_on_doubts_that_were_accepted(cli, rules):
         (["accepted", "--strict", accept], 0),
     ):
         found, out, _ = cli("check", *flags, *rules)
-        assert (found, "These are training images." in out) == (code, True), flags
+        assert (found, "The doubt is about training-images." in out) == (code, True), flags
         assert ("add --accept training-images" in out) == bool(code)
 
 
 def test_a_doubt_of_the_baseline_counts_and_a_file_can_accept_it():
-    old, new = doubted("old", accepted=False), made_run("new", {"cifar10": np.ones(50)}, name="net")
+    old, new = (
+        doubted("old", accepted=False, kind="labels"),
+        made_run("new", {"cifar10": np.ones(50)}, name="net"),
+    )
     assert not check(new, old)
-    Path("rules.toml").write_text('accept = ["training-images"]')
-    assert "The baseline: These are training" in str(verdict := check(new, old, rules="rules.toml"))
+    Path("rules.toml").write_text('accept = ["labels"]')
+    assert "The baseline: The doubt is about labels" in str(verdict := check(new, old, rules="rules.toml"))
     assert verdict
 
 
