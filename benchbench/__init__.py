@@ -41,7 +41,9 @@ if TYPE_CHECKING:
     from benchbench._api import check, compare, create_model, evaluate, gate, load_model, load_result
     from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
     from benchbench._benchmarks.registry import register_benchmark
-    from benchbench._gate.verdict import Finding, Verdict
+    from benchbench._check.verdict import Finding, Verdict
+    from benchbench._core.errors import BenchbenchError
+    from benchbench._metrics.metrics import Metric, register_metric
     from benchbench._models.loaded_model import Classifier
     from benchbench._perturb.corrupt_images import corrupt
     from benchbench._report.compare.comparison import Comparison
@@ -54,8 +56,6 @@ if TYPE_CHECKING:
         Environment,
         MetricValue,
     )
-    from benchbench._scoring.metrics import Metric, register_metric
-    from benchbench._util.errors import BenchbenchError
     from benchbench._version import __version__
 else:
     # Each name is imported on first use, so that a worker process starts in a tenth of a second.
@@ -63,15 +63,15 @@ else:
         "_api": "check compare create_model evaluate gate load_model load_result",
         "_benchmarks.base": "Benchmark ComputedBenchmark Condition",
         "_benchmarks.registry": "register_benchmark",
-        "_gate.verdict": "Finding Verdict",
+        "_check.verdict": "Finding Verdict",
         "_models.loaded_model": "Classifier",
         "_perturb.corrupt_images": "corrupt",
         "_report.compare.comparison": "Comparison",
         "_results.model_info": "ModelInfo",
         "_results.result": "Result",
         "_results.schema": "BenchmarkResult Breakdown ConditionResult Environment MetricValue",
-        "_scoring.metrics": "Metric register_metric",
-        "_util.errors": "BenchbenchError",
+        "_metrics.metrics": "Metric register_metric",
+        "_core.errors": "BenchbenchError",
         "_version": "__version__",
     }
 

@@ -6,7 +6,12 @@ from contextlib import ExitStack
 from functools import wraps
 from typing import TYPE_CHECKING, Any, Literal, ParamSpec
 
-from benchbench._gate.verdict import Verdict
+from benchbench._check.verdict import Verdict
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, naming_keywords
+from benchbench._core.exits import refusing_exit_0
+from benchbench._core.extras import LazyModule
+from benchbench._core.notices import DoubtKind, warn
+from benchbench._core.precision import Precision
 from benchbench._options import (
     AttackName,
     Channels,
@@ -16,7 +21,6 @@ from benchbench._options import (
     ModelOptions,
     Norm,
     Numbering,
-    Precision,
     Preprocess,
     Weights,
     fill,
@@ -25,10 +29,6 @@ from benchbench._options import (
 )
 from benchbench._report.compare.comparison import Comparison
 from benchbench._results.result import Result, read_result
-from benchbench._util.errors import BenchbenchError, explaining_os_errors, naming_keywords
-from benchbench._util.exits import refusing_exit_0
-from benchbench._util.extras import LazyModule
-from benchbench._util.notices import DoubtKind, warn
 
 if TYPE_CHECKING:
     import torch
@@ -348,7 +348,7 @@ def load_result(path: _Path) -> Result:
 
     A run that was stored without ReaL top-1 or effective robustness gets them here. No file is changed.
     """
-    from benchbench._scoring.added_metrics import with_added_metrics
+    from benchbench._metrics.added_metrics import with_added_metrics
 
     with explaining_os_errors():
         return with_added_metrics(read_result(user_path(path)), with_reasons=False)
@@ -384,8 +384,8 @@ def check(
         BenchbenchError: If a rule cannot be checked, for example because a benchmark is missing or the two
             runs scored different images.
     """
-    from benchbench._gate.judge import judge
-    from benchbench._gate.rules import RuleFiles
+    from benchbench._check.judge import judge
+    from benchbench._check.rules import RuleFiles
 
     with explaining_os_errors():
         result, files = _result_of(run), RuleFiles.read(None if rules is None else user_path(rules))
@@ -456,9 +456,9 @@ def run_gate_with(
     max_passes: int | None,
 ) -> Verdict:
     """Run the gate for the function and the command alike. The plug-ins must be loaded."""
-    from benchbench._gate.rules import RuleFiles
-    from benchbench._sequential.run import run_gate
-    from benchbench._sequential.settings import options_for
+    from benchbench._check.gate.run import run_gate
+    from benchbench._check.gate.settings import options_for
+    from benchbench._check.rules import RuleFiles
 
     if max_passes is not None and not (isinstance(max_passes, int) and max_passes > 0):
         raise BenchbenchError(f"Bad value for --max-passes ({max_passes}): give a whole number above 0.")
@@ -500,10 +500,10 @@ def compare(
         caption: The table's caption, as plain text.
         label: The table's LaTeX label.
     """
-    from benchbench._leaderboard.citing import cited_tables
     from benchbench._report.compare.lineup import line_up
     from benchbench._report.compare.paper_options import PaperOptions
     from benchbench._report.compare.sources import find_runs
+    from benchbench._report.leaderboard.citing import cited_tables
 
     with explaining_os_errors():
         cited = None if published is None else cited_tables(published)

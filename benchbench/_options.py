@@ -14,13 +14,12 @@ from cyclopts import Group, Parameter
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
 from pydantic.dataclasses import dataclass
 
-from benchbench._util.errors import BenchbenchError, flag_of
-from benchbench._util.notices import DoubtKind
-from benchbench._util.sizes import Size, size_of
-from benchbench._util.text import composed, loosely, suggestion
+from benchbench._core.errors import BenchbenchError, flag_of
+from benchbench._core.notices import DoubtKind
+from benchbench._core.precision import Arithmetic, Precision, arithmetic_of
+from benchbench._core.sizes import Size, size_of
+from benchbench._core.text import composed, loosely, suggestion
 
-Arithmetic = Literal["fp32", "tf32", "bf16", "fp16"]
-Precision = Literal["auto", "fp16-checked", Arithmetic]
 Interpolation = Literal["bilinear", "bicubic", "nearest", "box", "hamming", "lanczos"]
 Weights = Literal["raw", "ema"]
 Exif = Literal["apply", "ignore"]
@@ -51,11 +50,6 @@ def _preprocess(value: str) -> str:
 
 
 Preprocess = Annotated[Literal["standard", "native", "squash", "none"] | str, AfterValidator(_preprocess)]
-
-
-def arithmetic_of(precision: Precision) -> Arithmetic:
-    """Return the precision whose predictions this one gives. Runs that agree in it stand side by side."""
-    return "fp32" if precision in ("auto", "fp16-checked") else precision
 
 
 # These are the sections of --help, in the order shown.

@@ -17,7 +17,7 @@ from PIL import Image
 from torchvision import transforms
 
 import benchbench
-from benchbench._util.text import read_eps
+from benchbench._core.text import read_eps
 from tests.support.networks import resnet20
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

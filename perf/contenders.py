@@ -74,8 +74,8 @@ def usual(task: Task) -> Timing:
 def ours(task: Task) -> Timing:
     """`seconds` runs from the first file to the written rows; listing, checks and report are the rest."""
     import benchbench
+    from benchbench._core.errors import log
     from benchbench._eval import evaluate as evaluation
-    from benchbench._util.errors import log
 
     log.setLevel("ERROR")
     spans, score = [], evaluation._score
@@ -99,9 +99,9 @@ def ours(task: Task) -> Timing:
 
 def bare(task: Task) -> Timing:
     """The model alone, tuned as benchbench tunes it, on one batch that is ready on the device."""
-    from benchbench._inference.runner import Runner
-    from benchbench._runtime.cpu import keeping_freed_memory, usable_cores
-    from benchbench._runtime.device import tuned_for
+    from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
+    from benchbench._core.runtime.device import tuned_for
+    from benchbench._eval.inference.runner import Runner
     from perf.tuned import tuned
 
     options = {"device": task.device, "precision": task.precision, "compile": task.compile}

@@ -16,13 +16,14 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import benchbench
+from benchbench._core.errors import log
+from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.runtime.device import choose_device, cudnn_autotuning
 from benchbench._eval import evaluate as evaluation
 from benchbench._eval import loop
-from benchbench._inference.runner import Runner
-from benchbench._inference.tuning import Choice, Tuner
-from benchbench._runtime.cpu import usable_cores
-from benchbench._runtime.device import choose_device, cudnn_autotuning, describe_environment
-from benchbench._util.errors import log
+from benchbench._eval.environment import describe_environment
+from benchbench._eval.inference.runner import Runner
+from benchbench._eval.inference.tuning import Choice, Tuner
 from perf import made_data
 from perf.contenders import SETTINGS
 from perf.gpu import SOURCES, Record, add_timing_arguments

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import benchbench
-from benchbench._runtime.cpu import usable_cores
+from benchbench._core.runtime.cpu import usable_cores
 from perf import made_data
 from perf.ratios import median_and_range
 
@@ -64,9 +64,9 @@ def command_seconds(data: Path) -> float:
 
 
 def _main_process_seconds(data: Path) -> float:
+    from benchbench._core.errors import log
+    from benchbench._eval.inference.device_model import DeviceModel
     from benchbench._eval.readout import Readout
-    from benchbench._inference.device_model import DeviceModel
-    from benchbench._util.errors import log
 
     log.setLevel("ERROR")
     logits, columns, on_gpu = 4 * torch.randn(1, 1000), Readout.columns, [0.0]

@@ -26,9 +26,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from benchbench._core.runtime.device import to_unit_floats
 from benchbench._perturb.corruptions import NAMES, SEVERITIES, codec, corrupt
 from benchbench._perturb.frequency import add_fourier_noise
-from benchbench._runtime.device import to_unit_floats
 
 _BATCH, _SIDE = 256, 224
 _LAUNCH_MICROSECONDS, _MB_PER_MICROSECOND = 8, 2.5

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from benchbench._core.errors import log
 from benchbench._data.decode import batches
 from benchbench._results.image_facts import ImageFacts
-from benchbench._util.errors import log
 from perf import made_data
 from perf.harness import SETTINGS
 

@@ -10,8 +10,9 @@ from collections.abc import Callable
 
 import torch
 
-from benchbench._runtime.cpu import keeping_freed_memory, usable_cores
-from benchbench._runtime.device import describe_environment, tuned_for
+from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
+from benchbench._core.runtime.device import tuned_for
+from benchbench._eval.environment import describe_environment
 from benchbench._train.data.loader import MicroBatch
 from benchbench._train.distributed import RankGroup
 from benchbench._train.initial_network import build_initial_network

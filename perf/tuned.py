@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import benchbench
-from benchbench._inference.device_model import DeviceModel
-from benchbench._inference.prepare import count_macs, probe_images
-from benchbench._inference.tuning import Choice, Tuner
+from benchbench._eval.inference.device_model import DeviceModel
+from benchbench._eval.inference.prepare import count_macs, probe_images
+from benchbench._eval.inference.tuning import Choice, Tuner
 from benchbench._options import RunOptions
 
 

@@ -9,7 +9,7 @@ from timm.models import build_model_with_cfg, generate_default_cfgs, register_mo
 from torch import Tensor, nn
 
 from benchbench._architectures.config import imagenet_config
-from benchbench._util.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError
 
 _DEPTHS = (20, 32, 44, 56, 110, 1202)
 

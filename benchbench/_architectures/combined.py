@@ -16,7 +16,7 @@ from torch import nn
 
 from benchbench._architectures.config import imagenet_config
 from benchbench._architectures.design import VariantOptions, redesign
-from benchbench._util.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError
 
 _SHARED = {"first_conv": "patch_embed.proj", "fixed_input_size": True}
 

@@ -7,8 +7,8 @@ from timm.models import load_checkpoint
 from torch import nn
 
 from benchbench._architectures.design import OPTIONS, VariantOptions, redesign
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.text import suggestion
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.text import suggestion
 
 
 def create_model(name: str, overlap: int = 0, conv_ffn: bool = False, **timm_arguments: Any) -> nn.Module:

@@ -6,7 +6,7 @@ from timm.models import generate_default_cfgs, register_model, resolve_pretraine
 from torch import Tensor, nn
 
 from benchbench._architectures.config import imagenet_config
-from benchbench._util.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError
 
 _NAME = "cifar_resnet8"
 

@@ -33,6 +33,10 @@ from benchbench._benchmarks.geometry import (
     photograph_geometry,
     video_geometry,
 )
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.extras import LazyModule
+from benchbench._core.sizes import Size
+from benchbench._core.text import counted, eps_text
 from benchbench._manifests import Manifest, read_manifest, subset_manifest
 from benchbench._options import Exif, Preprocess
 from benchbench._results.model_info import ModelInfo
@@ -45,10 +49,6 @@ from benchbench._results.schema import (
     Selection,
     Subset,
 )
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.extras import LazyModule
-from benchbench._util.sizes import Size
-from benchbench._util.text import counted, eps_text
 
 if TYPE_CHECKING:
     import torch

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+from benchbench._core.sizes import size_text
+from benchbench._core.text import counted, eps_text
 from benchbench._manifests import Manifest
-from benchbench._metrics.intervals import wilson
 from benchbench._results.schema import Attack, BenchmarkResult, ConditionResult, MetricValue
-from benchbench._util.sizes import size_text
-from benchbench._util.text import counted, eps_text
+from benchbench._stats.intervals import wilson
 
 Row = dict[str, str | int | float]
 """One line of a plot's CSV file."""

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import xxhash
 
 from benchbench._benchmarks.base import ComputedBenchmark, Condition, code_digest
+from benchbench._core.sizes import Size
+from benchbench._core.user_files.python_files import load_function
 from benchbench._options import UserFunction
 from benchbench._results.schema import ConditionRecord, PluginRecord
-from benchbench._user_files.python_files import load_function
-from benchbench._util.sizes import Size
 
 if TYPE_CHECKING:
     from torch import Tensor

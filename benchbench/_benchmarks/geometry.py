@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size, sides, sides_text, size_of, size_text
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import Size, sides, sides_text, size_of, size_text
 
 if TYPE_CHECKING:  # The workers that decode would spend a third of a second on these.
     from benchbench._options import Exif, Interpolation, Preprocess

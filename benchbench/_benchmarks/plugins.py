@@ -7,9 +7,9 @@ from importlib.metadata import entry_points
 from pathlib import Path
 
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
-from benchbench._scoring.metrics import PLUGIN_METRICS
-from benchbench._user_files.python_files import cause_of, run_python_file
-from benchbench._util.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.user_files.python_files import cause_of, run_python_file
+from benchbench._metrics.metrics import PLUGIN_METRICS
 
 ENTRY_POINT_GROUP = "benchbench"
 

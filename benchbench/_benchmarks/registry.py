@@ -18,11 +18,11 @@ from benchbench._benchmarks.builtin.imagenet_o import ImageNetO
 from benchbench._benchmarks.builtin.low_pass import LowPass
 from benchbench._benchmarks.builtin.objectnet import ObjectNet
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, shift_named
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import loosely, some_of, suggestion
+from benchbench._metrics.metrics import BUILTIN_METRICS, check_name_is_free
 from benchbench._options import OWN_NAME
 from benchbench._results.schema import BenchmarkSetup, PluginRecord
-from benchbench._scoring.metrics import BUILTIN_METRICS, check_name_is_free
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import loosely, some_of, suggestion
 
 _Class = TypeVar("_Class", bound=type[Benchmark])
 

@@ -13,11 +13,11 @@ import numpy as np
 import xxhash
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._metrics.intervals import Codes
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import note
+from benchbench._core.text import counted
 from benchbench._results.schema import Sample
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import note
-from benchbench._util.text import counted
+from benchbench._stats.intervals import Codes
 
 
 def _random(seed: int, purpose: str, name: str = "") -> float:

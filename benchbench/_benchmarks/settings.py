@@ -8,6 +8,8 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from benchbench._benchmarks.base import ComputedBenchmark
 from benchbench._benchmarks.registry import COMPUTED
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import warn
 from benchbench._options import (
     OPTION_NAMES,
     Count,
@@ -20,8 +22,6 @@ from benchbench._options import (
     reject_unknown,
     split_commas,
 )
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import warn
 
 
 class Setting(NamedTuple):

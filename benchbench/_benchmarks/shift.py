@@ -7,6 +7,7 @@ from typing import ClassVar, Self
 from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE, Geometry, PreCropped, ResizeAndCrop
+from benchbench._core.sizes import Size, sides
 from benchbench._manifests import Corruption, Manifest
 from benchbench._options import Preprocess
 from benchbench._results.model_info import ModelInfo
@@ -17,7 +18,6 @@ from benchbench._results.schema import (
     PluginRecord,
     ShiftRecord,
 )
-from benchbench._util.sizes import Size, sides
 
 OWN_CORRUPTION_SET = "custom-c"
 """The name of a corruption set that is given as the custom set, and so has no clean set."""

@@ -28,18 +28,18 @@ from benchbench._cli.gate import baseline_command, gate_command
 from benchbench._cli.inspect import inspect_command
 from benchbench._cli.leaderboard import leaderboard_command
 from benchbench._cli.train import train_command
-from benchbench._eval.config import Config, read_config
-from benchbench._options import DataOptions, fill, invalid_option, user_path
-from benchbench._util.errors import (
+from benchbench._core.errors import (
     BenchbenchError,
     command_line_message,
     explaining_os_errors,
     keyword_of,
     log,
 )
-from benchbench._util.exits import exit_error
-from benchbench._util.garbage import collecting_seldom_until_exit
-from benchbench._util.text import printable
+from benchbench._core.exits import exit_error
+from benchbench._core.garbage import collecting_seldom_until_exit
+from benchbench._core.text import printable
+from benchbench._eval.config import Config, read_config
+from benchbench._options import DataOptions, fill, invalid_option, user_path
 from benchbench._version import __version__
 
 _ERROR = 2

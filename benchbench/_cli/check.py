@@ -9,11 +9,11 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from benchbench._api import check
-from benchbench._gate.verdict import Verdict
+from benchbench._check.verdict import Verdict
+from benchbench._core.errors import BenchbenchError, command_line_message, describe, explaining_os_errors
+from benchbench._core.notices import warn
 from benchbench._options import user_path
 from benchbench._results.files import check_replaceable, write_output
-from benchbench._util.errors import BenchbenchError, command_line_message, describe, explaining_os_errors
-from benchbench._util.notices import warn
 
 _CHECK_FAILED = 1
 _UNFINISHED = "The command is still running, or was killed before it had a verdict."
@@ -59,7 +59,7 @@ def report_verdict(
     decide: Callable[[], Verdict], junit: str | None, summary: str | None, *, as_json: bool
 ) -> int:
     """Get a verdict, print it, write the reports for CI and return the exit code."""
-    from benchbench._gate import outputs
+    from benchbench._check import outputs
 
     reports = None
     try:
@@ -85,7 +85,7 @@ def report_verdict(
 
 def publish_failure(cause: str, junit: str | None, summary: str | None) -> None:
     """Replace the reports with ones that say that the check could not be made."""
-    from benchbench._gate import outputs
+    from benchbench._check import outputs
 
     _publish(outputs.error_junit(cause), outputs.error_markdown(cause), junit, summary)
 
@@ -95,7 +95,7 @@ def withdraw_reports(junit: str | None, summary: str | None) -> None:
 
     Raise if either path holds a file that benchbench did not write.
     """
-    from benchbench._gate import outputs
+    from benchbench._check import outputs
 
     reports = _reports(outputs.error_junit(_UNFINISHED), outputs.error_markdown(_UNFINISHED), junit, summary)
     if failures := _written([(path, write) for path, write in reports if os.path.isfile(path)]):  # noqa: PTH113
@@ -107,7 +107,7 @@ _Writes = list[tuple[Path, Callable[[Path], None]]]
 
 def _reports(xml: str, markdown: str, junit: str | None, summary: str | None) -> _Writes:
     """Return each report's path with a function that writes it, unless the file there is another's."""
-    from benchbench._gate import outputs
+    from benchbench._check import outputs
 
     def replacing(text: str, is_ours: Callable[[str], bool], flag: str, path: Path) -> None:
         check_replaceable(path, is_ours, flag)

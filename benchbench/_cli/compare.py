@@ -8,10 +8,10 @@ from cyclopts import Parameter
 
 from benchbench._api import compare
 from benchbench._cli.printing import print_file
+from benchbench._core.errors import BenchbenchError, log
 from benchbench._report.compare.comparison import SUMMARY_WIDTH, Comparison
 from benchbench._report.compare.destination import Format
 from benchbench._report.formats import plain_console, print_document
-from benchbench._util.errors import BenchbenchError, log
 
 
 def _streams_are_joined() -> bool:

@@ -12,6 +12,9 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
+from benchbench._core.errors import BenchbenchError, without_repeated_warnings
+from benchbench._core.sizes import sides
+from benchbench._core.text import counted, in_bytes, printable, suggestion
 from benchbench._options import (
     DATA,
     MODEL,
@@ -24,9 +27,6 @@ from benchbench._options import (
     flags,
     user_path,
 )
-from benchbench._util.errors import BenchbenchError, without_repeated_warnings
-from benchbench._util.sizes import sides
-from benchbench._util.text import counted, in_bytes, printable, suggestion
 
 _CHECK_FAILED = 1
 
@@ -85,9 +85,9 @@ def download_command(
         variant: Download this variant of ImageNetV2 or CIFAR-10.1. Default: matched-frequency, or v6.
         mirror: Download from this web folder, which holds the same files, instead of the official one.
     """
+    from benchbench._core.progress import download_progress
     from benchbench._data.fetch.download import archives_to_fetch, download, download_folder, download_size
     from benchbench._data.listing import locate as discover
-    from benchbench._util.progress import download_progress
 
     benchmark = find_data_set(name)
     archives = archives_to_fetch(benchmark, variant, mirror)
@@ -119,9 +119,9 @@ def verify_command(
     Args:
         sets: Each data set and where it is. A name alone is looked for in the data root.
     """
+    from benchbench._core.progress import progress
     from benchbench._data.fetch.verify import verify
     from benchbench._data.plan import list_data
-    from benchbench._util.progress import progress
 
     if not sets:
         raise BenchbenchError("Name a set to check, as in: benchbench data verify imagenet-c=PATH")
@@ -166,11 +166,11 @@ def pack_command(
         data: The data set and where it is. A name alone is looked for in the data root.
         out: Write this file, such as imagenet-c.parquet.
     """
+    from benchbench._core.progress import progress
     from benchbench._data.decode.pixels import refusing_truncated_images
     from benchbench._data.first_look import DOUBTS_OF_DECODING
     from benchbench._data.packs import write_pack
     from benchbench._data.plan import plan_one_set
-    from benchbench._util.progress import progress
 
     if not (options.quick or options.sample or options.subset):
         raise BenchbenchError("Say which images to pack, with --quick, --sample N or --subset.")
@@ -227,7 +227,7 @@ def corrupt_command(
     conditions = [Condition(name, int(level)) for name in names for level in levels]
     run = fill(RunOptions, vars(run_options) | {"out": out})
 
-    from benchbench._export.corrupted_set import corrupt_set
+    from benchbench._eval.export.corrupted_set import corrupt_set
 
     with without_repeated_warnings():
         written = corrupt_set(source, conditions, model_options, options, run)

@@ -9,11 +9,11 @@ from cyclopts import Parameter
 
 from benchbench._benchmarks.settings import read_options
 from benchbench._cli.run_log import watched_log
-from benchbench._gallery.stale import GALLERY_FILE
+from benchbench._core.text import printable
 from benchbench._options import RUNNING, GalleryOptions, RunOptions, flags
+from benchbench._report.gallery.stale import GALLERY_FILE
 from benchbench._report.run_report import print_result
 from benchbench._report.summary import print_summary
-from benchbench._util.text import printable
 
 _MODEL = "resnet18.a1_in1k"
 _OUT = "reports/demo"
@@ -41,9 +41,9 @@ def demo_command(
         json: Print result.json and nothing else.
         options.out: Write the run to this folder. Default: reports/demo.
     """
+    from benchbench._core.runtime.distributed import Ranks
     from benchbench._eval.demo import demo_data
     from benchbench._eval.launch import evaluate_and_report
-    from benchbench._runtime.distributed import Ranks
 
     run = options or RunOptions()
     chosen = read_options({"out": run.out or _OUT, "device": run.device, **_SETTINGS})

@@ -14,6 +14,7 @@ from docstring_parser import parse_from_object
 
 from benchbench._benchmarks.settings import Setting, all_settings
 from benchbench._cli.run_log import watched_log
+from benchbench._core.errors import BenchbenchError, handling_signals, log
 from benchbench._eval.config import Config
 from benchbench._options import (
     DATA,
@@ -28,7 +29,6 @@ from benchbench._options import (
 )
 from benchbench._report.run_report import print_result
 from benchbench._report.summary import print_summary
-from benchbench._util.errors import BenchbenchError, handling_signals, log
 
 _Command = TypeVar("_Command", bound=Callable[..., object])
 

@@ -8,10 +8,10 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 from benchbench._api import load_result
+from benchbench._core.errors import BenchbenchError, log, without_repeated_warnings
+from benchbench._core.text import printable
 from benchbench._eval.config import Config
 from benchbench._options import DATA, DataOptions, GalleryOptions, fill, flags, user_path
-from benchbench._util.errors import BenchbenchError, log, without_repeated_warnings
-from benchbench._util.text import printable
 
 _PAGE = Group("Page", sort_key=-1)
 # These say where the files and the user's code are. The run itself records everything else.
@@ -58,7 +58,7 @@ def gallery_command(
     result, against = load_result(run), None if baseline is None else load_result(baseline)
     if filed.file:
         log.info("Settings from %s.", filed.file)
-    from benchbench._gallery.write import list_and_write_gallery
+    from benchbench._report.gallery.write import list_and_write_gallery
 
     # The user's code may print, and standard output is for the result alone.
     with redirect_stdout(sys.stderr), without_repeated_warnings():

@@ -9,9 +9,12 @@ from typing import Annotated, Any
 from cyclopts import Group, Parameter
 
 from benchbench._api import load_result, run_gate_with
+from benchbench._check.verdict import Verdict
 from benchbench._cli.check import report_verdict
+from benchbench._core.errors import BenchbenchError, handling_signals
+from benchbench._core.text import in_bytes, printable
 from benchbench._eval.config import Config
-from benchbench._gate.verdict import Verdict
+from benchbench._metrics.comparability import describe_images
 from benchbench._options import (
     DATA,
     MODEL,
@@ -22,9 +25,6 @@ from benchbench._options import (
     flags_except,
     user_path,
 )
-from benchbench._scoring.comparability import describe_images
-from benchbench._util.errors import BenchbenchError, handling_signals
-from benchbench._util.text import in_bytes, printable
 
 _RULES = Group("Rules and reports", sort_key=-1)
 
@@ -110,7 +110,7 @@ def baseline_command(
         out: Write result.json and predictions/ to this folder. An earlier baseline there is replaced.
         sample: Keep at most this many rows of each benchmark that has several conditions.
     """
-    from benchbench._sequential.baseline import write_baseline
+    from benchbench._check.gate.baseline import write_baseline
 
     result = write_baseline(load_result(run), user_path(out), sample)
     folder = result.path

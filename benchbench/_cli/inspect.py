@@ -7,12 +7,12 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich.table import Column, Table
 
+from benchbench._core.errors import without_repeated_warnings
+from benchbench._core.sizes import size_text
+from benchbench._core.text import printable
 from benchbench._options import DATA, MODEL, DataOptions, ModelOptions, Options, RunOptions, flags
 from benchbench._report.formats import plain_console
 from benchbench._results.model_info import Inspection
-from benchbench._util.errors import without_repeated_warnings
-from benchbench._util.sizes import size_text
-from benchbench._util.text import printable
 
 _HOW_SURE = {
     "user": "Certain: you named it.",
@@ -81,7 +81,7 @@ def inspect_command(
     with redirect_stdout(sys.stderr), without_repeated_warnings():
         # $BENCHBENCH_DATA alone does not count: a look at a model should not wait for a set to be listed.
         images = plan_data(chosen) if data.data or data.data_root or data.benchmarks else {}
-        from benchbench._inference.prepare import inspect_model
+        from benchbench._eval.inference.prepare import inspect_model
 
         found = inspect_model(model, images, chosen)
     if json:

@@ -9,10 +9,10 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from benchbench._cli.printing import print_file
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import printable
 from benchbench._options import user_path
 from benchbench._results.files import check_replaceable, write_output
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import printable
 
 _USUAL_PAGE = "README.md"
 _STALE = 1
@@ -33,9 +33,9 @@ def leaderboard_command(
         out: Write the page to this file. Default: standard output.
         check: Write nothing, and exit with 1 if --out (default: DIR/README.md) is out of date or absent.
     """
-    from benchbench._leaderboard.folder import read_folder
-    from benchbench._leaderboard.freshness import staleness
-    from benchbench._leaderboard.page import leaderboard_page
+    from benchbench._report.leaderboard.folder import read_folder
+    from benchbench._report.leaderboard.freshness import staleness
+    from benchbench._report.leaderboard.page import leaderboard_page
 
     if "" in (folder, out):
         raise BenchbenchError(f"The path for {'--out' if folder else 'DIR'} is empty. Give a path.")

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from benchbench._util.errors import log
-from benchbench._util.notices import ABOUT_A_SUBJECT, warn
+from benchbench._core.errors import log
+from benchbench._core.notices import ABOUT_A_SUBJECT, warn
 
 
 class _Repeats(logging.Filter):

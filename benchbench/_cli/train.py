@@ -7,9 +7,9 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from benchbench._cli.printing import print_file
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import printable
 from benchbench._options import TRAINING, TrainOptions, flags
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import printable
 
 
 def train_command(

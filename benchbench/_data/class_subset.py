@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from benchbench._benchmarks.sampling import class_of
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import some_of
 from benchbench._data.index import ImageIndex
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import some_of
 
 
 def of_classes(image_index: ImageIndex, classes: tuple[str, ...]) -> ImageIndex:

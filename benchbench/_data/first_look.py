@@ -7,17 +7,17 @@ from dataclasses import replace
 
 import numpy as np
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt
+from benchbench._core.sizes import size_of
 from benchbench._data.containers.base import UnreadableImage
 from benchbench._data.decode.pixels import read_facts, unread_layers
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.in_memory.preprocessing import holds_tensors
 from benchbench._data.index import ImageIndex, evenly
+from benchbench._metrics.pixel_checks import range_doubts
 from benchbench._options import DataOptions
 from benchbench._results.image_facts import ImageFacts, Trait
-from benchbench._scoring.pixel_checks import range_doubts
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt
-from benchbench._util.sizes import size_of
 
 _FILES = 16
 DOUBTS_OF_DECODING = ("pixel-range", "pages")

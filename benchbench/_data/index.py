@@ -12,14 +12,14 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.sampling import Draw, Plan
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, assumption
+from benchbench._core.text import some_of
 from benchbench._data.containers.base import Container, Read, checksum
 from benchbench._data.labels.label_files import LabelUse
-from benchbench._metrics.intervals import Codes
+from benchbench._metrics.left_out import are_missing, left_out_notices
 from benchbench._results.schema import LeftOut, Sample
-from benchbench._scoring.left_out import are_missing, left_out_notices
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, assumption
-from benchbench._util.text import some_of
+from benchbench._stats.intervals import Codes
 
 
 class ImageRef(NamedTuple):

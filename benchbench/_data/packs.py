@@ -14,19 +14,19 @@ import pyarrow.parquet as pq
 from pydantic import model_validator
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt, texts, warning_texts
+from benchbench._core.text import some_of
 from benchbench._data.containers.base import UnreadableImage, reason_of
 from benchbench._data.containers.parquet import PACK_KEY, Parquet
 from benchbench._data.containers.tar import damaged_error
 from benchbench._data.decode.pixels import decode
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
+from benchbench._metrics.outcomes import condition_codes
 from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.files import check_format, output_file
 from benchbench._results.record import Record
 from benchbench._results.schema import LeftOut, Sample, Subset
-from benchbench._scoring.outcomes import condition_codes
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt, texts, warning_texts
-from benchbench._util.text import some_of
 
 PACK_FORMAT: Final = 1
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import ResizeAndCrop
 from benchbench._benchmarks.shift import Shift
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import doubt
+from benchbench._core.sizes import sides
 from benchbench._data.index import ImageIndex
 from benchbench._options import DataOptions
 from benchbench._results.made_set import read_made_set
 from benchbench._results.model_info import ModelInfo
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import doubt
-from benchbench._util.sizes import sides
 
 
 def check_same_framing(shift: Benchmark, model: ModelInfo, options: DataOptions) -> None:

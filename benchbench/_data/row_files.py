@@ -8,13 +8,13 @@ import numpy as np
 import pandas as pd
 
 from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._core.text import loosely
 from benchbench._data.containers.base import joined, read_entries
 from benchbench._data.index import ImageIndex
 from benchbench._data.listing.locate import Location
-from benchbench._metrics.intervals import Codes
+from benchbench._metrics.outcomes import Outcomes, text_codes
 from benchbench._results.made_set import MADE_SET_FILE
-from benchbench._scoring.outcomes import Outcomes, text_codes
-from benchbench._util.text import loosely
+from benchbench._stats.intervals import Codes
 
 # The official archives unpack to GROUP/CORRUPTION at most, and people add a folder around that.
 _MAX_DEPTH = 3

@@ -10,13 +10,13 @@ import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.sampling import Draw, Plan, class_of, passes_for
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import warn
+from benchbench._core.user_files.text import content_lines, read_text
 from benchbench._data.index import ImageIndex, evenly
-from benchbench._metrics.intervals import Codes
+from benchbench._metrics.data_checks import is_official_set
 from benchbench._results.schema import Sample, Subset
-from benchbench._scoring.data_checks import is_official_set
-from benchbench._user_files.text import content_lines, read_text
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
+from benchbench._stats.intervals import Codes
 
 # Of the sorted val numbers in RobustBench's helper_files/imagenet_test_image_ids.txt, joined by spaces.
 _PUBLISHED = {"robustbench": "8bd4ebd803b6119fe1766bcd34925703fe025b5d527d5dda9905e02bcddebd8b"}

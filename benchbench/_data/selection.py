@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, ComputedBenchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import warn
+from benchbench._core.text import loosely, suggestion
 from benchbench._data.index import ImageIndex
 from benchbench._options import DataOptions
 from benchbench._results.schema import Selection
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
-from benchbench._util.text import loosely, suggestion
 
 _LEFT_OUT = "Left out %s, which has none of the chosen conditions."
 

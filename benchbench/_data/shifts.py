@@ -9,6 +9,10 @@ import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, Shift, shift_named
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt, note
+from benchbench._core.sizes import size_of
+from benchbench._core.text import some_of
 from benchbench._data.containers.base import UnreadableImage, is_image
 from benchbench._data.decode.pixels import read_facts
 from benchbench._data.in_memory.torch_dataset import TorchDataset
@@ -18,10 +22,6 @@ from benchbench._data.listing.layout import HoldsCorruptions
 from benchbench._data.listing.locate import Location, named_location
 from benchbench._data.overlap import count_copies, is_more_than_a_few, sample_checksums
 from benchbench._options import DataOptions, InMemory
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt, note
-from benchbench._util.sizes import size_of
-from benchbench._util.text import some_of
 
 _IMAGES_TO_MEASURE = 16
 

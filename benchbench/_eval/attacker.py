@@ -12,25 +12,25 @@ from torch import Tensor
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
 from benchbench._benchmarks.display import attack_precision_note
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import warn
+from benchbench._core.precision import Arithmetic
+from benchbench._core.runtime.device import arithmetic, cudnn_autotuning, is_out_of_memory, to_unit_floats
+from benchbench._core.runtime.mps import guard_batch_norms, needs_contiguous_gradients
+from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed
+from benchbench._eval.inference.prepare import probe_images
+from benchbench._eval.inference.runner import Runner
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.predictor import ModelInput
 from benchbench._eval.readout import Readout
 from benchbench._eval.row_writer import RowKeys
-from benchbench._inference.device_model import DeviceModel, ForwardFailed
-from benchbench._inference.prepare import probe_images
-from benchbench._inference.runner import Runner
-from benchbench._metrics.agreement import differing_outputs
 from benchbench._models.loaded_model import LoadedModel
-from benchbench._options import Arithmetic
 from benchbench._perturb.attacks.batch import AttackBatch
 from benchbench._perturb.attacks.pgd import gradient_of
 from benchbench._perturb.seeds import seed_for
 from benchbench._results.identity import PROBE_TOLERANCE
 from benchbench._results.rows import Flaw
-from benchbench._runtime.device import arithmetic, cudnn_autotuning, is_out_of_memory, to_unit_floats
-from benchbench._runtime.mps import guard_batch_norms, needs_contiguous_gradients
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import warn
+from benchbench._stats.agreement import differing_outputs
 
 
 def for_gradients(device_model: DeviceModel) -> DeviceModel:

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from benchbench._benchmarks.settings import read_options
+from benchbench._core.errors import BenchbenchError, keyword_of
+from benchbench._core.notices import warn
+from benchbench._core.user_files.project import named_table, project_table
 from benchbench._options import Options, user_path
 from benchbench._results.files import check_format
-from benchbench._user_files.project import named_table, project_table
-from benchbench._util.errors import BenchbenchError, keyword_of
-from benchbench._util.notices import warn
 
 CONFIG_FORMAT = 1
 

@@ -13,13 +13,13 @@ from benchbench._benchmarks.builtin.clean_sets import ImageNet
 from benchbench._benchmarks.builtin.fourier import Fourier
 from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
 from benchbench._benchmarks.builtin.low_pass import LowPass
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import assumption
 from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.locate import Location
 from benchbench._data.plan import DataPlan, with_computed
 from benchbench._data.sampling import drawn
 from benchbench._options import DataOptions
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import assumption
 
 # These samples keep the demo under a minute on two cores.
 _PASSES: dict[type[ComputedBenchmark], int] = {GeneratedCorruptions: 375, Fourier: 130, LowPass: 100}

@@ -6,13 +6,13 @@ from functools import partial
 import numpy as np
 
 from benchbench._benchmarks.base import ComputedBenchmark
+from benchbench._core.notices import Notice, warning
 from benchbench._data.decode.pixels import Pixels
+from benchbench._eval.inference.check_cache import cached_check
+from benchbench._eval.inference.device_check import check_model
+from benchbench._eval.inference.device_model import DeviceModel
+from benchbench._eval.inference.prepare import Prepared, probe_images
 from benchbench._eval.perturbation_check import Mismatch, fallback_warning, find_mismatches
-from benchbench._inference.check_cache import cached_check
-from benchbench._inference.device_check import check_model
-from benchbench._inference.device_model import DeviceModel
-from benchbench._inference.prepare import Prepared, probe_images
-from benchbench._util.notices import Notice, warning
 
 
 @dataclass(frozen=True)

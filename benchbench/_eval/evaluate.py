@@ -12,6 +12,12 @@ import torch
 
 from benchbench._benchmarks.base import Benchmark, ComputedBenchmark
 from benchbench._benchmarks.settings import warn_of_unused_settings
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.notices import settle, warn, warning_texts
+from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.runtime.device import check_precision, cudnn_autotuning, device_of_rank, tuned_for
+from benchbench._core.runtime.distributed import Ranks
+from benchbench._core.sharing import shareable
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
 from benchbench._data.in_memory.preprocessing import without_second_resize
 from benchbench._data.index import ImageIndex
@@ -22,39 +28,28 @@ from benchbench._eval.attacker import (
     refuse_graph,
 )
 from benchbench._eval.device_checks import DeviceFindings, check_device
+from benchbench._eval.environment import describe_environment
+from benchbench._eval.inference.device_check import is_cpu
+from benchbench._eval.inference.device_model import DeviceModel, explaining_lack_of_memory
+from benchbench._eval.inference.prepare import Prepared, prepare, probe_images
+from benchbench._eval.inference.trial_images import sample_pixels
+from benchbench._eval.inference.tuning import Tuner
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Loader
 from benchbench._eval.loop import EvalContext, has_other_answers, run_jobs
 from benchbench._eval.perturbation_check import with_cpu_fallback
-from benchbench._gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
-from benchbench._inference.device_check import is_cpu
-from benchbench._inference.device_model import DeviceModel, explaining_lack_of_memory
-from benchbench._inference.own_input import with_checked_transform
-from benchbench._inference.prepare import Prepared, prepare, probe_images
-from benchbench._inference.trial_images import sample_pixels
-from benchbench._inference.tuning import Tuner
+from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.score_run import RunScorer
 from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
+from benchbench._models.own_input import with_checked_transform
 from benchbench._options import Options, RunOptions, user_path
+from benchbench._report.gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._results.files import RUN_FILE, check_replaceable
 from benchbench._results.folder import RunFolder
 from benchbench._results.identity import RUN_FORMAT, RunRecord
 from benchbench._results.in_memory import MemoryFolder
 from benchbench._results.result import Result
-from benchbench._runtime.cpu import usable_cores
-from benchbench._runtime.device import (
-    check_precision,
-    cudnn_autotuning,
-    describe_environment,
-    device_of_rank,
-    tuned_for,
-)
-from benchbench._runtime.distributed import Ranks
-from benchbench._scoring.outcomes import Outcomes
-from benchbench._scoring.score_run import RunScorer
-from benchbench._util.errors import BenchbenchError, log
-from benchbench._util.notices import settle, warn, warning_texts
-from benchbench._util.sharing import shareable
 
 _DEFAULT_HOME = Path("reports")
 _IMAGES_TO_COMPARE = 6

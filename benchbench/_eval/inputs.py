@@ -10,14 +10,14 @@ from torch import Tensor
 
 from benchbench._benchmarks.base import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry
+from benchbench._core.progress import Advance
+from benchbench._core.runtime.device import to_bytes
 from benchbench._data.decode.batches import Decoded
 from benchbench._data.decode.pixels import each_framed
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.predictor import ModelInput, Predictor, rows_at
 from benchbench._perturb.seeds import seeds_for
-from benchbench._runtime.device import to_bytes
-from benchbench._util.progress import Advance
 
 
 class Feed(NamedTuple):

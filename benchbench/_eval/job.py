@@ -11,17 +11,22 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import accepting, note, settle, texts, warn, warning_texts
+from benchbench._core.runtime.distributed import Ranks
 from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import Sources, geometry_for, setup_for
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
+from benchbench._eval.inference.device_model import DeviceModel, invalid_logits
+from benchbench._eval.inference.steadiness import ADAPTS
+from benchbench._eval.inference.tuning import Tuner
 from benchbench._eval.recheck import Recheck
 from benchbench._eval.row_cache import RowCache, Uses, final_order, with_needed_columns
 from benchbench._eval.row_writer import ROW_KEY, Columns, RowKeys, RowWriter
 from benchbench._eval.schedule import RowPlan
-from benchbench._inference.device_model import DeviceModel, invalid_logits
-from benchbench._inference.steadiness import ADAPTS
-from benchbench._inference.tuning import Tuner
+from benchbench._metrics.outcomes import text_codes
+from benchbench._metrics.score_run import with_plugin_metrics
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
 from benchbench._results.rows import (
@@ -35,11 +40,6 @@ from benchbench._results.rows import (
     without_partners,
 )
 from benchbench._results.schema import CleanReference, SkippedImage
-from benchbench._runtime.distributed import Ranks
-from benchbench._scoring.outcomes import text_codes
-from benchbench._scoring.score_run import with_plugin_metrics
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import accepting, note, settle, texts, warn, warning_texts
 
 
 class _RankReport(NamedTuple):

@@ -14,21 +14,21 @@ from typing import TYPE_CHECKING
 
 from benchbench._benchmarks.plugins import using_plugins
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
+from benchbench._core.notices import open_doubts
+from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.runtime.distributed import PipedRanks, Ranks, torchrun_ranks, under_torchrun
+from benchbench._core.subprocess_channel import Child, channel_to_parent
+from benchbench._core.text import loosely
 from benchbench._data.plan import DataPlan, plan_data
-from benchbench._gallery.stale import GALLERY_FILE
 from benchbench._options import InMemory, Options, user_path
+from benchbench._report.gallery.stale import GALLERY_FILE
 from benchbench._report.run_report import write_reports
 from benchbench._report.tables import describe_reruns
 from benchbench._results.files import locked_folder
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
 from benchbench._results.unfinished import note_attempt, read_unfinished
-from benchbench._runtime.cpu import usable_cores
-from benchbench._runtime.distributed import PipedRanks, Ranks, torchrun_ranks, under_torchrun
-from benchbench._util.errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
-from benchbench._util.notices import open_doubts
-from benchbench._util.subprocess_channel import Child, channel_to_parent
-from benchbench._util.text import loosely
 
 if TYPE_CHECKING:
     from benchbench._models.load import Model
@@ -84,7 +84,7 @@ def check_before_listing(models: "Sequence[Model]", options: Options, ranks: Ran
         read_head_classes(options.model.head_classes)
     run = options.run
     if (run.device, run.arithmetic, ranks.local_count) != ("auto", "fp32", 1):
-        from benchbench._runtime.device import check_precision, device_of_rank
+        from benchbench._core.runtime.device import check_precision, device_of_rank
 
         check_precision(device_of_rank(run.device, ranks), run.precision)
 
@@ -164,7 +164,7 @@ def _note_reruns(result: Result, options: Options, *, has_company: bool) -> None
 
 
 def _write_gallery(result: Result, data: DataPlan, options: Options) -> None:
-    from benchbench._gallery.write import write_gallery
+    from benchbench._report.gallery.write import write_gallery
 
     with locked_folder(result.path, "Once it has finished, run the same command for the gallery."):
         written = write_gallery(

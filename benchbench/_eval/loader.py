@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from benchbench._benchmarks.geometry import Geometry, Transformed
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import warn
+from benchbench._core.runtime.cuda import Uploader, pinned
+from benchbench._core.sizes import sides
 from benchbench._data.decode.batches import FILE_FACTS, Decoded, File, decode_into
 from benchbench._data.decode.worker import DecoderProcess, Region, mapped
-from benchbench._runtime.cuda import Uploader, pinned
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import warn
-from benchbench._util.sizes import sides
 
 _About = TypeVar("_About")
 _Item = TypeVar("_Item")

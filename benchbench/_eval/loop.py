@@ -11,27 +11,27 @@ import torch
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.geometry import Geometry
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.garbage import collecting_new_objects_only
+from benchbench._core.progress import Advance, progress
+from benchbench._core.runtime.cpu import keeping_freed_memory
+from benchbench._core.runtime.device import at_most_threads, cudnn_autotuning
+from benchbench._core.runtime.distributed import Ranks
 from benchbench._data.decode.batches import File
 from benchbench._data.plan import unreadable
 from benchbench._eval.attacker import Attacker
+from benchbench._eval.inference.device_model import explaining_lack_of_memory
+from benchbench._eval.inference.runner import Runner
+from benchbench._eval.inference.speedups import Speedups
+from benchbench._eval.inference.steadiness import state_sums
+from benchbench._eval.inference.tuning import Choice, threads_for
 from benchbench._eval.inputs import Feed, decoded_as, feed
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Batch, Loader, in_pieces
 from benchbench._eval.predictor import Predictor
 from benchbench._eval.schedule import Files, RowPlan, schedule_computed, schedule_files
 from benchbench._eval.stalls import StallMonitor
-from benchbench._inference.device_model import explaining_lack_of_memory
-from benchbench._inference.runner import Runner
-from benchbench._inference.speedups import Speedups
-from benchbench._inference.steadiness import state_sums
-from benchbench._inference.tuning import Choice, threads_for
 from benchbench._options import Options
-from benchbench._runtime.cpu import keeping_freed_memory
-from benchbench._runtime.device import at_most_threads, cudnn_autotuning
-from benchbench._runtime.distributed import Ranks
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.garbage import collecting_new_objects_only
-from benchbench._util.progress import Advance, progress
 
 # Handing a few images to a worker costs about as much as decoding them, and many delay the first batch.
 _PIECES = (32, 256)

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 
 from benchbench._benchmarks.base import ComputedBenchmark, Condition
+from benchbench._core.errors import describe
+from benchbench._core.precision import Arithmetic
+from benchbench._core.runtime.device import arithmetic, seeded_randomness
+from benchbench._core.text import some_of
 from benchbench._data.decode.pixels import Pixels
 from benchbench._data.index import evenly
-from benchbench._options import Arithmetic
 from benchbench._perturb.seeds import seed_for
-from benchbench._runtime.device import arithmetic, seeded_randomness
-from benchbench._util.errors import describe
-from benchbench._util.text import some_of
 
 # This takes in every corruption at every severity, and every cell of the default Fourier grid.
 _MAX_CONDITIONS = 128

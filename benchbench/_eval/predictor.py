@@ -12,17 +12,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchbench._core.errors import log
+from benchbench._core.notices import warn
+from benchbench._core.runtime.cuda import Download
+from benchbench._core.runtime.device import to_device
 from benchbench._eval.audit import differing_logits
+from benchbench._eval.inference.device_model import ForwardFailed
+from benchbench._eval.inference.runner import Runner
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.readout import NOT_FINITE, Readout
 from benchbench._eval.row_writer import Columns, RowKeys
-from benchbench._inference.device_model import ForwardFailed
-from benchbench._inference.runner import Runner
 from benchbench._results.rows import Check
-from benchbench._runtime.cuda import Download
-from benchbench._runtime.device import to_device
-from benchbench._util.errors import log
-from benchbench._util.notices import warn
 
 # Logits are read out many batches at a time, which spreads the fixed costs of that.
 _READOUT_LOGITS = 2_000_000

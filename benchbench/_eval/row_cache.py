@@ -15,9 +15,9 @@ from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import UnfitImage, needs_its_tags, read_facts
 from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import distrusts_unchecked
+from benchbench._metrics.outcomes import condition_codes, text_codes
 from benchbench._results.image_facts import CHANGES_PIXELS, ImageFacts, Trait
 from benchbench._results.rows import ALREADY_WRONG, Check
-from benchbench._scoring.outcomes import condition_codes, text_codes
 
 # Rows that are looked up at once. Each takes some 100 bytes meanwhile.
 _BLOCK = 250_000

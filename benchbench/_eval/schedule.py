@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.runtime.distributed import Ranks, Shard, shard_size
 from benchbench._data.containers.base import Container, Read, UnreadableImage
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import Sources
-from benchbench._runtime.distributed import Ranks, Shard, shard_size
 
 Positions = NDArray[np.int32]
 

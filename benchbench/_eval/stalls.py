@@ -2,9 +2,9 @@
 
 import time
 
+from benchbench._core.notices import warn
+from benchbench._core.runtime.cpu import usable_cores
 from benchbench._data.decode.batches import Decoded
-from benchbench._runtime.cpu import usable_cores
-from benchbench._util.notices import warn
 
 # Shorter waits are start-up, or too brief to act on.
 _TELLING_SECONDS = 20.0

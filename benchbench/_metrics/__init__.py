@@ -1,1 +1,1 @@
-"""This package holds the statistics: pure functions of per-image outcomes, in fractions and not percent."""
+"""These modules turn stored rows into figures, and pair the rows of two runs. They need no torch."""

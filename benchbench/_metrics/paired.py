@@ -1,170 +1,252 @@
-"""The comparison of two models image by image, which cancels out how hard each image is."""
+"""This module compares two runs of one benchmark image by image."""
 
-import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
-from scipy.special import stdtrit
+import pandas as pd
+from numpy.typing import NDArray
 
-from benchbench._metrics.intervals import Codes, ConditionMeans, Floats, by_original, effective_count
+from benchbench._benchmarks.base import CONDITION_FIELDS, Condition
+from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import counted
+from benchbench._metrics.comparability import describe_images, protocol_differences
+from benchbench._metrics.metrics import metric_of
+from benchbench._metrics.outcomes import Outcomes
+from benchbench._results.image_facts import CHANGES_PIXELS
+from benchbench._results.result import Result
+from benchbench._results.rows import PUBLIC_COLUMNS
+from benchbench._results.schema import BenchmarkResult
+from benchbench._stats.classes import collapsed_classes
+from benchbench._stats.intervals import Codes
+from benchbench._stats.paired import Change, change, changes_by_group
 
-CONFIDENCE = 0.95
-# Few disagreements make a variance that is too small, and none make it zero. As Bonett and Price
-# do, count one more in each direction.
-_UNSEEN_DISAGREEMENTS = 2
+_COLUMNS = ("image", *CONDITION_FIELDS, "label", "rank", "lipschitz", "checksum")
 
 
-@dataclass(frozen=True)
-class Linearised:
-    """A Linearised is one model's metric, approximated as a sum of one term for each source image.
+class NotComparable(BenchbenchError):
+    """Two runs cannot be paired. The message says how they differ."""
 
-    Subtracting two models' terms gives the variance of their difference (the delta method).
-    """
 
-    value: float
-    influence: Floats
-    """This holds each source image's term. The squares sum to the metric's variance."""
-    sources: int
-    step: float
-    """This is how far the metric moves if one row changes."""
-    span: float
-    """This is the most that two models can differ by."""
-    image_step: float = 0.0
-    """How far the metric moves if all the rows of one source image change, where that exceeds `step`."""
+class Pair:
+    """A pair holds the rows that two runs share, in one order. A change is the second less the first."""
+
+    def __init__(
+        self, first: Outcomes, second: Outcomes, results: Sequence[BenchmarkResult], *, is_one_model: bool
+    ) -> None:
+        self.first, self.second, self.results = first, second, results
+        self._is_exact = is_one_model and bool((first.correct == second.correct).all())
+        self.clean: Pair | None = None
+        """With it, retention and relative mCE have changes too."""
+        self.is_narrowed = False
+        """One run has rows beyond the other's sample, so its figures here are not those of its result."""
+        self.covers_first = True
+        """Whether it holds all the rows of the first run."""
 
     @property
-    def largest_step(self) -> float:
-        """The most that one source image moves the metric."""
-        return max(self.step, self.image_step)
+    def images(self) -> int:
+        """How many source images the runs share."""
+        return self.first.errors.sources(self.first.required)
 
-    @classmethod
-    def of(cls, means: ConditionMeans, weights: Floats) -> "Linearised":
-        """Linearise a weighted sum of the conditions' rates."""
-        mean, used, total = means.weighted_sum(weights), weights > 0, float(weights.sum())
-        rows = int(means.images[used].sum())
-        return cls.of_shares(mean.estimate.value, mean.influence, means.copies(used), rows, total)
+    def change(self, key: str) -> Change | None:
+        """Return the change in a figure of `figures_of`. Those that are no mean over images have none."""
+        if is_defined_differently(key, *self.results):
+            return None
+        metric = metric_of(key, *self.results)
+        first = metric.paired(self.first, self.clean.first if self.clean else None)
+        second = metric.paired(self.second, self.clean.second if self.clean else None)
+        if not (first and second):
+            return None
+        found = change(first, second, is_exact=self._is_exact)
+        return found.in_percent() if metric.percent else found
 
-    @classmethod
-    def of_shares(
-        cls, value: float, influence: Floats, copies: Codes, rows: int, span: float = 1.0
-    ) -> "Linearised":
-        """Linearise a mean of rows from 0 to `span`. `copies` counts the files of each distinct image."""
-        image_step = span / effective_count(copies)
-        return cls(value, influence, len(copies), image_step * (int(copies.sum()) / rows), span, image_step)
+    @cached_property
+    def top1_by_condition(self) -> dict[Condition, Change]:
+        """The change in top-1 under each condition."""
+        first, conditions = self.first, self.first.benchmark.conditions
+        hits = first.correct.astype(np.float64), self.second.correct.astype(np.float64)
+        copies = np.bincount(first.original)[first.original][first.source]
+        found = changes_by_group(first.condition, *hits, copies, is_exact=self._is_exact)
+        return {conditions[code]: item.in_percent() for code, item in found.items()}
 
-    @classmethod
-    def of_values(cls, values: Floats, original: Codes | None = None) -> "Linearised":
-        """Linearise the mean of one unbounded value for each image."""
-        mean, count = float(values.mean()), len(values)
-        original = np.arange(count) if original is None else original
-        influence = by_original(original, (values - mean) / math.sqrt(max(count * (count - 1), 1)))
-        return cls(mean, influence, len(np.unique(original)), 0.0, math.inf)
+    @cached_property
+    def top1_by_class(self) -> dict[str, Change]:
+        """The change in each class's top-1, over the conditions that the metrics average."""
+        first, second, names = self.first.by_class, self.second.by_class, self.first.benchmark.classes
+        return {
+            names[label]: change(
+                first.linearised_class(place), second.linearised_class(place), is_exact=self._is_exact
+            ).in_percent()
+            for place, label in enumerate(first.labels)
+        }
 
-    def complement(self) -> "Linearised":
-        """Return one minus the metric."""
-        return replace(self, value=1 - self.value, influence=-self.influence)
-
-    def less(self, other: "Linearised") -> "Linearised":
-        """Return this metric minus another of the same model."""
-        influence, step = self.influence - other.influence, math.hypot(self.step, other.step)
-        span, image_step = self.span + other.span, math.hypot(self.largest_step, other.largest_step)
-        return Linearised(self.value - other.value, influence, self.sources, step, span, image_step)
-
-    def over(self, other: "Linearised") -> "Linearised":
-        """Return this metric divided by another of the same model."""
-        value = self.value / other.value
-        influence = (self.influence - value * other.influence) / other.value
-        step = math.hypot(self.step, value * other.step) / other.value
-        image_step = math.hypot(self.largest_step, value * other.largest_step) / other.value
-        return Linearised(value, influence, self.sources, step, self.span / other.value, image_step)
+    def collapsed_classes(self, risk: float) -> list[str]:
+        """Return the classes that lost over half of their top-1, with this risk of naming any by chance."""
+        first, kept = self.first, self.first.required[self.first.condition]
+        before, after = first.correct[kept], self.second.correct[kept]
+        labels = collapsed_classes(before, after, first.label[kept], first.source[kept], risk)
+        return [first.benchmark.classes[label] for label in labels]
 
 
-def on_separate_images(first: Linearised, second: Linearised) -> tuple[Linearised, Linearised]:
-    """Return two metrics of different sets as terms over the images of both, so that they can be combined."""
-    before, after, sources = len(first.influence), len(second.influence), min(first.sources, second.sources)
-    return (
-        replace(first, influence=np.pad(first.influence, (0, after)), sources=sources),
-        replace(second, influence=np.pad(second.influence, (before, 0)), sources=sources),
+def is_defined_differently(key: str, *results: BenchmarkResult) -> bool:
+    """Return whether a plug-in's metric had other code or another unit in one of these results."""
+    records = [(result.plugin_metrics or {}).get(key) for result in results]
+    return len({record and (record.code, record.percent, record.better) for record in records}) > 1
+
+
+def pair_runs(
+    first: Result,
+    second: Result,
+    name: str,
+    *,
+    with_clean: bool = False,
+    as_partner: bool = False,
+    knows_stops: bool = False,
+) -> Pair:
+    """Pair the rows of one benchmark in two runs, or raise NotComparable.
+
+    `with_clean` also pairs the clean set, where both runs have it alike. `as_partner` is for that clean
+    set, and takes in the rows that lie outside its own sample. `knows_stops` is as in `check_finished`.
+    """
+    runs = f"{first.name} and {second.name}"
+    for result in (first, second):
+        check_finished(result, name, knows_stops=knows_stops)
+    if differences := protocol_differences(first, second, name):
+        raise NotComparable(
+            f"The {name} runs of {runs} differ in {' and '.join(differences)}. "
+            "Run both with the same settings, plug-ins and release. After an intended change, that means "
+            "making the baseline again."
+        )
+    ours, theirs = (stored_outcomes(result, name, with_partners=as_partner) for result in (first, second))
+    try:
+        shared = _on_shared_rows(ours, theirs, first.benchmarks[name], second.benchmarks[name])
+    except NotComparable as error:
+        are_samples = first.benchmarks[name].sample and second.benchmarks[name].sample
+        cut = " If `benchbench baseline` cut one from a sampled run, use that run's --sample."
+        raise NotComparable(
+            f"The {name} runs of {runs} are on different images: {error}. Run both on one copy of the data, "
+            f"with one --seed, --split and --exif.{cut if are_samples else ''}"
+        ) from None
+    pair = Pair(
+        *shared,
+        [first.benchmarks[name], second.benchmarks[name]],
+        is_one_model=first.identity == second.identity,
+    )
+    pair.is_narrowed = _scored_rows(ours) != _scored_rows(theirs)
+    pair.covers_first = _scored_rows(ours) <= _scored_rows(theirs)
+    if with_clean and first.benchmarks[name].clean and second.benchmarks[name].clean:
+        try:
+            pair.clean = pair_runs(
+                first,
+                second,
+                ours.benchmark.clean,
+                as_partner=ours.benchmark.shows_clean_images,
+                knows_stops=knows_stops,
+            )
+        except NotComparable:
+            pair.clean = None
+    return pair
+
+
+def check_finished(result: Result, name: str, *, knows_stops: bool = False) -> None:
+    """Raise NotComparable unless the run has this benchmark with all its conditions.
+
+    A run that the gate stopped early does not count, except for the gate itself, which `knows_stops`.
+    """
+    run = f"{result.name} in {result.path}" if result._folder else result.name
+    if name not in result.benchmarks:
+        raise NotComparable(
+            f"The run of {run} has no {name}; it has "
+            f"{', '.join(result.benchmarks)}. Run that benchmark too, or leave it out with --benchmarks."
+        )
+    if result.benchmarks[name].coverage == "stopped early" and not knows_stops:
+        raise NotComparable(
+            f"The gate stopped the {name} run of {run} early, which biases its figures. Finish it with "
+            "the `benchbench eval` command that made the baseline, given this model and this folder as "
+            "--out. That reuses its rows."
+        )
+    if missing := result.benchmarks[name].missing:
+        example = Condition.of(missing[0])
+        raise NotComparable(
+            f"The {name} run of {run} is incomplete: it lacks "
+            f"{counted(len(missing), 'condition')}, such as {example}. Add them to the data and run again."
+        )
+
+
+def stored_outcomes(result: Result, name: str, *, with_partners: bool = False) -> Outcomes:
+    """Return the rows of one of a result's benchmarks, or raise NotComparable if it has none."""
+    if not result._has_rows(name):
+        raise NotComparable(
+            f"Pairing needs the rows of {result.name}, and {result.path} has no predictions/{name}.parquet. "
+            "Keep the whole run folder, not just its result.json."
+        )
+    benchmark = recorded_benchmark(name, result.benchmarks[name])
+    # Only a benchmark of many conditions has so many rows that their other columns would cost memory.
+    columns = _COLUMNS if benchmark.conditions[1:] else PUBLIC_COLUMNS
+    return Outcomes.of(
+        benchmark, result._rows(name, columns, with_partners=with_partners), result.benchmarks[name].sample
     )
 
 
-@dataclass(frozen=True)
-class Change:
-    """A Change is the difference between two models in one metric, with its standard error."""
-
-    first: float
-    second: float
-    standard_error: float
-    sources: int
-    span: float
-    image_step: float = field(default=0.0, kw_only=True)
-    """The most that one source image moves the difference."""
-
-    @property
-    def value(self) -> float:
-        """Return the second model's metric minus the first's."""
-        return self.second - self.first
-
-    def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float]:
-        """Return Student's confidence interval for the difference."""
-        if self.standard_error == 0:
-            return self.value, self.value
-        quantile = float(stdtrit(self.sources - 1, (1 + confidence) / 2)) if self.sources > 1 else math.inf
-        reach = quantile * self.standard_error
-        return max(-self.span, self.value - reach), min(self.span, self.value + reach)
-
-    def margin(self, risk: float) -> float:
-        """Return how far to one side of the value the true difference may lie, with this risk of more.
-
-        Student's interval misses the images that fail wholly and are too rare to have been drawn. Were the
-        difference off by d through those, its variance would be larger by d times `image_step`. So this
-        solves for d with that variance, as Wilson's score interval does.
-        """
-        if self.standard_error == 0:
-            return 0.0
-        if self.sources < 2:
-            return math.inf
-        quantile = float(stdtrit(self.sources - 1, 1 - risk))
-        unseen = quantile**2 * self.image_step / 2
-        return unseen + math.hypot(unseen, quantile * self.standard_error)
-
-    def in_percent(self) -> "Change":
-        """Return the change with its fractions converted to percent."""
-        first, second, error, span = (
-            100 * share for share in (self.first, self.second, self.standard_error, self.span)
-        )
-        return Change(first, second, error, self.sources, span, image_step=100 * self.image_step)
+def _scored_rows(outcomes: Outcomes) -> int:
+    return int(outcomes.required[outcomes.condition].sum())
 
 
-def change(first: Linearised, second: Linearised, *, is_exact: bool = False) -> Change:
-    """Return the paired difference second - first.
-
-    `is_exact` says that both are the same model, which would agree with itself on unseen images too.
-    """
-    influence = second.influence - first.influence
-    unseen, variance = 0 if is_exact else _UNSEEN_DISAGREEMENTS, float(influence @ influence)
-    step, image_step = max(first.step, second.step), max(first.largest_step, second.largest_step)
-    # More conditions of the same images say nothing about the images that were not drawn.
-    error = math.sqrt(max(variance + unseen * step**2, unseen * image_step**2))
-    span = max(first.span, second.span)
-    return Change(first.value, second.value, error, first.sources, span, image_step=image_step)
+def _pool(benchmark: BenchmarkResult, outcomes: Outcomes) -> int:
+    """How many source images the run had to choose from."""
+    return benchmark.sample.drawn_from if benchmark.sample else outcomes.errors.sources(outcomes.required)
 
 
-def changes_by_group(
-    group: Codes, first: Floats, second: Floats, copies: Codes, *, is_exact: bool = False
-) -> dict[int, Change]:
-    """Return the paired change of a rate within each group, such as a condition.
+def _on_shared_rows(
+    first: Outcomes, second: Outcomes, ours: BenchmarkResult, theirs: BenchmarkResult
+) -> tuple[Outcomes, Outcomes]:
+    """Only a sample may lack rows that the other run has. The extra corruptions need not match."""
+    names = pd.Index(first.source_names).union(pd.Index(second.source_names))
 
-    For each row, the arrays give its group, 1 where a model is right and 0 elsewhere, and how many copies
-    of its image the set has.
-    """
-    size = np.maximum(np.bincount(group), 1)
-    before, after = np.bincount(group, first) / size, np.bincount(group, second) / size
-    sources = np.ceil(np.bincount(group, 1 / copies).round(6))
-    squares = np.bincount(group, copies * (second - first - (after - before)[group]) ** 2)
-    unseen = (0 if is_exact else _UNSEEN_DISAGREEMENTS) * (np.bincount(group, copies) / size) ** 2
-    errors = np.sqrt(squares * sources / np.maximum(sources - 1, 1) + unseen) / size
-    return {
-        code: Change(float(before[code]), float(after[code]), float(errors[code]), int(sources[code]), 1.0)
-        for code in np.flatnonzero(sources).tolist()
-    }
+    def keys(outcomes: Outcomes) -> NDArray[np.int64]:
+        source = names.get_indexer(pd.Index(outcomes.source_names))[outcomes.source]
+        return np.asarray(outcomes.condition.astype(np.int64) * len(names) + source)
+
+    _, *shared = np.intersect1d(keys(first), keys(second), assume_unique=True, return_indices=True)
+    is_scored = first.required[first.condition[shared[0]]]
+    extent = f"{describe_images(ours)} against {describe_images(theirs)}"
+    lacking = [int(is_scored.sum()) < _scored_rows(outcomes) for outcomes in (second, first)]
+    for lacks, benchmark, other, rows in zip(
+        lacking, (ours, theirs), (second, first), shared[::-1], strict=True
+    ):
+        if lacks and (all(lacking) or not benchmark.sample or benchmark.skipped):
+            alone = other.required[other.condition]
+            alone[rows] = False
+            raise NotComparable(f"{extent}, and only one has {_row_name(other, int(alone.argmax()))}")
+    if any(lacking) and _pool(ours, first) != _pool(theirs, second):
+        raise NotComparable(extent)
+
+    is_alike = np.ones(len(is_scored), dtype=bool)
+    for column, what in (("label", "label"), ("checksum", "bytes")):
+        is_alike &= first.rows[column].to_numpy()[shared[0]] == second.rows[column].to_numpy()[shared[1]]
+        if len(unlike := np.flatnonzero(is_scored & ~is_alike)):
+            hint = _decoding_hint(first, second, shared, unlike[0])
+            raise NotComparable(
+                f"they differ in the {what} of {counted(len(unlike), 'file')}, such as "
+                f"{_row_name(first, int(shared[0][unlike[0]]))}{hint}"
+            )
+    return first.only(shared[0][is_alike]), second.only(shared[1][is_alike])
+
+
+def _decoding_hint(first: Outcomes, second: Outcomes, shared: Sequence[Codes], place: int) -> str:
+    """Return a remark for a file that has the same bytes in both runs, and was decoded to other pixels."""
+    ours, theirs = (
+        outcomes.rows["checksum"][int(rows[place])].as_py()
+        for outcomes, rows in zip((first, second), shared, strict=True)
+    )
+    if ours == theirs or (ours ^ theirs) & ~CHANGES_PIXELS:
+        return ""
+    return (
+        " (the file is the same, but only one run applied its EXIF orientation or scaled its 16-bit values)"
+    )
+
+
+def _row_name(outcomes: Outcomes, row: int) -> str:
+    condition = outcomes.benchmark.conditions[outcomes.condition[row]]
+    return f"{outcomes.rows['image'][row]}{'' if condition == Condition() else f' under {condition}'}"

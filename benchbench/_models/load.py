@@ -14,6 +14,11 @@ import torch
 import yaml
 from torch import nn
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import note, settle, warn
+from benchbench._core.runtime.device import seeded_randomness
+from benchbench._core.sharing import shareable
+from benchbench._core.text import printable, some_of, suggestion
 from benchbench._models.checkpoint import distributed, limits, other_frameworks, producers
 from benchbench._models.checkpoint.folders import (
     STANDARD_NAMES,
@@ -46,11 +51,6 @@ from benchbench._models.sources import (
 from benchbench._models.sources.state_dicts import from_checkpoint
 from benchbench._options import ModelOptions, user_path
 from benchbench._results.model_info import ModelInfo
-from benchbench._runtime.device import seeded_randomness
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import note, settle, warn
-from benchbench._util.sharing import shareable
-from benchbench._util.text import printable, some_of, suggestion
 
 Model = str | os.PathLike[str] | nn.Module
 

@@ -14,15 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, assumption
+from benchbench._core.sharing import shareable
+from benchbench._core.text import some_of
 from benchbench._models.outputs import chosen_output
 from benchbench._models.packed_weights import packed_weights
 from benchbench._models.preprocessing import UNCHANGED, PreprocessingHints, resolve_preprocessing, with_flags
 from benchbench._options import ModelOptions, Weights
 from benchbench._results.model_info import Identification, ModelInfo
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, assumption
-from benchbench._util.sharing import shareable
-from benchbench._util.text import some_of
 
 
 @dataclass(frozen=True)

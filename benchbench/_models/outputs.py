@@ -5,8 +5,8 @@ from dataclasses import fields, is_dataclass
 
 from torch import Tensor
 
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import some_of
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import some_of
 
 _LOGITS = "logits"
 

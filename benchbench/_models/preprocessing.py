@@ -10,9 +10,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import size_of, size_text
 from benchbench._options import Interpolation, ModelOptions
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import size_of, size_text
 
 Normalisation = dict[str, tuple[float, ...]]
 

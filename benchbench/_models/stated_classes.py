@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._models.checkpoint.metadata import names_in_order
-from benchbench._util.errors import BenchbenchError
 
 # In order of authority: transformers may leave label2id at its default when id2label is set.
 _NAMES = (

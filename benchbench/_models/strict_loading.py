@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from benchbench._architectures.saved_design import OVERLAP_KEY
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.text import counted, some_of
 from benchbench._models.checkpoint.keys import State
 from benchbench._models.identify.architecture import Shapes, shapes_of
 from benchbench._models.identify.signature import SPARE_KEY
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.text import counted, some_of
 
 _FIX = "Check --arch."
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, TypeVar
 import numpy as np
 from PIL import Image
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.extras import LazyModule
 from benchbench._perturb.seeds import seeds_for
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.extras import LazyModule
 
 if TYPE_CHECKING:
     import torch

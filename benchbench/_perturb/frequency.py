@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchbench._runtime.device import to_device
-from benchbench._util.sizes import Size, sides, size_of
+from benchbench._core.runtime.device import to_device
+from benchbench._core.sizes import Size, sides, size_of
 
 
 # The default heatmap has 113 waves.

@@ -10,10 +10,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.runtime.device import to_unit_floats
+from benchbench._core.sizes import Size, sides
 from benchbench._perturb.user_transform import checked_pixels, coarse_digest
-from benchbench._runtime.device import to_unit_floats
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.sizes import Size, sides
 
 _TEST_IMAGES = 12
 

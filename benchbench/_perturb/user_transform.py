@@ -6,9 +6,9 @@ import torch
 import xxhash
 from torch import Tensor
 
-from benchbench._runtime.device import is_out_of_memory, seeded_randomness, to_unit_floats
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.sizes import Size, equal_side, sides
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.runtime.device import is_out_of_memory, seeded_randomness, to_unit_floats
+from benchbench._core.sizes import Size, equal_side, sides
 
 # Filters and interpolation overshoot by this much through rounding alone.
 _ROUNDING = 1e-3

@@ -8,12 +8,12 @@ import numpy as np
 
 from benchbench._benchmarks.base import CONDITION_FIELDS
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._core.errors import BenchbenchError
 from benchbench._data.labels.descriptions import class_name
+from benchbench._metrics.outcomes import Outcomes
 from benchbench._results.files import predictions_path
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, MetricValue
-from benchbench._scoring.outcomes import Outcomes
-from benchbench._util.errors import BenchbenchError
 
 _MAX_CLASSES = 20
 _MAX_CONFUSIONS = 10

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable
 
-from benchbench._util.text import printable
+from benchbench._core.text import printable
 
 # A spreadsheet would run these as formulas, or turn them into numbers, dates or truth values.
 _NOT_TEXT = re.compile(

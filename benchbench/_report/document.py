@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 
 from rich.cells import cell_len
 
+from benchbench._core.text import printable
 from benchbench._report.tables import Table
-from benchbench._util.text import printable
 
 Mark = Literal["best", "better", "worse"]
 BOLD_NOTE = "Bold is the best value on the same images, whether or not its lead is more than chance."

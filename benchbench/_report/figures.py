@@ -18,8 +18,8 @@ from matplotlib.image import AxesImage
 from matplotlib.ticker import MaxNLocator
 
 from benchbench._benchmarks.display import CleanLine, Curve, Heatmap, Plot, Row, SeverityPanels
+from benchbench._core.text import counted
 from benchbench._results.files import PICTURE_KINDS
-from benchbench._util.text import counted
 
 _STYLE = {
     "text.parse_math": False,  # A model's name is the user's text, never maths.

@@ -13,9 +13,9 @@ from rich.table import Column
 from rich.table import Table as RichTable
 from rich.text import Text
 
+from benchbench._core.text import printable
 from benchbench._report.document import BOLD_NOTE, Cell, Document, Grid, Section, fitted
 from benchbench._results.files import PLOTS_FOLDER
-from benchbench._util.text import printable
 
 # Inline markup, and what GitHub turns into maths, emoji, mentions and links. An underscore inside a
 # word is not markup.

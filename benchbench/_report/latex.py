@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Callable, Iterator
 from functools import cache
 
+from benchbench._core.text import composed
 from benchbench._report.document import Cell, Document, Grid, fitted
-from benchbench._util.text import composed
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[a4paper,margin=18mm]{geometry}

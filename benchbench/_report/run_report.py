@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._core.text import counted, printable
+from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._report.breakdowns import class_grids, weakest_section
 from benchbench._report.document import Card, Document, Grid, Picture, Section
 from benchbench._report.formats import as_html, as_markdown, plain_console, print_document
@@ -36,8 +38,6 @@ from benchbench._report.tables import (
 from benchbench._results.files import PAGE_FILE, REPORT_FILE, plot_path, write_text
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.metrics import figures_of, metric_of
-from benchbench._util.text import counted, printable
 
 
 def write_reports(result: Result, changed: Iterable[str]) -> None:

@@ -10,6 +10,9 @@ from pathlib import Path
 from rich.cells import cell_len
 from rich.console import Console
 
+from benchbench._core.text import counted, printable
+from benchbench._metrics.comparability import images_of, protocol_of
+from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._report.document import Cell, Grid
 from benchbench._report.formats import plain_console, print_cells
 from benchbench._report.headlines import ARROWS, extent_of, overview_keys, short_title, titled, with_arrow
@@ -19,9 +22,6 @@ from benchbench._report.weakest import Weakest, weakest_parts
 from benchbench._results.files import PAGE_FILE
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.comparability import images_of, protocol_of
-from benchbench._scoring.metrics import figures_of, metric_of
-from benchbench._util.text import counted, printable
 
 _LEGEND = "Figures are in percent, with 95% intervals."
 _WIDTH_OF_A_LOG = 100

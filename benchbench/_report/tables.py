@@ -11,13 +11,13 @@ from benchbench._benchmarks.display import (
     describe_attack,
 )
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._core.sizes import size_text
+from benchbench._core.text import counted
 from benchbench._manifests import EXTRA_GROUP, Manifest
+from benchbench._metrics.imbalance import is_top1_misleading
+from benchbench._metrics.metrics import metrics_of
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, Breakdown, MetricValue, Subset
-from benchbench._scoring.imbalance import is_top1_misleading
-from benchbench._scoring.metrics import metrics_of
-from benchbench._util.sizes import size_text
-from benchbench._util.text import counted
 
 LEGEND = "Figures are in percent, with 95% intervals over source images."
 IMBALANCED = "The classes are imbalanced: top-1 weights them by size, and balanced accuracy equally."

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from benchbench._util.notices import Notice
+from benchbench._core.notices import Notice
 
 # What such a doubt is today, by its text. The first match counts, and any other keeps its kind.
 _KINDS = {

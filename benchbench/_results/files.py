@@ -11,8 +11,8 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from benchbench._util.errors import BenchbenchError, describe, link_loop
-from benchbench._util.text import in_bytes
+from benchbench._core.errors import BenchbenchError, describe, link_loop
+from benchbench._core.text import in_bytes
 
 RESULT_FILE = "result.json"
 RUN_FILE = "run.json"

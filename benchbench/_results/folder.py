@@ -7,6 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._results.files import (
     CACHE_FOLDER,
     PAGE_FILE,
@@ -26,7 +27,6 @@ from benchbench._results.result import Result, write_result
 from benchbench._results.rows import RowFile, RowsHeader, is_row_file, read_rows, read_rows_if_sound
 from benchbench._results.store import RowStore
 from benchbench._results.unfinished import UNFINISHED_FILE, note_finished, note_start
-from benchbench._util.errors import BenchbenchError
 
 _REPLACE_IT = "Choose another folder with --out, or replace its run with --overwrite."
 

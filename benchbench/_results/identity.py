@@ -10,11 +10,11 @@ from typing import Final, Literal
 
 import numpy as np
 
-from benchbench._metrics.agreement import differing_outputs
-from benchbench._options import Arithmetic
+from benchbench._core.precision import Arithmetic
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.record import Record
 from benchbench._results.schema import Environment
+from benchbench._stats.agreement import differing_outputs
 
 RUN_FORMAT: Final = 1
 

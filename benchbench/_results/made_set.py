@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._results.files import read_versioned_json
 from benchbench._results.record import Record
-from benchbench._util.errors import BenchbenchError
 
 MADE_SET_FILE = "benchbench-corruptions.json"
 MADE_SET_FORMAT = 1

@@ -7,6 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._results.files import (
     PAGE_FILE,
     PLOT_KINDS,
@@ -19,7 +20,6 @@ from benchbench._results.files import (
 )
 from benchbench._results.rows import is_row_file, read_rows
 from benchbench._results.unfinished import UNFINISHED_FILE
-from benchbench._util.errors import BenchbenchError
 
 # Every release has begun its records like this. One that was cut short may end sooner.
 _RECORD = re.compile(r'\{\s*(\Z|"format":\s*\d+\s*(\Z|,\s*"(name|benchmarks)"))').match

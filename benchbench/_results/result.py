@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, Final, Literal, Self
 
 from pydantic import Field, PrivateAttr, ValidationError
 
-from benchbench._options import Arithmetic
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.extras import LazyModule
+from benchbench._core.precision import Arithmetic
+from benchbench._core.text import counted, printable
 from benchbench._results.files import RESULT_FILE, predictions_path, read_versioned_json, write_text
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.record import Record
 from benchbench._results.rows import PUBLIC_COLUMNS, RowFile, read_rows, without_partners
 from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, Environment
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.extras import LazyModule
-from benchbench._util.text import counted, printable
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -80,7 +80,7 @@ class Result(Record):
         `images` counts source images, and `top1` covers the conditions that the benchmark's own top-1 does.
         """
         # This is the one import from a higher layer: only a benchmark knows its classes and source images.
-        from benchbench._scoring.per_class import class_frame
+        from benchbench._metrics.per_class import class_frame
 
         return class_frame(self, benchmark)
 

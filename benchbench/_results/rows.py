@@ -12,12 +12,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import warn
 from benchbench._results.files import NewerFormatError, atomic_file, check_format
 from benchbench._results.image_facts import ImageFacts
 from benchbench._results.record import Record
 from benchbench._results.schema import BenchmarkSetup
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import warn
 
 ROWS_FORMAT: Final = 1
 _HEADER_KEY = b"benchbench"

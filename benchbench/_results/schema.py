@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from benchbench._metrics.intervals import Estimate
+from benchbench._core.extras import LazyModule
+from benchbench._core.notices import Notice
+from benchbench._core.sizes import Size
+from benchbench._core.text import counted, printable, some_of
 from benchbench._options import PREPROCESS_PATTERN, Exif, Norm
 from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.record import Record
-from benchbench._util.extras import LazyModule
-from benchbench._util.notices import Notice
-from benchbench._util.sizes import Size
-from benchbench._util.text import counted, printable, some_of
+from benchbench._stats.intervals import Estimate
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -10,6 +10,7 @@ from typing import Final, Literal
 
 from pydantic import ValidationError
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._results.files import (
     RESULT_FILE,
     RUN_FILE,
@@ -20,7 +21,6 @@ from benchbench._results.files import (
     write_text,
 )
 from benchbench._results.record import Record
-from benchbench._util.errors import BenchbenchError
 
 UNFINISHED_FILE = "unfinished.json"
 UNFINISHED_FORMAT: Final = 1

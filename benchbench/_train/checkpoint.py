@@ -13,6 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchbench._core.errors import BenchbenchError, describe, log
+from benchbench._core.notices import warn
+from benchbench._core.sharing import shareable
+from benchbench._core.text import counted, some_of
+from benchbench._core.user_files.toml import validated
 from benchbench._models.checkpoint.read import detect_format, read_content
 from benchbench._models.sources.trained import (
     CARD,
@@ -32,11 +37,6 @@ from benchbench._train.metrics_log import MetricsLog
 from benchbench._train.recipe import Recipe
 from benchbench._train.step import Diverged
 from benchbench._train.trainer import Trainer
-from benchbench._user_files.toml import validated
-from benchbench._util.errors import BenchbenchError, describe, log
-from benchbench._util.notices import warn
-from benchbench._util.sharing import shareable
-from benchbench._util.text import counted, some_of
 
 CHECKPOINT_FILE = "last.pt"
 START_AGAIN = "Give another --out, or add --overwrite to start again."

@@ -15,6 +15,10 @@ from torch.nn.modules import module
 
 from benchbench._architectures import create_model
 from benchbench._architectures.design import OPTIONS, VariantOptions, redesign
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.notices import warn
+from benchbench._core.sharing import shareable
+from benchbench._core.text import in_bytes
 from benchbench._models.identify.architecture import Architecture
 from benchbench._models.identify.blank import without_weights
 from benchbench._models.load import build_model
@@ -26,10 +30,6 @@ from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions, user_path
 from benchbench._train.recipe import ModelSettings, Recipe
 from benchbench._train.seeds import reseed, seed_at
-from benchbench._util.errors import BenchbenchError, log
-from benchbench._util.notices import warn
-from benchbench._util.sharing import shareable
-from benchbench._util.text import in_bytes
 
 # The leaderboard does not know this word, so it shows that part of the training as unjudged.
 _UNKNOWN_PRETRAINING = "pretraining"

@@ -11,7 +11,10 @@ from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 
-from benchbench._runtime.device import is_out_of_memory
+from benchbench._core.errors import BenchbenchError, describe, handling_signals
+from benchbench._core.progress import display
+from benchbench._core.runtime.device import is_out_of_memory
+from benchbench._core.text import printable
 from benchbench._train.checkpoint import CHECKPOINT_FILE, TrainingState
 from benchbench._train.data.loader import BatchLoader, MicroBatch
 from benchbench._train.metrics_log import MetricsRow
@@ -19,9 +22,6 @@ from benchbench._train.plots import example_images, write_plots
 from benchbench._train.schedule import Schedule
 from benchbench._train.step import Diverged, take_step
 from benchbench._train.validation import validate
-from benchbench._util.errors import BenchbenchError, describe, handling_signals
-from benchbench._util.progress import display
-from benchbench._util.text import printable
 
 _SECONDS_BETWEEN_PLOTS = 60
 

@@ -8,6 +8,7 @@ import torch
 from matplotlib.figure import Figure
 from torch import Tensor
 
+from benchbench._core.text import printable
 from benchbench._data.index import evenly
 from benchbench._report.figures import render
 from benchbench._results.files import atomic_file
@@ -15,7 +16,6 @@ from benchbench._train.checkpoint import TrainingState
 from benchbench._train.data.loader import BatchLoader
 from benchbench._train.methods.ant import NoiseTraining
 from benchbench._train.metrics_log import MetricsLog, MetricsRow
-from benchbench._util.text import printable
 
 CURVES_FILE, NOISE_FILE = "curves.png", "noise.png"
 SHOWN_IMAGES = 8

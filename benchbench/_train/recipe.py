@@ -5,9 +5,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from benchbench._core.text import read_eps
 from benchbench._options import Interpolation
 from benchbench._train.augment.settings import MAX_SIZE, Augment, RecipeTable
-from benchbench._util.text import read_eps
 
 FORMAT = 1
 

@@ -10,13 +10,13 @@ from typing import Any, get_origin
 import tomli_w
 from pydantic import BaseModel
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import warn
+from benchbench._core.text import composed, suggestion
+from benchbench._core.user_files.toml import check_limits, parse_toml, read_toml, validated
 from benchbench._options import user_path
 from benchbench._results.files import check_format
 from benchbench._train.recipe import FORMAT, Recipe
-from benchbench._user_files.toml import check_limits, parse_toml, read_toml, validated
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
-from benchbench._util.text import composed, suggestion
 
 _SHIPPED = Path(__file__).with_name("recipes")
 _TABLES: dict[str, type[BaseModel]] = {

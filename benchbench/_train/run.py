@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from benchbench._benchmarks.registry import find_data_set
+from benchbench._core.errors import BenchbenchError, describe, log
+from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
+from benchbench._core.runtime.device import is_out_of_memory, tuned_for
+from benchbench._core.sharing import shareable
 from benchbench._data.containers.base import checksum
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._models.sources.trained import TrainingCard
 from benchbench._options import TrainOptions
 from benchbench._results.files import locked_folder, write_text
-from benchbench._runtime.cpu import keeping_freed_memory, usable_cores
-from benchbench._runtime.device import is_out_of_memory, tuned_for
 from benchbench._train.augment.images import ImageAugmenter
 from benchbench._train.checkpoint import (
     CHECKPOINT_FILE,
@@ -39,8 +41,6 @@ from benchbench._train.schedule import Schedule, check_split
 from benchbench._train.seeds import reseed, seed_at
 from benchbench._train.trainer import Trainer
 from benchbench._train.validation import standard_view
-from benchbench._util.errors import BenchbenchError, describe, log
-from benchbench._util.sharing import shareable
 
 RECIPE_FILE = "recipe-used.toml"
 _FIRST_FOLDER = "first"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import counted
 from benchbench._train.recipe import Recipe
 from benchbench._train.seeds import seed_at
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import counted
 
 
 @dataclass(frozen=True)

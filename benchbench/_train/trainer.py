@@ -10,13 +10,13 @@ from timm.utils.model_ema import ModelEmaV3
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.precision import Arithmetic
+from benchbench._core.runtime.device import arithmetic, check_precision, is_out_of_memory
+from benchbench._core.runtime.mps import guard_batch_norms, needs_contiguous_gradients
 from benchbench._models.sources.trained import TrainingCard
-from benchbench._options import Arithmetic
-from benchbench._runtime.device import arithmetic, check_precision, is_out_of_memory
-from benchbench._runtime.mps import guard_batch_norms, needs_contiguous_gradients
 from benchbench._train.distributed import RankGroup
 from benchbench._train.recipe import Recipe
-from benchbench._util.errors import BenchbenchError, describe
 
 
 def _precision(recipe: Recipe, device: torch.device) -> Arithmetic:

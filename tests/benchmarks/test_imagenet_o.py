@@ -12,8 +12,8 @@ from torch import nn
 
 from benchbench import BenchbenchError, check, compare, evaluate
 from benchbench._manifests import imagenet_indices, read_manifest
-from benchbench._metrics import detection
-from benchbench._metrics.intervals import bounded
+from benchbench._stats import detection
+from benchbench._stats.intervals import bounded
 from tests.support.samples import UNNORMALISED, save
 
 STATED = {**UNNORMALISED, "channels": "rgb", "input_size": 32, "interpolation": "bilinear", "quiet": True}

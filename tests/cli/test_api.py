@@ -14,8 +14,8 @@ import pytest
 import benchbench
 from benchbench import BenchbenchError, check, compare, evaluate, load_model
 from benchbench._benchmarks.settings import all_settings
+from benchbench._core.errors import naming_keywords
 from benchbench._options import DataOptions, ModelOptions, RunOptions
-from benchbench._util.errors import naming_keywords
 from tests.support.made_runs import made_run
 from tests.support.paths import REPOSITORY
 from tests.support.samples import NETWORKS, class_folders, corruption_folders, read_colours

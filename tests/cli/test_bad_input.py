@@ -11,10 +11,10 @@ import pytest
 
 from benchbench import BenchbenchError, _cli
 from benchbench._cli import _report_bug
+from benchbench._core.errors import explaining_os_errors
+from benchbench._core.user_files.toml import MAX_TOML_BYTES
 from benchbench._results.files import MAX_JSON_BYTES
 from benchbench._train.recipe_files import load_recipe
-from benchbench._user_files.toml import MAX_TOML_BYTES
-from benchbench._util.errors import explaining_os_errors
 from tests.support.made_runs import made_run
 from tests.support.paths import REPOSITORY
 from tests.support.trainings import TINY_VIT, colour_set, command
@@ -193,7 +193,7 @@ def test_the_leaderboard_leaves_out_oversized_json_unless_it_begins_like_a_resul
 @pytest.mark.parametrize("where", ["judge.judge", "outputs.to_markdown", "outputs.print_verdict"])
 def test_a_bug_exits_2_and_replaces_a_green_report(cli, monkeypatch, where):
     assert (cli(*PASSING, *REPORTS)[0], junit_errors()) == (0, 0)
-    monkeypatch.setattr(f"benchbench._gate.{where}", lambda *_: 1 / 0)
+    monkeypatch.setattr(f"benchbench._check.{where}", lambda *_: 1 / 0)
     monkeypatch.setattr(_cli, "_report_bug", _report_bug)
     code, _, errors = cli(*PASSING, *REPORTS)
     assert (code, junit_errors()) == (2, 1)
@@ -203,7 +203,7 @@ def test_a_bug_exits_2_and_replaces_a_green_report(cli, monkeypatch, where):
 
 
 def test_other_tests_see_a_bug_as_an_exception(cli, monkeypatch):
-    monkeypatch.setattr("benchbench._gate.judge.judge", lambda *_: 1 / 0)
+    monkeypatch.setattr("benchbench._check.judge.judge", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         cli(*PASSING)
 

@@ -9,7 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 import benchbench
-from benchbench._util import progress
+from benchbench._core import progress
 from tests.support.paths import REPOSITORY
 from tests.support.samples import NETWORKS, class_folders, corruption_folders
 

@@ -1,6 +1,6 @@
 """What a listing noticed, as texts."""
 
-from benchbench._util.notices import open_doubts, texts
+from benchbench._core.notices import open_doubts, texts
 
 
 def doubts(image_index):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchbench._eval import perturbation_check
-from benchbench._inference.device_model import DeviceModel
+from benchbench._eval.inference.device_model import DeviceModel
 
 # It computes as the CPU does, and the tests can tell it from the CPU.
 OTHER = torch.device("cpu", 1)
@@ -46,7 +46,7 @@ def on_device(monkeypatch):
             is_on_device.reset(token)
 
     monkeypatch.setattr(perturbation_check, "perturb_on_cpu", noted)
-    monkeypatch.setattr("benchbench._doctor.perturbations.perturb_on_cpu", noted)
+    monkeypatch.setattr("benchbench._eval.doctor.perturbations.perturb_on_cpu", noted)
     return is_on_device.get
 
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
+from benchbench._core.runtime.cuda import captured
 from benchbench._eval import loader, predictor
-from benchbench._inference import runner, tuning
-from benchbench._runtime.cuda import captured
+from benchbench._eval.inference import runner, tuning
 from tests.support.near_ties import as_folders, cnn, images, logits_of, outcomes, run, stored_outcomes, vit
 from tests.support.networks import Then
 

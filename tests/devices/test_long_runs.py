@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchbench._inference import runner, tuning
-from benchbench._inference.device_model import DeviceModel
-from benchbench._inference.speedups import Speedups
+from benchbench._eval.inference import runner, tuning
+from benchbench._eval.inference.device_model import DeviceModel
+from benchbench._eval.inference.speedups import Speedups
 from tests.support.near_ties import (
     as_folders,
     cnn,

@@ -11,11 +11,11 @@ from torch import nn
 
 from benchbench import BenchbenchError, check, gate, load_result
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._core.swaps import swapped
 from benchbench._eval import audit
+from benchbench._eval.inference.bn_folding import Fold
+from benchbench._eval.inference.half_precision import HalfPrecision, rounding_offsets
 from benchbench._eval.readout import Readout
-from benchbench._inference.bn_folding import Fold
-from benchbench._inference.half_precision import HalfPrecision, rounding_offsets
-from benchbench._util.swaps import swapped
 from tests.support import near_ties
 from tests.support.near_ties import (
     STATED,

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError
+from benchbench._core.runtime import device as devices
+from benchbench._core.runtime import distributed
+from benchbench._core.runtime.cuda import Download, Uploader
 from benchbench._eval import attacker
-from benchbench._runtime import device as devices
-from benchbench._runtime import distributed
-from benchbench._runtime.cuda import Download, Uploader
 from tests.support.attacked import Brightness, attack, grey_set
 from tests.support.networks import ColourReader, Then
 from tests.support.samples import class_folders, read_colours
@@ -104,7 +104,7 @@ class Permuting(nn.Module):
 
 @pytest.mark.parametrize("is_mps", [False, True])
 def test_an_attack_on_mps_gives_batch_norm_contiguous_inputs(monkeypatch, is_mps):
-    for module in ("_runtime.mps", "_eval.attacker", "_inference.device_model"):
+    for module in ("_core.runtime.mps", "_eval.attacker", "_eval.inference.device_model"):
         monkeypatch.setattr(f"benchbench.{module}.needs_contiguous_gradients", lambda _: is_mps)
     grey_set()
     attack(Brightness(before=(stem := Permuting())))

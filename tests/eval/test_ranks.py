@@ -15,8 +15,8 @@ import pytest
 import torch
 
 from benchbench import BenchbenchError, evaluate
-from benchbench._runtime.device import device_of_rank
-from benchbench._runtime.distributed import Ranks, Shard, shard_size
+from benchbench._core.runtime.device import device_of_rank
+from benchbench._core.runtime.distributed import Ranks, Shard, shard_size
 from tests.support.containers import as_folder, as_tar, under, val_files
 from tests.support.networks import small
 from tests.support.samples import NETWORKS, val_id
@@ -161,7 +161,7 @@ def test_evaluate_stays_alone_inside_a_training_job(monkeypatch):
 def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr("benchbench._runtime.device.choose_device", torch.device)
+    monkeypatch.setattr("benchbench._core.runtime.device.choose_device", torch.device)
     ranks = Ranks()
     ranks.local_index, ranks.local_count = 1, 2
     assert device_of_rank("auto", ranks) == torch.device("cuda:1")

@@ -11,12 +11,12 @@ from timm.data import ImageNetInfo
 from torch.utils.data import TensorDataset
 
 from benchbench import evaluate, load_result
+from benchbench._core.errors import BenchbenchError
 from benchbench._data.containers import open as open_module
-from benchbench._gallery.failures import choose_failures
-from benchbench._gallery.files import list_sets
-from benchbench._gallery.replay import Replay
 from benchbench._options import DataOptions, GalleryOptions
-from benchbench._util.errors import BenchbenchError
+from benchbench._report.gallery.failures import choose_failures
+from benchbench._report.gallery.files import list_sets
+from benchbench._report.gallery.replay import Replay
 from tests.support.galleries import Gallery, Recorder, answer_of, figures_of, image_of, photos, recorded_run
 from tests.support.networks import small
 from tests.support.samples import UNNORMALISED, WNIDS, noise, save, val_id

@@ -15,11 +15,11 @@ import torch
 from scipy import stats
 
 from benchbench import BenchbenchError, check, evaluate
-from benchbench._gate.regression import Regression
-from benchbench._metrics.intervals import ConditionMeans
-from benchbench._metrics.paired import Linearised, change
+from benchbench._check.regression import Regression
+from benchbench._metrics.paired import pair_runs
 from benchbench._results.schema import Sample
-from benchbench._scoring.paired import pair_runs
+from benchbench._stats.intervals import ConditionMeans
+from benchbench._stats.paired import Linearised, change
 from tests.support import simulation
 from tests.support.made_runs import chances, made_run
 from tests.support.networks import ColourReader, Then

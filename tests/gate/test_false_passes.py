@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from benchbench import BenchbenchError, check, evaluate, gate, load_result
-from benchbench._util.notices import Notice
+from benchbench._core.notices import Notice
 from tests.support.made_runs import made_run
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, own_set, run_own, tinted
 from tests.support.paths import REPOSITORY
@@ -156,7 +156,7 @@ def test_data_options_reach_the_gate(cli, monkeypatch):
         seen.append((options.data.split, options.data.label_column, options.data.bit_depth))
         raise BenchbenchError("Enough.")
 
-    monkeypatch.setattr("benchbench._sequential.run.run_gate", run_gate)
+    monkeypatch.setattr("benchbench._check.gate.run.run_gate", run_gate)
     cli("gate", net(), *OWN, "--split=dev", "--label-column=kind", "--bit-depth=12")
     assert seen == [("dev", "kind", 12)]
 

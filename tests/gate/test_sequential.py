@@ -16,7 +16,7 @@ from PIL import Image
 from benchbench import BenchbenchError, check, compare, evaluate, gate, load_result
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._data.containers import folder as folders
-from benchbench._metrics import betting
+from benchbench._stats import betting
 from tests.support import gate_simulation as simulation
 from tests.support.containers import as_folder, as_tar, encoded
 from tests.support.networks import ColourReader

@@ -13,14 +13,14 @@ from torch import nn
 from torchvision.transforms.functional import to_tensor
 
 from benchbench import BenchbenchError, evaluate, load_model
-from benchbench._inference import bn_folding as folding
-from benchbench._inference import tuning, weight_packing
-from benchbench._inference.device_model import DeviceModel
-from benchbench._inference.prepare import probe_images
-from benchbench._inference.runner import Runner
+from benchbench._core.runtime import cpu as host
+from benchbench._core.swaps import swapped
+from benchbench._eval.inference import bn_folding as folding
+from benchbench._eval.inference import tuning, weight_packing
+from benchbench._eval.inference.device_model import DeviceModel
+from benchbench._eval.inference.prepare import probe_images
+from benchbench._eval.inference.runner import Runner
 from benchbench._options import RunOptions
-from benchbench._runtime import cpu as host
-from benchbench._util.swaps import swapped
 from tests.support.networks import ColourReader, Then, seeded, varied
 from tests.support.own_sets import own_set, run_own
 from tests.support.paths import REPOSITORY
@@ -119,7 +119,7 @@ def test_freed_memory_is_kept_only_during_a_run():
     # In a new process, since holes in this one's heap would take the block and hide its release.
     script = """
 import ctypes, resource
-from benchbench._runtime.cpu import keeping_freed_memory
+from benchbench._core.runtime.cpu import keeping_freed_memory
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype, size = ctypes.c_void_p, 200 << 20
@@ -143,7 +143,7 @@ def test_importing_changes_nothing_in_the_process():
         def state():
             return dict(os.environ), torch.get_num_threads(), threading.active_count(), signal.getsignal(15)
         before, ctypes.CDLL = state(), None
-        import benchbench._api, benchbench._runtime.cpu, benchbench._eval.launch, benchbench._eval.loader
+        import benchbench._api, benchbench._core.runtime.cpu, benchbench._eval.launch, benchbench._eval.loader
         assert state() == before
     """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
-from benchbench._leaderboard.training import EFFECTS, METHODS, DeclaredTraining
 from benchbench._manifests import read_manifest
+from benchbench._report.leaderboard.training import EFFECTS, METHODS, DeclaredTraining
 from tests.support.leaderboard_pages import tables_in
 from tests.support.paths import REPOSITORY
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch import nn
 
+from benchbench._core.text import eps_text, read_eps
 from benchbench._perturb.attacks.autoattack import AutoAttack
 from benchbench._perturb.attacks.lipschitz import local_lipschitz
 from benchbench._perturb.attacks.pgd import draw_from_ball, pgd
-from benchbench._util.text import eps_text, read_eps
 from tests.support.networks import seeded, varied
 
 SHAPE = (3, 4, 4)

@@ -13,12 +13,12 @@ from PIL import Image
 from scipy import ndimage
 from torch.overrides import TorchFunctionMode
 
+from benchbench._core.runtime.device import to_device
 from benchbench._perturb.corruptions import NAMES, SEVERITIES, codec, corrupt, distort, drops, pcg, planes
 from benchbench._perturb.corruptions.blur import glass_sources
 from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._perturb.corruptions.table import CORRUPTIONS
 from benchbench._perturb.frequency import add_fourier_noise, low_pass
-from benchbench._runtime.device import to_device
 from tests.support.corruption_fingerprints import scenes
 
 QUALITIES = [*CORRUPTIONS["jpeg_compression"].imagenet, *CORRUPTIONS["jpeg_compression"].cifar, 85]

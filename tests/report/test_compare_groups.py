@@ -12,9 +12,9 @@ from scipy.special import ndtr
 from scipy.stats import ttest_ind, ttest_rel
 
 from benchbench import BenchbenchError, compare
-from benchbench._metrics.paired import Linearised
-from benchbench._metrics.seeds import group_change
 from benchbench._results.schema import Sample
+from benchbench._stats.paired import Linearised
+from benchbench._stats.seeds import group_change
 from tests.report.test_compare import ALEXNET, ONE_EACH, figures, mce_by_image
 from tests.report.test_plots import texts
 from tests.support.made_runs import chances, made_run

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 
 from benchbench import compare
-from benchbench._metrics.paired import Change
 from benchbench._report.compare.tables import paired_interval
 from benchbench._results.files import PICTURE_KINDS
 from benchbench._results.schema import Sample
+from benchbench._stats.paired import Change
 from tests.report.test_compare import GOOD, IMAGES, ONE_EACH, POOR, mce_by_image
 from tests.report.test_plots import texts
 from tests.support.made_runs import chances, made_run

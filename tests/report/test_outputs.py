@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from benchbench._core.sharing import shareable
+from benchbench._core.text import printable
 from benchbench._report.csv_text import csv_text
-from benchbench._util.sharing import shareable
-from benchbench._util.text import printable
 from tests.support.made_runs import made_run
 
 MINE = "# My project\nWords that took a week.\n"

@@ -13,9 +13,9 @@ from scipy.stats import binomtest
 
 from benchbench import load_result
 from benchbench._cli.run_log import watched_log
+from benchbench._core.notices import warn
 from benchbench._report.run_report import print_result
 from benchbench._report.summary import print_summary
-from benchbench._util.notices import warn
 from tests.support.made_runs import chances, made_run
 from tests.support.paths import REPOSITORY
 from tests.support.samples import C_NAMES, NETWORKS, class_folders, corruption_folders

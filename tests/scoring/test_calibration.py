@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from benchbench._metrics.calibration import aurra, expected_calibration_error, rms_calibration_error
+from benchbench._stats.calibration import aurra, expected_calibration_error, rms_calibration_error
 
 
 def sample(generator, images, overconfidence):

@@ -8,10 +8,10 @@ import pytest
 from scipy import stats
 
 from benchbench import BenchbenchError, compare, load_result
-from benchbench._metrics.classes import ClassAccuracies
-from benchbench._metrics.paired import change
+from benchbench._core.notices import texts
 from benchbench._report.run_report import print_result
-from benchbench._util.notices import texts
+from benchbench._stats.classes import ClassAccuracies
+from benchbench._stats.paired import change
 from tests.support.imbalanced import imbalanced_run
 from tests.support.made_runs import chances, made_run
 from tests.support.own_sets import StrongestChannel, own_set, run_own

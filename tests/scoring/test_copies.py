@@ -8,7 +8,7 @@ from PIL import Image
 from scipy import stats
 
 from benchbench import check, gate
-from benchbench._scoring.paired import pair_runs
+from benchbench._metrics.paired import pair_runs
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, own_set, run_own
 from tests.support.samples import save
 

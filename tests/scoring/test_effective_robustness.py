@@ -8,8 +8,8 @@ import pytest
 from scipy.special import expit, logit
 
 from benchbench import BenchbenchError, check, compare, load_result
+from benchbench._metrics.added_metrics import with_derived_metrics
 from benchbench._results.schema import MetricValue, Sample, SkippedImage, Subset
-from benchbench._scoring.added_metrics import with_derived_metrics
 from tests.support.made_rows import with_accuracy
 from tests.support.made_runs import as_stored_earlier, made_run
 from tests.support.samples import WNIDS

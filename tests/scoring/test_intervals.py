@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchbench._metrics.corruption import corruption_error, mean_rate, relative_corruption_error, retention
-from benchbench._metrics.intervals import ConditionMeans, Estimate, difference, ratio, wilson
+from benchbench._stats.corruption import corruption_error, mean_rate, relative_corruption_error, retention
+from benchbench._stats.intervals import ConditionMeans, Estimate, difference, ratio, wilson
 
 
 def means_of(matrix):

@@ -9,15 +9,15 @@ import numpy as np
 import pyarrow as pa
 
 from benchbench._benchmarks.sampling import Draw
-from benchbench._gate.classes import COLLAPSE_RISK
-from benchbench._gate.regression import Regression, confidence_for
-from benchbench._gate.rules import Figure
-from benchbench._metrics.classes import collapsed_classes
-from benchbench._metrics.intervals import ConditionMeans
-from benchbench._metrics.paired import Linearised, change
-from benchbench._scoring.outcomes import Outcomes
-from benchbench._sequential.order import Order, order_of
-from benchbench._sequential.stopping import EarlyRule, Track, has_failed, run_tracks
+from benchbench._check.classes import COLLAPSE_RISK
+from benchbench._check.gate.order import Order, order_of
+from benchbench._check.gate.stopping import EarlyRule, Track, has_failed, run_tracks
+from benchbench._check.regression import Regression, confidence_for
+from benchbench._check.rules import Figure
+from benchbench._metrics.outcomes import Outcomes
+from benchbench._stats.classes import collapsed_classes
+from benchbench._stats.intervals import ConditionMeans
+from benchbench._stats.paired import Linearised, change
 from tests.support.simulation import BENCHMARK, NORMALISER
 
 WEIGHTS = {"mce": np.pad(1 / 75 / NORMALISER, (0, 20)), "top1": np.pad(np.full(75, 1 / 75), (0, 20))}

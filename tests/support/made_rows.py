@@ -4,9 +4,9 @@ import numpy as np
 import pyarrow as pa
 
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._metrics.outcomes import Outcomes, StoredBenchmark
+from benchbench._metrics.score_run import score
 from benchbench._results.schema import BenchmarkSetup
-from benchbench._scoring.outcomes import Outcomes, StoredBenchmark
-from benchbench._scoring.score_run import score
 from tests.support.samples import val_id
 
 CLEAN = (None, None)

@@ -7,10 +7,10 @@ import pandas as pd
 
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.sampling import Draw
-from benchbench._gate.regression import Regression, confidence_for
-from benchbench._metrics.corruption import corruption_error
-from benchbench._metrics.intervals import ConditionMeans
-from benchbench._metrics.paired import Linearised, change
+from benchbench._check.regression import Regression, confidence_for
+from benchbench._stats.corruption import corruption_error
+from benchbench._stats.intervals import ConditionMeans
+from benchbench._stats.paired import Linearised, change
 from tests.scoring.test_published_figures import ALEXNET
 from tests.support.samples import C_NAMES
 

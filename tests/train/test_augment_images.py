@@ -8,11 +8,11 @@ from PIL import Image, ImageOps
 from timm.data.transforms_factory import transforms_imagenet_train
 from torchvision import transforms
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._train.augment import pixmix
 from benchbench._train.augment.images import ImageAugmenter
 from benchbench._train.augment.pixmix import Fractals, PictureFolder
 from benchbench._train.augment.settings import Augment
-from benchbench._util.errors import BenchbenchError
 
 MEAN = (0.485, 0.456, 0.406)
 SIZE = 16

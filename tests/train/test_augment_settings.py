@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from benchbench._leaderboard.training import DeclaredTraining
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.user_files.toml import validated
+from benchbench._report.leaderboard.training import DeclaredTraining
 from benchbench._train.augment.settings import Augment
-from benchbench._user_files.toml import validated
-from benchbench._util.errors import BenchbenchError
 from tests.support.paths import REPOSITORY
 
 

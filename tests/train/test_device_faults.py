@@ -9,10 +9,10 @@ from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._train import loop
 from benchbench._train.augment import prime
 from benchbench._train.distributed import RankGroup
-from benchbench._util.errors import BenchbenchError
 from tests.support.trainings import colour_set, command, method_around, toy_network
 
 
@@ -64,7 +64,7 @@ class Transposed(nn.Module):
 
 @pytest.mark.parametrize("is_mps", [False, True])
 def test_training_on_mps_gives_batch_norm_contiguous_inputs(monkeypatch, is_mps):
-    for module in ("_runtime.mps", "_train.trainer"):
+    for module in ("_core.runtime.mps", "_train.trainer"):
         monkeypatch.setattr(f"benchbench.{module}.needs_contiguous_gradients", lambda _: is_mps)
     network, seen = toy_network().insert(1, Transposed()), []
     trainer = method_around(network, "cifar10-plain").trainer

@@ -12,7 +12,7 @@ import torch
 
 from benchbench import BenchbenchError, create_model
 from benchbench._cli import main
-from benchbench._leaderboard.training import DeclaredTraining
+from benchbench._report.leaderboard.training import DeclaredTraining
 from benchbench._train.augment.images import ImageAugmenter
 from benchbench._train.initial_network import build_initial_network
 from benchbench._train.recipe import Recipe

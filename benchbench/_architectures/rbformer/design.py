@@ -114,7 +114,3 @@ class RBFormerConfig(Parts):
                 StagePlan(depth, width, heads, side, sides[-1] if self.stacking == "imagepy" else side)
             )
         return plans
-
-
-# A whole network that an earlier release pickled refers to the class by this name.
-Design = RBFormerConfig

@@ -5,8 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from benchbench._architectures.rbformer.design import STACKINGS, WINDOW_SIZES, Parts, RBFormerConfig
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import counted
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import counted
 
 _CHOICES = {
     "embedding": ("ori", "conv", "pconv"),

@@ -8,8 +8,8 @@ from benchbench._architectures.rbformer.keywords import rate
 from benchbench._architectures.rbformer.layers import chain
 from benchbench._architectures.rbformer.mixers import token_mixer
 from benchbench._architectures.staged import rising_rates
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warn
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import warn
 
 
 def _block(design: RBFormerConfig, stage: StagePlan, index: int, drop_path: float) -> nn.Module:

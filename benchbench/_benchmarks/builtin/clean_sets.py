@@ -7,9 +7,9 @@ from benchbench._benchmarks.builtin.imagenet_o import ImageNetO
 from benchbench._benchmarks.builtin.imagenet_real import RealTop1
 from benchbench._benchmarks.builtin.shifted_sets import ImageNetR
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE, Geometry, ResizeAndCrop, own_crop, pads
+from benchbench._core.sizes import sides
 from benchbench._options import Preprocess, preprocess_of
 from benchbench._results.model_info import ModelInfo
-from benchbench._util.sizes import sides
 
 
 class ImageNet(Benchmark):

@@ -5,12 +5,12 @@ import re
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._metrics.intervals import Estimate, Flags, wilson
-from benchbench._metrics.paired import Linearised
+from benchbench._core.errors import BenchbenchError
+from benchbench._metrics.metrics import Metric, builtin_metric
+from benchbench._metrics.outcomes import Outcomes, Scoring
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.metrics import Metric, builtin_metric
-from benchbench._scoring.outcomes import Outcomes, Scoring
-from benchbench._util.errors import BenchbenchError
+from benchbench._stats.intervals import Estimate, Flags, wilson
+from benchbench._stats.paired import Linearised
 
 _STIMULUS = re.compile(r"(?P<shape>[a-z]+)/(?P=shape)[0-9]+-(?P<texture>[a-z]+)[0-9]+\.\w+")
 

@@ -7,11 +7,11 @@ from scipy.special import expit, logit
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._manifests import Trend, TrendLine
-from benchbench._metrics.intervals import Estimate, difference
-from benchbench._metrics.paired import Linearised, on_separate_images
+from benchbench._metrics.metrics import DerivedMetric, builtin_metric, metric_of
+from benchbench._metrics.outcomes import Outcomes
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.metrics import DerivedMetric, builtin_metric, metric_of
-from benchbench._scoring.outcomes import Outcomes
+from benchbench._stats.intervals import Estimate, difference
+from benchbench._stats.paired import Linearised, on_separate_images
 
 # So few unreadable images move top-1 by 0.1 points at most, which is well within any trend's scatter.
 _MAX_SKIPPED_SHARE = 0.001

@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, Field, FiniteFloat
 from benchbench._benchmarks.base import Benchmark, Condition, PixelScaleBenchmark
 from benchbench._benchmarks.display import DetailTable, Heatmap, Plot, Row, condition_row, error_of
 from benchbench._benchmarks.geometry import STANDARD_SIZE
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import Size, equal_side, sides
 from benchbench._options import Count
 from benchbench._results.schema import BenchmarkResult
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size, equal_side, sides
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -68,8 +68,8 @@ class Fourier(PixelScaleBenchmark):
         return [Condition(u=u, v=v) for u, v in sorted(set(self._cell_behind().values()))]
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
+        from benchbench._core.runtime.device import to_unit_floats
         from benchbench._perturb.frequency import add_fourier_noise
-        from benchbench._runtime.device import to_unit_floats
 
         u, v, eps = condition.u or 0, condition.v or 0, self.perturbation.eps or 0.0
         return add_fourier_noise(to_unit_floats(pixels, channels_last=True), u, v, eps, seeds)

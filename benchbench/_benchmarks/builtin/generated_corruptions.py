@@ -9,14 +9,14 @@ from benchbench._benchmarks.base import Condition, PixelScaleBenchmark
 from benchbench._benchmarks.builtin.corruption_sets import CORRUPTION_METRICS, ImageNetC
 from benchbench._benchmarks.display import NOT_RELEASED, DetailTable, Plot, describe_settings, severity_panels
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import Size
+from benchbench._core.text import some_of
 from benchbench._manifests import Manifest, Normaliser
 from benchbench._options import Preprocess, UserPath
 from benchbench._results.model_info import ModelInfo
 from benchbench._results.result import read_result
 from benchbench._results.schema import BenchmarkResult, Reference
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size
-from benchbench._util.text import some_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -81,8 +81,8 @@ class GeneratedCorruptions(PixelScaleBenchmark):
         return super().geometry(condition, model, preprocess)
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
+        from benchbench._core.runtime.device import to_bytes
         from benchbench._perturb.corruptions import corrupt
-        from benchbench._runtime.device import to_bytes
 
         return corrupt(to_bytes(pixels), str(condition.corruption), condition.severity or 0, seeds)
 

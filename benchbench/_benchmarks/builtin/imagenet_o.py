@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._metrics import detection
-from benchbench._metrics.intervals import Estimate, Floats, bounded
-from benchbench._metrics.paired import Linearised
+from benchbench._metrics.metrics import Metric, builtin_metric
+from benchbench._metrics.outcomes import Outcomes, Scoring
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.metrics import Metric, builtin_metric
-from benchbench._scoring.outcomes import Outcomes, Scoring
+from benchbench._stats import detection
+from benchbench._stats.intervals import Estimate, Floats, bounded
+from benchbench._stats.paired import Linearised
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, val_number
-from benchbench._metrics.intervals import Codes, ConditionMeans, Estimate, Flags, wilson
-from benchbench._metrics.paired import Linearised
+from benchbench._core.text import counted, printable
+from benchbench._metrics.metrics import Metric, builtin_metric
+from benchbench._metrics.outcomes import Outcomes, Scoring
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.metrics import Metric, builtin_metric
-from benchbench._scoring.outcomes import Outcomes, Scoring
-from benchbench._util.text import counted, printable
+from benchbench._stats.intervals import Codes, ConditionMeans, Estimate, Flags, wilson
+from benchbench._stats.paired import Linearised
 
 # ReaL confirms 90% of val's own labels, and next to none of a copy that was numbered anew.
 _MIN_CONFIRMED_LABELS = 0.5

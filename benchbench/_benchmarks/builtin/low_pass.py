@@ -9,9 +9,9 @@ from pydantic import Field, FiniteFloat
 from benchbench._benchmarks.base import Benchmark, Condition, PixelScaleBenchmark
 from benchbench._benchmarks.display import Curve, DetailTable, Plot, Row, condition_row, top1_of
 from benchbench._benchmarks.geometry import STANDARD_SIZE
+from benchbench._core.sizes import Size, sides
 from benchbench._options import Count
 from benchbench._results.schema import BenchmarkResult
-from benchbench._util.sizes import Size, sides
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -41,8 +41,8 @@ class LowPass(PixelScaleBenchmark):
         return [Condition(radius=radius) for radius in self.perturbation.radii or ()]
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
+        from benchbench._core.runtime.device import to_unit_floats
         from benchbench._perturb.frequency import low_pass
-        from benchbench._runtime.device import to_unit_floats
 
         return low_pass(to_unit_floats(pixels), condition.radius or 0.0)
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._metrics.intervals import Estimate, Flags
-from benchbench._metrics.paired import Linearised
+from benchbench._metrics.metrics import Metric, builtin_metric
+from benchbench._metrics.outcomes import Outcomes, Scoring
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.metrics import Metric, builtin_metric
-from benchbench._scoring.outcomes import Outcomes, Scoring
+from benchbench._stats.intervals import Estimate, Flags
+from benchbench._stats.paired import Linearised
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -10,7 +10,7 @@ from benchbench._benchmarks.builtin.corruption_sets import CorruptionSet
 from benchbench._results.schema import BenchmarkResult
 
 if TYPE_CHECKING:
-    from benchbench._scoring.outcomes import Scoring
+    from benchbench._metrics.outcomes import Scoring
 
 # A model that guesses, or always gives one answer, hardly ever does this well in another order.
 _TELLING_TOP1, _TELLING_CLASSES = 0.1, 5

@@ -11,6 +11,9 @@ from pathlib import Path
 from typing import Literal
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import loosely
+from benchbench._core.user_files.text import is_wnid, refuse_failed_download, whole_number
 from benchbench._data.containers.arrow import (
     FILE_MAGIC,
     STATE_FILE,
@@ -36,11 +39,8 @@ from benchbench._data.containers.tar_cache import decompressed, indexed
 from benchbench._data.containers.zip import Zip
 from benchbench._data.listing.layout import select_set, severity_named, split_named
 from benchbench._data.listing.left_out import records
+from benchbench._metrics.left_out import Reason
 from benchbench._results.schema import LeftOut
-from benchbench._scoring.left_out import Reason
-from benchbench._user_files.text import is_wnid, refuse_failed_download, whole_number
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import loosely
 
 Kind = Literal["tar", "compressed tar", "zip", "parquet", "arrow"]
 

@@ -23,10 +23,10 @@ from typing import IO, NamedTuple
 
 import xxhash
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice
+from benchbench._core.text import in_bytes
 from benchbench._data import limits
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice
-from benchbench._util.text import in_bytes
 
 _IMAGE_SUFFIXES = (
     *(".jpeg", ".jpg", ".png", ".webp", ".bmp", ".ppm", ".pgm", ".tif", ".tiff", ".gif", ".jfif"),

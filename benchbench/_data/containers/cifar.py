@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.clean_sets import Cifar, Cifar10, Cifar100
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.text import in_bytes, loosely
 from benchbench._data import limits
 from benchbench._data.containers.array_pickles import load_array_pickle
 from benchbench._data.containers.base import Container, ImageColumns, Read, already_read, checksum, joined
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.text import in_bytes, loosely
 
 _SIDE = 32
 _IMAGE_BYTES = _SIDE * _SIDE * 3

@@ -8,12 +8,12 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import IO, cast
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.progress import download_progress
+from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.text import in_bytes
 from benchbench._data import limits
 from benchbench._data.containers.tar import TarIndex, plain_stream, read_index
-from benchbench._runtime.cpu import usable_cores
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.progress import download_progress
-from benchbench._util.text import in_bytes
 
 _PIECE_BYTES = 1 << 20
 _SECONDS_BETWEEN_LOOKS = 0.25

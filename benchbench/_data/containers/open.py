@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import note
+from benchbench._core.text import some_of
 from benchbench._data.containers.archives import (
     container_kind,
     is_for_other_corruptions,
@@ -26,9 +29,6 @@ from benchbench._data.listing.hub_card import CARD, in_card_split
 from benchbench._data.listing.layout import names_asked_split, split_named
 from benchbench._data.listing.locate import Location
 from benchbench._results.schema import LeftOut
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import note
-from benchbench._util.text import some_of
 
 # Never opened to see whether they are archives. Checkpoints are zips, and unfinished downloads look whole.
 _OTHER_FILES = re.compile(r"\.(mat|npy|npz|pt|pth|ckpt|part|incomplete|crdownload)$", re.IGNORECASE)

@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, cast
 
+from benchbench._core.errors import BenchbenchError, describe
 from benchbench._data import limits
 from benchbench._data.containers.base import (
     Container,
@@ -30,7 +31,6 @@ from benchbench._data.containers.base import (
     split_member,
     too_large_error,
 )
-from benchbench._util.errors import BenchbenchError, describe
 
 DECOMPRESSORS: dict[bytes, Callable[..., IO[bytes]]] = {
     b"\x1f\x8b": cast(Any, gzip.open),

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import filelock
 
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.text import in_bytes, some_of
 from benchbench._data.containers.base import path_stamp
 from benchbench._data.containers.cache_entry import CacheEntry, entries_in, remove_stale_entries
 from benchbench._data.containers.decompress import UNPACK, CannotWrite, Decompression, run_all
 from benchbench._data.containers.tar import PlainTar, read_index
 from benchbench._options import user_path
-from benchbench._util.errors import BenchbenchError, log
-from benchbench._util.text import in_bytes, some_of
 
 CACHE_VARIABLE = "BENCHBENCH_CACHE"
 LARGE_BYTES = 512_000_000

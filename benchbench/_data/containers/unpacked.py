@@ -9,6 +9,8 @@ from itertools import compress, count
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import composed, loosely
 from benchbench._data import limits
 from benchbench._data.containers.archives import container_kind, open_parts, prefix_of
 from benchbench._data.containers.base import (
@@ -36,8 +38,6 @@ from benchbench._data.listing.layout import (
 from benchbench._data.listing.left_out import FEW_IMAGES, records
 from benchbench._data.listing.locate import Location
 from benchbench._results.schema import LeftOut
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import composed, loosely
 
 _Places = dict[str, ParsedFolder]
 """The meaning of each of a container's folders."""

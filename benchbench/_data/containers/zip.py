@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.user_files.text import decoded
 from benchbench._data import limits
 from benchbench._data.containers.base import (
     Container,
@@ -17,8 +19,6 @@ from benchbench._data.containers.base import (
     too_large_error,
 )
 from benchbench._data.containers.tar import damaged_error
-from benchbench._user_files.text import decoded
-from benchbench._util.errors import BenchbenchError, describe
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800

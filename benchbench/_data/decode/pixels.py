@@ -16,13 +16,13 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop, Transformed, Unresized
+from benchbench._core.errors import describe
+from benchbench._core.sizes import sides, sides_text, size_of
 from benchbench._data import limits
 from benchbench._data.containers.base import UnreadableImage
 from benchbench._data.decode.deep_images import follows_tags, in_8_bits, is_deep
 from benchbench._data.decode.unfit import UnfitImage as UnfitImage
 from benchbench._results.image_facts import ImageFacts, Trait
-from benchbench._util.errors import describe
-from benchbench._util.sizes import sides, sides_text, size_of
 
 if TYPE_CHECKING:  # Worker processes would spend a third of a second on it.
     from benchbench._options import Exif

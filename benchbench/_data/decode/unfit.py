@@ -1,6 +1,6 @@
 """The error for a sound image that gives no input for the model."""
 
-from benchbench._util.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError
 
 
 class UnfitImage(BenchbenchError):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.subprocess_channel import Child, channel_to_parent
 from benchbench._data.containers.base import portable
 from benchbench._data.decode.batches import Decoded, File, decode_into
 from benchbench._data.decode.pixels import Pixels
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.subprocess_channel import Child, channel_to_parent
 
 
 class Region(NamedTuple):

@@ -13,12 +13,12 @@ from pathlib import Path
 import filelock
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError, describe, log
+from benchbench._core.text import in_bytes
 from benchbench._data.containers.archives import container_kind
 from benchbench._data.listing.layout import variant_named
 from benchbench._data.listing.locate import find_under
 from benchbench._manifests import Archive
-from benchbench._util.errors import BenchbenchError, describe, log
-from benchbench._util.text import in_bytes
 from benchbench._version import __version__
 
 Progress = Callable[[int, int | None], None]

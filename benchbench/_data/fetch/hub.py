@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import Notice, doubt, note, warn
+from benchbench._core.text import counted, in_bytes
 from benchbench._data.containers.archives import states_total
 from benchbench._data.containers.base import (
     is_image,
@@ -21,13 +24,10 @@ from benchbench._data.fetch.hub_paths import data_files, parts_of, repository_of
 from benchbench._data.listing.hub_card import CARD, follows_card
 from benchbench._data.listing.layout import split_named
 from benchbench._data.listing.left_out import records
+from benchbench._metrics.left_out import Reason
 from benchbench._options import DataOptions
 from benchbench._results.files import write_text
 from benchbench._results.schema import LeftOut
-from benchbench._scoring.left_out import Reason
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import Notice, doubt, note, warn
-from benchbench._util.text import counted, in_bytes
 
 _CUT_SHORT = doubt(
     "missing-files",

@@ -8,6 +8,8 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.archives import split_up_tables
 from benchbench._data.containers.arrow import INFO_FILE, STATE_FILE, is_arrow, is_map_cache
 from benchbench._data.containers.base import (
@@ -35,11 +37,9 @@ from benchbench._data.listing.layout import (
     split_named,
 )
 from benchbench._data.listing.left_out import FEW_IMAGES, records
+from benchbench._metrics.left_out import Reason
 from benchbench._options import DataOptions
 from benchbench._results.schema import LeftOut
-from benchbench._scoring.left_out import Reason
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import loosely, some_of
 
 _NAME = re.compile(
     r"hf:/?(?:datasets/)?(?P<repo>[\w.-]+/[\w.-]+)"

@@ -10,14 +10,14 @@ from itertools import islice
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import warning_texts
+from benchbench._core.text import counted, some_of
 from benchbench._data.containers.base import UnreadableImage, checksum, reason_of
 from benchbench._data.decode.pixels import UnfitImage, check_size, read_image, refusing_truncated_images
 from benchbench._data.fetch.download import difference_from_official
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
-from benchbench._scoring.data_checks import missing_conditions
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import warning_texts
-from benchbench._util.text import counted, some_of
+from benchbench._metrics.data_checks import missing_conditions
 
 _IMAGES_AT_ONCE = 256
 

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.sizes import Size, size_of
+from benchbench._core.text import some_of
 from benchbench._data.containers.base import UnreadableImage
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.sizes import Size, size_of
-from benchbench._util.text import some_of
 
 MODEL_INPUT = "pixel_values"
 """Hugging Face's name for an image that is ready for the model. It may stand beside the original."""

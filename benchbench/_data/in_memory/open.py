@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import some_of
 from benchbench._data.containers.table import NoImageColumn, Table
 from benchbench._data.in_memory.hugging_face import HuggingFaceDataset
 from benchbench._data.in_memory.items import MODEL_INPUT, collated_alone
 from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.in_memory.wrappers import is_instance, origins_of, reads_items_as
 from benchbench._data.listing.stated_splits import asked_among
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import some_of
 
 
 def open_object(given: Any, name: str, benchmark: Benchmark) -> Table:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, assumption
+from benchbench._core.sizes import Size
 from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.index import ImageIndex
 from benchbench._options import Options
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, assumption
-from benchbench._util.sizes import Size
 
 
 def _datasets(image_index: ImageIndex) -> list[TorchDataset]:

@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.sizes import Size
 from benchbench._data.containers.base import Read, already_read, check_member_count, checksum
 from benchbench._data.containers.folder import read_file
 from benchbench._data.containers.table import Table
@@ -21,8 +23,6 @@ from benchbench._data.in_memory.wrappers import (
     splits_of,
 )
 from benchbench._data.index import evenly
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.sizes import Size
 
 MAX_KEPT_BYTES = 1_000_000_000
 """Listing reads every item for its label. It keeps this much, and the other items are read again."""

@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt
+from benchbench._core.text import loosely, some_of
 from benchbench._data.in_memory.items import LABEL_KEYS
 from benchbench._data.labels.columns import are_classes
 from benchbench._data.listing.stated_splits import find_split_column
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt
-from benchbench._util.text import loosely, some_of
 
 _MAX_WRAPPERS, _MAX_PARTS = 5, 100
 

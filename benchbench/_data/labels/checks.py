@@ -8,6 +8,10 @@ from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.registry import computed_name
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt, note
+from benchbench._core.text import composed, loosely, printable
+from benchbench._core.user_files.text import is_wnid, leading_wnid, whole_number
 from benchbench._data.containers.base import is_image, joined, read_entries, unpacked_name
 from benchbench._data.containers.folder import Folder
 from benchbench._data.labels.devkit import read_labels
@@ -25,10 +29,6 @@ from benchbench._data.listing.left_out import records
 from benchbench._data.listing.locate import Location, data_root
 from benchbench._options import DataOptions
 from benchbench._results.schema import LeftOut
-from benchbench._user_files.text import is_wnid, leading_wnid, whole_number
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt, note
-from benchbench._util.text import composed, loosely, printable
 
 _ABSENT = "Add the images, or remove their lines from the label file."
 

@@ -13,11 +13,11 @@ from itertools import takewhile
 from pathlib import PurePath
 
 from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import composed, loosely, some_of
+from benchbench._core.user_files.text import Row, leading_wnid, whole_number
 from benchbench._data.containers.base import is_image
 from benchbench._data.listing.stated_splits import find_split_column
-from benchbench._user_files.text import Row, leading_wnid, whole_number
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import composed, loosely, some_of
 
 _LABEL_HEADINGS = (
     *("wnid", "synset", "label", "class", "target", "category"),

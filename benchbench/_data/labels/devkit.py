@@ -6,6 +6,8 @@ from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.user_files.text import content_lines, decode_text, whole_number
 from benchbench._data import limits
 from benchbench._data.containers.archives import container_kind
 from benchbench._data.containers.base import Container, UnreadableImage
@@ -13,8 +15,6 @@ from benchbench._data.containers.folder import Folder
 from benchbench._data.containers.tar import TarStart
 from benchbench._data.containers.zip import Zip
 from benchbench._data.labels.label_files import LabelFile, read_label_file, val_key
-from benchbench._user_files.text import content_lines, decode_text, whole_number
-from benchbench._util.errors import BenchbenchError, describe
 
 _GROUND_TRUTH = "ILSVRC2012_validation_ground_truth.txt"
 _META = "meta.mat"

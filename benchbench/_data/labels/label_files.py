@@ -19,10 +19,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchbench._benchmarks.base import Benchmark, val_number
-from benchbench._data.containers.base import BOX_ANNOTATIONS, is_image, joined
-from benchbench._data.labels.columns import Columns, find_columns, has_label_column, names_an_image
-from benchbench._data.listing.layout import split_named
-from benchbench._user_files.text import (
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.text import composed
+from benchbench._core.user_files.text import (
     Row,
     decode_text,
     leading_wnid,
@@ -31,8 +30,9 @@ from benchbench._user_files.text import (
     table_rows,
     whole_number,
 )
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.text import composed
+from benchbench._data.containers.base import BOX_ANNOTATIONS, is_image, joined
+from benchbench._data.labels.columns import Columns, find_columns, has_label_column, names_an_image
+from benchbench._data.listing.layout import split_named
 
 _VAL_IMAGES = 50_000
 _JSON = re.compile(r'\s*(\{\s*"|\[\s*\{)')

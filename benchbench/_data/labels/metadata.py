@@ -13,6 +13,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt
+from benchbench._core.text import composed, loosely
+from benchbench._core.user_files.text import Row, is_wnid
 from benchbench._data.containers.base import (
     METADATA_NAMES,
     Container,
@@ -42,10 +46,6 @@ from benchbench._data.listing.layout import (
     split_named,
 )
 from benchbench._data.listing.locate import Location
-from benchbench._user_files.text import Row, is_wnid
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt
-from benchbench._util.text import composed, loosely
 
 
 class Metadata(NamedTuple):

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import some_of
+from benchbench._core.user_files.text import whole_number
 from benchbench._manifests import devkit_classes
 from benchbench._options import Numbering
-from benchbench._user_files.text import whole_number
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import some_of
 
 Origin = Literal["folder names", "label column", "label file", "file names"]
 

@@ -12,16 +12,16 @@ from typing import NamedTuple
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.registry import find_data_set
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, Shift
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt
+from benchbench._core.text import composed, loosely, some_of
+from benchbench._core.user_files.text import is_wnid, leading_wnid, whole_number
 from benchbench._data.containers.base import joined
 from benchbench._data.labels.devkit import find_val_labels, read_labels
 from benchbench._data.labels.label_files import LabelFile
 from benchbench._data.labels.numbering import LabelNumbers, Origin, infer_numbering, numberings
 from benchbench._data.listing.layout import ImageGroup, ParsedFolder, split_named
 from benchbench._options import DataOptions, Numbering
-from benchbench._user_files.text import is_wnid, leading_wnid, whole_number
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt
-from benchbench._util.text import composed, loosely, some_of
 
 # The Hub's copy of val appends each image's class to its name.
 _WNID_SUFFIX = re.compile(r"_(n[0-9]{8})(?=\.[A-Za-z][A-Za-z0-9]*$)")

@@ -13,6 +13,11 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.shift import Shift
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, assumption, doubt, note
+from benchbench._core.text import loosely, some_of
+from benchbench._core.user_files.class_lists import parse_class_list
+from benchbench._core.user_files.text import read_text
 from benchbench._data.containers.arrow import is_saved_dataset
 from benchbench._data.containers.base import (
     SetPart,
@@ -55,11 +60,6 @@ from benchbench._data.packs import read_pack
 from benchbench._options import DataOptions
 from benchbench._results.made_set import MADE_SET_FILE
 from benchbench._results.schema import LeftOut
-from benchbench._user_files.class_lists import parse_class_list
-from benchbench._user_files.text import read_text
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, assumption, doubt, note
-from benchbench._util.text import loosely, some_of
 
 SPLITS_NEEDED = "--data must hold a split named train, and one named val or test unless --val-data gives it."
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.notices import Notice, note
+from benchbench._core.text import counted, some_of
 from benchbench._data.containers.base import joined
 from benchbench._data.labels.label_files import LabelFile
 from benchbench._data.labels.resolve import LabelSources
 from benchbench._data.listing.layout import ImageGroup
 from benchbench._data.listing.stated_splits import choose_split
-from benchbench._util.notices import Notice, note
-from benchbench._util.text import counted, some_of
 
 
 class ChosenRows(NamedTuple):

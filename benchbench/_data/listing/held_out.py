@@ -8,11 +8,11 @@ import re
 from collections.abc import Iterable
 
 from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice, doubt, note
+from benchbench._core.text import some_of
 from benchbench._data.containers.base import joined
 from benchbench._data.listing.layout import SPLIT_WORDS, ImageGroup, held_out_name, split_named
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice, doubt, note
-from benchbench._util.text import some_of
 
 _TRAINING_NAME = re.compile(r"(n[0-9]{8})_[0-9]+(_\1)?\.JPEG")
 # What the Hub and its cache put between a set's name and its files.

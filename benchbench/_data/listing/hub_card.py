@@ -7,10 +7,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError, describe
 from benchbench._data.containers.base import is_image, is_packed
 from benchbench._data.listing.layout import split_named
 from benchbench._data.listing.stated_splits import choose_split
-from benchbench._util.errors import BenchbenchError, describe
 
 CARD = "README.md"
 _CONFIGS = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)

@@ -15,10 +15,10 @@ from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import composed, loosely, some_of
+from benchbench._core.user_files.text import is_wnid, whole_number
 from benchbench._data.containers.base import SetPart, joined, unpacked_name
-from benchbench._user_files.text import is_wnid, whole_number
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import composed, loosely, some_of
 
 SPLIT_WORDS = {
     "train": "train",

@@ -8,15 +8,15 @@ from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import Notice
+from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.base import is_packed, read_entries, unpacked_name
 from benchbench._data.fetch.hub import fetch_hub_files
 from benchbench._data.fetch.hub_paths import repository_of
 from benchbench._data.listing.layout import select_split
 from benchbench._options import DataOptions, InMemory, user_path
 from benchbench._results.schema import LeftOut
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.notices import Notice
-from benchbench._util.text import loosely, some_of
 
 ROOT_VARIABLE = "BENCHBENCH_DATA"
 

@@ -4,10 +4,10 @@ import re
 from collections.abc import Callable, Collection, Sequence
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import loosely, some_of
+from benchbench._core.user_files.text import whole_number
 from benchbench._data.listing.layout import ALL_SPLITS, SPLIT_WORDS, held_out_name, split_named
-from benchbench._user_files.text import whole_number
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import loosely, some_of
 
 _SURE_HEADING = re.compile(r"(data(set)?|official|eval|traintest)?split(s|name|id)?|partition")
 # These may as well name a hospital or a camera, so their values decide.

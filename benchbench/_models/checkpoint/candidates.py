@@ -11,11 +11,11 @@ from pathlib import Path
 
 import torch
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import counted, some_of
 from benchbench._models.checkpoint.keys import BOOKKEEPING, State, distinct, normalisations, unwrapped
 from benchbench._models.checkpoint.reparametrisations import with_plain_weights
 from benchbench._models.preprocessing import Normalisation
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import counted, some_of
 
 _Rename = tuple[str, str | Callable[[re.Match[str]], str]]
 _MAE_PROBE_EPSILON = 1e-6

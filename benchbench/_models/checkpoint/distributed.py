@@ -14,12 +14,12 @@ from typing import Any
 
 from torch import Tensor
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import some_of
 from benchbench._models.checkpoint import torch_files
 from benchbench._models.checkpoint.entries import TRAINING_STATE
 from benchbench._models.checkpoint.plain import to_plain
 from benchbench._models.checkpoint.unpickle import unpickle
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import some_of
 
 METADATA = ".metadata"
 SUFFIX = ".distcp"

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import some_of
 from benchbench._models.checkpoint.keys import BOOKKEEPING, State, normaliser_tensors
 from benchbench._models.checkpoint.plain import ModuleWeights
 from benchbench._options import Weights
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import some_of
 
 _AVERAGED = re.compile(r"(?<![a-zA-Z])(ema|swa|avg)(?![a-z])|EMA|SWA|Ema(?![a-z])|[Aa]veraged?|shadow")
 TRAINING_STATE = re.compile(r"optim|scheduler|scaler|rng|^(loops|message_hub|amp|opt)$", re.IGNORECASE)

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from benchbench._core.text import natural_key
 from benchbench._models.checkpoint import distributed
 from benchbench._models.checkpoint.read import SHARD_NAME
-from benchbench._util.text import natural_key
 
 SUFFIXES = (".pt", ".pth", ".safetensors", ".bin", ".ckpt", ".tar", ".th", ".pt2", ".onnx", ".pkl")
 # These are the names that save_pretrained and the Hub give to weights, in order of preference.

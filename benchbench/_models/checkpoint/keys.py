@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._models.preprocessing import Normalisation
-from benchbench._util.errors import BenchbenchError
 
 State = dict[str, Tensor]
 

@@ -12,10 +12,10 @@ from typing import Any, get_args
 
 from torch import Tensor
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import Size, size_of
 from benchbench._models.checkpoint.keys import distinct, normalisations
 from benchbench._options import MAX_SIDE, Interpolation
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size, size_of
 
 _NAME_KEYS = {"arch", "architecture", "model", "model_name", "backbone", "net", "network"}
 _SIZE_KEYS = {"img_size", "input_size", "image_size", "val_crop_size", "input_shape", "image_shape"}

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchbench._util.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError
 
 _TF2ONNX = "Convert it to ONNX with python -m tf2onnx.convert {} --output model.onnx, and give that file"
 _FROM_SOURCE = "Give the PyTorch checkpoint or ONNX file that it was made from"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from benchbench._core.sizes import sides
 from benchbench._models.checkpoint.keys import unit_channels
 from benchbench._models.checkpoint.metadata import (
     CheckpointMetadata,
@@ -13,7 +14,6 @@ from benchbench._models.checkpoint.metadata import (
     square_side,
 )
 from benchbench._models.preprocessing import HALVES, IMAGENET, crop_settings, crop_share
-from benchbench._util.sizes import sides
 
 _MAX_CONFIG_LENGTH = 1_000_000
 _MAX_EPOCH = 10**9

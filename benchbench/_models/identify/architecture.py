@@ -14,14 +14,14 @@ import torchvision
 from torch import nn
 
 from benchbench._architectures import factory
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import Size, sides
+from benchbench._core.text import some_of, suggestion
 from benchbench._models.checkpoint.keys import without_wrappers
 from benchbench._models.checkpoint.metadata import recorded_size
 from benchbench._models.identify import modify
 from benchbench._models.identify.blank import without_random_weights, without_weights
 from benchbench._models.preprocessing import Normalisation, crop_settings, crop_share
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size, sides
-from benchbench._util.text import some_of, suggestion
 
 Shapes = Mapping[str, tuple[int, ...]]
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from torch import nn
 
 from benchbench._architectures.fastai_model import TimmBody, torchvision_body, with_fastai_head
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import Size
 from benchbench._models.checkpoint.candidates import CandidateState
 from benchbench._models.checkpoint.keys import State
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
@@ -16,8 +18,6 @@ from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.index import signature_of
 from benchbench._models.identify.match import Match, match_any, match_named, most_usual_first
 from benchbench._models.strict_loading import differences
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size
 
 # These families run their children in order, so they survive being cut. The most used come first.
 _CUT_FAMILIES = (

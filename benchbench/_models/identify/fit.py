@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from benchbench._core.sizes import Size, equal_side
 from benchbench._models.checkpoint.candidates import CandidateState
 from benchbench._models.identify.architecture import Architecture, shapes_of
 from benchbench._models.identify.signature import Signature, pattern_of
 from benchbench._models.strict_loading import Differences, differences
 from benchbench._options import MAX_SIDE
-from benchbench._util.sizes import Size, equal_side
 
 _USUAL_CLASSES = 1000
 _SWIN_TABLE = "layers.0.blocks.0.attn.relative_position_bias_table"

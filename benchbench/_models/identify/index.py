@@ -16,9 +16,9 @@ from typing import Any
 
 import timm
 
+from benchbench._core.sizes import equal_side
 from benchbench._models.identify.architecture import TORCHVISION, Architecture, Shapes, torchvision_names
 from benchbench._models.identify.signature import SPARE_KEY, HashedShapes, Signature, pattern_of
-from benchbench._util.sizes import equal_side
 
 _FILE = Path(__file__).with_name("index.json")
 # No layer of a known architecture is this wide.

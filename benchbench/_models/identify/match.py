@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from benchbench._benchmarks.geometry import STANDARD_SIZE
+from benchbench._core.sizes import Size, equal_side
 from benchbench._models.checkpoint.candidates import CandidateState
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
 from benchbench._models.identify.architecture import CAFFE_STYLE, TORCHVISION, Architecture, shapes_of
@@ -13,7 +14,6 @@ from benchbench._models.identify.edits import CIFAR_STEM, OTHER_SMALL_STEMS, OTH
 from benchbench._models.identify.fit import Fit, fit
 from benchbench._models.identify.index import indexed, measured, signature_of, unindexed
 from benchbench._models.identify.signature import HashedShapes, Signature
-from benchbench._util.sizes import Size, equal_side
 
 _MAX_PATCH_SIZE = 32
 _NEAREST_TO_BUILD = 8

@@ -4,6 +4,8 @@ import re
 from pathlib import Path
 
 from benchbench._architectures.saved_design import without_additions
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import some_of
 from benchbench._models.checkpoint.keys import State
 from benchbench._models.identify.architecture import Architecture, shapes_of
 from benchbench._models.identify.edits import CIFAR_STEM, has_small_stem
@@ -11,8 +13,6 @@ from benchbench._models.identify.fastai import OWN_FUNCTION
 from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.match import Match
 from benchbench._models.identify.signature import pattern_of
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import some_of
 
 _MAX_NEAREST = 3
 _ADD_A_HEAD = "Train a head on it first, or give the whole classifier as file.py:function."

@@ -15,6 +15,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from benchbench._core.errors import BenchbenchError, describe, log
+from benchbench._core.extras import import_extra
+from benchbench._core.notices import note
+from benchbench._core.text import suggestion
 from benchbench._manifests import imagenet_indices
 from benchbench._models.checkpoint.keys import State, unwrapped
 from benchbench._models.checkpoint.read import read_json
@@ -24,10 +28,6 @@ from benchbench._models.preprocessing import HALVES, PreprocessingHints, crop_se
 from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions
 from benchbench._results.model_info import Identification
-from benchbench._util.errors import BenchbenchError, describe, log
-from benchbench._util.extras import import_extra
-from benchbench._util.notices import note
-from benchbench._util.text import suggestion
 
 PREFIX = "open_clip:"
 CONFIG = "open_clip_config.json"

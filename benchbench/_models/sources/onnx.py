@@ -10,6 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from benchbench._benchmarks.geometry import STANDARD_SIZE
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.extras import import_extra
+from benchbench._core.notices import warn
+from benchbench._core.sizes import Size, sides, size_of, size_text
 from benchbench._models.checkpoint.metadata import class_names_in
 from benchbench._models.checkpoint.read import FileFormat, explaining_damage, file_digest
 from benchbench._models.loaded_model import LoadedModel, OnnxGraphInfo, WeightsOrigin
@@ -17,10 +21,6 @@ from benchbench._models.outputs import choose_output
 from benchbench._models.preprocessing import BYTES, UNCHANGED, PreprocessingHints
 from benchbench._models.sources.serialized_models import in_batches_of
 from benchbench._options import ModelOptions
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.extras import import_extra
-from benchbench._util.notices import warn
-from benchbench._util.sizes import Size, sides, size_of, size_text
 
 _BYTES = "tensor(uint8)"
 _INPUT_TYPES = {

@@ -9,6 +9,9 @@ from typing import Any
 
 import timm
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import assumption
+from benchbench._core.sizes import size_text
 from benchbench._models.checkpoint.candidates import candidate_states
 from benchbench._models.checkpoint.metadata import CheckpointMetadata, names_in_order
 from benchbench._models.identify.architecture import TORCHVISION, Architecture, torchvision_weights
@@ -17,9 +20,6 @@ from benchbench._models.preprocessing import PreprocessingHints, from_timm_confi
 from benchbench._models.sources import clip
 from benchbench._models.sources.state_dicts import load_into_timm
 from benchbench._options import ModelOptions
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import assumption
-from benchbench._util.sizes import size_text
 
 HUB_NAME = re.compile(r"hf[-_]hub:(?P<repository>[^@]*)(@(?P<revision>.+))?")
 

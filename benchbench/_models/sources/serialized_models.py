@@ -17,6 +17,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.sizes import size_of
 from benchbench._models.checkpoint.entries import CheckpointEntry
 from benchbench._models.checkpoint.metadata import CheckpointMetadata, class_names_in
 from benchbench._models.checkpoint.read import FileFormat, check_records, detect_format, file_digest
@@ -24,8 +26,6 @@ from benchbench._models.graph_devices import retargeted_script
 from benchbench._models.loaded_model import LoadedModel, WeightsOrigin
 from benchbench._models.sources import user_code
 from benchbench._options import ModelOptions
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.sizes import size_of
 
 _TRUST = "If you trust where it came from, add --trust."
 _TRAINING_FLAGS = ("train", "training")

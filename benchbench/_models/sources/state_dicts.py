@@ -8,6 +8,11 @@ from typing import Any
 import torch
 
 from benchbench._architectures.fastai_model import has_fastai_head
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import assumption, note
+from benchbench._core.runtime.device import seeded_randomness
+from benchbench._core.sizes import Size, size_text
+from benchbench._core.text import some_of
 from benchbench._models.checkpoint.candidates import CandidateState, candidate_states
 from benchbench._models.checkpoint.entries import CheckpointEntry, choose_entry, find_entries, split_copies
 from benchbench._models.checkpoint.keys import without_wrappers
@@ -22,11 +27,6 @@ from benchbench._models.preprocessing import IMAGENET, PreprocessingHints, from_
 from benchbench._models.sources import clip, serialized_models, user_code
 from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions
-from benchbench._runtime.device import seeded_randomness
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import assumption, note
-from benchbench._util.sizes import Size, size_text
-from benchbench._util.text import some_of
 
 _CIFAR_SIZE = 32
 

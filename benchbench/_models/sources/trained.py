@@ -8,6 +8,8 @@ from pydantic import JsonValue, ValidationError
 
 from benchbench._architectures import create_model
 from benchbench._benchmarks.builtin.clean_sets import Custom
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import note
 from benchbench._models.checkpoint.entries import choose_entry, find_entries
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
 from benchbench._models.identify.architecture import Architecture
@@ -19,8 +21,6 @@ from benchbench._models.strict_loading import load_strictly
 from benchbench._options import Exif, Interpolation, ModelOptions
 from benchbench._results.files import check_format
 from benchbench._results.record import Record
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import note
 
 FORMAT = 1
 FORMAT_KEY = "benchbench_training"

@@ -13,15 +13,15 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.extras import import_extra
+from benchbench._core.sizes import size_of
+from benchbench._core.text import some_of
 from benchbench._models.checkpoint.metadata import names_in_order, recorded_size
 from benchbench._models.checkpoint.read import FileFormat, check_records, detect_format
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import PreprocessingHints, crop_settings, crop_share
 from benchbench._options import ModelOptions
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.extras import import_extra
-from benchbench._util.sizes import size_of
-from benchbench._util.text import some_of
 
 _PROCESSOR = "preprocessor_config.json"
 _IRRELEVANT_TO_OUTPUTS = (

@@ -14,6 +14,9 @@ from types import ModuleType
 from torch import nn
 
 from benchbench._architectures.design import options_of
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import note
+from benchbench._core.text import suggestion
 from benchbench._models.checkpoint.candidates import CandidateState, candidate_states
 from benchbench._models.checkpoint.keys import (
     BOOKKEEPING,
@@ -29,9 +32,6 @@ from benchbench._models.preprocessing import BYTES, UNCHANGED, PreprocessingHint
 from benchbench._models.stated_classes import stated_classes
 from benchbench._models.strict_loading import Differences, differences_from, load_strictly
 from benchbench._options import user_path
-from benchbench._util.errors import BenchbenchError, describe
-from benchbench._util.notices import note
-from benchbench._util.text import suggestion
 
 _FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w*))?", re.DOTALL | re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")

@@ -16,12 +16,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import suggestion
 from benchbench._perturb.corruptions import codec, frost
 from benchbench._perturb.corruptions.planes import images_at_once
 from benchbench._perturb.corruptions.randomness import RandomStreams
 from benchbench._perturb.corruptions.table import CORRUPTIONS
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import suggestion
 
 NAMES = tuple(CORRUPTIONS)
 SEVERITIES = (1, 2, 3, 4, 5)

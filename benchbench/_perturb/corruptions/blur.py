@@ -9,6 +9,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
+from benchbench._core.runtime.device import to_device
 from benchbench._perturb.corruptions.filters import (
     Taps,
     bell,
@@ -20,7 +21,6 @@ from benchbench._perturb.corruptions.filters import (
 )
 from benchbench._perturb.corruptions.planes import crops, is_gpu, to_pixels, to_planes, truncate
 from benchbench._perturb.corruptions.randomness import RandomStreams, look_up
-from benchbench._runtime.device import to_device
 
 # Whole weights that add up to this keep every sum of 8-bit values exact in float32.
 _STREAK_TOTAL = 1 << 16

@@ -13,11 +13,11 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
+from benchbench._core.notices import warn
+from benchbench._core.runtime.device import to_device
 from benchbench._perturb.corruptions import box, jpeg
 from benchbench._perturb.corruptions.planes import images_at_once, is_gpu
 from benchbench._perturb.corruptions.randomness import RandomStreams
-from benchbench._runtime.device import to_device
-from benchbench._util.notices import warn
 
 RELEASE_QUALITY = 85
 

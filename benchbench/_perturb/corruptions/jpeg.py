@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchbench._core.runtime.device import to_device
 from benchbench._perturb.corruptions.randomness import look_up
-from benchbench._runtime.device import to_device
 
 _BLOCK = 8
 _MID_GREY = 128

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
+from benchbench._core.runtime.device import to_device
 from benchbench._perturb.corruptions import pcg
 from benchbench._perturb.corruptions.planes import is_gpu
-from benchbench._runtime.device import to_device
 
 LEVELS = 1 << 16
 

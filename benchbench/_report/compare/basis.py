@@ -5,9 +5,9 @@ Figures with the same basis may be averaged, ranked or joined by a line.
 
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._manifests import EXTRA_GROUP
+from benchbench._metrics.comparability import images_of, protocol_of
+from benchbench._metrics.metrics import metric_of
 from benchbench._results.result import Result
-from benchbench._scoring.comparability import images_of, protocol_of
-from benchbench._scoring.metrics import metric_of
 
 
 def _setup(run: Result, name: str) -> dict[str, object]:

@@ -9,13 +9,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, naming_keywords
 from benchbench._options import user_path
 from benchbench._report.compare.destination import FILES, TABLE_FILES, Format, format_at, make_room
 from benchbench._report.compare.seal import is_comparison, sealed
 from benchbench._report.document import Document, Picture
 from benchbench._report.formats import as_html, as_markdown
 from benchbench._results.files import check_replaceable, output_file, plot_path, write_output
-from benchbench._util.errors import BenchbenchError, explaining_os_errors, naming_keywords
 
 if TYPE_CHECKING:
     from rich.text import Text

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._report.compare.seal import is_comparison
 from benchbench._results.files import (
     PAGE_FILE,
@@ -19,7 +20,6 @@ from benchbench._results.files import (
     resolved,
 )
 from benchbench._results.result import read_result
-from benchbench._util.errors import BenchbenchError
 
 Format = Literal["table", "markdown", "csv", "latex", "html", "json", "model-card"]
 

@@ -7,11 +7,11 @@ import math
 from dataclasses import dataclass
 
 from benchbench._benchmarks.base import Condition
-from benchbench._metrics.paired import Change
+from benchbench._metrics.metrics import Metric, figures_of, metric_of
+from benchbench._metrics.paired import pair_runs
 from benchbench._report.document import Mark
 from benchbench._results.result import Result
-from benchbench._scoring.metrics import Metric, figures_of, metric_of
-from benchbench._scoring.paired import pair_runs
+from benchbench._stats.paired import Change
 
 # result.json rounds to six decimals.
 ROUNDING = 1e-5

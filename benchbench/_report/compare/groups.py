@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
-from benchbench._metrics.paired import Linearised
-from benchbench._metrics.seeds import group_change
+from benchbench._core.errors import BenchbenchError
+from benchbench._metrics.comparability import describe_images, protocol_differences
+from benchbench._metrics.metrics import figures_of, metric_of
+from benchbench._metrics.paired import NotComparable, check_finished, pair_runs
 from benchbench._report.compare.basis import basis_of
 from benchbench._report.compare.differences import ROUNDING, Difference
 from benchbench._results.result import Result
-from benchbench._scoring.comparability import describe_images, protocol_differences
-from benchbench._scoring.metrics import figures_of, metric_of
-from benchbench._scoring.paired import NotComparable, check_finished, pair_runs
-from benchbench._util.errors import BenchbenchError
+from benchbench._stats.paired import Linearised
+from benchbench._stats.seeds import group_change
 
 _WAY_OUT = "Run its members with the same settings and data, narrow its pattern, or choose with --benchmarks."
 

@@ -6,7 +6,12 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from benchbench._options import arithmetic_of
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.precision import arithmetic_of
+from benchbench._core.text import some_of
+from benchbench._metrics.added_metrics import with_added_metrics
+from benchbench._metrics.metrics import Metric, figures_of
+from benchbench._metrics.paired import NotComparable
 from benchbench._report.compare.basis import basis_of
 from benchbench._report.compare.differences import Difference
 from benchbench._report.compare.findings import Findings, examine, obstacle
@@ -16,11 +21,6 @@ from benchbench._report.compare.sources import Sources
 from benchbench._report.headlines import overview_keys
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, MetricValue
-from benchbench._scoring.added_metrics import with_added_metrics
-from benchbench._scoring.metrics import Metric, figures_of
-from benchbench._scoring.paired import NotComparable
-from benchbench._util.errors import BenchbenchError, log
-from benchbench._util.text import some_of
 
 
 class Figure(NamedTuple):

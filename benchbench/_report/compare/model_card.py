@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 import yaml
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import printable
+from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._report.compare.basis import clean_set_of
 from benchbench._report.compare.lineup import Lineup
 from benchbench._report.compare.paper_columns import ERROR, Column
@@ -12,9 +15,6 @@ from benchbench._report.compare.paper_table import PaperTable, how_it_ran
 from benchbench._report.headlines import coverage_of
 from benchbench._report.tables import manifest_of
 from benchbench._results.result import Result
-from benchbench._scoring.metrics import figures_of, metric_of
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import printable
 
 _TASK = {"type": "image-classification", "name": "Image Classification"}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from benchbench._core.text import counted
 from benchbench._report.compare import lineup_tables, tables
 from benchbench._report.compare.findings import Findings
 from benchbench._report.compare.lineup import Lineup
@@ -9,7 +10,6 @@ from benchbench._report.compare.losses import PLURALS, losses_table
 from benchbench._report.document import Document, Grid, Picture, Section
 from benchbench._report.headlines import ARROWS
 from benchbench._report.tables import LEGEND, describe_model
-from benchbench._util.text import counted
 
 _SHORT_HASH = 12
 

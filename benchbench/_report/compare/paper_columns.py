@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchbench._benchmarks.registry import DATA_SETS, benchmark_name
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import composed, some_of, suggestion
 from benchbench._manifests import EXTRA_GROUP, Manifest
+from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._report.compare.lineup import Lineup
 from benchbench._report.compare.paper_options import PaperOptions
 from benchbench._report.compare.runs import listed_words
 from benchbench._report.headlines import with_arrow
 from benchbench._report.tables import manifest_of
-from benchbench._scoring.metrics import figures_of, metric_of
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import composed, some_of, suggestion
 
 COSTS = {"parameters": "Params (M)", "gmacs": "GMACs"}
 ERROR = "error"

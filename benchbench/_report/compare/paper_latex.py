@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from benchbench._core.notices import warn
 from benchbench._report.compare.paper_formats import BEST_NOTE, has_best, label_of
 from benchbench._report.compare.paper_table import PaperTable, Value
 from benchbench._report.latex import escaped, prose
-from benchbench._util.notices import warn
 
 # These widths are in characters of \small type, in a two-column article.
 _COLUMN_ROOM, _PAGE_ROOM, _GAP = 50, 104, 2

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from benchbench._util.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError
 
 _MAX_DIGITS = 6
 

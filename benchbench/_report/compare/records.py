@@ -3,14 +3,14 @@
 import json
 from collections.abc import Iterator
 
-from benchbench._metrics.paired import Change
+from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._report.compare.findings import Findings
 from benchbench._report.compare.lineup import Entry, Lineup
 from benchbench._report.compare.losses import PLURALS, losses
 from benchbench._report.csv_text import csv_text
 from benchbench._report.headlines import overview_keys
 from benchbench._report.tables import title_of
-from benchbench._scoring.metrics import figures_of, metric_of
+from benchbench._stats.paired import Change
 
 FORMAT = 1
 

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import composed, natural_key
 from benchbench._options import user_path
 from benchbench._results.files import RESULT_FILE, RUN_FILE
 from benchbench._results.result import Result, read_result
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.text import composed, natural_key
 
 Run = str | os.PathLike[str] | Result
 Groups = Mapping[str, Run | Iterable[Run]] | str | Iterable[str]

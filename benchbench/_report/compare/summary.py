@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from rich.cells import cell_len, chop_cells
 from rich.text import Text
 
+from benchbench._core.text import printable
 from benchbench._report.compare import lineup_tables, tables
 from benchbench._report.compare.definitions import definitions
 from benchbench._report.compare.differences import Difference
@@ -14,7 +15,6 @@ from benchbench._report.compare.findings import ALL_RUNS
 from benchbench._report.compare.lineup import Lineup
 from benchbench._report.document import Cell
 from benchbench._report.tables import metric_notes, units_of
-from benchbench._util.text import printable
 
 _GAP = 2
 _STYLES = {None: "", "best": "bold", "better": "green", "worse": "red"}

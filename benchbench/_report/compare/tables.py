@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from benchbench._benchmarks.display import NOT_RELEASED, describe_settings
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._manifests import EXTRA_GROUP
-from benchbench._metrics.paired import Change
+from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._report.compare.definitions import definitions
 from benchbench._report.compare.differences import Difference
 from benchbench._report.compare.findings import Findings
@@ -21,7 +21,7 @@ from benchbench._report.tables import (
 )
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
-from benchbench._scoring.metrics import figures_of, metric_of
+from benchbench._stats.paired import Change
 
 UNPAIRED, NARROWED, _CLEAR = "†", "‡", "*"
 NARROWED_NOTE = f"{NARROWED} Computed on the rows that both runs have, so not the gap between their figures."

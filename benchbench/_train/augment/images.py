@@ -12,10 +12,10 @@ from timm.data.auto_augment import augment_and_mix_transform, rand_augment_trans
 from timm.data.transforms import RandomResizedCropAndInterpolation
 from torchvision.transforms import ColorJitter
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._train.augment.crops import centre_crop, random_crop, with_short_side
 from benchbench._train.augment.pixmix import PixMix
 from benchbench._train.augment.settings import Augment
-from benchbench._util.errors import BenchbenchError
 
 Transform = Callable[[Image.Image], Image.Image]
 

@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from benchbench._core.errors import BenchbenchError, explaining_os_errors
 from benchbench._data.containers.base import UnreadableImage, is_clutter, is_image, reason_of
 from benchbench._data.decode.pixels import decode
 from benchbench._train.augment.crops import random_crop, with_short_side
 from benchbench._train.augment.settings import GENERATED, Augment
-from benchbench._util.errors import BenchbenchError, explaining_os_errors
 
 Floats = NDArray[np.float32]
 

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from benchbench._core.errors import log
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.index import ImageIndex, ImageRef
 from benchbench._results.files import explaining_write_errors
 from benchbench._train.data.random_access import UndecodableImage, unreadable
-from benchbench._util.errors import log
 
 _UNDECODABLE_FOLDER = ".benchbench-undecodable"
 _THREADS = 8

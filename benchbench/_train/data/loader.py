@@ -18,12 +18,12 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from benchbench._runtime.device import to_device
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.runtime.device import to_device
 from benchbench._train.data.random_access import RandomAccessImages
 from benchbench._train.distributed import RankGroup
 from benchbench._train.schedule import Schedule
 from benchbench._train.seeds import reseed, seed_at
-from benchbench._util.errors import BenchbenchError, describe
 
 _DESCRIPTORS_PER_WORKER = 4
 # For the result queues, the checkpoint, and the files that a worker opens beside those it inherits.

@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from benchbench._benchmarks.base import Condition
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.text import in_bytes
 from benchbench._data.containers.base import UnreadableImage, checksum, read_span, reason_of
 from benchbench._data.decode.pixels import UnfitImage, decode
 from benchbench._data.index import ImageIndex
 from benchbench._options import Exif
 from benchbench._results.files import atomic_file
-from benchbench._util.errors import BenchbenchError, log
-from benchbench._util.text import in_bytes
 
 _WHOLE_FILE = -1
 _MIN_TO_ANNOUNCE = 10**9

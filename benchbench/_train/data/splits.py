@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import find_data_set
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.notices import Notice, doubt, note, settle, warn
+from benchbench._core.text import counted, some_of
 from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex
 from benchbench._data.labels.checks import absent_files
 from benchbench._data.listing.build_index import SPLITS_NEEDED, list_images
 from benchbench._data.listing.locate import named_location
 from benchbench._data.overlap import count_copies, is_more_than_a_few
+from benchbench._metrics.left_out import left_out_notices
 from benchbench._options import DataOptions, TrainOptions
-from benchbench._scoring.left_out import left_out_notices
-from benchbench._util.errors import BenchbenchError, log
-from benchbench._util.notices import Notice, doubt, note, settle, warn
-from benchbench._util.text import counted, some_of
 
 
 class Splits(NamedTuple):

@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._runtime.device import seeded_randomness
-from benchbench._runtime.tf32 import tf32
+from benchbench._core.notices import warn
+from benchbench._core.runtime.device import seeded_randomness
+from benchbench._core.runtime.tf32 import tf32
 from benchbench._train.augment import batches
 from benchbench._train.data.loader import MicroBatch
 from benchbench._train.methods.noise_generator import NoiseGenerator
@@ -26,7 +27,6 @@ from benchbench._train.methods.plain import PlainTraining, Steps
 from benchbench._train.schedule import Schedule
 from benchbench._train.seeds import reseed, seed_at
 from benchbench._train.trainer import Trainer
-from benchbench._util.notices import warn
 
 _EARLIER_FRACTION = 0.2
 

@@ -8,11 +8,11 @@ from pydantic import Field
 
 from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark, Length, eps_or_usual
 from benchbench._benchmarks.builtin.attacks.masked_gradients import warn_of_masking
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.extras import import_extra
+from benchbench._core.notices import warn
 from benchbench._options import AttackName, Count, Norm
 from benchbench._results.schema import Attack
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.extras import import_extra
-from benchbench._util.notices import warn
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -17,11 +17,11 @@ from benchbench._benchmarks.display import (
     describe_settings,
     top1_of,
 )
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import Size, area, equal_side, size_text
+from benchbench._core.text import eps_text, read_eps
 from benchbench._options import Norm
 from benchbench._results.schema import Attack, BenchmarkResult
-from benchbench._util.errors import BenchbenchError
-from benchbench._util.sizes import Size, area, equal_side, size_text
-from benchbench._util.text import eps_text, read_eps
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,12 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from benchbench._benchmarks.builtin.attacks.base import step_size_at, unit_length
-from benchbench._metrics.intervals import Flags
+from benchbench._core.sizes import Size
+from benchbench._core.text import counted, eps_text
+from benchbench._metrics.outcomes import Outcomes, Scoring
 from benchbench._results.rows import Flaw
 from benchbench._results.schema import Attack
-from benchbench._scoring.outcomes import Outcomes, Scoring
-from benchbench._util.sizes import Size
-from benchbench._util.text import counted, eps_text
+from benchbench._stats.intervals import Flags
 
 SIGN = "Sign of masked gradients:"
 

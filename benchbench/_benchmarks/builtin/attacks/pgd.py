@@ -22,10 +22,10 @@ from benchbench._benchmarks.builtin.attacks.masked_gradients import (
     correct_at,
     warn_of_masking,
 )
+from benchbench._core.text import counted, eps_text
+from benchbench._metrics.outcomes import Scoring
 from benchbench._options import Count, Norm
 from benchbench._results.schema import Attack, BenchmarkSetup
-from benchbench._scoring.outcomes import Scoring
-from benchbench._util.text import counted, eps_text
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -1,0 +1,1 @@
+"""Rules and verdicts, for `check` and for the `gate` that stops early."""

@@ -1,0 +1,253 @@
+"""This module decides which of a model's outputs stands for each of a benchmark's classes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from timm.data.imagenet_info import ImageNetInfo
+
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.builtin.clean_sets import Custom, ImageNet
+from benchbench._benchmarks.registry import computed_name, find_data_set
+from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import warn
+from benchbench._core.text import counted, loosely, some_of
+from benchbench._manifests import imagenet_indices
+from benchbench._options import Options
+
+ABSENT = -1
+
+# ImageNet-21k's lists lack a few of the 1000.
+_MAX_ABSENT_SHARE = 0.01
+_NAME_THEM = "Name the class of each output with --head-classes FILE."
+
+
+@dataclass(frozen=True)
+class ClassMapping:
+    """A ClassMapping relates a model's outputs to one benchmark's classes."""
+
+    columns: tuple[int, ...] | None = None
+    """This gives each class's output index, or ABSENT.
+
+    It is None if the outputs are the classes, in order.
+    """
+    assumption: str | None = None
+    is_binary: bool = False
+    """Whether one output stands for two. In `columns`, the negative is then 0 and the positive 1."""
+    subset: tuple[str, ...] = ()
+    """The classes to score, if the head is for a part of ImageNet and lacks some of the benchmark's."""
+    is_imagenet_head: bool = False
+    """Whether a head of all ImageNet's classes serves a smaller set that was cut from ImageNet."""
+    is_named: bool = False
+    """Whether the model's names for its outputs gave the mapping, or confirmed it."""
+
+
+class _OtherClasses(BenchbenchError):
+    """The model is for other classes than this benchmark's."""
+
+
+def map_classes(
+    benchmarks: Iterable[Benchmark], model: str, width: int, names: Sequence[str] | None, options: Options
+) -> dict[Benchmark, ClassMapping]:
+    """Return a mapping for each benchmark, for the model named `model` with `width` outputs called `names`.
+
+    If the model is not for a benchmark's classes, that is an error only if the user asked for the benchmark.
+    One that was merely found under the data root is left out with a warning.
+    """
+    by_flag = options.model.head_classes is not None
+    if names and len(names) != width and (len(names), width) != (2, 1):
+        if by_flag:
+            raise BenchbenchError(
+                f"{options.model.head_classes} lists {len(names):,} classes, and {model} has {width:,} "
+                "outputs. List one class for each output."
+            )
+        names = None
+    given = options.data.other_benchmarks or dict(options.data.data or ())
+    asked = {find_data_set(name).name for name in given if not computed_name(name)}
+    asked.update(
+        [*options.data.own_names, OWN_CORRUPTION_SET] if Custom.name in asked else options.data.own_names
+    )
+    mappings, unfit = {}, {}
+    for benchmark in benchmarks:
+        try:
+            mappings[benchmark] = (
+                _map_binary(benchmark, model, names, by_flag=by_flag)
+                if width == 1
+                else (benchmark.name in asked and _from_imagenet_head(benchmark, model, width, names))
+                or _map_one(benchmark, model, width, names, by_flag=by_flag)
+            )
+        except _OtherClasses as error:
+            if benchmark.name in asked:
+                raise
+            unfit[benchmark.name] = error
+    if not mappings:
+        raise next(iter(unfit.values()))
+    if unfit:
+        warn(
+            f"{model}: Left out {', '.join(unfit)}, because the model's {width} outputs are for other "
+            "classes."
+        )
+    return mappings
+
+
+def _map_one(
+    benchmark: Benchmark, model: str, width: int, names: Sequence[str] | None, *, by_flag: bool
+) -> ClassMapping:
+    if benchmark.manifest.class_groups:
+        whole = _map_one(find_data_set(benchmark.clean), model, width, names, by_flag=by_flag)
+        if whole.subset:
+            raise _OtherClasses(
+                f"{benchmark.name} needs all the classes of {benchmark.clean}, and {model} has only "
+                f"{len(whole.subset):,}. Leave that set out."
+            )
+        return whole
+    classes = benchmark.classes
+    facts = benchmark.clean_manifest
+    if names:
+        names = [facts.class_aliases.get(name, name) for name in names]
+        for way in (_as_subset, _by_name, _by_description):
+            if mapping := way(benchmark, model, names):
+                return replace(mapping, is_named=True)
+        if by_flag:
+            named = set(names)
+            absent = [name for name in benchmark.shown_classes if name not in named]
+            foreign = [name for name in names if name not in classes]
+            raise _OtherClasses(
+                f"--head-classes lacks {len(absent):,} of the classes of {benchmark.name} "
+                f"({some_of(absent, 3)}){f', and lists others ({some_of(foreign, 3)})' if foreign else ''}. "
+                "Write the names as the data has them, or choose other --benchmarks."
+            )
+    if width == len(classes):
+        assumption = (
+            f"Assumed that its {width:,} outputs are in sorted order, as ImageFolder gives it. Confirm it "
+            f"with --head-classes {benchmark.clean}, or name another: {' or '.join(facts.other_orders)}."
+        )
+        return ClassMapping(assumption=assumption if facts.other_orders else None)
+    if benchmark.is_imagenet and width == len(classes) + 1:
+        assumption = f"Assumed that the first of its {width:,} outputs is a background class. {_NAME_THEM}"
+        return ClassMapping(tuple(range(1, width)), assumption)
+    raise _OtherClasses(
+        f"The head of {model} has {counted(width, 'output')}, and {benchmark.name} needs {len(classes):,} "
+        f"classes. {_way_out(benchmark, width)}"
+    )
+
+
+def _is_cut_from_imagenet(benchmark: Benchmark) -> bool:
+    """Return whether it is an official set with a class list of its own, all of which ImageNet has too."""
+    classes = benchmark.clean_manifest.classes
+    return bool(classes) and set(classes) < imagenet_indices().keys()
+
+
+def _from_imagenet_head(
+    benchmark: Benchmark, model: str, width: int, names: Sequence[str] | None
+) -> ClassMapping | None:
+    """Map a head of all ImageNet's classes to a set that was cut from ImageNet."""
+    indices = imagenet_indices()
+    if width != len(indices) or not _is_cut_from_imagenet(benchmark):
+        return None
+    whole = _map_one(ImageNet(), model, width, names, by_flag=False)
+    columns = whole.columns or range(width)
+    assumption = (
+        f"Assumed that its {width:,} outputs are ImageNet's classes, and that it is not a model of "
+        f"{benchmark.clean} with unused outputs. Confirm that with --head-classes {ImageNet.name}."
+    )
+    is_named = bool(names and (set(names) & indices.keys() or _by_description(ImageNet(), model, names)))
+    return ClassMapping(
+        tuple(columns[indices[name]] for name in benchmark.classes),
+        whole.assumption if is_named else assumption,
+        is_imagenet_head=True,
+    )
+
+
+def _way_out(benchmark: Benchmark, width: int) -> str:
+    if width == len(benchmark.shown_classes):
+        return (
+            f"If they are that set's own classes in sorted wnid order, add --head-classes {benchmark.name}."
+        )
+    if not benchmark.clean_manifest.classes:
+        return (
+            "List all of the model's classes, in order, with --classes FILE. If a table holds the labels, "
+            "name its column with --label-column."
+        )
+    if width == len(imagenet_indices()) and _is_cut_from_imagenet(benchmark):
+        return f"If they are ImageNet's classes, name the set with --benchmarks {benchmark.name}."
+    if width > len(benchmark.classes):
+        return _NAME_THEM
+    other = "Use a model that was trained on those classes, or check that it has its classifier head."
+    part = " For a head of some ImageNet classes, list their wnids in its order with --head-classes FILE."
+    return other + (part if benchmark.is_imagenet else "")
+
+
+def _as_subset(benchmark: Benchmark, model: str, names: Sequence[str]) -> ClassMapping | None:
+    """Map a head for a part of ImageNet, if it lacks some of the benchmark's classes."""
+    output, classes = {name: index for index, name in enumerate(names)}, benchmark.classes
+    is_part = output.keys() <= set(classes) and len(output) == len(names) < (1 - _MAX_ABSENT_SHARE) * len(
+        classes
+    )
+    if not (benchmark.is_imagenet and is_part) or output.keys() >= set(benchmark.shown_classes):
+        return None
+    subset = tuple(sorted(output.keys() & set(benchmark.shown_classes)))
+    if len(subset) < 2:
+        raise _OtherClasses(
+            f"{model} has {len(subset) or 'none'} of the classes of {benchmark.name}, and a score needs two. "
+            "Leave that set out."
+        )
+    return ClassMapping(tuple(output.get(name, ABSENT) for name in classes), subset=subset)
+
+
+def _map_binary(
+    benchmark: Benchmark, model: str, names: Sequence[str] | None, *, by_flag: bool
+) -> ClassMapping:
+    """Map a head of one output. Its names are the negative and the positive class, or the positive alone."""
+    classes = benchmark.classes
+    if len(benchmark.output_classes) != 2 and not (benchmark.is_imagenet and len(names or ()) == 2):
+        raise _OtherClasses(
+            f"The head of {model} has 1 output, which tells two classes apart, and {benchmark.name} has "
+            f"{len(classes):,}. Use a data set of two classes, or check the model's classifier head."
+        )
+    if names and len(names) == 1:
+        others = [name for name in classes if loosely(name) != loosely(names[0])]
+        names = [others[0], names[0]] if len(others) == 1 else None
+    return replace(_map_one(benchmark, model, 2, names, by_flag=by_flag), is_binary=True)
+
+
+def _by_name(benchmark: Benchmark, model: str, names: Sequence[str]) -> ClassMapping | None:
+    shown = benchmark.shown_classes
+    output = {name: index for index, name in enumerate(names)}
+    if not output.keys() >= set(shown):
+        by_loose_name = {loosely(name): index for index, name in enumerate(names)}
+        if len(by_loose_name) == len(names) and len(set(map(loosely, shown))) == len(shown):
+            output = {name: by_loose_name[loosely(name)] for name in shown if loosely(name) in by_loose_name}
+    absent = [name for name in shown if name not in output]
+    may_lack = _MAX_ABSENT_SHARE * len(shown) if benchmark.is_imagenet else 0
+    # Only ImageNet's sets may use part of a longer head. Elsewhere, ignoring outputs would flatter a model
+    # whenever a class folder is missing.
+    if len(absent) > may_lack or (len(names) > len(shown) and not benchmark.is_imagenet):
+        return None
+    columns = tuple(output.get(name, ABSENT) for name in benchmark.classes)
+    assumption = f"Assumed that the model never predicts {some_of(absent)}, for which it has no output."
+    return ClassMapping(
+        None if columns == tuple(range(len(names))) else columns, assumption if absent else None
+    )
+
+
+def _by_description(benchmark: Benchmark, model: str, names: Sequence[str]) -> ClassMapping | None:
+    """Check the order of the outputs against descriptive names, such as 'tench, Tinca tinca' or 'plane'.
+
+    Such names vary too much to map by, but they can confirm an order or reveal a wrong one.
+    """
+    if len(names) - len(benchmark.classes) not in ((0, 1) if benchmark.is_imagenet else (0,)):
+        return None
+    described = ImageNetInfo().label_descriptions() if benchmark.is_imagenet else benchmark.classes
+    ours, theirs = ([loosely(name.partition(",")[0]) for name in side] for side in (described, names))
+    shared = len(set(ours) & set(theirs))
+    if not shared or (benchmark.is_imagenet and 2 * shared < len(ours)):
+        return None
+    for first in range(len(theirs) - len(ours) + 1):
+        if sum(one == other for one, other in zip(ours, theirs[first:], strict=False)) >= shared:
+            return ClassMapping(tuple(range(first, first + len(ours))) if len(theirs) > len(ours) else None)
+    raise _OtherClasses(
+        f"{model} names its outputs {some_of(names, 3)}, which is another order than that of "
+        f"{benchmark.name} ({some_of(benchmark.classes, 3)}). List the outputs in the model's order, spelled "
+        "as in that data set, with --head-classes FILE."
+    )

@@ -1,0 +1,375 @@
+"""This module gives stored rows to the metrics as plain arrays, together with the clean rows they may use."""
+
+from collections import Counter
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import compress
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
+from benchbench._core.extras import LazyModule
+from benchbench._core.notices import DoubtKind, Notice, doubt, note, warning
+from benchbench._core.text import counted
+from benchbench._results.rows import ALREADY_WRONG
+from benchbench._results.schema import BenchmarkSetup, CleanReference, Sample
+from benchbench._stats.classes import ClassAccuracies
+from benchbench._stats.intervals import Codes, ConditionMeans, Flags, Floats, Mean
+
+if TYPE_CHECKING:
+    import pandas as pd
+else:
+    pd = LazyModule("pandas")  # The registry imports this module, and --help should not wait for pandas.
+
+_TELLING_CLASS_MIX = 0.02
+
+
+def text_codes(column: pa.ChunkedArray) -> tuple[Codes, list[str]]:
+    """Return a dictionary-coded column as numbers, with -1 for null, and the texts that they stand for."""
+    coded = column.unify_dictionaries().combine_chunks()
+    return coded.indices.fill_null(-1).to_numpy(), coded.dictionary.to_pylist()
+
+
+def condition_codes(benchmark: Benchmark, rows: pa.Table) -> Codes:
+    """Return each row's position in `benchmark.conditions`, or -1 for a condition that it no longer has."""
+    conditions = benchmark.conditions
+    known, found = np.zeros(len(conditions), np.int64), np.zeros(len(rows), np.int64)
+    for name in (name for name in CONDITION_FIELDS if name in rows.column_names):
+        values, column = [getattr(condition, name) for condition in conditions], rows[name]
+        if column.null_count == len(rows) and set(values) == {None}:
+            continue
+        # Each field is one digit of a number. The digit 0 stands for a value that no condition has.
+        digits = {value: digit for digit, value in enumerate(dict.fromkeys(values), 1)}
+        if pa.types.is_dictionary(column.type):
+            codes, texts = text_codes(column)
+            digit_of_row = np.array([digits.get(text, 0) for text in (*texts, None)], np.int32)[codes]
+        else:
+            digit_of_row = pc.index_in(column, pa.array(digits, column.type)).fill_null(-1).to_numpy() + 1
+        known *= len(digits) + 1
+        known += [digits[value] for value in values]
+        found *= len(digits) + 1
+        found += digit_of_row
+    return np.asarray(pd.Index(known).get_indexer(pd.Index(found, copy=False)), dtype=np.int32)
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """This holds one benchmark's rows, with each row's condition and source image as a number."""
+
+    benchmark: Benchmark
+    rows: pa.Table
+    condition: Codes
+    source: Codes
+    source_names: list[str]
+    pool: int = 0
+    """How many source images the run had to draw from. Without a sample it scored them all."""
+
+    @classmethod
+    def of(cls, benchmark: Benchmark, rows: pa.Table, sample: Sample | None = None) -> "Outcomes":
+        """Number the conditions and source images of stored rows."""
+        image, names = text_codes(rows["image"])
+        present = np.flatnonzero(np.bincount(image))
+        codes, sources = pd.factorize(pd.Index([benchmark.source_of(names[i]) for i in present]), sort=True)
+        source_of_image = np.zeros(len(names), dtype=np.int32)
+        source_of_image[present] = codes
+        pool = sample.drawn_from if sample else len(sources)
+        return cls(
+            benchmark, rows, condition_codes(benchmark, rows), source_of_image[image], list(sources), pool
+        )
+
+    def only(self, rows: Codes) -> "Outcomes":
+        """Return the outcomes of these rows, in this order."""
+        if len(rows) == len(self.source) and (np.diff(rows) == 1).all():
+            return self
+        is_kept = np.bincount(self.source[rows], minlength=len(self.source_names)) > 0
+        source = (np.cumsum(is_kept, dtype=np.int32) - 1)[self.source[rows]]
+        names = list(compress(self.source_names, is_kept))
+        return Outcomes(self.benchmark, self.rows.take(rows), self.condition[rows], source, names, self.pool)
+
+    @property
+    def weight(self) -> float:
+        """How many of the pool's images each drawn one stands for."""
+        partners = self.rows["partner"].is_valid() if "partner" in self.rows.column_names else []
+        return self.pool / (len(self.source_names) - int(np.sum(np.asarray(partners))))
+
+    def floats(self, column: str) -> Floats:
+        """Return a column of numbers."""
+        return np.asarray(self.rows[column], dtype=np.float64)
+
+    def where(self, column: str, text: str) -> Flags:
+        """Return which rows hold this text in a column."""
+        codes, texts = text_codes(self.rows[column])
+        return np.isin(codes, [code for code, found in enumerate(texts) if found == text])
+
+    @cached_property
+    def rank(self) -> Codes:
+        """The label's place among each row's logits, from 1."""
+        return np.asarray(self.rows["rank"])
+
+    @cached_property
+    def correct(self) -> Flags:
+        """Whether each row's prediction is its label."""
+        return np.asarray(self.rank == 1)
+
+    @property
+    def correct_before_attack(self) -> Flags:
+        """Whether each row's clean image was classified correctly."""
+        is_attacked = self.rows["broken_by"].null_count < len(self.rows)
+        return ~self.where("broken_by", ALREADY_WRONG) if is_attacked else self.correct
+
+    @cached_property
+    def label(self) -> Codes:
+        """Each row's label."""
+        return np.asarray(self.rows["label"])
+
+    @property
+    def is_official(self) -> bool:
+        """Whether the images are an official set's, whose published figures count every copy as an image."""
+        return self.benchmark.is_builtin and not self.benchmark.is_custom
+
+    @cached_property
+    def original(self) -> Codes:
+        """For each source image, the first one whose files have the same bytes."""
+        sources = len(self.source_names)
+        if self.is_official or "checksum" not in self.rows.column_names:
+            return np.arange(sources)
+        # Different photographs may agree under one condition, as when it turns them black.
+        checksums = self.rows["checksum"].to_numpy()
+        low, high = np.full(sources, checksums.max()), np.full(sources, checksums.min())
+        np.minimum.at(low, self.source, checksums)
+        np.maximum.at(high, self.source, checksums)
+        _, first, copy = np.unique(np.stack([low, high], 1), axis=0, return_index=True, return_inverse=True)
+        return np.asarray(first[copy.ravel()])
+
+    @cached_property
+    def required(self) -> Flags:
+        """Which of the benchmark's conditions the metrics average over."""
+        needed = set(self.benchmark.required_conditions)
+        return np.array([condition in needed for condition in self.benchmark.conditions])
+
+    def under(self, corruptions: Collection[str]) -> Flags:
+        """Return which of the benchmark's conditions belong to these corruptions."""
+        return np.array([condition.corruption in corruptions for condition in self.benchmark.conditions])
+
+    @cached_property
+    def errors(self) -> ConditionMeans:
+        """The error rate under each condition."""
+        return self.means(~self.correct)
+
+    @cached_property
+    def by_class(self) -> ClassAccuracies:
+        """The accuracy of each class, over the conditions that the metrics average."""
+        kept = self.required[self.condition]
+        return ClassAccuracies(
+            self.correct[kept], self.label[kept], self.source[kept], len(self.source_names), self.original
+        )
+
+    def means(self, outcome: Flags, keep: Flags | slice = slice(None)) -> ConditionMeans:
+        """Return the rate of a yes-or-no outcome under each condition."""
+        shape = len(self.benchmark.conditions), len(self.source_names)
+        return ConditionMeans(outcome[keep], self.condition[keep], self.source[keep], shape, self.original)
+
+
+class StoredBenchmark(NamedTuple):
+    """This holds a benchmark's rows and their setup, as read from a run folder."""
+
+    outcomes: Outcomes
+    setup: BenchmarkSetup
+
+
+@dataclass(kw_only=True)
+class Notices:
+    """What has been noticed about a benchmark's figures."""
+
+    notices: list[Notice] = field(default_factory=list)
+
+    def note(self, *texts: str) -> None:
+        """Add notices that move no figure."""
+        self.notices += map(note, texts)
+
+    def warn(self, *texts: str) -> None:
+        """Add warnings, such as why a figure is absent."""
+        self.notices += map(warning, texts)
+
+    def doubt(self, kind: DoubtKind, *texts: str) -> None:
+        """Add notices that a figure may be wrong."""
+        self.notices += (doubt(kind, text) for text in texts)
+
+
+@dataclass
+class Scoring(Notices):
+    """This holds everything that a metric can use while one benchmark is scored."""
+
+    outcomes: Outcomes
+    setup: BenchmarkSetup
+    rows_of: Callable[[str], StoredBenchmark | None]
+    """Returns another benchmark of the same run folder."""
+    counts: dict[str, int] = field(default_factory=dict)
+    """The numbers of images behind a metric that does not use them all, for result.json."""
+    withheld: dict[str, str] = field(default_factory=dict)
+    """Why a metric gives no figure, by its name. Reports show that as a note, and not as a warning."""
+    clean_reference: CleanReference | None = None
+    """What result.json records about the clean rows, if a metric used them."""
+
+    def clean_rows(self, figures: str) -> StoredBenchmark | None:
+        """Return the clean rows if `figures` may rest on them. Otherwise warn that those are withheld.
+
+        A folder keeps the latest rows of each benchmark, so the two may come from different commands.
+        """
+        name, own = self.outcomes.benchmark.clean, self.outcomes.benchmark.name
+        if not (clean := self.rows_of(name)):
+            return None
+        samples = {own: self.setup.sample, name: clean.setup.sample}
+        if stopped := [key for key, sample in samples.items() if sample and sample.stopped_early]:
+            self.warn(f"No {figures}: the gate stopped {stopped[0]} early, which would bias that.")
+        elif clean.setup.preprocess != self.setup.preprocess:
+            self.warn(
+                f"No {figures}: {name} was run with --preprocess {clean.setup.preprocess} and {own} has the "
+                f"{self.setup.preprocess} crop. Run both with --preprocess standard."
+            )
+        elif (before := self.setup.run_with) and (before.data_checksum, before.geometry) != (
+            clean.setup.data_checksum,
+            clean.setup.geometry,
+        ):
+            self.warn(
+                f"No {figures}: the {name} rows in this folder are of other images, labels or preprocessing "
+                f"than {own} was run with. Run both in one command, which reuses their rows."
+            )
+        elif self.setup.perturbation and not self._was_computed_from(clean):
+            fewer = "a smaller sample, or " if clean.setup.sample else ""
+            text = (
+                f"No {figures}: the {name} rows in this folder are {fewer}of other images or labels than "
+                f"{own} was computed from. Run {own} again, which also scores its own clean images."
+            )
+            # A smaller sample of the same set lacks images too, and leaves the other figures sound.
+            self.notices.append(warning(text) if clean.setup.sample else doubt("unpaired", text))
+        else:
+            return clean
+        return None
+
+    def record_use_of(self, clean: StoredBenchmark, images: int, *, paired: bool) -> None:
+        """Note in result.json which clean rows a metric rests on."""
+        self.clean_reference = CleanReference(
+            images=images,
+            paired=paired,
+            data_checksum=clean.setup.data_checksum,
+            geometry=clean.setup.geometry,
+        )
+
+    def _was_computed_from(self, stored: StoredBenchmark) -> bool:
+        clean, computed = stored.outcomes, self.outcomes
+        position = pd.Index(clean.source_names).get_indexer(pd.Index(computed.source_names))
+        if stored.setup.classes != self.setup.classes or (position < 0).any():
+            return False
+        rows = np.argsort(clean.source)[position][computed.source]
+        return all(
+            np.array_equal(clean.rows[column].to_numpy()[rows], computed.rows[column].to_numpy())
+            for column in ("checksum", "label")
+        )
+
+    @cached_property
+    def errors_and_clean_error(self) -> tuple[ConditionMeans, Mean] | None:
+        """The errors and the clean error behind retention and relative mCE, paired if possible."""
+        benchmark = self.outcomes.benchmark
+        other = (
+            "gap" if "gap" in benchmark.metrics else "relative mCE" if benchmark.manifest.corruptions else ""
+        )
+        if not (stored := self.clean_rows(f"retention or {other}" if other else "retention")):
+            return None
+        clean, errors = stored.outcomes, self.outcomes.errors
+        if benchmark.shows_clean_images:
+            errors, paired = pair_with_clean(self, self.outcomes, clean)
+            if paired:
+                self.record_use_of(stored, paired.sources(clean.required), paired=True)
+                return errors, paired.weighted_sum(np.ones(1))
+            if not self._accepts_unpaired(stored):
+                return None
+        else:
+            clean = clean.only(np.flatnonzero(clean.rows["partner"].is_null()))
+            self.note(*_class_mix_note(self.outcomes, clean))
+        self.record_use_of(stored, len(clean.source_names), paired=False)
+        clean_error = clean.errors.weighted_sum(np.ones(1)).estimate
+        return errors, Mean(clean_error, np.zeros(len(self.outcomes.source_names)))
+
+    def _accepts_unpaired(self, stored: StoredBenchmark) -> bool:
+        """Say why the two sets do not pair, and return whether the whole clean set may stand in."""
+        outcomes, clean = self.outcomes, stored.outcomes
+        is_whole = len(clean.source_names) == clean.benchmark.manifest.images
+        if (self.setup.sample or stored.setup.sample) and not is_whole:
+            self.warn(
+                f"No retention or relative mCE: too few of the sampled photographs were also scored in "
+                f"{clean.benchmark.name}. Run both sets in one command on copies that show the same "
+                "photographs, or take a larger --sample."
+            )
+            return False
+        unpaired = (
+            "Its image names do not match the clean set's, so retention and relative mCE use all clean images"
+        )
+        if is_whole and outcomes.errors.sources(outcomes.required) == len(clean.source_names):
+            self.note(f"{unpaired}.")
+        else:
+            self.doubt("unpaired", f"{unpaired}, which may be other photographs.")
+        return True
+
+
+def _class_mix_note(outcomes: Outcomes, clean: Outcomes) -> list[str]:
+    """Return a note if the two sets' top-1 would differ through their class sizes alone."""
+    classes = len(clean.benchmark.classes)
+    sizes = np.bincount(clean.label, minlength=classes)
+    weights = np.bincount(outcomes.label, minlength=classes) * (sizes > 0)
+    if not weights.any():
+        return []
+    accuracies = np.bincount(clean.label, clean.correct, classes) / np.maximum(sizes, 1)
+    own, mixed = clean.correct.mean(), np.average(accuracies, weights=weights)
+    text = (
+        f"Its classes come in other proportions than in {clean.benchmark.name}, where top-1 would be "
+        f"{mixed:.1%} instead of {own:.1%} at these proportions. Part of its gap and retention comes from "
+        "that, so compare the balanced accuracies too."
+    )
+    return [text] if abs(mixed - own) >= _TELLING_CLASS_MIX else []
+
+
+def _class_by_file_name(outcomes: Outcomes) -> dict[str, str]:
+    split = [source.rpartition("/") for source in outcomes.source_names]
+    uses = Counter(name for _, _, name in split)
+    return {name: class_name for class_name, _, name in split if uses[name] == 1}
+
+
+def pair_with_clean(
+    said: Notices, outcomes: Outcomes, clean: Outcomes
+) -> tuple[ConditionMeans, ConditionMeans | None]:
+    """Return the perturbed and the clean errors over the source images that both sides have.
+
+    If those are too few, the perturbed errors are over all rows, and the clean ones are None.
+    """
+    sources = len(outcomes.source_names)
+    in_use = np.bincount(outcomes.source[outcomes.required[outcomes.condition]], minlength=sources) > 0
+    position = pd.Index(outcomes.source_names).get_indexer(pd.Index(clean.source_names))[clean.source]
+    matched = (position >= 0) & in_use[position]
+    ours, theirs = _class_by_file_name(outcomes), _class_by_file_name(clean)
+    if contradictions := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
+        # Where names are only row numbers, a copy in another order still matches some by chance.
+        matched[:] = False
+        said.doubt(
+            "labels",
+            f"It and the clean set give different classes to {counted(len(contradictions), 'image name')}, "
+            f"such as {contradictions[0]}. One has wrong labels, or numbers its images in another order.",
+        )
+    shared = np.zeros(sources, dtype=bool)
+    shared[position[matched]] = True
+    errors = outcomes.errors if shared.all() else outcomes.means(~outcomes.correct, shared[outcomes.source])
+    if not errors.images[outcomes.required].all():
+        return outcomes.errors, None
+    if shared.sum() < in_use.sum():
+        said.note(
+            f"Only {shared.sum():,} of its {in_use.sum():,} source images are in the clean set. "
+            "Retention and relative mCE use just those, on both sides."
+        )
+    clean_errors = ConditionMeans(
+        ~clean.correct[matched], clean.condition[matched], position[matched], (1, sources), outcomes.original
+    )
+    return errors, clean_errors

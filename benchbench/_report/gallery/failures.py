@@ -1,0 +1,185 @@
+"""This module counts a run's failures, and chooses those that its gallery shows. It reads no image."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.registry import benchmark_name, recorded_benchmark
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.sizes import area
+from benchbench._core.text import loosely, some_of, suggestion
+from benchbench._data.labels.descriptions import class_name
+from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.paired import pair_runs
+from benchbench._options import GalleryOptions
+from benchbench._report.gallery.rows import CleanRows, clean_rows, positions_in, read_outcomes
+from benchbench._results.result import Result
+from benchbench._stats.intervals import Codes, Flags
+
+MAX_FAILURES = 300
+"""The most failures that a page shows of one benchmark."""
+
+
+@dataclass(frozen=True)
+class Failures:
+    """This holds one benchmark's counts, and the few rows that may get a picture.
+
+    `chosen`, `clean.position` and `baseline` have one entry for each such row, in the order of choice.
+    """
+
+    predictions: int
+    count: int
+    """The wrong predictions. With a baseline, it counts only those that the baseline got right."""
+    fixed: int
+    """The right predictions that the baseline got wrong."""
+    chosen: Outcomes
+    clean: CleanRows | None
+    baseline: Outcomes | None
+    example: "Example | None"
+
+    @property
+    def benchmark(self) -> Benchmark:
+        """The benchmark as it ran."""
+        return self.chosen.benchmark
+
+
+@dataclass(frozen=True)
+class Example:
+    """This holds the rows of the one image that a computed benchmark shows under every condition."""
+
+    rows: Outcomes
+    clean: CleanRows | None
+    conditions: list[Condition]
+
+
+def choose_failures(
+    result: Result, baseline: Result | None, options: GalleryOptions
+) -> dict[str, Failures | str]:
+    """Return each benchmark's failures, or else the sentences that say why it has none to show."""
+    asked = [benchmark_name(name, result.benchmarks) for name in options.benchmarks or result.benchmarks]
+    if absent := [name for name in asked if name not in result.benchmarks]:
+        raise BenchbenchError(f"This run has no {absent[0]}. It has {', '.join(result.benchmarks)}.")
+    benchmarks = [recorded_benchmark(name, item) for name, item in result.benchmarks.items() if name in asked]
+    _check_choice(benchmarks, options)
+    benchmarks = [item for item in benchmarks if _conditions(item, options).any()]
+    if not benchmarks:
+        raise BenchbenchError("No benchmark has those corruptions at those severities. Choose others.")
+    # The chosen images are decoded together. This keeps their pixels to a few times the page's size.
+    fitting = 2 * options.max_mb * 10**6 // (3 * area(result.model.input_size) * len(benchmarks))
+    found: dict[str, Failures | str] = {}
+    for benchmark in benchmarks:
+        try:
+            found[benchmark.name] = benchmark.why_no_pictures or _failures(
+                result, baseline, benchmark.name, options, min(MAX_FAILURES, max(1, fitting))
+            )
+        except BenchbenchError as error:
+            found[benchmark.name] = str(error)
+    return found
+
+
+def _check_choice(benchmarks: list[Benchmark], options: GalleryOptions) -> None:
+    conditions = [condition for benchmark in benchmarks for condition in benchmark.conditions]
+    classes = [name for benchmark in benchmarks for name in benchmark.shown_classes]
+    for what, given, offered in (
+        ("corruption", options.corruptions, [item.corruption for item in conditions if item.corruption]),
+        ("severity", options.severities, [str(item.severity) for item in conditions if item.severity]),
+        ("class", options.only_class, [*map(class_name, classes), *classes]),
+    ):
+        known = list(dict.fromkeys(offered))
+        for name in map(str, given or ()):
+            if loosely(name) not in map(loosely, known):
+                hint = suggestion(name, known) or (f" They have {some_of(known, 20)}." if known else "")
+                raise BenchbenchError(f"These benchmarks have no {what} '{name}'.{hint}")
+
+
+def _conditions(benchmark: Benchmark, options: GalleryOptions) -> Flags:
+    names = set(map(loosely, options.corruptions or ()))
+    return np.array(
+        [
+            (not names or loosely(item.corruption or "") in names)
+            and (not options.severities or item.severity in options.severities)
+            for item in benchmark.conditions
+        ]
+    )
+
+
+def _classes(benchmark: Benchmark, options: GalleryOptions) -> Flags:
+    spellings = [{name, class_name(name)} for name in benchmark.classes]
+    is_kept = np.full(len(spellings), not options.only_class)
+    for given in options.only_class or ():
+        # ImageNet has both a Cardigan and a cardigan, so an exact name goes first.
+        exact = np.array([given in names for names in spellings])
+        is_kept |= exact if exact.any() else [loosely(given) in map(loosely, names) for names in spellings]
+    return is_kept
+
+
+def _failures(
+    result: Result, baseline: Result | None, name: str, options: GalleryOptions, most: int
+) -> Failures:
+    outcomes, before = read_outcomes(result, name), None
+    if baseline:
+        pair = pair_runs(baseline, result, name)
+        before = read_outcomes(baseline, name)
+        before = before.only(positions_in(before, pair.first))
+        outcomes = outcomes.only(positions_in(outcomes, pair.second))
+    benchmark = outcomes.benchmark
+    has_condition = _conditions(benchmark, options)
+    is_kept = has_condition[outcomes.condition] & _classes(benchmark, options)[outcomes.label]
+    if not is_kept.any():
+        scored = np.unique(outcomes.label[has_condition[outcomes.condition]])
+        names = some_of((class_name(benchmark.classes[label]) for label in scored), 10)
+        way_out = f"It has {names}." if names else "Choose other conditions."
+        raise BenchbenchError(f"The run scored no image of the chosen classes and conditions. {way_out}")
+    wrong = np.flatnonzero(is_kept & ~outcomes.correct & (before.correct if before else True))
+    clean = clean_rows(result, outcomes)
+    right_when_clean = np.zeros(len(is_kept), dtype=bool)
+    if clean:
+        right_when_clean = np.append(clean.outcomes.correct, False)[clean.position]
+    chosen = _in_turns(outcomes, wrong, right_when_clean)[:most]
+
+    def originals(rows: Codes) -> CleanRows | None:
+        return clean and CleanRows(clean.outcomes, clean.position[rows])
+
+    example = None
+    if isinstance(benchmark, ComputedBenchmark):
+        rows = _typical_image(outcomes, np.flatnonzero(is_kept), right_when_clean)
+        conditions = [benchmark.conditions[code] for code in np.flatnonzero(has_condition)]
+        example = Example(outcomes.only(rows), originals(rows), conditions)
+    return Failures(
+        predictions=int(is_kept.sum()),
+        count=len(wrong),
+        fixed=int((is_kept & outcomes.correct & ~before.correct).sum()) if before else 0,
+        chosen=outcomes.only(chosen),
+        clean=originals(chosen),
+        baseline=before and before.only(chosen),
+        example=example,
+    )
+
+
+def _in_turns(outcomes: Outcomes, wrong: Codes, right_when_clean: Flags) -> Codes:
+    """Order failures so that any first part is spread over the conditions, and within each over classes."""
+
+    def turns(groups: Codes) -> Codes:
+        return np.asarray(pd.Series(groups).groupby(groups, sort=False).cumcount())
+
+    # RandomState gives the same numbers in every release of NumPy.
+    rows = np.random.RandomState(0).permutation(wrong)
+    comes_later = ~right_when_clean[rows]
+    groups = (
+        outcomes.condition[rows].astype(np.int64) * len(outcomes.benchmark.classes) + outcomes.label[rows]
+    )
+    rows = rows[np.lexsort((turns(2 * groups + comes_later), comes_later))]
+    place = np.random.RandomState(0).permutation(len(outcomes.benchmark.conditions))[outcomes.condition[rows]]
+    return np.asarray(rows[np.lexsort((place, turns(place)))])
+
+
+def _typical_image(outcomes: Outcomes, rows: Codes, right_when_clean: Flags) -> Codes:
+    """Return the rows of an image that is right when clean, and about as often right as the average one."""
+    source = outcomes.source[rows]
+    scored = np.bincount(source)
+    accuracy = np.bincount(source, outcomes.correct[rows]) / np.maximum(scored, 1)
+    is_right = np.bincount(source, right_when_clean[rows]) > 0
+    best = np.lexsort((np.abs(accuracy - outcomes.correct[rows].mean()), -scored, ~is_right))[0]
+    return np.asarray(rows[source == best])
