@@ -1,4 +1,4 @@
-"""This module runs the command line for `python -m benchbench`."""
+"""The command line, for `python -m benchbench`."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""These are the public functions. Each imports torch only if it needs it, and only when it is called."""
+"""The public functions. Each imports torch only if it needs it, and only when it is called."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence

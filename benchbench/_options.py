@@ -53,12 +53,11 @@ Preprocess = Annotated[Literal["standard", "native", "squash", "none"] | str, Af
 
 
 # These are the sections of --help, in the order shown.
-DATA, MODEL, TRAINING, LABELS, RUNNING, SETTINGS = (
-    Group(name, sort_key=place)
-    for place, name in enumerate(
-        ("Data", "Model", "Training", "Labels and classes", "Running", "Benchmark settings")
-    )
+_SECTIONS = ("Most used", "Data", "Model", "Training", "Labels and classes", "Running", "Benchmark settings")
+MOST_USED, DATA, MODEL, TRAINING, LABELS, RUNNING, SETTINGS = (
+    Group(name, sort_key=place) for place, name in enumerate(_SECTIONS)
 )
+_FIRST = Parameter(group=MOST_USED)
 
 
 def flags(*names: str, group: Group) -> Parameter:
@@ -131,7 +130,7 @@ def _path_option(value: Any) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class InMemory:
-    """This holds a data set that is a Python object, such as a torch Dataset."""
+    """A data set that is a Python object, such as a torch Dataset."""
 
     dataset: Any
 
@@ -274,9 +273,9 @@ def as_typed(metavar: str) -> Parameter:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """These options say how to load a model and how to preprocess its input."""
+    """How to load a model and how to preprocess its input."""
 
-    arch: str | None = None
+    arch: Annotated[str | None, _FIRST] = None
     """Load a state dict into this timm name, torchvision:NAME or file.py:function. Default: identified."""
 
     weights: Weights | None = None
@@ -291,10 +290,10 @@ class ModelOptions:
     head_classes: UserPath | None = None
     """Read the class of each output from a file, for a head that is not in the benchmark's order."""
 
-    mean: Annotated[_PerChannel | None, as_typed("R,G,B")] = None
+    mean: Annotated[_PerChannel | None, as_typed("R,G,B"), _FIRST] = None
     """Subtract this mean from 0..1 pixels. Default: the model's, else ImageNet's."""
 
-    std: Annotated[Annotated[_PerChannel, AfterValidator(_no_zero)] | None, as_typed("R,G,B")] = None
+    std: Annotated[Annotated[_PerChannel, AfterValidator(_no_zero)] | None, as_typed("R,G,B"), _FIRST] = None
     """Divide pixels by this standard deviation. Default: the model's, else ImageNet's."""
 
     channels: Channels | None = None
@@ -303,7 +302,7 @@ class ModelOptions:
     interpolation: Interpolation | None = None
     """Resize images with this filter. Default: the model's, else bilinear."""
 
-    input_size: Annotated[Annotated[Size, BeforeValidator(_size)] | None, as_typed("SIDE|HxW")] = None
+    input_size: Annotated[Annotated[Size, BeforeValidator(_size)] | None, as_typed("SIDE|HxW"), _FIRST] = None
     """Feed images of this size, such as 224 or 128x256. Default: the model's, else the benchmark's."""
 
     name: Annotated[str | None, Field(min_length=1)] = None
@@ -326,7 +325,7 @@ class ModelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class LabelOptions:
-    """These options say how images get their labels, in every command that reads a data set."""
+    """How images get their labels, in every command that reads a data set."""
 
     labels: Annotated[UserPath | None, Parameter(group=LABELS)] = None
     """Read the labels of images outside class folders from a list, Kaggle's CSV or ImageNet's devkit."""
@@ -346,12 +345,12 @@ class LabelOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(LabelOptions):
-    """These options say where the data sets are, and which of their images to score."""
+    """Where the data sets are, and which of their images to score."""
 
-    data: Annotated[_NamedSources | None, as_typed("NAME=PATH")] = None
+    data: Annotated[_NamedSources | None, as_typed("NAME=PATH"), _FIRST] = None
     """Say where a data set is: a folder, archive, Parquet file, saved Dataset or hf:owner/name."""
 
-    shifts: Annotated[_Shifts | None, as_typed("NAME=PATH"), Parameter(name="--shift")] = None
+    shifts: Annotated[_Shifts | None, as_typed("NAME=PATH"), Parameter(name="--shift"), _FIRST] = None
     """Add a test set with the clean set's classes, and report its retention and gap. Repeat for more."""
 
     perturbations: Annotated[
@@ -359,10 +358,12 @@ class DataOptions(LabelOptions):
     ] = None
     """Apply function(image, severity) to the clean images, at severities 1 to 5. Repeat for more."""
 
-    data_root: UserPath | None = None
+    data_root: Annotated[UserPath | None, _FIRST] = None
     """Look for data sets in this folder, under their usual names. Default: $BENCHBENCH_DATA."""
 
-    benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(split_commas), as_typed("A,B")] = None
+    benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(split_commas), as_typed("A,B"), _FIRST] = (
+        None
+    )
     """Run these data sets, and benchmarks computed from them, such as pgd. Default: every set found."""
 
     split: Annotated[str, BeforeValidator(str), Field(min_length=1)] | None = None
@@ -377,7 +378,7 @@ class DataOptions(LabelOptions):
     severities: Annotated[Annotated[tuple[int, ...], _SOME] | None, _COMMAS, as_typed("1,3")] = None
     """Run only these severities of each corruption and perturbation. The result then has no mCE."""
 
-    quick: bool = False
+    quick: Annotated[bool, _FIRST] = False
     """Take each source image under one condition only. That is 1/75 of ImageNet-C."""
 
     sample: Annotated[int | None, Field(gt=0, le=10**12)] = None
@@ -386,7 +387,7 @@ class DataOptions(LabelOptions):
     subset: Annotated[_NamedSubsets | None, as_typed("robustbench=FILE")] = None
     """Take only the val images on RobustBench's list, and normalise mCE as RobustBench does."""
 
-    preprocess: Annotated[Preprocess | None, Parameter(metavar="HOW")] = None
+    preprocess: Annotated[Preprocess | None, Parameter(metavar="HOW"), _FIRST] = None
     """Resize by standard, native, squash, none or crop:SHARE. Default: the model's way on your own sets."""
 
     transform: Annotated[
@@ -428,7 +429,7 @@ class DataOptions(LabelOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class ComputeOptions:
-    """These options say where the work runs, in every command that uses torch."""
+    """Where the work runs, in every command that uses torch."""
 
     device: Annotated[str, BeforeValidator(str), Parameter(group=RUNNING)] = "auto"
     """Run on this torch device, such as cpu or cuda:1. auto tries CUDA, then MPS, then the CPU."""
@@ -442,9 +443,9 @@ class ComputeOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(ComputeOptions):
-    """These options say where an evaluation writes its results and how it runs."""
+    """Where an evaluation writes its results and how it runs."""
 
-    out: UserPath | None = None
+    out: Annotated[UserPath | None, _FIRST] = None
     """Write the run to this folder; with several models, to folders in it. Default: reports/NAME-HASH."""
 
     overwrite: bool = False
@@ -459,7 +460,7 @@ class RunOptions(ComputeOptions):
     precision: Precision = "auto"
     """Compute in this precision. fp16-checked reruns near ties in fp32; auto takes it where it is faster."""
 
-    batch_size: Annotated[int | None, Field(gt=0, le=65_536)] = None
+    batch_size: Annotated[int | None, Field(gt=0, le=65536), _FIRST] = None
     """Put this many images in a batch, or fewer if memory runs out. Default: by the cores, or timed."""
 
     compile: bool = False
@@ -483,7 +484,7 @@ class RunOptions(ComputeOptions):
 
 @dataclass(frozen=True, kw_only=True)
 class GalleryOptions:
-    """These options say which failures a gallery shows, and how large it may be."""
+    """Which failures a gallery shows, and how large it may be."""
 
     benchmarks: Annotated[Annotated[tuple[str, ...], _SOME] | None, _COMMAS, as_typed("A,B")] = None
     """Show only these benchmarks. Default: all that the run has."""
@@ -506,7 +507,7 @@ Count = Annotated[int, Field(gt=0, le=10**9)]
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions(LabelOptions, ComputeOptions):
-    """These are the options of `benchbench train`. The hyperparameters are in the recipe."""
+    """The options of `benchbench train`. The hyperparameters are in the recipe."""
 
     data: UserPath | None = None
     """Train on this folder, archive or hf:owner/name. It holds a train split, and a val or test split."""
@@ -532,7 +533,7 @@ class TrainOptions(LabelOptions, ComputeOptions):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """This holds all the options of one evaluation."""
+    """All the options of one evaluation."""
 
     model: ModelOptions
     data: DataOptions
@@ -540,7 +541,7 @@ class Options:
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     """The benchmarks' own settings that the user gave, by keyword, such as pgd_eps."""
     writes_files: bool = True
-    """This is false for `out=False`, which keeps the run in memory."""
+    """False for `out=False`, which keeps the run in memory."""
     gallery_options: GalleryOptions = dataclasses.field(default_factory=GalleryOptions)
     """What the page of --gallery holds. `eval` has no flags for it."""
     resizes_first: bool = False

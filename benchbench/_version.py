@@ -1,3 +1,3 @@
-"""This module holds the version, which the build reads too."""
+"""The version, which the build reads too."""
 
 __version__ = "0.1.0"

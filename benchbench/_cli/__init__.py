@@ -1,4 +1,4 @@
-"""This package is the command line. Each command has a module, and this one maps errors to exit codes.
+"""The command line. Each command has a module, and this one maps errors to exit codes.
 
 The commands import what they need only when they run, which keeps --help quick.
 """
@@ -86,7 +86,7 @@ def _report_bug(error: Exception) -> None:
 
 
 class _Warnings(logging.Handler):
-    """This handler prints warnings and notes on standard error, one to a line."""
+    """A handler that prints warnings and notes on standard error, one to a line."""
 
     def emit(self, record: logging.LogRecord) -> None:
         _say(f"{'warning' if record.levelno >= logging.WARNING else 'note'}: {record.getMessage()}")

@@ -1,4 +1,4 @@
-"""This module prints output that is meant to be redirected to a file."""
+"""Printing of output that is meant to be redirected to a file."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""This module watches what an evaluation logs, so that each warning and assumption is printed once."""
+"""The log of an evaluation, in which each warning and assumption is printed once."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from benchbench._core.notices import ABOUT_A_SUBJECT, warn
 
 
 class _Repeats(logging.Filter):
-    """This filter holds back a warning that was already given about another model or benchmark."""
+    """A filter that holds back a warning that was already given about another model or benchmark."""
 
     def __init__(self) -> None:
         super().__init__()
