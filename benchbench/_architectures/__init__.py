@@ -1,6 +1,7 @@
-"""This package holds networks that timm lacks, and variants of those that it has.
+"""Networks that timm lacks, and variants of those that it has.
 
-Importing it registers them with timm. "Stock" means a timm network before any variant's option is applied.
+Importing the package registers them with timm. "Stock" means a timm network before any variant's option is
+applied.
 """
 
 from benchbench._architectures import cifar_resnet, combined, cvt, pvt_v1, rbformer, small_resnet

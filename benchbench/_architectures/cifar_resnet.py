@@ -1,4 +1,4 @@
-"""This module holds the CIFAR ResNets of He et al., arXiv 1512.03385, section 4.2.
+"""The CIFAR ResNets of He et al., arXiv 1512.03385, section 4.2.
 
 The keys are those of akamaster/pytorch_resnet_cifar10, so its released weights load as they are.
 """
@@ -25,7 +25,7 @@ default_cfgs = generate_default_cfgs(
 
 
 class _PaddedShortcut(nn.Module):
-    """This is the paper's option A: it keeps every second pixel, and adds zero channels on both sides."""
+    """The paper's option A shortcut, which keeps every second pixel and adds zero channels on both sides."""
 
     def forward(self, maps: Tensor) -> Tensor:
         """Return the maps at half the resolution and twice the width."""
@@ -34,7 +34,7 @@ class _PaddedShortcut(nn.Module):
 
 
 class _Block(nn.Module):
-    """A block is two 3 x 3 convolutions and a shortcut. One that doubles the width halves the resolution."""
+    """Two 3 x 3 convolutions and a shortcut. A block that doubles the width halves the resolution."""
 
     def __init__(self, inputs: int, outputs: int, *, projection: bool) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ def _stage(inputs: int, outputs: int, blocks: int, *, projection: bool) -> nn.Se
 
 
 class CifarResNet(nn.Module):
-    """This network has a 3 x 3 stem, three stages of 16, 32 and 64 channels, and a linear head.
+    """A ResNet with a 3 x 3 stem, three stages of 16, 32 and 64 channels, and a linear head.
 
     With `projection`, a shortcut that widens is a 1 x 1 convolution, which is the paper's option B.
     """

@@ -1,4 +1,4 @@
-"""This module registers the three models of Tian et al.'s Table IV.
+"""The three models of Tian et al.'s Table IV, registered with timm.
 
 Each combines an overlapping patch embedding with convolutional FFNs.
 """

@@ -1,4 +1,4 @@
-"""This module holds the default `pretrained_cfg` of our architectures."""
+"""The default `pretrained_cfg` of our architectures."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""This module implements CvT (Wu et al., arXiv 2103.15808), with the state-dict keys of microsoft/CvT."""
+"""CvT (Wu et al., arXiv 2103.15808), with the state-dict keys of microsoft/CvT."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -34,7 +34,7 @@ def _depthwise(width: int, stride: int) -> nn.Sequential:
 
 
 class ConvAttention(nn.Module):
-    """This attention computes its queries, keys and values through depthwise convolutions."""
+    """Attention whose queries, keys and values come from depthwise convolutions."""
 
     def __init__(self, width: int, heads: int, prefix_tokens: int) -> None:
         super().__init__()
@@ -64,7 +64,7 @@ class ConvAttention(nn.Module):
 
 
 class Stage(nn.Module):
-    """A Stage is one of CvT's convolutional embeddings and the blocks that follow it."""
+    """One of CvT's convolutional embeddings and the blocks that follow it."""
 
     def __init__(
         self, embedding: ConvEmbedding, heads: int, mlp_ratio: float, rates: list[float], *, is_last: bool
@@ -92,7 +92,7 @@ class Stage(nn.Module):
 
 
 class Cvt(ClassTokenNetwork):
-    """This network is the Convolutional vision Transformer. Its defaults give CvT-13."""
+    """The Convolutional vision Transformer. The defaults give CvT-13."""
 
     def __init__(
         self,
@@ -119,7 +119,7 @@ class Cvt(ClassTokenNetwork):
 
     @property
     def stages(self) -> list[Stage]:
-        """Return the stages in order."""
+        """The stages in order."""
         return [child for child in self.children() if isinstance(child, Stage)]
 
     def no_weight_decay(self) -> set[str]:

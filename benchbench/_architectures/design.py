@@ -1,4 +1,4 @@
-"""This module turns a timm network into a variant, by changing its patch embedding and its FFNs."""
+"""Variants of a timm network, made by changing its patch embedding and its FFNs."""
 
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -29,7 +29,7 @@ OPTIONS = tuple(_FAMILIES)
 
 @dataclass(frozen=True)
 class VariantOptions:
-    """These options say how a variant differs from the stock network. The defaults change nothing."""
+    """The ways in which a variant differs from the stock network. The defaults change nothing."""
 
     overlap: int = 0
     conv_ffn: bool = False
@@ -46,10 +46,10 @@ class VariantOptions:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Return the options that differ from their defaults."""
+        """The options that differ from their defaults."""
         return {option: value for option, value in asdict(self).items() if value}
 
     @property
     def removes_layers(self) -> bool:
-        """Return whether the variant lacks layers that the stock weights need."""
+        """Whether the variant lacks layers that the stock weights need."""
         return self.without_overlap or self.without_conv_ffn

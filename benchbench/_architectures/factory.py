@@ -1,4 +1,4 @@
-"""This module extends timm.create_model with the options of `VariantOptions`."""
+"""An extension of timm.create_model that takes the options of `VariantOptions`."""
 
 from typing import Any
 

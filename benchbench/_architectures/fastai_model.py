@@ -1,4 +1,4 @@
-"""This module builds the classifiers of fastai's vision_learner, with fastai's keys but without fastai.
+"""The classifiers of fastai's vision_learner, built with fastai's keys but without fastai.
 
 Such a model is a Sequential of a body, which is a timm or torchvision network without its classifier, and a
 head of pooling, BatchNorm and linear layers.
@@ -17,7 +17,7 @@ _HEAD_KEY = re.compile(r"1\.(?P<index>\d{1,2})\.(weight|bias|running_mean|runnin
 
 
 class TimmBody(nn.Module):
-    """A TimmBody runs a timm network that has no classifier, up to its last feature map if it has one."""
+    """A timm network without a classifier, run up to its last feature map if it has one."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ def torchvision_body(network: nn.Module) -> nn.Sequential:
 
 
 class _Head(nn.Sequential):
-    """A _Head pools the features for its layers: maximum and mean joined, or the mean if only that fits."""
+    """A head that pools features for its layers: maximum and mean joined, or the mean if only that fits."""
 
     width: int
 

@@ -1,4 +1,4 @@
-"""This module holds the overlapping embedding and convolutional FFN of Tian et al., arXiv 2204.12143."""
+"""The overlapping embedding and convolutional FFN of Tian et al., arXiv 2204.12143."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ def placed_like(weight: Tensor) -> dict[str, Any]:
 
 
 class OverlappingConv(nn.Conv2d):
-    """This patch embedding also sees `overlap` pixels on each side of its patch."""
+    """A patch embedding that also sees `overlap` pixels on each side of its patch."""
 
     def __init__(self, stock: nn.Conv2d, overlap: int, *, keep_function: bool) -> None:
         height, width = stock.kernel_size
@@ -49,7 +49,7 @@ def _add_missing_overlap(conv: OverlappingConv, state_dict: dict[str, Any], pref
 
 @dataclass
 class Grid:
-    """A Grid tracks the height and width of a token map, which timm's blocks do not pass to their MLP.
+    """The height and width of a token map, tracked because timm's blocks do not pass them to their MLP.
 
     Its methods are hooks. Unlike closures, they follow a network through deepcopy and pickle.
     """
@@ -66,7 +66,7 @@ class Grid:
 
 
 class ConvMlp(nn.Module):
-    """This base class is an MLP with a depthwise 3 x 3 convolution before its activation."""
+    """The base class of MLPs with a depthwise 3 x 3 convolution before the activation."""
 
     def __init__(self, stock: Mlp, grid: Grid, prefix_tokens: int) -> None:
         super().__init__()
@@ -89,7 +89,7 @@ class ConvMlp(nn.Module):
 
 
 class DepthwiseMlp(ConvMlp):
-    """This convolutional FFN uses the same kernels for every image."""
+    """A convolutional FFN that uses the same kernels for every image."""
 
     def __init__(self, stock: Mlp, grid: Grid, prefix_tokens: int, *, keep_function: bool) -> None:
         super().__init__(stock, grid, prefix_tokens)
@@ -107,7 +107,7 @@ class DepthwiseMlp(ConvMlp):
 
 
 class ConditionalMlp(ConvMlp):
-    """This convolutional FFN mixes its experts' kernels and biases anew for each image."""
+    """A convolutional FFN that mixes its experts' kernels and biases anew for each image."""
 
     def __init__(
         self, stock: Mlp, grid: Grid, prefix_tokens: int, experts: int, *, keep_function: bool

@@ -1,4 +1,4 @@
-"""This module implements PVTv1 (Wang et al., arXiv 2102.12122), with the state-dict keys of whai362/PVT."""
+"""PVTv1 (Wang et al., arXiv 2102.12122), with the state-dict keys of whai362/PVT."""
 
 from collections.abc import Sequence
 from typing import Any, cast
@@ -38,7 +38,7 @@ default_cfgs = generate_default_cfgs(
 
 
 class PvtV1(ClassTokenNetwork):
-    """This network is the first version of the Pyramid Vision Transformer."""
+    """The first version of the Pyramid Vision Transformer."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""This module recognises a variant from the keys and shapes of its state dict."""
+"""Recognition of a variant from the keys and shapes of its state dict."""
 
 import re
 from collections.abc import Mapping

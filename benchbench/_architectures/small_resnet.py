@@ -1,4 +1,4 @@
-"""This module holds a residual network for 32 px images that trains in minutes on a CPU."""
+"""A residual network for 32 px images that trains in minutes on a CPU."""
 
 from typing import Any
 
@@ -27,7 +27,7 @@ def _convolution(inputs: int, outputs: int, *, halves: bool = False) -> nn.Seque
 
 
 class _Stage(nn.Module):
-    """A stage halves the resolution, and then applies one residual block."""
+    """A stage that halves the resolution, and then applies one residual block."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
@@ -42,7 +42,7 @@ class _Stage(nn.Module):
 
 
 class SmallResNet(nn.Module):
-    """This network has a stem, two residual stages and a linear head."""
+    """A network with a stem, two residual stages and a linear head."""
 
     def __init__(self, num_classes: int = 10, width: int = 24) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""This module holds the parts that the multi-stage transformers PVTv1 and CvT share."""
+"""The parts that the multi-stage transformers PVTv1 and CvT share."""
 
 from typing import cast
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class ConvEmbedding(nn.Module):
-    """This embedding turns feature maps into tokens, with a strided convolution and a LayerNorm."""
+    """A strided convolution and a LayerNorm that turn feature maps into tokens."""
 
     def __init__(self, channels: int, width: int, kernel: int, stride: int, padding: int) -> None:
         super().__init__()
@@ -23,7 +23,7 @@ class ConvEmbedding(nn.Module):
 
 
 class Block(nn.Module):
-    """This pre-norm transformer block passes the token grid's size to its attention."""
+    """A pre-norm transformer block that passes the token grid's size to its attention."""
 
     def __init__(self, width: int, attention: nn.Module, mlp: Mlp, drop_path: float, epsilon: float) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class Block(nn.Module):
 
 
 class ClassTokenNetwork(nn.Module):
-    """This base class gives timm's classifier interface to a network that ends in a class token."""
+    """A base class that gives timm's classifier interface to a network that ends in a class token."""
 
     def _finish(self, width: int, classes: int, drop_rate: float, epsilon: float) -> None:
         """Add the head, and initialise every linear layer as DeiT does."""

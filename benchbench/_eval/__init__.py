@@ -1,1 +1,1 @@
-"""These modules run models on benchmarks and write the rows to a run folder."""
+"""Evaluation of models on benchmarks, with the rows written to a run folder."""

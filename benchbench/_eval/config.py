@@ -1,4 +1,4 @@
-"""This module reads the settings of `eval` from the file of --config, or from pyproject.toml."""
+"""The settings of `eval`, read from the file of --config or from pyproject.toml."""
 
 import os
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ _ALTERNATIVES = (("quick", "sample"), ("compile", "no_speedups"), ("transform", 
 
 @dataclass(frozen=True)
 class Config:
-    """A config holds a file's settings as keywords of `evaluate`, with paths that work from here."""
+    """A file's settings as keywords of `evaluate`, with paths that work from here."""
 
     file: Path | None = None
     models: list[str] = field(default_factory=list)

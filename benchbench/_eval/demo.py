@@ -1,4 +1,4 @@
-"""The demo runs on the 20 labelled photographs that the foolbox package ships."""
+"""The demo's data: the 20 labelled photographs that the foolbox package ships."""
 
 import importlib.util
 import re

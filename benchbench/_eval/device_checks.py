@@ -1,4 +1,4 @@
-"""This module runs the checks that a device must pass before it computes any of a model's rows."""
+"""The checks that a device must pass before it computes any of a model's rows."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,7 +20,7 @@ class DeviceFindings:
     """What holding a device to the CPU showed."""
 
     mismatches: dict[str, list[Mismatch]] = field(default_factory=dict)
-    """By benchmark, these are the perturbations that the CPU must compute."""
+    """The perturbations that the CPU must compute, by benchmark."""
     notices: list[Notice] = field(default_factory=list)
 
 
@@ -40,7 +40,10 @@ def check_device(prepared: Prepared, pixels: Pixels, batch_size: int) -> DeviceF
 
 
 def _mismatches(benchmark: ComputedBenchmark, model: DeviceModel) -> list[Mismatch]:
-    """The images are synthetic, so that models which share their perturbed batches get the same answer."""
+    """Return the conditions under which the device does not give the CPU's pixels.
+
+    The images are synthetic, so that models which share their perturbed batches get the same answer.
+    """
     info = model.classifier.info
     pixels = probe_images(info.input_size)
     if info.transform:

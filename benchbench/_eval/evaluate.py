@@ -1,4 +1,4 @@
-"""This module evaluates several models. Every check comes first, and then the hours of work."""
+"""Evaluation of several models. Every check comes first, and then the hours of work."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -56,7 +56,7 @@ _IMAGES_TO_COMPARE = 6
 
 
 class ModelRun:
-    """It holds one model's part of an evaluation: how it runs on each benchmark, and its run folder."""
+    """One model's part of an evaluation: how it runs on each benchmark, and its run folder."""
 
     def __init__(
         self,

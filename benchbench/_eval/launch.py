@@ -1,4 +1,4 @@
-"""An evaluation starts here: this module starts its processes, lists its data and writes its reports.
+"""The start of an evaluation: launching its processes, listing its data and writing its reports.
 
 torch is imported only when it is needed, so that a wrong path is reported at once.
 """

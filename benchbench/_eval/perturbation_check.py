@@ -1,4 +1,4 @@
-"""This module holds a benchmark's perturbations on a device to the CPU's, and moves those that differ."""
+"""The check of a benchmark's perturbations on a device. Those that differ from the CPU's move to the CPU."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -28,7 +28,7 @@ _FAR, _MAX_FAR_SHARE = 32, 0.002
 
 @dataclass(frozen=True)
 class Mismatch:
-    """A Mismatch is a condition under which the device does not give the CPU's pixels."""
+    """A condition under which the device does not give the CPU's pixels."""
 
     condition: Condition
     problem: str

@@ -125,7 +125,7 @@ class Predictor:
         self._receive(leaving=0)
 
     def _kept(self, pixels: Tensor) -> Tensor:
-        """On a CPU, pixels may be a view of the loader's ring."""
+        """Copy the pixels on a CPU, where they may be a view of the loader's ring."""
         return pixels.clone() if self._device.type == "cpu" else pixels
 
     def _run(self, *, keeping_rest: bool) -> None:

@@ -1,4 +1,4 @@
-"""This package loads the model that the user names, and works out its preprocessing.
+"""Loading of the model that the user names, and the choice of its preprocessing.
 
 Start at `load.py`, which picks a loader from `sources`. Every loader returns a `LoadedModel`. For a file of
 bare weights, `checkpoint` reads the file and `identify` finds the architecture.

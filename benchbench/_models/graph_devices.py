@@ -1,4 +1,4 @@
-"""This module moves what `Module.to` leaves behind: a graph's constants, and the devices written into it."""
+"""Device moves for what `Module.to` leaves behind: a graph's constants, and the devices written into it."""
 
 import io
 import warnings

@@ -1,4 +1,4 @@
-"""This module reads --head-classes, which names the class of each of a model's outputs."""
+"""The reader of --head-classes, which names the class of each of a model's outputs."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""This module works out what the MODEL argument names, and hands it to the right loader in `sources`.
+"""Dispatch of the MODEL argument to the loader in `sources` for the kind of model that it names.
 
 MODEL may be a module, file.py:function, a timm, torchvision or Hub name, a file or a folder.
 """

@@ -1,4 +1,4 @@
-"""This module defines the two forms that a model takes once it is loaded.
+"""The two forms that a model takes once it is loaded.
 
 A `LoadedModel` is a bare network with what its source says about it. `classifier_of` decides the
 preprocessing and turns it into a `Classifier`, which takes pixels in 0..1.
@@ -27,7 +27,7 @@ from benchbench._results.model_info import Identification, ModelInfo
 
 @dataclass(frozen=True)
 class WeightsOrigin:
-    """A WeightsOrigin records the file that the weights came from, and where they were in it."""
+    """The file that the weights came from, and where they were in it."""
 
     file_sha256: str | None = None
     file_format: str | None = None
@@ -39,7 +39,7 @@ class WeightsOrigin:
 
 @dataclass(frozen=True)
 class OnnxGraphInfo:
-    """An OnnxGraphInfo holds the facts that torch cannot measure, because ONNX Runtime runs the model."""
+    """The facts about a model that torch cannot measure, because ONNX Runtime runs it."""
 
     sha256: str
     parameters: int
@@ -51,7 +51,7 @@ class OnnxGraphInfo:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A LoadedModel is a network with its weights, whose preprocessing is not yet decided."""
+    """A network with its weights, whose preprocessing is not yet decided."""
 
     network: nn.Module
     arch: str
@@ -59,23 +59,23 @@ class LoadedModel:
     hints: PreprocessingHints
     identified_by: Identification = "user"
     code_sha256: str | None = None
-    """This hashes the code or config that defines the network, where `arch` alone does not."""
+    """A hash of the code or config that defines the network, where `arch` alone does not."""
     origin: WeightsOrigin = field(default_factory=WeightsOrigin)
     graph: OnnxGraphInfo | None = None
     class_names: tuple[str, ...] | None = None
-    """These name the outputs, in order."""
+    """The names of the outputs, in order."""
     output: str | None = None
     """The output that --output chose."""
     trained_on: tuple[str, ...] = ()
-    """These are the training data and methods that the checkpoint records."""
+    """The training data and methods that the checkpoint records."""
     other_architectures: Mapping[str, Callable[[], "LoadedModel"]] = field(default_factory=dict)
-    """These fit the same weights. Each name maps to a function that builds that model."""
+    """Other architectures that fit the same weights. Each name maps to a function that builds that model."""
     was_trained_sideways: bool = False
     """Whether the checkpoint records that its training ignored EXIF orientation."""
     takes_any_size: bool = True
-    """This is False if the architecture is known to need one input size."""
+    """Whether any input size may work. False if the architecture is known to need one size."""
     has_fixed_preprocessing: bool = False
-    """This is True for a `Classifier` that the caller passed in, whose preprocessing no trial may change."""
+    """Whether this is a `Classifier` that the caller passed in, whose preprocessing no trial may change."""
     notices: list[Notice] = field(default_factory=list)
 
     def changed(self, *notices: Notice, **fields: Any) -> "LoadedModel":
@@ -124,7 +124,7 @@ def has_grey_stem(network: nn.Module) -> bool:
 
 
 class Classifier(nn.Module):
-    """A Classifier takes N x 3 x H x W RGB pixels in 0..1, normalises them and runs `network`.
+    """A module that takes N x 3 x H x W RGB pixels in 0..1, normalises them and runs `network`.
 
     A network of one channel gets their luminance.
     `info` records the architecture, the preprocessing and every assumption made about them.

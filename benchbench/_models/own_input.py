@@ -1,4 +1,4 @@
-"""This module finds out what a model is fed under --transform and --preprocess none.
+"""The input that a model is fed under --transform and --preprocess none.
 
 In both cases the images decide the input size, so it is taken from the first of them.
 """

@@ -1,4 +1,4 @@
-"""This module turns the user's own validation transform into a geometry, after checking it.
+"""The user's own validation transform, checked and turned into a geometry.
 
 A final `Normalize` is taken off and becomes the model's mean and std, so that the rest of the transform
 gives pixels in 0..1 for perturbations to act on. They stay floats, because a transform may leave values
@@ -43,7 +43,7 @@ _REPEATS, _REPEATS_IF_DRAWING = 16, 300
 
 
 class _Steps:
-    """This runs the steps of a transform on one image. It may be called from several threads."""
+    """The steps of a transform, run on one image at a time. Several threads may call them at once."""
 
     def __init__(self, steps: list[_Step]) -> None:
         self._steps = steps

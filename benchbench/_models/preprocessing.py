@@ -1,4 +1,4 @@
-"""This module decides a model's mean, std, interpolation and input size.
+"""The choice of a model's mean, std, interpolation and input size.
 
 The user's flags come first, then what the model's files record, then the usual values for its architecture.
 Using a usual value counts as an assumption.
@@ -26,18 +26,18 @@ _DEFAULTS = {**IMAGENET, "interpolation": "bilinear", "input_size": 224}
 
 @dataclass(frozen=True)
 class PreprocessingHints:
-    """PreprocessingHints hold what is known about a model's input, under the field names of `ModelInfo`."""
+    """The known facts about a model's input, under the field names of `ModelInfo`."""
 
     recorded: Mapping[str, Any] = field(default_factory=dict)
-    """These values are stated for these very weights, by their files or by the user."""
+    """The values stated for these very weights, by their files or by the user."""
     usual: Mapping[str, Any] = field(default_factory=dict)
-    """These values are only customary for the architecture, so using one is an assumption."""
+    """The values that are only customary for the architecture, so that using one is an assumption."""
     other_normalisations: Sequence[Normalisation] = ()
-    """These are worth testing on labelled images, besides the common normalisations."""
+    """Normalisations worth testing on labelled images, besides the common ones."""
     normalises_inside: bool = False
-    """This is True if the network holds a mean and a std of its own."""
+    """Whether the network holds a mean and a std of its own."""
     knows_channels: bool = False
-    """This is True if the channel order is certain, so that BGR need not be tested."""
+    """Whether the channel order is certain, so that BGR need not be tested."""
 
 
 def from_timm_config(config: Mapping[str, Any]) -> dict[str, Any]:

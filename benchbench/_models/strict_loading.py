@@ -1,4 +1,4 @@
-"""This module compares a state dict with a network, and loads it only if every key and shape fits."""
+"""Comparison of a state dict with a network, which loads it only if every key and shape fits."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -19,12 +19,12 @@ _FIX = "Check --arch."
 
 @dataclass(frozen=True)
 class Differences:
-    """Differences list the keys on which a state dict and a network disagree. They are falsy if none do."""
+    """The keys on which a state dict and a network disagree. The object is falsy if there are none."""
 
     missing: list[str]
     unexpected: list[str]
     misshapen: dict[str, tuple[tuple[int, ...], tuple[int, ...]]]
-    """This maps a key to its saved shape and its expected shape."""
+    """The saved shape and the expected shape, by key."""
 
     def __len__(self) -> int:
         return len(self.missing) + len(self.unexpected) + len(self.misshapen)

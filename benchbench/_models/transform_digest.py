@@ -1,4 +1,4 @@
-"""This module hashes a user's validation transform, so that a changed one is a changed model.
+"""A hash of a user's validation transform, so that a changed transform is a changed model.
 
 The hash covers its code and settings, and what it does to synthetic images. Each shows changes that the
 other misses: a branch that those images do not take, or a file that the code reads.

@@ -1,4 +1,4 @@
-"""This package trains classifiers from recipes, for `benchbench train`.
+"""Training of classifiers from recipes, for `benchbench train`.
 
 Start with `run.train`. It takes a `Recipe`, builds a `Trainer` and a training method, and hands them to the
 `Loop`. A step is one optimiser update. Its batch is split into micro-batches over the ranks and over gradient

@@ -1,4 +1,4 @@
-"""This module writes and reads last.pt, the checkpoint from which a training run resumes.
+"""The writer and reader of last.pt, the checkpoint from which a training run resumes.
 
 The file holds only plain values and tensors. Its keys are a stored format, so they must not be renamed.
 """
@@ -52,7 +52,7 @@ def _disguised(setting: str) -> str:
 
 @dataclass
 class TrainingState:
-    """A TrainingState holds everything that a training run needs in order to resume."""
+    """Everything that a training run needs in order to resume."""
 
     recipe: Recipe
     data_digest: int
@@ -106,7 +106,7 @@ class TrainingState:
 
 @dataclass(frozen=True)
 class SavedCheckpoint:
-    """A SavedCheckpoint is a last.pt that has been read, with the checks that must pass before resuming."""
+    """A last.pt that has been read, with the checks that must pass before resuming."""
 
     file: Path
     content: dict[str, Any]

@@ -1,4 +1,4 @@
-"""This module connects the ranks of a training run under torchrun."""
+"""Communication between the ranks of a training run under torchrun."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -18,7 +18,7 @@ _LOST_PEER = ("ncclremoteerror", "remote process exited", "connection reset", "c
 
 @dataclass(frozen=True)
 class RankGroup:
-    """A RankGroup is this rank's device and its link to the other ranks. The default is a single process."""
+    """One rank's device and its link to the other ranks. The default is a single process."""
 
     device: torch.device
     ranks: Ranks = field(default_factory=Ranks)

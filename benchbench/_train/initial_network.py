@@ -1,4 +1,4 @@
-"""This module builds the network that training starts from, and the card that describes it."""
+"""The network that training starts from, and the card that describes it."""
 
 import os
 from collections.abc import Callable
@@ -37,7 +37,7 @@ _UNKNOWN_PRETRAINING = "pretraining"
 
 @dataclass(frozen=True)
 class _Pretraining:
-    """A _Pretraining holds what the initial weights imply: their normalisation, name and training flags."""
+    """The normalisation, name and training flags that the initial weights imply."""
 
     normalisation: dict[str, Any]
     name: str | None = None
@@ -172,7 +172,7 @@ _BYTES_PER_WEIGHT = 8
 
 
 class _TooLarge(BaseException):
-    """This stops a build at a size limit. It is a BaseException so that `except Exception` lets it by."""
+    """The signal that stops a build at a size limit. As a BaseException, it gets past `except Exception`."""
 
 
 def _host_memory() -> float:

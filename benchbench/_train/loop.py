@@ -1,4 +1,4 @@
-"""This module holds the training loop, which takes steps, logs, validates and saves."""
+"""The training loop, which takes steps, logs, validates and saves."""
 
 import signal
 import sys
@@ -28,7 +28,10 @@ _SECONDS_BETWEEN_PLOTS = 60
 
 @contextmanager
 def _stop_requests() -> Iterator[threading.Event]:
-    """A step that is cut in two could not be saved, so the first signal only asks. A second one stops."""
+    """Yield an event that the first SIGINT or SIGTERM sets. A second signal stops at once.
+
+    The first one only asks, because a step that is cut in two could not be saved.
+    """
     asked = threading.Event()
 
     def ask(*_: object) -> None:
@@ -55,7 +58,7 @@ def describe_validation(row: MetricsRow) -> str:
 
 @dataclass
 class Loop:
-    """A Loop trains from the state's current step to the schedule's last step."""
+    """The loop that trains from the state's current step to the schedule's last step."""
 
     training: TrainingState
     schedule: Schedule

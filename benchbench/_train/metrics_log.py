@@ -1,4 +1,4 @@
-"""This module keeps the training metrics and writes them to metrics.csv."""
+"""The training metrics, which are written to metrics.csv."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ MetricsRow = dict[str, float]
 
 
 class MetricsLog:
-    """A MetricsLog collects the rows of metrics.csv.
+    """The rows of metrics.csv, collected during training.
 
     It is saved in the checkpoint, so a resumed run neither repeats nor loses a row.
     """
@@ -38,7 +38,7 @@ class MetricsLog:
 
     @property
     def validated(self) -> list[MetricsRow]:
-        """Return the rows that have held-out figures."""
+        """The rows that have held-out figures."""
         return self.having("val_top1")
 
     def having(self, column: str) -> list[MetricsRow]:

@@ -1,4 +1,4 @@
-"""This module draws a training run's plots."""
+"""The plots of a training run."""
 
 from functools import partial
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module defines and validates the keys of a training recipe. docs/recipes.md describes each."""
+"""The keys of a training recipe, and their validation. docs/recipes.md describes each."""
 
 from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, Self
@@ -53,7 +53,7 @@ def _within_limits(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 class ModelSettings(RecipeTable):
-    """These settings are a recipe's [model] table: the network, its preprocessing and initial weights."""
+    """A recipe's [model] table: the network, its preprocessing and initial weights."""
 
     arch: Annotated[str, Field(min_length=1)]
     arguments: Annotated[dict[str, JsonValue], AfterValidator(_within_limits)] = Field(default={})
@@ -68,7 +68,7 @@ class ModelSettings(RecipeTable):
 
 
 class OptimiserSettings(RecipeTable):
-    """These settings are a recipe's [optimiser] table, which includes the learning-rate schedule."""
+    """A recipe's [optimiser] table, which includes the learning-rate schedule."""
 
     kind: Literal["adamw", "sgd"] = "adamw"
     lr: _Positive = 5e-4
@@ -86,7 +86,7 @@ class OptimiserSettings(RecipeTable):
 
 
 class AntSettings(RecipeTable):
-    """These settings are a recipe's [ant] table, for adversarial noise training."""
+    """A recipe's [ant] table, for adversarial noise training."""
 
     noise: Literal["gaussian", "speckle"] = "gaussian"
     kernel: Literal[1, 3] = 1
@@ -107,7 +107,7 @@ class AntSettings(RecipeTable):
 
 
 class PgdSettings(RecipeTable):
-    """These settings are a recipe's [pgd] table, for PGD adversarial training."""
+    """A recipe's [pgd] table, for PGD adversarial training."""
 
     eps: _Distance = 8 / 255
     steps: Annotated[int, Field(gt=0, le=10_000)] = 10
@@ -115,7 +115,7 @@ class PgdSettings(RecipeTable):
 
 
 class Recipe(RecipeTable):
-    """A Recipe holds every setting that decides the trained weights."""
+    """All the settings that decide the trained weights."""
 
     format: Literal[1] = 1
     name: Annotated[str, Field(min_length=1)]
@@ -157,7 +157,7 @@ class Recipe(RecipeTable):
 
     @property
     def uses_ant(self) -> bool:
-        """Return whether the method is either kind of adversarial noise training."""
+        """Whether the method is either kind of adversarial noise training."""
         return self.method in ("ant", "conditional-ant")
 
     def trained_on(self) -> list[str]:
@@ -184,7 +184,7 @@ class Recipe(RecipeTable):
 
     @property
     def unused_tables(self) -> set[str]:
-        """Return the names of the tables that this recipe's method ignores."""
+        """The names of the tables that this recipe's method ignores."""
         return {"ant", "pgd"} - {"ant" if self.uses_ant else self.method}
 
 

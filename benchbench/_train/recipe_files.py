@@ -1,4 +1,4 @@
-"""This module finds recipe files, merges them with their bases, and applies --set."""
+"""Recipe files: how they are found, merged with their bases, and changed by --set."""
 
 import re
 import tomllib

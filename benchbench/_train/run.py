@@ -1,4 +1,4 @@
-"""This module sets up a training run in its output folder, from the start or from its checkpoint."""
+"""The setup of a training run in its output folder, from the start or from its checkpoint."""
 
 import shutil
 from contextlib import ExitStack

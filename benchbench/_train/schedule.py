@@ -1,4 +1,4 @@
-"""This module divides a recipe's epochs into steps, and gives each step's images and learning rate."""
+"""The division of a recipe's epochs into steps, with each step's images and learning rate."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from benchbench._train.seeds import seed_at
 
 @dataclass(frozen=True)
 class Schedule:
-    """A Schedule applies a recipe to a training set that has `images` images."""
+    """A recipe's steps on a training set that has `images` images."""
 
     recipe: Recipe
     images: int
@@ -28,17 +28,17 @@ class Schedule:
 
     @property
     def steps_per_epoch(self) -> int:
-        """Return the number of whole batches in an epoch. The remainder is dropped."""
+        """The number of whole batches in an epoch. The remainder is dropped."""
         return self.images // self.recipe.batch_size
 
     @property
     def steps(self) -> int:
-        """Return the number of steps in all epochs, ignoring max_steps."""
+        """The number of steps in all epochs, ignoring max_steps."""
         return self.recipe.epochs * self.steps_per_epoch
 
     @property
     def last_step(self) -> int:
-        """Return the step at which to stop.
+        """The step at which to stop.
 
         max_steps ends a run early without changing its learning rates, so that it can continue later.
         """

@@ -1,4 +1,4 @@
-"""This module seeds training.
+"""The random seeds of training.
 
 Every random draw depends only on the recipe's seed and the position in the run, so a checkpoint needs no
 generator state. Changing the words that callers pass as `place` would change the trained weights.

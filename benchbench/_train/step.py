@@ -1,4 +1,4 @@
-"""This module takes one optimiser step, for any training method."""
+"""One optimiser step, for any training method."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from benchbench._train.trainer import Trainer
 
 
 class Diverged(ArithmeticError):
-    """This error means that a loss, gradient or weight is no longer finite. Its message says which."""
+    """The error for a loss, gradient or weight that is no longer finite. Its message says which."""
 
 
 # The forward pass alone would leave TF32 on in backward passes and in the noise generator. Wrapping the step

@@ -1,4 +1,4 @@
-"""This module wraps the classifier with its optimiser, mixed precision and weight average."""
+"""The classifier together with its optimiser, mixed precision and weight average."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -29,7 +29,7 @@ def _precision(recipe: Recipe, device: torch.device) -> Arithmetic:
 
 
 class Trainer:
-    """A Trainer owns the classifier and what updates it: the optimiser, gradient scaler and EMA."""
+    """The classifier and what updates it: the optimiser, gradient scaler and EMA."""
 
     def __init__(self, network: nn.Module, card: TrainingCard, recipe: Recipe, group: RankGroup) -> None:
         self.group, self.classes = group, len(card.classes)

@@ -1,4 +1,4 @@
-"""This module measures clean accuracy on the held-out images during training."""
+"""Clean accuracy on the held-out images, measured during training."""
 
 import math
 from contextlib import closing

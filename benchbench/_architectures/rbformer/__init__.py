@@ -1,6 +1,7 @@
-"""This package implements the RBFormer family of Cheng et al. (arXiv 2309.13245).
+"""The RBFormer family of Cheng et al. (arXiv 2309.13245).
 
-Importing it registers the family with timm. docs/rbformer.md explains the paper's names for the parts.
+Importing the package registers the family with timm. docs/rbformer.md explains the paper's names for the
+parts.
 """
 
 from benchbench._architectures.rbformer.registry import NAMES

@@ -1,4 +1,4 @@
-"""This module describes RBFormer networks: their parts, the four stackings, and the paper's presets."""
+"""The design of RBFormer networks: their parts, the four stackings, and the paper's presets."""
 
 from dataclasses import dataclass
 from itertools import product
@@ -6,7 +6,7 @@ from itertools import product
 
 @dataclass(frozen=True)
 class Stacking:
-    """A Stacking is the paper's term for a layout of stages, with their depths, widths and heads."""
+    """A layout of stages, with their depths, widths and heads. "Stacking" is the paper's term."""
 
     depths: tuple[int, ...]
     widths: tuple[int, ...]
@@ -29,7 +29,7 @@ WINDOW_SIZES = {32: 4, 224: 7}
 
 @dataclass(frozen=True)
 class Parts:
-    """Parts holds one choice for each component that the paper varies."""
+    """One choice for each component that the paper varies."""
 
     stacking: str
     embedding: str
@@ -62,7 +62,7 @@ ROWS = {
 
 @dataclass(frozen=True)
 class StagePlan:
-    """A StagePlan holds the sizes of one stage."""
+    """The sizes of one stage."""
 
     depth: int
     width: int
@@ -75,7 +75,7 @@ class StagePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class RBFormerConfig(Parts):
-    """An RBFormerConfig describes one network completely, with every default filled in."""
+    """A complete description of one network, with every default filled in."""
 
     family: str
     img_size: int
@@ -94,12 +94,12 @@ class RBFormerConfig(Parts):
 
     @property
     def key_stride(self) -> int:
-        """Return the stride at which attention takes its keys and values."""
+        """The stride at which attention takes its keys and values."""
         return 2 if (self.family, self.stacking, self.mixer) == ("vit", "cnn", "conv") else 1
 
     @property
     def stages(self) -> list[StagePlan]:
-        """Return the sizes of each stage."""
+        """The sizes of each stage."""
         stacking = STACKINGS[self.stacking]
         sides = [self.img_size // self.patch_size // 2**level for level in range(len(self.depths))]
         plans = []

@@ -1,4 +1,4 @@
-"""This module validates the keywords that a caller passes to an RBFormer."""
+"""Validation of the keywords that a caller passes to an RBFormer."""
 
 from collections.abc import Mapping
 from dataclasses import asdict

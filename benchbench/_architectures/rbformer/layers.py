@@ -1,4 +1,4 @@
-"""This module holds RBFormer's embeddings, channel MLPs and wrappers.
+"""RBFormer's embeddings, channel MLPs and wrappers.
 
 A token map has the shape (batch, height, width, channels).
 """
@@ -20,7 +20,7 @@ def chain(**layers: nn.Module | None) -> nn.Sequential:
 
 
 class ChannelsFirst(nn.Sequential):
-    """This wrapper runs convolutional layers on a channels-last token map."""
+    """A wrapper that runs convolutional layers on a channels-last token map."""
 
     def forward(self, tokens: Tensor) -> Tensor:
         """Run the layers, and return a channels-last map."""
@@ -31,7 +31,7 @@ class ChannelsFirst(nn.Sequential):
 
 
 class Blockwise(nn.Module):
-    """This wrapper runs a layer separately on each square of the map."""
+    """A wrapper that runs a layer separately on each square of the map."""
 
     def __init__(self, layer: nn.Module, side: int) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Blockwise(nn.Module):
 
 
 class Residual(nn.Module):
-    """This wrapper adds a skip connection.
+    """A wrapper that adds a skip connection.
 
     Being a module, it shows in the state dict's keys, so the weights cannot load into a network without
     skips.
@@ -62,7 +62,7 @@ class Residual(nn.Module):
 
 
 class Positions(nn.Module):
-    """This layer adds a learnt position embedding."""
+    """A layer that adds a learnt position embedding."""
 
     def __init__(self, side: int, width: int, dropout: float) -> None:
         super().__init__()

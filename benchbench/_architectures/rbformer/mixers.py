@@ -1,4 +1,4 @@
-"""This module holds the token mixers of the ViT and VMLP families. Each takes and returns a token map."""
+"""The token mixers of the ViT and VMLP families. Each takes and returns a token map."""
 
 import torch
 from timm.layers.mlp import Mlp
@@ -11,7 +11,7 @@ from benchbench._architectures.rbformer.layers import Blockwise, chain, depthwis
 
 
 class Attention(nn.Module):
-    """This is self-attention.
+    """Self-attention over a token map.
 
     The `conv` form first gives queries, keys and values a depthwise convolution.
     """
@@ -42,7 +42,7 @@ class Attention(nn.Module):
 
 
 class WindowedAttention(nn.Module):
-    """This is Swin's attention within windows, which are moved by `shift` tokens."""
+    """Swin's attention within windows, which are moved by `shift` tokens."""
 
     mask: Tensor | None
 
@@ -70,7 +70,7 @@ class WindowedAttention(nn.Module):
 
 
 class TokenMlp(nn.Module):
-    """This MLP mixes across tokens, separately for each channel, as in MLP-Mixer."""
+    """An MLP that mixes across tokens, separately for each channel, as in MLP-Mixer."""
 
     def __init__(self, side: int, dropout: float) -> None:
         super().__init__()
@@ -83,7 +83,7 @@ class TokenMlp(nn.Module):
 
 
 class WindowedMlp(nn.Module):
-    """This is a token MLP within windows.
+    """A token MLP that works within windows.
 
     An MLP cannot mask the seams that a roll would leave, so its windows shift by padding with zeros.
     """

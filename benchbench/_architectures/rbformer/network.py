@@ -1,4 +1,4 @@
-"""This module assembles an RBFormer from its parts."""
+"""The RBFormer network, assembled from its parts."""
 
 from torch import Tensor, nn
 
@@ -47,7 +47,7 @@ def _stages(design: RBFormerConfig, channels: int, drop_path_rate: float) -> nn.
 
 
 class RBFormer(nn.Module):
-    """This network is any member of the RBFormer family, with timm's classifier interface."""
+    """Any member of the RBFormer family, with timm's classifier interface."""
 
     output_fmt = "NHWC"
 

@@ -1,4 +1,4 @@
-"""This module registers every RBFormer name with timm."""
+"""Registration of every RBFormer name with timm."""
 
 from itertools import product
 from typing import Any

@@ -1,1 +1,1 @@
-"""This package holds a device to the CPU on inputs that it makes, for `benchbench doctor`."""
+"""The checks of `benchbench doctor`, which hold a device to the CPU on generated inputs."""

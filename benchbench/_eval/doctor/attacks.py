@@ -1,4 +1,4 @@
-"""This module checks that each attack is as strong on a device as on the CPU.
+"""Checks that each attack is as strong on a device as on the CPU.
 
 Pixels cannot be compared, because a step follows the gradient's sign, which rounding flips where it is faint.
 """
@@ -38,16 +38,16 @@ _WIDE_EPS = 0.06
 
 
 class _Measure(NamedTuple):
-    """This is a figure for an attack's strength, with the share by which two devices' figures may differ."""
+    """A figure for an attack's strength, with the share by which two devices' figures may differ."""
 
     label: str
     compute: Callable[[AttackBatch, Tensor], float]
-    """It takes the attacked batch and the clean logits."""
+    """The function that gives the figure from the attacked batch and the clean logits."""
     tolerance: float
 
 
 class _BoundedBatch(AttackBatch):
-    """This batch raises if an attack oversteps its bound, which would pass for strength."""
+    """A batch that raises if an attack oversteps its bound, which would pass for strength."""
 
     norm: Norm
 

@@ -1,4 +1,4 @@
-"""This module says what one of doctor's checks is, and runs and times it."""
+"""The form of doctor's checks, and how one is run and timed."""
 
 import time
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _TIMED_SECONDS = 0.2
 
 @dataclass(frozen=True)
 class Finding:
-    """A Finding is the result of one check."""
+    """The result of one check."""
 
     status: Literal["ok", "MISMATCH", "FAILED", "skipped"]
     rate: float | None = None
@@ -30,7 +30,7 @@ class Finding:
 
 @dataclass(frozen=True)
 class Check:
-    """A Check compares one thing that a device computes with the CPU's result."""
+    """A comparison of one thing that a device computes with the CPU's result."""
 
     kind: str
     name: str

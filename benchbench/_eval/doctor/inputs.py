@@ -1,4 +1,4 @@
-"""This module makes doctor's images and networks, which are the same in every call."""
+"""The images and networks that doctor uses, which are the same in every call."""
 
 from collections.abc import Callable
 

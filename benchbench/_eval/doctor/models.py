@@ -1,4 +1,4 @@
-"""This module checks a CNN and a transformer in each precision, as a run checks the user's model."""
+"""Checks of a CNN and a transformer in each precision, made as a run checks the user's model."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""This module checks every corruption and frequency, as a run checks those that it will use."""
+"""Checks of every corruption and frequency, made as a run checks those that it will use."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""This module runs all of doctor's checks, and prints each finding as it comes."""
+"""A run of all of doctor's checks, which prints each finding as it comes."""
 
 from collections.abc import Iterator
 from itertools import chain

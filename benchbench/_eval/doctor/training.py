@@ -1,4 +1,4 @@
-"""This module checks that a step of each training method changes the weights as it does on the CPU."""
+"""Checks that a step of each training method changes the weights as it does on the CPU."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,1 +1,1 @@
-"""These modules write a corrupted copy of a clean set, for `benchbench data corrupt`."""
+"""Export of a corrupted copy of a clean set, for `benchbench data corrupt`."""

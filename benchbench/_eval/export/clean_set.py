@@ -1,4 +1,4 @@
-"""This module lists the clean set that `data corrupt` reads, and chooses how its images are cropped."""
+"""The listing of the clean set that `data corrupt` reads, and the choice of how to crop its images."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""This module writes corrupted copies of a clean set in ImageNet-C's layout, for `data corrupt`."""
+"""Corrupted copies of a clean set, which `data corrupt` writes in ImageNet-C's layout."""
 
 import io
 from collections import Counter
@@ -45,7 +45,7 @@ _PNG_SUFFIXES, _JPEG_SUFFIXES = (".png",), (".JPEG", ".jpg")
 
 @dataclass(frozen=True)
 class ExportSummary:
-    """This says how many source images an export covers, and how many files it wrote."""
+    """The number of source images that an export covers, and of files that it wrote."""
 
     benchmark: Benchmark
     geometry: Geometry
@@ -73,7 +73,7 @@ def corrupt_set(
 
 
 class _Exporter:
-    """This class holds the state of one export."""
+    """The state of one export."""
 
     def __init__(
         self,

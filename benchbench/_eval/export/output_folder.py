@@ -1,4 +1,4 @@
-"""This module manages the output folder of `data corrupt`, so that an export can resume safely."""
+"""The output folder of `data corrupt`, kept so that an export can resume safely."""
 
 import json
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ def check_file_name(image: str, class_name: str) -> None:
 
 
 class CorruptFolder:
-    """This is an output folder, with a record of the settings and source images that it was made from."""
+    """An output folder, with a record of the settings and source images that it was made from."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -44,7 +44,10 @@ class CorruptFolder:
 
     @property
     def has_matching_names(self) -> bool:
-        """Return False for a set that the first release began. New names would hold its images twice."""
+        """Whether the names match, unlike in a set that the first release began.
+
+        New names would hold the images of such a set twice.
+        """
         earlier = read_made_set(self.path) if self.path.is_dir() else None
         return earlier is None or earlier.matching_names
 
@@ -109,7 +112,7 @@ class CorruptFolder:
 
     @property
     def ignores_case(self) -> bool:
-        """Return whether the file system ignores letter case."""
+        """Whether the file system ignores letter case."""
         return (self.path / MADE_SET_FILE.upper()).exists()
 
     def has(self, file: str) -> bool:

@@ -1,1 +1,1 @@
-"""These modules put a loaded model on a device and check how it must be run."""
+"""Placement of a loaded model on a device, and the checks of how it must be run."""

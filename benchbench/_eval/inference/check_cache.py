@@ -1,4 +1,4 @@
-"""This module remembers what checks found out about a live module, so that a later call can skip them."""
+"""A cache of what checks found out about a live module, so that a later call can skip them."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

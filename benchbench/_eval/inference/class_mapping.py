@@ -1,4 +1,4 @@
-"""This module decides which of a model's outputs stands for each of a benchmark's classes."""
+"""The choice of which of a model's outputs stands for each of a benchmark's classes."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -24,13 +24,10 @@ _NAME_THEM = "Name the class of each output with --head-classes FILE."
 
 @dataclass(frozen=True)
 class ClassMapping:
-    """A ClassMapping relates a model's outputs to one benchmark's classes."""
+    """The relation between a model's outputs and one benchmark's classes."""
 
     columns: tuple[int, ...] | None = None
-    """This gives each class's output index, or ABSENT.
-
-    It is None if the outputs are the classes, in order.
-    """
+    """Each class's output index, or ABSENT. None if the outputs are the classes, in order."""
     assumption: str | None = None
     is_binary: bool = False
     """Whether one output stands for two. In `columns`, the negative is then 0 and the positive 1."""
@@ -43,7 +40,7 @@ class ClassMapping:
 
 
 class _OtherClasses(BenchbenchError):
-    """The model is for other classes than this benchmark's."""
+    """The error for a model whose classes are not this benchmark's."""
 
 
 def map_classes(

@@ -1,4 +1,4 @@
-"""This module tests the assumptions about a model's preprocessing and architecture on labelled images.
+"""Tests, on labelled images, of the assumptions about a model's preprocessing and architecture.
 
 Each alternative is compared with the current configuration on the same images. That is called a trial, and
 the alternative is chosen only if it is clearly better.
@@ -62,12 +62,12 @@ _SMALL_SIZE = 32
 
 @dataclass(frozen=True)
 class Alternative:
-    """An Alternative is another configuration of the model, which differs in one assumed value."""
+    """Another configuration of the model, which differs in one assumed value."""
 
     key: str
-    """This identifies the configuration, so that none is tried twice."""
+    """The configuration's identity, so that none is tried twice."""
     change: str
-    """This describes the difference to the user."""
+    """The difference, as it is described to the user."""
     build: Callable[[], LoadedModel]
 
     @classmethod
@@ -143,7 +143,7 @@ def _with_kept_values(build: Callable[[], LoadedModel], kept: Mapping[str, Any])
 
 
 TRIAL_SIZES = (16, 32, 64, 128, 256)
-"""A trial tests for a winner after each of these numbers of images, and stops once it has one."""
+"""The numbers of images after which a trial tests for a winner. It stops once it has one."""
 
 _CONFIDENCE_TO_WIN = 0.995
 _P_TO_GIVE_UP = 0.05
@@ -156,11 +156,11 @@ _LARGE_GAIN = 0.2
 
 
 class TrialOutcome(Enum):
-    """A TrialOutcome says how an alternative compares with the current configuration."""
+    """The verdict on an alternative, compared with the current configuration."""
 
     BETTER = auto()
     WORSE = auto()
-    """This includes a gain that is too small to matter."""
+    """A loss, or a gain that is too small to matter."""
     SAME = auto()
     OPEN = auto()
     """The images seen so far do not decide it."""
@@ -240,7 +240,7 @@ _UNTESTED = note("Too few clean labelled images were found to test the assumptio
 
 @dataclass
 class _Configuration:
-    """A _Configuration is one side of a trial. It caches its logits, so no image is run twice."""
+    """One side of a trial. Its logits are cached, so no image is run twice."""
 
     loaded: LoadedModel
     device_model: DeviceModel
@@ -254,7 +254,7 @@ class _Configuration:
 
     @property
     def scored_as(self) -> object:
-        """Return how the images are framed and the outputs read, which a trial's outcome depends on."""
+        """How the images are framed and the outputs read, which a trial's outcome depends on."""
         benchmark, model = self.benchmark, self.device_model
         conditions = dict.fromkeys(item.condition for item in self.sample)
         framing = [geometry_for(benchmark, item, model.classifier.info, self.options) for item in conditions]

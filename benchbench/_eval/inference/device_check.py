@@ -1,4 +1,4 @@
-"""This module holds a model's outputs on a device, and its gradients if they are needed, to the CPU's."""
+"""The check of a model's outputs on a device against the CPU's, and of its gradients if they are needed."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 
 class _Limit(NamedTuple):
-    """This says how far outputs may be from those of fp32 on the CPU, in `differing_outputs`' terms."""
+    """The limit on how far outputs may be from those of fp32 on the CPU, in `differing_outputs`' terms."""
 
     tolerance: float
     rounding: float
@@ -47,7 +47,7 @@ _MAX_BATCH_BYTES = 2**28
 
 
 class DeviceMismatch(BenchbenchError):
-    """A device does not give the CPU's results, however plainly the model runs."""
+    """The error for a device that does not give the CPU's results, however plainly the model runs."""
 
     def __init__(self, finding: str, advice: str = "") -> None:
         super().__init__(f"{finding} {advice}".strip())
@@ -100,7 +100,7 @@ def _outputs_in(precision: Arithmetic) -> str:
 
 @dataclass
 class Reference:
-    """A Reference holds what a model computes in fp32 on a few images, and compares other ways with that."""
+    """A model's results in fp32 on a few images, with which other ways to run it are compared."""
 
     model: DeviceModel
     pixels: Pixels
@@ -141,7 +141,7 @@ class Reference:
 
     @cached_property
     def _expected_gradients(self) -> Tensor | None:
-        """It is None for a model without usable gradients, which the attacks report themselves."""
+        """The reference gradients, or None if they are unusable, which the attacks report themselves."""
         try:
             gradients = self._gradients(self.model)
         except (RuntimeError, ForwardFailed):

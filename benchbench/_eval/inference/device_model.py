@@ -1,4 +1,4 @@
-"""This module runs a classifier on a device: it takes batches of pixels, and returns checked logits."""
+"""A classifier on a device, which takes batches of pixels and returns checked logits."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -97,7 +97,7 @@ def _restore_modes(modes: list[tuple[nn.Module, bool]]) -> None:
 
 
 class ForwardFailed(BenchbenchError):
-    """The model's own code raised, or gave no row of logits for each image."""
+    """The error for a model whose own code raised, or gave no row of logits for each image."""
 
     def __init__(self, message: str, cause: str = "") -> None:
         super().__init__(message)

@@ -27,7 +27,7 @@ class HalfPrecision:
 
     @cached_property
     def _head_in_fp32(self) -> object:
-        """It is made once, since torch.compile would compile the model anew for another object."""
+        """The head's fp32 forward, made once since torch.compile would recompile for another object."""
         return self.head is not None and _InFp32(self.head)
 
     def swaps(self) -> Iterator[Swap]:

@@ -1,4 +1,4 @@
-"""This module gets a loaded model ready to be evaluated.
+"""Preparation of a loaded model for evaluation.
 
 `prepare` probes it on two synthetic images, maps its outputs to each benchmark's classes, and tests its
 assumed preprocessing on labelled images. `benchbench inspect` does the same, and stops there.
@@ -79,19 +79,19 @@ _WITHIN_ONE = (
 
 @dataclass(frozen=True)
 class Probe:
-    """A Probe is what running the model on two synthetic images showed."""
+    """The findings from running the model on two synthetic images."""
 
     device_model: DeviceModel
-    """This is the model, with the memory layout that worked and its number of outputs filled in."""
+    """The model, with the memory layout that worked and its number of outputs filled in."""
     outputs: list[float]
-    """These are the outputs for both images, flattened. A run stores them to detect a changed model."""
+    """The outputs for both images, flattened. A run stores them to detect a changed model."""
     notices: list[Notice]
     is_coarse: bool
     """Whether the model's own arithmetic rounds far more than fp32 does."""
 
     @property
     def fingerprint(self) -> object:
-        """Return what must be unchanged for an earlier call's checks of this model to hold."""
+        """What must be unchanged for an earlier call's checks of this model to hold."""
         model = self.device_model
         info = model.classifier.info.model_dump(exclude={"assumptions", "notes", "notices"})
         return info, self.outputs, model.device, model.layout
@@ -103,7 +103,7 @@ class Probe:
 
     @property
     def width(self) -> int:
-        """Return the model's number of outputs."""
+        """The model's number of outputs."""
         return len(self.outputs) // 2
 
 
@@ -204,20 +204,20 @@ _PROBE_CLASSES = ("cat", "dog", "car", "tree")
 
 @dataclass(frozen=True)
 class Prepared:
-    """A Prepared is a model that is ready to be evaluated, with its final description in `info`."""
+    """A model that is ready to be evaluated, with its final description in `info`."""
 
     name: str
     info: ModelInfo
     probe: Probe
     device_models: dict[Benchmark, DeviceModel]
-    """This has the model to run for each benchmark, except those whose classes the model is not for."""
+    """The model to run for each benchmark, except those whose classes the model is not for."""
     data: DataPlan
-    """These are the images of those benchmarks. A head for part of ImageNet gets only its own classes."""
+    """The images of those benchmarks. A head for part of ImageNet gets only its own classes."""
 
 
 @dataclass(frozen=True)
 class _Probed:
-    """A _Probed is one configuration of the model, with the result of probing it."""
+    """One configuration of the model, with the result of probing it."""
 
     loaded: LoadedModel
     classifier: Classifier

@@ -29,7 +29,7 @@ class Runner:
         pads: bool = False,
         warns: bool = True,
     ) -> None:
-        """With `pads`, a short batch is filled up, since each new shape would be tuned anew."""
+        """Set up the runner. `pads` fills up a short batch, since each new shape would be tuned anew."""
         layout = torch.channels_last if speedups.channels_last else untouched.layout
         self.speedups = speedups
         self.model = replace(untouched, layout=layout, compiled=speedups.compiled)
@@ -73,7 +73,10 @@ class Runner:
 
 @contextmanager
 def _without_recompile_limit() -> Iterator[None]:
-    """Dynamo counts by function, and after eight models it would run `Classifier.forward` eagerly."""
+    """Lift Dynamo's limit on recompiling inside the block.
+
+    Dynamo counts by function, and after eight models it would run `Classifier.forward` eagerly.
+    """
     from torch._dynamo import config
 
     with config.patch(cache_size_limit=sys.maxsize, accumulated_cache_size_limit=sys.maxsize):

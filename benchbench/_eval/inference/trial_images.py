@@ -18,7 +18,7 @@ _CHANGES_TONE = ("brightness", "contrast", "fog", "fog_3d", "frost", "snow", "sa
 
 
 class LabelledImage(NamedTuple):
-    """A LabelledImage is an encoded image file with its condition and label."""
+    """An encoded image file with its condition and label."""
 
     condition: Condition
     content: bytes

@@ -1,6 +1,7 @@
-"""This module turns a saved state dict into candidates whose keys a timm or torchvision network may accept.
+"""Candidate forms of a saved state dict, whose keys a timm or torchvision network may accept.
 
-It removes wrappers and training state, and renames the keys of the authors' own code. No value is resampled.
+Wrappers and training state are removed, and the keys of the authors' own code are renamed. No value is
+resampled.
 """
 
 import re
@@ -23,14 +24,14 @@ _MAE_PROBE_EPSILON = 1e-6
 
 @dataclass(frozen=True)
 class KeyLayout:
-    """A KeyLayout says how to rename the keys of one code base to those of timm or torchvision."""
+    """The rules for renaming the keys of one code base to those of timm or torchvision."""
 
     name: str
     marker: str
-    """Some key matches this pattern in this layout, and none does in the library's."""
+    """A pattern that matches some key in this layout, and none in the library's."""
     renames: tuple[_Rename, ...]
     reshapes: bool = False
-    """This is True if the library stores some tensors with more or fewer axes of length 1."""
+    """Whether the library stores some tensors with more or fewer axes of length 1."""
 
 
 def _counted(template: str, shift: int) -> Callable[[re.Match[str]], str]:
@@ -130,21 +131,21 @@ _LOOSE_HEAD = re.compile(r"(\w*(head|classifier|fc|linear)\w*)(\.\w+)*\.(weight|
 
 @dataclass(frozen=True)
 class CandidateState:
-    """A CandidateState is one way to read a saved state dict, to be compared with an architecture."""
+    """One way to read a saved state dict, to be compared with an architecture."""
 
     state: State
     notes: list[str] = field(default_factory=list)
-    """These tell the user what was changed from the file."""
+    """Sentences that tell the user what was changed from the file."""
     normalisation: Normalisation | None = None
-    """This holds the values of saved normaliser buffers, which were taken out of `state`."""
+    """The values of saved normaliser buffers, which were taken out of `state`."""
     layout: KeyLayout | None = None
-    """This is the layout that the keys were converted from, if any."""
+    """The layout that the keys were converted from, if any."""
     loose_head: State = field(default_factory=dict)
-    """This is a linear layer saved under keys of its own, taken out of `state` to become the head."""
+    """A linear layer saved under keys of its own, taken out of `state` to become the head."""
 
     @property
     def reshapes(self) -> bool:
-        """Return whether axes of length 1 must be ignored when shapes are compared."""
+        """Whether axes of length 1 must be ignored when shapes are compared."""
         return bool(self.layout and self.layout.reshapes)
 
     def with_note(self, note: str, state: State) -> "CandidateState":

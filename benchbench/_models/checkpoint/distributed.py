@@ -1,4 +1,4 @@
-"""This module reads the folders of torch.distributed.checkpoint, which FSDP training usually writes.
+"""A reader for the folders of torch.distributed.checkpoint, which FSDP training usually writes.
 
 The folder's .metadata is a pickle that says where each chunk of each tensor lies in the .distcp files.
 torch's own reader would run that pickle, so it is read here as data. Each chunk is a small torch.save file.
@@ -30,23 +30,23 @@ _SAVE_PLAINLY = "load it in your training code, and save the model's full state 
 
 @dataclass(frozen=True)
 class _Chunk:
-    """A _Chunk is one rank's part of a tensor, or the whole of any other value."""
+    """One rank's part of a tensor, or the whole of any other value."""
 
     file: Path
     start: int
     length: int
     corner: tuple[int, ...]
-    """This is the position of its first element in the whole tensor."""
+    """The position of the chunk's first element in the whole tensor."""
     is_transformed: bool
 
 
 @dataclass(frozen=True)
 class _Value:
-    """A _Value is one leaf of the nested dict that was saved."""
+    """One leaf of the nested dict that was saved."""
 
     path: tuple[Any, ...]
     shape: tuple[int, ...] | None
-    """This is None if the value is not a tensor."""
+    """The tensor's shape, or None if the value is not a tensor."""
     chunks: list[_Chunk]
 
 

@@ -1,4 +1,4 @@
-"""This module finds the state dicts in a checkpoint, and chooses the one to evaluate."""
+"""The state dicts in a checkpoint, and the choice of the one to evaluate."""
 
 import re
 from collections import defaultdict
@@ -28,29 +28,29 @@ _ACCESSORY_SHARE = 0.05
 
 @dataclass(frozen=True)
 class CheckpointEntry:
-    """A CheckpointEntry is one state dict inside a checkpoint. --entry chooses one by its `name`."""
+    """One state dict inside a checkpoint. --entry chooses one by its `name`."""
 
     path: tuple[str, ...]
-    """These keys lead to the state dict. Any key prefix that sets it apart from its copies follows them."""
+    """The keys that lead to the state dict, followed by any key prefix that sets it apart from its copies."""
     state: State
     weights: Weights
     module_class: str | None = None
-    """This is set if the weights were read out of a whole pickled module."""
+    """The module's class, if the weights were read out of a whole pickled module."""
 
     @property
     def name(self) -> str:
-        """Return the dotted path, which is empty if the checkpoint is a bare state dict."""
+        """The dotted path, which is empty if the checkpoint is a bare state dict."""
         return ".".join(self.path)
 
     @property
     def size(self) -> int:
-        """Return the number of values in its tensors."""
+        """The number of values in its tensors."""
         return sum(tensor.numel() for tensor in self.state.values())
 
 
 @dataclass(frozen=True)
 class EntryChoice:
-    """An EntryChoice is the chosen entry, with the other kind of weights (raw or EMA) if the file has it."""
+    """The chosen entry, with the other kind of weights (raw or EMA) if the file has it."""
 
     entry: CheckpointEntry
     other_weights: Weights | None

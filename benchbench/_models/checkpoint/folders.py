@@ -1,4 +1,4 @@
-"""This module finds the checkpoints in a folder: the one model that it is, or those of a whole training."""
+"""The checkpoints in a folder, which is either one model or a whole training."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""This module recognises what wrappers and training code add to a state dict: prefixes and normalisers."""
+"""The prefixes and normalisers that wrappers and training code add to a state dict."""
 
 import math
 import re

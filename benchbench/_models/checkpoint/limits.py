@@ -1,4 +1,4 @@
-"""These limits keep a damaged checkpoint from using up memory or time. Real ones are far below them."""
+"""Limits that keep a damaged checkpoint from using up memory or time. Real ones are far below them."""
 
 PICKLE_BYTES = 2**30
 """Tensors that torch.save stores beside the pickle do not count."""
@@ -6,11 +6,11 @@ PICKLE_INSTRUCTIONS = 10_000_000
 DEPTH = 100
 TENSORS = 100_000
 INFLATION = 100
-"""A compressed checkpoint may unpack to this many times its size, or to FREE_BYTES if that is more."""
+"""The multiple of its size that a compressed checkpoint may unpack to, unless FREE_BYTES is more."""
 FREE_BYTES = 2**30
 JSON_BYTES = 2**26
 YAML_BYTES = 2**20
 
 
 class PastLimit(Exception):
-    """A checkpoint is past one of the limits. The message completes the sentence 'The file ...'."""
+    """The error for a checkpoint past a limit. Its message completes the sentence 'The file ...'."""

@@ -1,4 +1,4 @@
-"""This module reads what a checkpoint's settings say about its architecture, preprocessing and classes."""
+"""The architecture, preprocessing and classes that a checkpoint's settings record."""
 
 import ast
 import json
@@ -31,24 +31,24 @@ _MAX_CHANNELS = 4
 
 @dataclass(frozen=True)
 class CheckpointMetadata:
-    """CheckpointMetadata is what a checkpoint, or a config beside it, records besides the weights."""
+    """The facts that a checkpoint, or a config beside it, records besides the weights."""
 
     names: list[str] = field(default_factory=list)
-    """These may be the architecture's name. None of them counts until the weights' shapes confirm it."""
+    """Possible names of the architecture. None of them counts until the weights' shapes confirm it."""
     library: str | None = None
-    """This is "timm" or "torchvision", if the training script shows whose names they are."""
+    """The library whose names they are, "timm" or "torchvision", if the training script shows it."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """These are keyword arguments for the named architecture."""
+    """Keyword arguments for the named architecture."""
     family: str = ""
-    """`arguments` also apply to any architecture whose name starts with this."""
+    """A name prefix. `arguments` also apply to any architecture whose name starts with it."""
     stated: Mapping[str, Any] = field(default_factory=dict)
-    """This is the recorded preprocessing, under the field names of `ModelInfo`."""
+    """The recorded preprocessing, under the field names of `ModelInfo`."""
     sizes: tuple[str, ...] = ()
-    """These are all recorded input sizes as text, including any that conflict or could not be read."""
+    """All recorded input sizes as text, including any that conflict or could not be read."""
     usual: Mapping[str, Any] = field(default_factory=dict)
-    """This is the preprocessing that the training script is known to use, but does not save."""
+    """The preprocessing that the training script is known to use, but does not save."""
     left_to_library: tuple[str, ...] = ()
-    """These preprocessing fields are recorded as unset, which means the named architecture's default."""
+    """The preprocessing fields that are recorded as unset, which means the named architecture's default."""
     class_names: tuple[str, ...] | None = None
     assumptions: list[str] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""This module recognises the model files of frameworks that benchbench cannot run, and names the way out."""
+"""Recognition of model files from frameworks that benchbench cannot run, with the way out for each."""
 
 import re
 from collections.abc import Collection
@@ -15,15 +15,15 @@ _VERSIONED_MESSAGE = rb"\x08[\x01-\x1f]\x12[\x80-\xff]*[\x01-\x7f]\x0a"
 
 @dataclass(frozen=True)
 class _Format:
-    """A _Format is a kind of model file or folder, with the ways to recognise it."""
+    """A kind of model file or folder, with the ways to recognise it."""
 
     name: str
     way_out: str
     suffixes: tuple[str, ...] = ()
     start: bytes | None = None
-    """This pattern matches the file's first bytes."""
+    """A pattern that matches the file's first bytes."""
     member: str | None = None
-    """A file of this name is inside the folder or zip."""
+    """The name of a file inside the folder or zip."""
 
     def error(self, path: Path) -> BenchbenchError:
         return BenchbenchError(f"{path} is {self.name}, which benchbench cannot run. {self.way_out}.")

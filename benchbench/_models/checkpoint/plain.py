@@ -1,4 +1,4 @@
-"""This module converts the output of `unpickle` to dicts, lists, numbers, strings and tensors."""
+"""Conversion of the output of `unpickle` to dicts, lists, numbers, strings and tensors."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ _VALUE_ATTRIBUTES = ("_content", "_val", "_cfg_dict", "_fields")
 
 
 class ModuleWeights(dict[str, Any]):
-    """ModuleWeights are the state dict of a whole pickled module, read without importing its class."""
+    """The state dict of a whole pickled module, read without importing its class."""
 
     class_name = ""
 
@@ -28,7 +28,7 @@ def to_plain(content: Any) -> Any:
 
 
 class _Converter:
-    """A _Converter converts each object once, so shared and cyclic references cost nothing extra."""
+    """A converter that handles each object once, so shared and cyclic references cost nothing extra."""
 
     def __init__(self) -> None:
         self._done: dict[int, Any] = {}

@@ -1,4 +1,4 @@
-"""This module recognises the checkpoints of well-known training scripts, and adds what their code implies."""
+"""Recognition of well-known training scripts' checkpoints, and the settings that their code implies."""
 
 import ast
 from dataclasses import replace

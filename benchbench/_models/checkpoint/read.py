@@ -1,4 +1,4 @@
-"""This module detects a model file's format from its content, and reads the formats that need no code."""
+"""Detection of a model file's format from its content, and readers for the formats that need no code."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ from benchbench._models.checkpoint.plain import to_plain
 
 
 class FileFormat(StrEnum):
-    """A FileFormat is a kind of model file. Its value is shown to users and stored in results."""
+    """A kind of model file. Its value is shown to users and stored in results."""
 
     ZIP = "torch.save"
     PICKLES = "legacy pickle"

@@ -1,4 +1,4 @@
-"""This module computes the plain weights behind torch's pruning, weight norm and spectral norm.
+"""Recovery of the plain weights behind torch's pruning, weight norm and spectral norm.
 
 Each of them saves the tensors that a weight is computed from, in place of the weight itself.
 """
@@ -36,13 +36,13 @@ def _spectral_normed(original: Tensor, left: Tensor, right: Tensor) -> Tensor | 
 
 @dataclass(frozen=True)
 class _Reparametrisation:
-    """A _Reparametrisation says under which keys a weight's parts are saved, and how to combine them."""
+    """The keys under which a weight's parts are saved, and the way to combine them."""
 
     name: str
     parts: tuple[str, ...]
-    """Each is a key within the layer, where {} stands for the weight's name."""
+    """The parts' keys within the layer, where {} stands for the weight's name."""
     combine: Callable[..., Tensor | None]
-    """This returns None if the shapes show that the tensors are something else."""
+    """The function that gives the weight, or None if the shapes show that the tensors are something else."""
 
 
 _NEW = "parametrizations.{}."

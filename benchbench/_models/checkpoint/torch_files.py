@@ -1,4 +1,4 @@
-"""This module reads the three formats that torch.save has used: zip, a sequence of pickles, and tar."""
+"""Readers for the three formats that torch.save has used: zip, a sequence of pickles, and tar."""
 
 import copy
 import io
@@ -36,7 +36,7 @@ _STORAGE_TYPES = {
 
 @dataclass(frozen=True)
 class _Storage:
-    """A _Storage is the raw bytes behind one or more tensors, with the dtype to view them as."""
+    """The raw bytes behind one or more tensors, with the dtype to view them as."""
 
     content: Tensor
     dtype: torch.dtype
@@ -97,7 +97,7 @@ def _fill(content: Tensor, stream: IO[bytes]) -> Tensor:
 
 
 class _ByteBudget:
-    """A _ByteBudget allocates storages, so that a damaged length cannot claim more than the file holds."""
+    """An allocator of storages that keeps a damaged length from claiming more than the file holds."""
 
     def __init__(self, total: int) -> None:
         self._left = total

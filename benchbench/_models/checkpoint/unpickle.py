@@ -1,4 +1,4 @@
-"""This module reads a pickle as data, without importing or calling anything that it names.
+"""A reader that treats a pickle as data, without importing or calling anything that it names.
 
 torch.load(weights_only=True) refuses a whole file if a Namespace, NumPy scalar or config is saved beside the
 weights, and no allow-list covers them all. Here every such object becomes an `InertObject`.
@@ -13,7 +13,7 @@ from benchbench._models.checkpoint import limits
 
 
 class InertObject:
-    """An InertObject records a pickled class, function or instance, with its arguments and state."""
+    """A record of a pickled class, function or instance, with its arguments and state."""
 
     def __init__(self, name: str, arguments: tuple[Any, ...] | None = None) -> None:
         self.name = name
@@ -45,7 +45,7 @@ def _key(key: Any) -> Any:
 
 
 class _LimitedStream:
-    """A _LimitedStream raises once more than PICKLE_BYTES have been read from it."""
+    """A stream that raises once more than PICKLE_BYTES have been read from it."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -69,7 +69,7 @@ def refuse_pickle_size() -> NoReturn:
 
 
 class _LimitedDispatch(dict[int, Callable[[Any], None]]):
-    """This table of opcodes raises once more than PICKLE_INSTRUCTIONS have been looked up."""
+    """A table of opcodes that raises once more than PICKLE_INSTRUCTIONS have been looked up."""
 
     done = 0
 
@@ -81,7 +81,7 @@ class _LimitedDispatch(dict[int, Callable[[Any], None]]):
 
 
 class _InertUnpickler(pickle._Unpickler):
-    """This unpickler replaces each instruction that would call, hash or change an object.
+    """An unpickler that replaces each instruction that would call, hash or change an object.
 
     It extends the pure-Python unpickler, because the C one does not let instructions be replaced.
     """

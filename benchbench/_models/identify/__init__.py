@@ -1,4 +1,4 @@
-"""This package finds which timm or torchvision architecture a state dict belongs to.
+"""Identification of the timm or torchvision architecture that a state dict belongs to.
 
 `match` looks up the weights' `signature` in the `index`, and `fit` confirms each hit against the real
 network. If nothing fits, `misfit` explains why.

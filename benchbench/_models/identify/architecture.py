@@ -1,4 +1,4 @@
-"""This module names, describes and builds the architectures of timm and torchvision."""
+"""The architectures of timm and torchvision: their names, their properties, and how to build them."""
 
 import ast
 import re
@@ -41,12 +41,12 @@ def torchvision_names() -> list[str]:
 
 @dataclass(frozen=True)
 class Architecture:
-    """An Architecture is a library's model name with arguments, as --arch takes and results store it."""
+    """A library's model name with arguments, as --arch takes and results store it."""
 
     library: Literal["timm", "torchvision"]
     name: str
     tag: str = ""
-    """This names released weights, and so states their preprocessing. It does not change the network."""
+    """The name of released weights, which also states their preprocessing. It does not change the network."""
     arguments: Mapping[str, Any] = field(default_factory=dict)
 
     def __str__(self) -> str:
@@ -79,7 +79,7 @@ class Architecture:
 
     @property
     def is_installed(self) -> bool:
-        """Return whether the installed library has this name."""
+        """Whether the installed library has this name."""
         if self.library == "torchvision":
             return self.name in torchvision_names()
         return bool(re.fullmatch(r"\w+", self.name) and timm.is_model(self.name))
@@ -100,7 +100,7 @@ class Architecture:
 
     @property
     def released_tags(self) -> list[str]:
-        """Return the tags of all weights released for this architecture."""
+        """The tags of all weights released for this architecture."""
         if self.library == "torchvision":
             return [weights.name for weights in torchvision.models.get_model_weights(self.name)]
         registered = timm.models.get_arch_pretrained_cfgs(self.name)
@@ -134,24 +134,24 @@ class Architecture:
 
     @property
     def has_released_weights(self) -> bool:
-        """Return whether the library can download weights for it."""
+        """Whether the library can download weights for it."""
         return any(self.preprocessing().get(place) for place in ("hf_hub_id", "url", "file"))
 
     @property
     def default_size(self) -> Size:
-        """Return the input size that its arguments give, or else that of its released weights."""
+        """The input size that its arguments give, or else that of its released weights."""
         given = recorded_size(self.arguments.get("img_size", self.arguments.get("image_size")))
         return given or int(self.preprocessing().get("input_size", (224,))[-1])
 
     @property
     def has_small_stem(self) -> bool:
-        """Return whether its stem was edited to downsample less, as is done for 32 px images."""
+        """Whether its stem was edited to downsample less, as is done for 32 px images."""
         conv1, maxpool = self.arguments.get("conv1"), self.arguments.get("maxpool", True)
         return not maxpool or (conv1 is not None and conv1[1] == 1)
 
     @property
     def is_built_for_one_size(self) -> bool:
-        """Return whether the network takes one input size only, as a ViT does."""
+        """Whether the network takes one input size only, as a ViT does."""
         return bool(self.preprocessing().get("fixed_input_size"))
 
     def build(self, classes: int, size: Size | None = None) -> nn.Module:

@@ -1,4 +1,4 @@
-"""This module speeds up building a network whose weights a checkpoint will replace."""
+"""Fast construction of a network whose weights a checkpoint will replace."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ _RESCALINGS = {"erfinv_", "mul_", "add_", "div_", "clamp_"}
 
 
 class _BlankParameters(TorchFunctionMode):
-    """This mode skips the initialisation of parameters.
+    """A mode that skips the initialisation of parameters.
 
     Buffers are still computed, as a file may lack them.
     """
@@ -36,7 +36,7 @@ class _BlankParameters(TorchFunctionMode):
 
 
 class _ParametersOnMeta(TorchFunctionMode):
-    """This mode sends torch.empty, with which layers allocate their parameters, to the meta device."""
+    """A mode that sends torch.empty, with which layers allocate their parameters, to the meta device."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None

@@ -1,4 +1,4 @@
-"""This module recognises the edits that people commonly make to a library's network, from the shapes.
+"""The edits that people commonly make to a library's network, recognised from the shapes.
 
 The index holds unedited architectures only, so each edit is undone in the shapes before they are looked up.
 """
@@ -11,7 +11,7 @@ from benchbench._architectures.saved_design import without_additions
 from benchbench._models.identify.architecture import Shapes
 
 Edit = tuple[Shapes, dict[str, Any]]
-"""These are the shapes before an edit, and the architecture's arguments that make the edit."""
+"""The shapes before an edit, and the architecture's arguments that make the edit."""
 
 _RESNET_STEM = "conv1.weight"
 _FIRST_PROJECTION = "layer2.0.downsample.0.weight"

@@ -1,4 +1,4 @@
-"""This module finds which timm or torchvision network is the body of a fastai model."""
+"""Identification of the timm or torchvision network that is the body of a fastai model."""
 
 import re
 from collections.abc import Iterator

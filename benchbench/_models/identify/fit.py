@@ -1,4 +1,4 @@
-"""This module compares weights with one architecture, at the class count and input size that they imply."""
+"""Comparison of weights with one architecture, at the class count and input size that they imply."""
 
 import math
 import re
@@ -23,26 +23,26 @@ _MAX_SIZES = 8
 
 @dataclass(frozen=True)
 class Fit:
-    """A Fit is the result of comparing one candidate state dict with one architecture."""
+    """The result of comparing one candidate state dict with one architecture."""
 
     architecture: Architecture
     signature: Signature
     candidate: CandidateState
     classes: int
     size: Size | None
-    """This is the input size to build the network for, or None for its default."""
+    """The input size to build the network for, or None for its default."""
     differences: Differences
     has_fastai_head: bool = False
-    """This is True if the architecture is only the body of a fastai model."""
+    """Whether the architecture is only the body of a fastai model."""
 
     @property
     def is_exact(self) -> bool:
-        """Return whether every key and shape agrees."""
+        """Whether every key and shape agrees."""
         return not self.differences
 
     @property
     def lacks_head(self) -> bool:
-        """Return whether the weights are this architecture's backbone without its classifier head."""
+        """Whether the weights are this architecture's backbone without its classifier head."""
         missing = set(self.differences.missing)
         return not self.differences.misshapen and bool(missing) and missing <= set(self.signature.head)
 

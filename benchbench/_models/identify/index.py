@@ -1,4 +1,4 @@
-"""This module stores the signatures of all timm and torchvision architectures, which take minutes to build.
+"""The stored signatures of all timm and torchvision architectures, which take minutes to build.
 
 The index only proposes architectures: a match counts once the installed library's network confirms it.
 `python -m benchbench._models.identify.index` rewrites index.json, and `--add` adds only missing names.

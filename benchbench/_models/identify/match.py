@@ -1,4 +1,4 @@
-"""This module finds the architectures that fit a state dict, trying a recorded name before all others."""
+"""The search for architectures that fit a state dict. A recorded name is tried before all others."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -28,13 +28,13 @@ _MIN_SIZE_FOR_STOCK_STEM = 128
 
 @dataclass(frozen=True)
 class Match:
-    """A Match lists the architectures that fit a state dict, and says how they were found."""
+    """The architectures that fit a state dict, and how they were found."""
 
     fits: list[Fit]
-    """The most usual architecture comes first. The list is empty if nothing fits."""
+    """The architectures that fit, the most usual first. The list is empty if nothing fits."""
     by: Literal["user", "metadata", "shapes"]
     misfits: list[Fit] = field(default_factory=list)
-    """If nothing fits, these are the architectures that came close, nearest first."""
+    """The architectures that came close if nothing fits, nearest first."""
 
 
 def match_named(architecture: Architecture, candidates: list[CandidateState], size: Size | None) -> Match:

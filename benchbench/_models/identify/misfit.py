@@ -1,4 +1,4 @@
-"""This module explains why a state dict fits no architecture, and what the user can do."""
+"""Errors that explain why a state dict fits no architecture, and what the user can do."""
 
 import re
 from pathlib import Path

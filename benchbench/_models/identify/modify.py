@@ -1,4 +1,4 @@
-"""This module makes the changes to a built network that its library has no argument for."""
+"""Changes to a built network that its library has no argument for."""
 
 from torch import nn
 

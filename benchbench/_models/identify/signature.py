@@ -1,4 +1,4 @@
-"""This module hashes a state dict's keys and shapes in a way that ignores the class count and input size."""
+"""Hashes of a state dict's keys and shapes that ignore the class count and input size."""
 
 import hashlib
 import re
@@ -20,21 +20,21 @@ _MODULUS = 2**64
 
 @dataclass(frozen=True)
 class Signature:
-    """A Signature is a short summary of an architecture's keys and shapes.
+    """A short summary of an architecture's keys and shapes.
 
     Signatures are stored in index.json, so rebuild that after changing how they are computed.
     """
 
     total: int
-    """This sums the hashes of the keys and shapes outside the head. A sum lets single keys be subtracted."""
+    """The sum of the hashes of the keys and shapes outside the head. A sum lets single keys be subtracted."""
     head: tuple[str, ...]
-    """These keys have a shape that depends on the number of classes."""
+    """The keys whose shape depends on the number of classes."""
     sized: tuple[str, ...]
-    """These patterns match the keys whose shape depends on the input size."""
+    """Patterns that match the keys whose shape depends on the input size."""
     pins_size: bool
-    """This is True if the shapes reveal the input size. Swin's change only for very small inputs."""
+    """Whether the shapes reveal the input size. Swin's change only for very small inputs."""
     sketch: int
-    """This is a SimHash: architectures that differ in few keys differ in few of its bits."""
+    """A SimHash, so that architectures that differ in few keys differ in few of its bits."""
 
 
 def pattern_of(key: str) -> str:
@@ -43,7 +43,7 @@ def pattern_of(key: str) -> str:
 
 
 class HashedShapes:
-    """HashedShapes hold the hashes of one state dict's keys and shapes, to compare with many signatures."""
+    """The hashes of one state dict's keys and shapes, to compare with many signatures."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._names: dict[str, int] = {}

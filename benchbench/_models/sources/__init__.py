@@ -1,1 +1,1 @@
-"""Each module here loads one kind of model and returns a `LoadedModel`."""
+"""The loaders, with one module for each kind of model. Each returns a `LoadedModel`."""

@@ -1,4 +1,4 @@
-"""This module loads open_clip's models and runs them as zero-shot classifiers."""
+"""The loader for open_clip's models, which run as zero-shot classifiers."""
 
 import hashlib
 import json
@@ -148,10 +148,10 @@ _MIN_CLASSES_TO_CACHE = 100
 
 
 class ZeroShot(nn.Module):
-    """A ZeroShot classifies with a CLIP model. A class is the mean of its prompts' text features."""
+    """A classifier made from a CLIP model. A class is the mean of its prompts' text features."""
 
     def __init__(self, clip: Any, tokenizer: Any, code: str, classes: Sequence[str] | None = None) -> None:
-        """`classes` are ImageNet's unless given.
+        """Set up a classifier for `classes`, which are ImageNet's unless given.
 
         `code` is a hash of the model's config, for the cache key.
         """

@@ -1,4 +1,4 @@
-"""This module loads ONNX models, which ONNX Runtime runs on the CPU or with its CUDA provider."""
+"""The loader for ONNX models, which ONNX Runtime runs on the CPU or with its CUDA provider."""
 
 import math
 import os
@@ -36,7 +36,7 @@ _CUDA_OPTIONS = {"use_tf32": "0", "cudnn_conv_algo_search": "HEURISTIC"}
 
 
 class _Session(nn.Module):
-    """A _Session makes an ONNX Runtime session callable as a torch module."""
+    """An ONNX Runtime session that can be called as a torch module."""
 
     def __init__(
         self, session: Any, file: Path, output: str | None, open_on_gpu: Callable[[int], Any]

@@ -1,4 +1,4 @@
-"""This module downloads released weights: timm's, torchvision's, and any model on the Hugging Face Hub."""
+"""Downloads of released weights: timm's, torchvision's, and any model on the Hugging Face Hub."""
 
 import re
 import sys

@@ -1,4 +1,4 @@
-"""This module loads files that carry their own code: TorchScript, .pt2 and whole pickled modules.
+"""Loaders for files that carry their own code: TorchScript, .pt2 and whole pickled modules.
 
 Opening one can run arbitrary code, so each needs --trust.
 """
@@ -143,7 +143,7 @@ def _explaining_failure(file: Path) -> Iterator[None]:
 
 
 class _Exported(nn.Module):
-    """An _Exported wraps a torch.export graph, which has no eval() and often takes one batch size only."""
+    """A wrapper for a torch.export graph, which has no eval() and often takes one batch size only."""
 
     def __init__(self, program: torch.export.ExportedProgram, file: Path) -> None:
         super().__init__()

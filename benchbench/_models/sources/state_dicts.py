@@ -1,4 +1,4 @@
-"""This module loads a checkpoint that holds weights but no code, so an architecture must be found for it."""
+"""The loader for a checkpoint with weights but no code, for which an architecture must be found."""
 
 from dataclasses import replace
 from functools import partial

@@ -1,4 +1,4 @@
-"""This module loads the checkpoints of `benchbench train`, which record everything needed to run them."""
+"""The loader for the checkpoints of `benchbench train`, which record everything needed to run them."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -28,18 +28,18 @@ CARD, RAW, EMA = "card", "model", "model_ema"
 
 
 class TrainingCard(Record):
-    """A TrainingCard describes a trained model. It is stored as JSON in the checkpoint, under CARD."""
+    """The description of a trained model, stored as JSON in the checkpoint under CARD."""
 
     name: str
     arch: str
-    """This is a name for `create_model`, or file.py:function."""
+    """A name for `create_model`, or file.py:function."""
     arguments: dict[str, JsonValue]
     mean: tuple[float, float, float]
     std: tuple[float, float, float]
     interpolation: Interpolation
     input_size: int
     crop_pct: float | None = None
-    """It is 1 if training showed each image's whole central square."""
+    """The centre crop's share, which is 1 if training showed each image's whole central square."""
     exif: Exif | None = None
     """What training did about EXIF orientation. An earlier release, which left it out, ignored that."""
     bit_depth: int | None = None
@@ -47,21 +47,21 @@ class TrainingCard(Record):
     classes: list[str]
     trained_on: list[str]
     start: str | None = None
-    """This names the weights that training began with, and is None for training from scratch."""
+    """The name of the weights that training began with, or None for training from scratch."""
     step: int = 0
     steps: int
-    """This is the length of the whole schedule, of which `step` steps are done."""
+    """The length of the whole schedule, of which `step` steps are done."""
 
     @property
     def preprocessing(self) -> dict[str, Any]:
-        """Return the preprocessing, under the field names of `ModelInfo`."""
+        """The preprocessing, under the field names of `ModelInfo`."""
         return self.model_dump(
             include={"mean", "std", "interpolation", "input_size", "crop_pct"}, exclude_none=True
         )
 
     @property
     def history(self) -> str:
-        """Return a sentence that says how the model was trained."""
+        """A sentence that says how the model was trained."""
         done = f"{self.steps:,}" if self.step == self.steps else f"only {self.step:,} of {self.steps:,}"
         return f"Trained on {self.data} for {done} steps, from {self.start or 'scratch'}."
 

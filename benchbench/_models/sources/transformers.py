@@ -1,4 +1,4 @@
-"""This module loads image classifiers from folders that transformers' save_pretrained wrote."""
+"""The loader for image classifiers in folders that transformers' save_pretrained wrote."""
 
 import hashlib
 import json
@@ -39,7 +39,7 @@ _HUB_KERNEL = re.compile(r'_implementation\w*": (\{[^}]*|"[^"]*)/')
 
 
 class _Logits(nn.Module):
-    """A _Logits makes a transformers model return a plain tensor, and reorders the channels if needed."""
+    """A wrapper that makes a transformers model return a plain tensor, and reorders channels if needed."""
 
     def __init__(self, model: nn.Module, *, takes_bgr: bool) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""This module loads networks that the user's own code builds: file.py:function, or a module in memory."""
+"""Loaders for networks that the user's own code builds: file.py:function, or a module in memory."""
 
 import codecs
 import hashlib

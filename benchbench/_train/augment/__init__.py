@@ -1,1 +1,1 @@
-"""This package holds the augmentations that a recipe's [augment] table switches on."""
+"""The augmentations that a recipe's [augment] table switches on."""

@@ -1,4 +1,4 @@
-"""This module augments whole batches on the training device, and computes the loss.
+"""Augmentation of whole batches on the training device, and the loss.
 
 No function here changes its input.
 """

@@ -1,4 +1,4 @@
-"""This module resizes and crops PIL images to squares."""
+"""Square crops of PIL images, and the resizing that goes with them."""
 
 import random
 

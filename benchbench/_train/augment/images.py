@@ -1,4 +1,4 @@
-"""This module augments single PIL images, in the loader's workers."""
+"""Augmentation of single PIL images, in the loader's workers."""
 
 import random
 import re
@@ -66,7 +66,7 @@ _FILTERS = {resample.name.lower(): resample for resample in Image.Resampling}
 
 
 class ImageAugmenter:
-    """An ImageAugmenter crops, flips and augments one image as a recipe asks.
+    """The cropping, flipping and augmentation of one image that a recipe asks for.
 
     `mean` is the colour that fills the gaps left by RandAugment's and AugMix's rotations and shifts.
     """

@@ -1,4 +1,4 @@
-"""This module implements PixMix (Hendrycks et al., 2022) and the sources of its mixing pictures."""
+"""PixMix (Hendrycks et al., 2022) and the sources of its mixing pictures."""
 
 import cmath
 import math
@@ -22,7 +22,7 @@ _BILINEAR = Image.Resampling.BILINEAR
 
 
 class PixMix:
-    """PixMix repeatedly mixes an image with altered copies of itself or with a mixing picture."""
+    """Repeated mixing of an image with altered copies of itself or with a mixing picture."""
 
     def __init__(self, settings: Augment, size: int) -> None:
         self._settings = settings
@@ -93,7 +93,7 @@ _HINT = f'Set pixmix_pictures to a folder of images, or to "{GENERATED}" for a s
 
 
 class PictureFolder:
-    """A PictureFolder returns a random crop of a random image from the user's folder at each call."""
+    """The user's folder of pictures. Each call returns a random crop of a random one."""
 
     def __init__(self, folder: str, size: int) -> None:
         self._size = size
@@ -128,9 +128,9 @@ def _read(path: str) -> Image.Image:
 
 
 class Fractals:
-    """Fractals draws a new mixing picture at each call, as a substitute for the authors' download.
+    """A substitute for the authors' download, which draws a new mixing picture at each call.
 
-    Each is shaded by the orbits of points that are mirrored and inverted in turn.
+    Each picture is shaded by the orbits of points that are mirrored and inverted in turn.
     """
 
     def __init__(self, size: int) -> None:

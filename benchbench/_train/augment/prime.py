@@ -1,4 +1,4 @@
-"""This module implements PRIME (Modas et al., 2022), which mixes random filters, colour maps and warps."""
+"""PRIME (Modas et al., 2022), which mixes random filters, colour maps and warps."""
 
 import math
 import random
@@ -16,7 +16,7 @@ _MAX_FILTER_DEVIATION = 4.0
 
 
 class PrimeLimits(NamedTuple):
-    """PrimeLimits holds the maximum strengths of PRIME's transforms for one kind of data set."""
+    """The maximum strengths of PRIME's transforms for one kind of data set."""
 
     frequency: int
     """The highest frequency of both the colour map and the warp."""

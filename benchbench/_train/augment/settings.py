@@ -1,4 +1,4 @@
-"""This module defines and validates a recipe's [augment] table."""
+"""The keys of a recipe's [augment] table, and their validation."""
 
 from typing import Annotated, Literal, Self
 
@@ -15,13 +15,13 @@ _Level = Annotated[float, Field(gt=0, le=10, strict=True)]
 
 
 class RecipeTable(BaseModel):
-    """This base class makes a recipe's tables immutable, and refuses unknown keys and wrong types."""
+    """The base class of a recipe's tables, which are immutable and refuse unknown keys and wrong types."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Augment(RecipeTable):
-    """These settings are a recipe's [augment] table. docs/augmentations.md describes each key."""
+    """A recipe's [augment] table. docs/augmentations.md describes each key."""
 
     crop: Literal["resized", "padded", "none"] = "resized"
     flip: bool = True
@@ -65,17 +65,17 @@ class Augment(RecipeTable):
 
     @property
     def views(self) -> int:
-        """Return how many views of each image the network sees: three with the JSD loss, otherwise one."""
+        """How many views of each image the network sees: three with the JSD loss, otherwise one."""
         return 3 if self.jsd else 1
 
     @property
     def mixes(self) -> bool:
-        """Return whether Mixup or CutMix is on."""
+        """Whether Mixup or CutMix is on."""
         return bool(self.mixup or self.cutmix)
 
     @property
     def noise_deviations(self) -> tuple[float, ...]:
-        """Return the standard deviations from which each noisy image draws one."""
+        """The standard deviations from which each noisy image draws one."""
         return (self.noise_levels or _NOISE_LEVELS[self.noise]) if self.noise else ()
 
     def trained_on(self) -> list[str]:

@@ -1,1 +1,1 @@
-"""This package lists the training and held-out images, and loads them in batches."""
+"""The training and held-out images: their listing, and their loading in batches."""

@@ -1,4 +1,4 @@
-"""This module checksums the images' bytes, so that a run notices changed images before it resumes."""
+"""Checksums of the images' bytes, by which a run notices changed images before it resumes."""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +26,7 @@ _MIN_TO_ANNOUNCE = 100_000
 
 @dataclass(frozen=True, eq=False)
 class ImageChecksums:
-    """An ImageChecksums records what one split's images contained when a run read them."""
+    """A record of what one split's images contained when a run read them."""
 
     listing: int
     """A digest of the images' ids and labels."""

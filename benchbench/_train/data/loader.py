@@ -1,4 +1,4 @@
-"""This module reads and augments images in DataLoader workers, and delivers micro-batches on the device."""
+"""Delivery of micro-batches to the device, from DataLoader workers that read and augment the images."""
 
 import multiprocessing
 import os
@@ -76,14 +76,14 @@ Views = Callable[[Image.Image], NDArray[np.uint8]]
 
 
 class BatchRequest(NamedTuple):
-    """A BatchRequest asks a worker for the images at `positions`, augmented with `seed`."""
+    """A request to a worker for the images at `positions`, augmented with `seed`."""
 
     positions: NDArray[np.int64]
     seed: int = 0
 
 
 class MicroBatch(NamedTuple):
-    """A MicroBatch is the part of a batch that one rank runs in one forward and backward pass."""
+    """The part of a batch that one rank runs in one forward and backward pass."""
 
     images: Tensor
     """Pixels in 0..1. With several views, every image's first view comes before any second view."""
@@ -93,7 +93,7 @@ class MicroBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class _HostBatch:
-    """A _HostBatch is a micro-batch as a worker returns it.
+    """A micro-batch as a worker returns it.
 
     It holds NumPy arrays, which travel through pipes. Tensors would need shared memory, and containers often
     have little.
@@ -109,7 +109,7 @@ class _HostBatch:
 
 
 class _BatchDataset(Dataset[_HostBatch | BenchbenchError]):
-    """This Dataset takes a `BatchRequest` as its index, and returns a whole micro-batch."""
+    """A Dataset that takes a `BatchRequest` as its index, and returns a whole micro-batch."""
 
     def __init__(self, dataset: RandomAccessImages, views: Views) -> None:
         self._dataset, self._views = dataset, views
@@ -138,7 +138,7 @@ def _leave_process_group(_: int) -> None:
 
 @dataclass(frozen=True)
 class BatchLoader:
-    """A BatchLoader delivers one split's images to this rank's device."""
+    """A loader that delivers one split's images to this rank's device."""
 
     dataset: RandomAccessImages
     views: Views

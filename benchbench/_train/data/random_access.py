@@ -1,4 +1,4 @@
-"""This module reads a listed set's images in any order and from any process, as shuffling needs."""
+"""Access to a listed set's images in any order and from any process, as shuffling needs."""
 
 import shutil
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ _MIN_TO_ANNOUNCE = 10**9
 
 
 class UndecodableImage(BenchbenchError):
-    """This error means that an image's bytes could be read but not decoded."""
+    """The error for an image whose bytes could be read but not decoded."""
 
     checksum: int
     """The checksum of those bytes."""
@@ -32,7 +32,7 @@ class UndecodableImage(BenchbenchError):
 
 @dataclass(frozen=True)
 class RandomAccessImages:
-    """A RandomAccessImages finds each image by its file, offset and size.
+    """A set of images, each found by its file, offset and size.
 
     It holds arrays rather than lists, because reference counting would make every forked worker copy a list.
     """

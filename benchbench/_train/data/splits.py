@@ -1,4 +1,4 @@
-"""This module lists a data set's training images and its held-out images."""
+"""The listing of a data set's training images and its held-out images."""
 
 from collections.abc import Collection
 from dataclasses import replace
@@ -21,14 +21,14 @@ from benchbench._options import DataOptions, TrainOptions
 
 
 class Splits(NamedTuple):
-    """Splits holds the indexes of the training and held-out images."""
+    """The indexes of the training and held-out images."""
 
     train: ImageIndex
     val: ImageIndex
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """Return the class names, in the order of their labels."""
+        """The class names, in the order of their labels."""
         return self.train.benchmark.classes
 
 

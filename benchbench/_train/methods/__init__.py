@@ -1,4 +1,4 @@
-"""This package holds the training methods. `METHODS` maps a recipe's `method` to its class."""
+"""The training methods. `METHODS` maps a recipe's `method` to its class."""
 
 from benchbench._train.methods.ant import AlternatingAnt, ConditionalAnt
 from benchbench._train.methods.pgd import PgdTraining

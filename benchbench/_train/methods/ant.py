@@ -1,4 +1,4 @@
-"""This module implements adversarial noise training (ANT) and its conditional form.
+"""Adversarial noise training (ANT) and its conditional form.
 
 In both, a small generator learns to make noise that fools the classifier, and the classifier trains on
 batches that are half clean and half noisy.
@@ -32,7 +32,7 @@ _EARLIER_FRACTION = 0.2
 
 
 class NoiseTraining(PlainTraining, ABC):
-    """This base class holds the noise generator, and builds the half-noisy batches of both kinds of ANT."""
+    """The base class of both kinds of ANT, which holds the noise generator and builds half-noisy batches."""
 
     def __init__(self, trainer: Trainer, schedule: Schedule) -> None:
         super().__init__(trainer, schedule)
@@ -121,7 +121,7 @@ class NoiseTraining(PlainTraining, ABC):
 
 
 class AlternatingAnt(NoiseTraining):
-    """This method is ANT (Rusak et al., 2020): each step updates the generator, then the classifier."""
+    """ANT (Rusak et al., 2020), in which each step updates the generator and then the classifier."""
 
     def __init__(self, trainer: Trainer, schedule: Schedule) -> None:
         super().__init__(trainer, schedule)
@@ -195,7 +195,7 @@ class AlternatingAnt(NoiseTraining):
 
 
 class ConditionalAnt(NoiseTraining):
-    """This method is conditional ANT (Tian et al., 2022), whose noise depends on the image.
+    """Conditional ANT (Tian et al., 2022), whose noise depends on the image.
 
     One backward pass serves both networks: the classifier descends the loss and the generator ascends it.
     Earlier noise comes from `history`, a moving average of the generator.

@@ -1,4 +1,4 @@
-"""This module holds the noise generator of Rusak et al., and Tian et al.'s conditional form of it."""
+"""The noise generator of Rusak et al., and Tian et al.'s conditional form of it."""
 
 import math
 from itertools import pairwise
@@ -16,7 +16,7 @@ _TINY = 1e-20
 
 
 class ExpertConvolution(nn.Module):
-    """This unpadded convolution gives each image its own kernel and bias, mixed from the experts'."""
+    """An unpadded convolution that gives each image its own kernel and bias, mixed from the experts'."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, experts: int, std: float) -> None:
         super().__init__()
@@ -35,7 +35,7 @@ class ExpertConvolution(nn.Module):
 
 
 class NoiseGenerator(nn.Module):
-    """This network adds learnt noise of a fixed L2 norm to images in 0..1.
+    """A network that adds learnt noise of a fixed L2 norm to images in 0..1.
 
     It must run in float32, because at first it changes its random input by only a millionth.
     """

@@ -1,4 +1,4 @@
-"""This module measures whether a noise generator has collapsed, which means onto one kind of noise."""
+"""Measures of whether a noise generator has collapsed onto one kind of noise."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ _CAST_LIMIT, _AXIS_LIMIT = 0.25, 0.5
 
 
 class NoiseShares(NamedTuple):
-    """These two percentages of the noise's energy, its squared L2 norm, say how little variety it has."""
+    """Two percentages of the noise's energy, its squared L2 norm, that show how little variety it has."""
 
     cast: float
     """The share in a colour cast, which is the mean colour of an image's noise. White noise has almost 0."""

@@ -1,4 +1,4 @@
-"""This module implements PGD adversarial training (Madry et al., 2018)."""
+"""PGD adversarial training (Madry et al., 2018)."""
 
 from torch import Tensor
 
@@ -9,7 +9,7 @@ from benchbench._train.trainer import Trainer
 
 
 class PgdTraining(PlainTraining):
-    """This method trains the classifier on attacked images only."""
+    """Training of the classifier on attacked images only."""
 
     def __init__(self, trainer: Trainer, schedule: Schedule) -> None:
         super().__init__(trainer, schedule)

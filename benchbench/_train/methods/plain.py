@@ -1,4 +1,4 @@
-"""This module defines ordinary training, which is also the base class of the other methods."""
+"""Ordinary training, which is also the base class of the other methods."""
 
 from collections.abc import Callable, Generator, Sequence
 from typing import Any
@@ -14,7 +14,7 @@ Steps = Callable[[], Generator[list[MicroBatch], None, None]]
 
 
 class PlainTraining:
-    """This method trains on the augmented images as they are. Other methods override its hooks.
+    """Training on the augmented images as they are. Other methods override its hooks.
 
     Each step calls `before_passes`, then `inputs` for every micro-batch, then `after_passes`. `state` and
     `restore` carry a method's own state through the checkpoint.
