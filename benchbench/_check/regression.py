@@ -32,7 +32,7 @@ class Regression:
 
     @property
     def loss(self) -> float:
-        """Return how much worse the figure became. An improvement is negative."""
+        """How much worse the figure became. An improvement is negative."""
         return -self.change.value if self.higher_is_better else self.change.value
 
     @property
@@ -57,9 +57,9 @@ class Regression:
 
     @property
     def images_needed(self) -> int | None:
-        """Return how many images would decide the rule four times in five, if the loss is as measured.
+        """How many images would decide the rule four times in five, if the loss is as measured.
 
-        This is None if no number of images would.
+        The value is None if no number of images would.
         """
         margin = self.tolerance - self.loss if self.is_within else self.loss
         if margin <= _ROUNDING:

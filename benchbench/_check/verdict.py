@@ -19,7 +19,7 @@ class Finding:
     images: int
     value: float
     baseline: float | None
-    """The baseline's value. This is None for a limit."""
+    """The baseline's value, or None for a limit."""
     low: float
     high: float
     """`low` and `high` bound the change from the baseline, or the value itself for a limit."""
@@ -50,7 +50,7 @@ class Verdict:
 
     @property
     def passed(self) -> bool:
-        """Return whether no finding fails the check."""
+        """Whether no finding fails the check."""
         return not any(map(self.fails, self.findings))
 
     def __bool__(self) -> bool:
@@ -58,7 +58,7 @@ class Verdict:
 
     @property
     def headline(self) -> str:
-        """Return the outcome in a sentence or two, starting with Passed, Failed or Inconclusive."""
+        """The outcome in a sentence or two, starting with Passed, Failed or Inconclusive."""
         statuses = [finding.status for finding in self.findings]
         words = {"fail": "failed", "inconclusive": "inconclusive", "pass": "passed"}
         counts = [f"{statuses.count(status)} {word}" for status, word in words.items() if status in statuses]

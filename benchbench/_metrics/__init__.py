@@ -1,1 +1,1 @@
-"""These modules turn stored rows into figures, and pair the rows of two runs. They need no torch."""
+"""Figures from stored rows, and the pairing of two runs' rows. Nothing here needs torch."""

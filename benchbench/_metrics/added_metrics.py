@@ -1,4 +1,4 @@
-"""This module adds figures to a result in memory, from its other figures and from its stored rows."""
+"""Figures that are added to a result in memory, from its other figures and from its stored rows."""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""This module decides whether two results of one benchmark compare. It needs nothing but result.json."""
+"""The decision whether two results of one benchmark compare, which needs nothing but result.json."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""These checks say how much of a set the rows cover, and whether its images are what the user thinks."""
+"""Checks of how much of a set the rows cover, and of whether its images are what the user thinks."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""This module defines each metric once: its label, its direction, its estimate and its paired form."""
+"""The one definition of each metric: its label, its direction, its estimate and its paired form."""
 
 import inspect
 import math

@@ -1,4 +1,4 @@
-"""This module gives stored rows to the metrics as plain arrays, together with the clean rows they may use."""
+"""Stored rows as plain arrays for the metrics, together with the clean rows they may use."""
 
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -58,7 +58,7 @@ def condition_codes(benchmark: Benchmark, rows: pa.Table) -> Codes:
 
 @dataclass(frozen=True)
 class Outcomes:
-    """This holds one benchmark's rows, with each row's condition and source image as a number."""
+    """One benchmark's rows, with each row's condition and source image as a number."""
 
     benchmark: Benchmark
     rows: pa.Table
@@ -175,7 +175,7 @@ class Outcomes:
 
 
 class StoredBenchmark(NamedTuple):
-    """This holds a benchmark's rows and their setup, as read from a run folder."""
+    """A benchmark's rows and their setup, as read from a run folder."""
 
     outcomes: Outcomes
     setup: BenchmarkSetup
@@ -202,12 +202,12 @@ class Notices:
 
 @dataclass
 class Scoring(Notices):
-    """This holds everything that a metric can use while one benchmark is scored."""
+    """Everything that a metric can use while one benchmark is scored."""
 
     outcomes: Outcomes
     setup: BenchmarkSetup
     rows_of: Callable[[str], StoredBenchmark | None]
-    """Returns another benchmark of the same run folder."""
+    """A function that returns another benchmark of the same run folder."""
     counts: dict[str, int] = field(default_factory=dict)
     """The numbers of images behind a metric that does not use them all, for result.json."""
     withheld: dict[str, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""This module compares two runs of one benchmark image by image."""
+"""The image-by-image comparison of two runs of one benchmark."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -26,11 +26,11 @@ _COLUMNS = ("image", *CONDITION_FIELDS, "label", "rank", "lipschitz", "checksum"
 
 
 class NotComparable(BenchbenchError):
-    """Two runs cannot be paired. The message says how they differ."""
+    """The error for two runs that cannot be paired. Its message says how they differ."""
 
 
 class Pair:
-    """A pair holds the rows that two runs share, in one order. A change is the second less the first."""
+    """The rows that two runs share, in one order. A change is the second less the first."""
 
     def __init__(
         self, first: Outcomes, second: Outcomes, results: Sequence[BenchmarkResult], *, is_one_model: bool

@@ -1,4 +1,4 @@
-"""This module computes each class's top-1 from a run's stored rows."""
+"""Each class's top-1, computed from a run's stored rows."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from benchbench._results.schema import MetricValue
 
 
 class ClassFigure(NamedTuple):
-    """This holds one class's number of source images, and its top-1 in percent."""
+    """One class's number of source images, and its top-1 in percent."""
 
     images: int
     top1: MetricValue

@@ -1,4 +1,4 @@
-"""This module works out a run folder's result from nothing but its finished rows."""
+"""A run folder's result, worked out from nothing but its finished rows."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
@@ -42,7 +42,7 @@ _RECHECKED_ROWS = 1000
 
 
 class RunScorer:
-    """It scores the benchmarks of one run folder, and remembers those whose rows have not changed."""
+    """The scorer of one run folder's benchmarks, which remembers those whose rows have not changed."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder

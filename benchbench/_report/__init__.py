@@ -1,1 +1,1 @@
-"""This package turns results into tables, plots and pages. It computes no figure of its own."""
+"""Tables, plots and pages made from results. No figure is computed here."""

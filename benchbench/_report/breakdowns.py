@@ -1,4 +1,4 @@
-"""This module builds the tables of a run's report that say where the model fails."""
+"""The tables of a run's report that say where the model fails."""
 
 from benchbench._report.classes import ClassFindings, Part, class_findings, has_classes
 from benchbench._report.document import Cell, Grid, Section

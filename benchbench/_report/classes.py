@@ -1,4 +1,4 @@
-"""This module finds a benchmark's weakest classes and commonest confusions in its stored rows."""
+"""A benchmark's weakest classes and commonest confusions, found in its stored rows."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _COLUMNS = ("image", *CONDITION_FIELDS, "label", "prediction", "rank")
 
 
 class Part(NamedTuple):
-    """A part is one class, corruption or condition of a benchmark, with its top-1."""
+    """One class, corruption or condition of a benchmark, with its top-1."""
 
     name: str
     top1: MetricValue
@@ -30,7 +30,7 @@ class Part(NamedTuple):
 
 
 class Confusion(NamedTuple):
-    """A confusion counts the predictions that took one class for another."""
+    """A count of the predictions that took one class for another."""
 
     label: str
     prediction: str
@@ -42,7 +42,7 @@ class Confusion(NamedTuple):
 
 
 class ClassFindings(NamedTuple):
-    """This holds what reports say about a benchmark's classes. Its size does not grow with their number."""
+    """What reports say about a benchmark's classes. Its size does not grow with their number."""
 
     weakest: list[Part]
     """The classes with the lowest top-1, in rising order. Among equals, larger classes come first."""

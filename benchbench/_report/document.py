@@ -1,4 +1,4 @@
-"""A `Document` is what a report says, apart from its format. It is plain text, which each format escapes."""
+"""A report's content, independent of its format. It is plain text, which each format escapes."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -14,7 +14,7 @@ BOLD_NOTE = "Bold is the best value on the same images, whether or not its lead 
 
 
 class Cell(NamedTuple):
-    """This is one cell of a table."""
+    """One cell of a table."""
 
     text: str
     detail: str = ""
@@ -24,7 +24,7 @@ class Cell(NamedTuple):
 
 @dataclass(frozen=True)
 class Grid:
-    """This is a table of cells, whose first column names its rows."""
+    """A table of cells, whose first column names its rows."""
 
     title: str
     header: list[Cell]
@@ -39,7 +39,7 @@ class Grid:
 
 
 class Picture(NamedTuple):
-    """This is a plot, already drawn."""
+    """A plot that has already been drawn."""
 
     name: str
     """The name of its files in plots/, without the suffix."""
@@ -49,7 +49,7 @@ class Picture(NamedTuple):
 
 
 class Card(NamedTuple):
-    """This is a headline figure, shown at the top of a report."""
+    """A headline figure, shown at the top of a report."""
 
     label: str
     value: str
@@ -58,7 +58,7 @@ class Card(NamedTuple):
 
 @dataclass(frozen=True)
 class Section:
-    """This is a titled part of a report, with tables, plots and a list of facts."""
+    """A titled part of a report, with tables, plots and a list of facts."""
 
     title: str
     grids: list[Grid] = field(default_factory=list)
@@ -70,13 +70,13 @@ class Section:
 
 @dataclass(frozen=True)
 class Document:
-    """This is a whole report, on one run or on a comparison."""
+    """A whole report, on one run or on a comparison."""
 
     title: str
     lead: list[str]
     """The paragraphs under the title."""
     sections: list[Section]
-    """If there are no cards, the first section holds the headline figures."""
+    """The report's sections. If there are no cards, the first holds the headline figures."""
     warnings: list[str]
     assumptions: list[str]
     cards: list[Card] = field(default_factory=list)

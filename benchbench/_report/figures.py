@@ -1,6 +1,6 @@
-"""This module draws the plots of one run with matplotlib.
+"""The plots of one run, drawn with matplotlib.
 
-It never uses pyplot, so the caller's open figures and backend are left alone.
+They are drawn without pyplot, so the caller's open figures and backend are left alone.
 """
 
 import io

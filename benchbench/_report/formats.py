@@ -1,4 +1,4 @@
-"""This module renders a `Document` as Markdown, as HTML or for a terminal. LaTeX has a module of its own."""
+"""A `Document` as Markdown, as HTML or for a terminal. LaTeX has a module of its own."""
 
 import base64
 import io

@@ -1,4 +1,4 @@
-"""This module chooses the figures that represent a benchmark in an overview, and labels them."""
+"""The figures that represent a benchmark in an overview, and their labels."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence

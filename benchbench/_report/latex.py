@@ -1,4 +1,4 @@
-"""This module renders a document's tables as LaTeX. The file is ASCII and needs only standard packages."""
+"""A document's tables as LaTeX. The file is ASCII and needs only standard packages."""
 
 import re
 import textwrap

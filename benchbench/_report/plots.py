@@ -1,4 +1,4 @@
-"""This module writes a benchmark's plot to plots/BENCHMARK.png, .svg and .pdf, and its numbers to .csv."""
+"""A benchmark's plot files: plots/BENCHMARK.png, .svg and .pdf, and .csv for its numbers."""
 
 from functools import partial
 

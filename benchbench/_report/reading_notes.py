@@ -1,4 +1,4 @@
-"""This module gathers the sentences that must stand beside a run's headline figures."""
+"""The sentences that must stand beside a run's headline figures."""
 
 from collections.abc import Iterator, Sequence
 

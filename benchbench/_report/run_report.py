@@ -1,4 +1,4 @@
-"""A run's report is built here as one document, for report.md, report.html and the terminal."""
+"""A run's report as one document, for report.md, report.html and the terminal."""
 
 from collections.abc import Iterable
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""This module holds a run against a few published models, where it followed their protocol."""
+"""A run's standing against a few published models, where it followed their protocol."""
 
 import tomllib
 from functools import cache
@@ -26,7 +26,7 @@ Column = tuple[str, str]
 
 
 class PublishedModel(NamedTuple):
-    """This holds one model's figures, with the digits that their source prints."""
+    """One model's figures, with the digits that their source prints."""
 
     name: str
     source: str

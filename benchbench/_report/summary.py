@@ -1,4 +1,4 @@
-"""This module prints the one screen with which `eval` and `demo` end."""
+"""The one-screen summary with which `eval` and `demo` end."""
 
 import shlex
 import shutil

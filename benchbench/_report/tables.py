@@ -1,4 +1,4 @@
-"""This module turns a result into tables of plain text, which any output format can render."""
+"""A result as tables of plain text, which any output format can render."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -27,12 +27,12 @@ _LISTS = {"robustbench": "RobustBench's list"}
 
 @dataclass(frozen=True)
 class Table:
-    """A table holds a title, column headings, rows of text and the notes that go under it."""
+    """A title, column headings, rows of text and the notes that go under them."""
 
     title: str
     columns: list[str]
     rows: list[list[str]]
-    """A table without rows is still shown, for its title and notes."""
+    """The rows of text. A table without any is still shown, for its title and notes."""
     notes: list[str]
 
 

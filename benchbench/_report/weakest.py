@@ -1,4 +1,4 @@
-"""This module picks the few conditions and classes on which a model does worst."""
+"""The few conditions and classes on which a model does worst."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from benchbench._results.schema import BenchmarkResult, MetricValue
 
 
 class Weakest(NamedTuple):
-    """This holds the parts of one benchmark that have the lowest top-1, in rising order."""
+    """The parts of one benchmark that have the lowest top-1, in rising order."""
 
     benchmark: str
     kind: str
@@ -26,7 +26,7 @@ class Weakest(NamedTuple):
 
     @property
     def kinds(self) -> str:
-        """This is the plural of `kind`."""
+        """The plural of `kind`."""
         return self.kind + ("es" if self.kind.endswith("s") else "s")
 
 

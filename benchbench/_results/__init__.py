@@ -1,1 +1,1 @@
-"""This package reads and writes a run folder. docs/results.md describes the formats."""
+"""The reading and writing of a run folder. docs/results.md describes the formats."""

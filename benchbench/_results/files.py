@@ -1,4 +1,4 @@
-"""This module names the files of a run folder, writes files atomically and reads JSON within limits."""
+"""The names of a run folder's files, atomic writes, and the reading of JSON within limits."""
 
 import errno
 import json
@@ -143,7 +143,7 @@ def write_output(path: Path, text: str) -> None:
 
 
 class NewerFormatError(BenchbenchError):
-    """The file is sound but from a later release, so it must never be treated as damaged."""
+    """The error for a sound file from a later release, which must never be treated as damaged."""
 
 
 def check_format(path: Path, found: object, supported: int) -> None:

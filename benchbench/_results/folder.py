@@ -1,4 +1,4 @@
-"""This module makes sure that a run folder holds one model's results and has one writer at a time."""
+"""Guards that keep a run folder to one model's results and to one writer at a time."""
 
 import shutil
 from collections.abc import Iterable, Mapping
@@ -32,7 +32,7 @@ _REPLACE_IT = "Choose another folder with --out, or replace its run with --overw
 
 
 class RunFolder:
-    """This is the output folder of one model's run. Lock it with `locked`, then `claim` it, then write."""
+    """The output folder of one model's run. Lock it with `locked`, then `claim` it, then write."""
 
     def __init__(self, path: Path, record: RunRecord) -> None:
         self.path = path

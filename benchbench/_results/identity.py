@@ -1,4 +1,4 @@
-"""This module defines a run's identity, which decides whether two runs are of the same model.
+"""A run's identity, which decides whether two runs are of the same model.
 
 It covers what can change a prediction, and leaves out paths, batch size and the like.
 """
@@ -23,13 +23,13 @@ PROBE_TOLERANCE = 1e-3
 
 
 class RunRecord(Record):
-    """This is the content of run.json, which names a folder's model. It is written before any row."""
+    """The content of run.json, which names a folder's model. It is written before any row."""
 
     format: Literal[1]
     name: str
     model: ModelInfo
     precision: Arithmetic
-    """fp16-checked counts as fp32, whose predictions it gives."""
+    """The run's arithmetic. fp16-checked counts as fp32, whose predictions it gives."""
     probe: list[float]
     """Outputs on two fixed synthetic images. They expose changes of code that leave the weights alone."""
     environments: list[Environment]
@@ -52,12 +52,12 @@ class RunRecord(Record):
 
     @property
     def digest(self) -> str:
-        """The digest is the SHA-256 of the identity. Results and files of rows store it."""
+        """The SHA-256 of the identity, which results and files of rows store."""
         return hashlib.sha256(json.dumps(self._identity(), sort_keys=True).encode()).hexdigest()
 
     @property
     def folder_name(self) -> str:
-        """The default name of the run folder is the model's name and the start of the digest."""
+        """The default name of the run folder: the model's name and the start of the digest."""
         safe_name = re.sub(r"[^\w.]+", "-", self.name).strip("-.")[:50]
         return f"{safe_name or 'model'}-{self.digest[:10]}"
 

@@ -1,4 +1,4 @@
-"""These stand-ins for a run folder and its row stores keep a run in memory, for `out=False`."""
+"""Stand-ins for a run folder and its row stores, which keep a run in memory for `out=False`."""
 
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
@@ -14,7 +14,7 @@ from benchbench._results.store import RowStore
 
 
 class MemoryFolder(RunFolder):
-    """It holds one model's rows, starts empty, and touches no file."""
+    """A stand-in folder for one model's rows, which starts empty and touches no file."""
 
     def __init__(self, record: RunRecord) -> None:
         super().__init__(Path("memory", record.folder_name), record)
@@ -49,7 +49,7 @@ class MemoryFolder(RunFolder):
 
 
 class _MemoryStore(RowStore):
-    """It keeps its rows in `finished`, where a later stage of the gate finds them."""
+    """A store that keeps its rows in `finished`, where a later stage of the gate finds them."""
 
     def __init__(self, finished: dict[str, RowFile], benchmark: str, header: RowsHeader) -> None:
         super().__init__(Path(), benchmark, header)

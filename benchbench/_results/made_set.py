@@ -1,4 +1,4 @@
-"""This module reads the record that `data corrupt` leaves in each set that it generates."""
+"""The record that `data corrupt` leaves in each set that it generates."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ MADE_SET_FORMAT = 1
 
 
 class MadeSet(Record):
-    """This records everything, besides the source image, that decides a generated file's pixels and name."""
+    """Everything, besides the source image, that decides a generated file's pixels and name."""
 
     format: int = MADE_SET_FORMAT
     source: str

@@ -1,4 +1,4 @@
-"""This module defines what a result records about its model."""
+"""What a result records about its model."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,7 @@ Identification = Literal["user", "file", "metadata", "shapes"]
 
 
 class ModelInfo(Record):
-    """This describes a model: its architecture, its weights and the preprocessing that it expects."""
+    """A model's description: its architecture, its weights and the preprocessing that it expects."""
 
     arch: str
     sha256: str
@@ -96,7 +96,7 @@ class ModelInfo(Record):
 
 
 class Inspection(ModelInfo):
-    """This is what `benchbench inspect --json` prints: the model's description, name and output count."""
+    """The output of `benchbench inspect --json`: the model's description, name and output count."""
 
     name: str
     outputs: int | None

@@ -1,4 +1,4 @@
-"""This module defines `Result`, and reads and writes it as result.json."""
+"""`Result`, and its reading and writing as result.json."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -27,7 +27,7 @@ _IN_REPR = ("top1", "balanced_accuracy", "mce", "retention", "lipschitz")
 
 
 class Result(Record):
-    """A result holds one model's figures on all the benchmarks in its run folder."""
+    """One model's figures on all the benchmarks in its run folder."""
 
     format: Literal[1]
     name: str
@@ -35,7 +35,10 @@ class Result(Record):
     """Digest of the weights, architecture, preprocessing and precision."""
     model: ModelInfo
     precision: Literal[Arithmetic, "fp16-checked"]
-    """It is fp16-checked if any row was computed so. Such a run has the identity of one in fp32."""
+    """The run's precision: fp16-checked if any row was computed so.
+
+    Such a run has the identity of one in fp32.
+    """
     benchmarks: dict[str, BenchmarkResult]
     environments: list[Environment] = Field(min_length=1)
     """More than one when the run was resumed or extended elsewhere."""
@@ -46,7 +49,7 @@ class Result(Record):
 
     @property
     def path(self) -> Path:
-        """This is the path of the run folder. A result of `out=False` has none, and raises an error."""
+        """The path of the run folder. A result of `out=False` has none, and raises an error."""
         if self._folder is None:
             raise BenchbenchError("This result has no run folder, because of out=False. Give `out` a path.")
         return self._folder

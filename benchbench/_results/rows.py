@@ -1,4 +1,4 @@
-"""This module reads and writes rows as Parquet. A row is the prediction for one image in one condition."""
+"""Rows and their Parquet files. A row is the prediction for one image in one condition."""
 
 import json
 from collections.abc import Sequence
@@ -59,7 +59,7 @@ _ON_DISK = pa.schema(
 )
 ATTACK_COLUMNS = ("broken_by", "flaw", "lipschitz")
 EXTRA_COLUMNS = ("prediction_r", "confidence_o", "prediction_open")
-"""Each serves one benchmark's metrics, and is null in all other rows."""
+"""Columns that each serve one benchmark's metrics, and are null in all other rows."""
 _BOOKKEEPING_COLUMNS = (*ImageFacts._fields, "partner", "check", "margin", "margin_error")
 PUBLIC_COLUMNS = [name for name in _ON_DISK.names if name not in _BOOKKEEPING_COLUMNS]
 # A file may lack the columns that were added after it was written.
@@ -89,7 +89,7 @@ ALREADY_WRONG = "clean"
 
 
 class Flaw(StrEnum):
-    """The values of the `flaw` column say why an attack on an image may have been too weak."""
+    """The values of the `flaw` column, which say why an attack on an image may have been too weak."""
 
     ZERO_GRADIENT = "zero gradient"
     NON_FINITE_GRADIENT = "non-finite gradient"
@@ -108,13 +108,13 @@ class Check(IntEnum):
     UNCHECKED = 1
     AUDITED = 2
     RERUN = 3
-    """It was a near tie, or not finite, so the row is the untouched model's."""
+    """An output that was a near tie, or not finite, so the row is the untouched model's."""
     FAILED = 4
     """The audit found other outputs, so the row is the untouched model's."""
 
 
 class RowsHeader(Record):
-    """A header names the model and setup behind a file of rows, and is stored in that file's metadata."""
+    """The model and setup behind a file of rows, as stored in that file's metadata."""
 
     format: Literal[1]
     model: str
@@ -142,7 +142,7 @@ class RowsHeader(Record):
 
 @dataclass(frozen=True)
 class RowFile:
-    """This holds the header and the rows of one Parquet file."""
+    """The header and the rows of one Parquet file."""
 
     header: RowsHeader
     table: pa.Table

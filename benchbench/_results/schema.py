@@ -1,4 +1,4 @@
-"""These records describe one benchmark in result.json, and in the header of its rows.
+"""The records that describe one benchmark in result.json, and in the header of its rows.
 
 docs/result.schema.json is generated from them and from `Result`.
 """
@@ -30,7 +30,7 @@ Coverage = Literal["full", "sample", "subset", "stopped early", "incomplete"]
 
 
 class MetricValue(Record):
-    """This is a figure with its 95% interval over source images.
+    """A figure with its 95% interval over source images.
 
     All built-in metrics except `lipschitz` are in percent.
     """
@@ -51,7 +51,7 @@ class MetricValue(Record):
 
 
 class MetricRecord(Record):
-    """This describes a plug-in's metric. Each row's value is in the column metric.NAME."""
+    """The description of a plug-in's metric. Each row's value is in the column metric.NAME."""
 
     label: str
     better: Literal["higher", "lower"]
@@ -62,7 +62,7 @@ class MetricRecord(Record):
 
 
 class Environment(Record):
-    """An environment lists the software and hardware that computed some of a run's rows."""
+    """The software and hardware that computed some of a run's rows."""
 
     versions: dict[str, str]
     hardware: dict[str, str | int]
@@ -71,7 +71,7 @@ class Environment(Record):
 
 
 class ConditionRecord(Record):
-    """This names a condition, such as fog at severity 3. Fields that do not apply are left out."""
+    """A condition, such as fog at severity 3. Fields that do not apply are left out."""
 
     corruption: str | None = None
     severity: int | None = None
@@ -88,7 +88,7 @@ class ConditionRecord(Record):
 
 
 class ShiftRecord(Record):
-    """This says how a set of --shift relates to the clean set."""
+    """How a set of --shift relates to the clean set."""
 
     paired: bool
     """Whether each of its images has an original of the same name in the clean set."""
@@ -97,7 +97,7 @@ class ShiftRecord(Record):
 
 
 class PluginRecord(Record):
-    """This describes a benchmark that a plug-in, --shift or --perturbation defined.
+    """The description of a benchmark that a plug-in, --shift or --perturbation defined.
 
     With it, the results can be read without the user's code.
     """
@@ -118,21 +118,21 @@ class PluginRecord(Record):
 
 
 class ConditionResult(ConditionRecord):
-    """This counts the images that were scored under one condition, and the correct predictions."""
+    """Counts of the images that were scored under one condition, and of the correct predictions."""
 
     images: int
     correct: int
 
 
 class SkippedImage(ConditionRecord):
-    """This names an image that could not be read under one condition, and gives the reason."""
+    """An image that could not be read under one condition, with the reason."""
 
     image: str
     reason: str
 
 
 class LeftOut(Record):
-    """This lists the files that may belong to a set but were not scored, all for the same reason."""
+    """The files that may belong to a set but were not scored, all for the same reason."""
 
     reason: str
     """Why they were not scored and what to do about it, in whole sentences."""
@@ -150,7 +150,7 @@ class LeftOut(Record):
 
     @property
     def warning(self) -> str:
-        """This is the warning that reports show for these files."""
+        """The warning that reports show for these files."""
         rest = self.count - len(self.files[:3])
         names = ", ".join(self.files[:3]) + (f" and {rest:,} more" if rest else "")
         if self.named_in:
@@ -160,7 +160,7 @@ class LeftOut(Record):
 
 
 class Breakdown(Record):
-    """A breakdown holds the figures of one corruption, or one group of them, over all severities."""
+    """The figures of one corruption, or one group of them, over all severities."""
 
     error: MetricValue
     ce: MetricValue | None = None
@@ -169,7 +169,7 @@ class Breakdown(Record):
 
 
 class CleanReference(Record):
-    """This describes the clean rows behind retention, relative mCE or a gap."""
+    """A description of the clean rows behind retention, relative mCE or a gap."""
 
     images: int
     paired: bool
@@ -181,7 +181,7 @@ class CleanReference(Record):
 
 
 class Reference(Record):
-    """A reference is the run whose errors, as fractions from 0 to 1, divide CE and mCE."""
+    """The run whose errors, as fractions from 0 to 1, divide CE and mCE."""
 
     name: str
     identity: str
@@ -191,7 +191,7 @@ class Reference(Record):
 
 
 class Attack(Record):
-    """This holds the settings of the attack behind pgd, autoattack or lipschitz."""
+    """The settings of the attack behind pgd, autoattack or lipschitz."""
 
     norm: Norm
     eps: list[float]
@@ -207,7 +207,7 @@ class Attack(Record):
 
 
 class Perturbation(Record):
-    """This says how a benchmark was computed from a clean set. Settings that do not apply are left out."""
+    """How a benchmark was computed from a clean set. Settings that do not apply are left out."""
 
     source: str
     size: Size | None = None
@@ -236,7 +236,7 @@ class Perturbation(Record):
 
 
 class Sample(Record):
-    """This describes the sample that --quick or --sample drew."""
+    """A description of the sample that --quick or --sample drew."""
 
     seed: int
     passes: int
@@ -250,7 +250,7 @@ class Sample(Record):
 
 
 class Subset(Record):
-    """This describes the list of images that --subset named."""
+    """A description of the list of images that --subset named."""
 
     name: str
     listed: int
@@ -260,7 +260,7 @@ class Subset(Record):
 
 
 class Selection(Record):
-    """A selection lists the corruptions and severities that a run was narrowed to."""
+    """The corruptions and severities that a run was narrowed to."""
 
     corruptions: tuple[str, ...]
     """Empty for a perturbation, which has only severities."""
@@ -287,7 +287,7 @@ class Audit(Record):
 
 
 class BenchmarkSetup(Record):
-    """A setup records how a benchmark was run. With the rows, it is all that scoring needs."""
+    """A record of how a benchmark was run. With the rows, it is all that scoring needs."""
 
     protocol: int
     """Raised whenever a change to benchbench moves this benchmark's figures."""
@@ -358,7 +358,7 @@ class BenchmarkSetup(Record):
 
 
 class BenchmarkResult(BenchmarkSetup):
-    """This holds one benchmark's figures and warnings, together with the setup that produced them."""
+    """One benchmark's figures and warnings, together with the setup that produced them."""
 
     coverage: Coverage
     images: int

@@ -1,4 +1,4 @@
-"""This module saves a benchmark's rows as it runs, so that an interrupted run can resume.
+"""The saving of a benchmark's rows as it runs, so that an interrupted run can resume.
 
 predictions/ holds exactly the rows behind result.json. The cache holds the others: those of an unfinished
 benchmark, and those set aside because the data or the geometry changed.
@@ -22,7 +22,7 @@ from benchbench._results.rows import (
 
 
 class RowStore:
-    """A row store keeps one benchmark's rows under one protocol.
+    """The store of one benchmark's rows under one protocol.
 
     Call `load` for the rows of earlier runs, `add` to save new ones and `commit` at the end. Every saved row
     is in some file at every step, so a killed process loses none.

@@ -1,4 +1,4 @@
-"""This module records the benchmarks that an `eval` set out to score in a folder and has not finished.
+"""The record of the benchmarks that an `eval` set out to score in a folder and has not finished.
 
 Without that record, the result of an earlier command could be mistaken for that of a later one that failed.
 """
@@ -27,13 +27,13 @@ UNFINISHED_FORMAT: Final = 1
 
 
 class Unfinished(Record):
-    """This is the content of unfinished.json, which exists only while some work is unfinished."""
+    """The content of unfinished.json, which exists only while some work is unfinished."""
 
     format: Literal[1] = UNFINISHED_FORMAT
     benchmarks: list[str] = []
     """The benchmarks that an eval meant to score, and that no eval has finished since."""
     failed_to_start: bool = False
-    """The latest eval stopped before it had accepted the folder, so its model may be another one."""
+    """Whether the latest eval stopped before it had accepted the folder, so its model may be another one."""
 
     def explain(self, folder: Path | str, among: Iterable[str] | None = None) -> str | None:
         """Return why the folder's result, or these benchmarks in it, may be out of date. None if not."""

@@ -1,1 +1,1 @@
-"""This package holds the statistics: pure functions of per-image outcomes, in fractions and not percent."""
+"""Statistics: pure functions of per-image outcomes, in fractions and not percent."""

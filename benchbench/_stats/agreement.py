@@ -1,4 +1,4 @@
-"""This module tests whether two computations of a model's outputs differ by more than rounding."""
+"""A test of whether two computations of a model's outputs differ by more than rounding."""
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray

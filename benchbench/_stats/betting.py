@@ -1,4 +1,4 @@
-"""This module tests a mean by betting, which stays valid however often the test is looked at.
+"""A test of a mean by betting, which stays valid however often it is looked at.
 
 The method is Waudby-Smith and Ramdas's (2024). It bets that each value exceeds the mean that is to be
 rejected. If that mean is the true one, the wealth is unlikely ever to grow large: by Ville's inequality, it

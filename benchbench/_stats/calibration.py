@@ -1,4 +1,4 @@
-"""This module measures how well confidence tracks accuracy: ECE, RMS calibration error and AURRA."""
+"""Measures of how well confidence tracks accuracy: ECE, RMS calibration error and AURRA."""
 
 from collections.abc import Callable
 

@@ -18,7 +18,7 @@ _UNSEEN_IMAGE = 0.5
 
 
 class ClassAccuracies:
-    """ClassAccuracies hold the share of correct rows in each class that has rows.
+    """The share of correct rows in each class that has rows.
 
     `label` and `source` give each row's class and source image as numbers from 0. `sources` is the number of
     source images, including any that have no row here. `original` is as in `ConditionMeans`.

@@ -1,4 +1,4 @@
-"""This module computes the corruption metrics of Hendrycks and Dietterich, and retention.
+"""The corruption metrics of Hendrycks and Dietterich, and retention.
 
 Throughout, `chosen` marks the conditions to average, which are all severities of some corruptions.
 `normaliser` gives, for each condition, the reference model's mean error on that corruption.

@@ -1,4 +1,4 @@
-"""This module measures how well a score tells positives, which should score high, from negatives."""
+"""Measures of how well a score tells positives, which should score high, from negatives."""
 
 import math
 

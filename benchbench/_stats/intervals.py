@@ -1,4 +1,4 @@
-"""This module computes means with 95% intervals that stay valid on few images and near 0 or 1.
+"""Means with 95% intervals that stay valid on few images and near 0 or 1.
 
 Conditions show the same photographs, so their rows are not independent. The unit of sampling is therefore the
 source image: the photograph that a row was made from. Byte-identical files are one photograph.
@@ -17,7 +17,7 @@ Z = float(ndtri(UPPER_QUANTILE))
 
 @dataclass(frozen=True)
 class Estimate:
-    """An Estimate is a value with its 95% confidence interval."""
+    """A value with its 95% confidence interval."""
 
     value: float
     low: float
@@ -25,12 +25,12 @@ class Estimate:
 
     @property
     def below(self) -> float:
-        """Return how far the interval reaches below the value."""
+        """How far the interval reaches below the value."""
         return self.value - self.low
 
     @property
     def above(self) -> float:
-        """Return how far the interval reaches above the value."""
+        """How far the interval reaches above the value."""
         return self.high - self.value
 
     def scaled(self, factor: float) -> "Estimate":
@@ -116,11 +116,11 @@ def by_original(original: Codes, terms: Floats) -> Floats:
 
 @dataclass(frozen=True)
 class Mean:
-    """A Mean is an estimate that keeps each source image's contribution, so means can be combined."""
+    """An estimate that keeps each source image's contribution, so that means can be combined."""
 
     estimate: Estimate
     influence: Floats
-    """This holds each source image's contribution to the value. The squares sum to its variance."""
+    """Each source image's contribution to the value. The squares sum to its variance."""
 
     def correlation(self, other: "Mean") -> float:
         """Return the correlation of two means over the same source images."""
@@ -129,7 +129,7 @@ class Mean:
 
 
 class ConditionMeans:
-    """ConditionMeans hold the rate of a yes-or-no outcome under each condition, ready to be averaged.
+    """The rate of a yes-or-no outcome under each condition, ready to be averaged.
 
     `condition` and `source` give each row's condition and source image as numbers from 0, and no pair
     repeats. `shape` is (conditions, source images). `original` maps each source image to the first of its

@@ -16,19 +16,19 @@ _UNSEEN_DISAGREEMENTS = 2
 
 @dataclass(frozen=True)
 class Linearised:
-    """A Linearised is one model's metric, approximated as a sum of one term for each source image.
+    """One model's metric, approximated as a sum of one term for each source image.
 
     Subtracting two models' terms gives the variance of their difference (the delta method).
     """
 
     value: float
     influence: Floats
-    """This holds each source image's term. The squares sum to the metric's variance."""
+    """Each source image's term. The squares sum to the metric's variance."""
     sources: int
     step: float
-    """This is how far the metric moves if one row changes."""
+    """How far the metric moves if one row changes."""
     span: float
-    """This is the most that two models can differ by."""
+    """The most that two models can differ by."""
     image_step: float = 0.0
     """How far the metric moves if all the rows of one source image change, where that exceeds `step`."""
 
@@ -90,7 +90,7 @@ def on_separate_images(first: Linearised, second: Linearised) -> tuple[Linearise
 
 @dataclass(frozen=True)
 class Change:
-    """A Change is the difference between two models in one metric, with its standard error."""
+    """The difference between two models in one metric, with its standard error."""
 
     first: float
     second: float
@@ -102,7 +102,7 @@ class Change:
 
     @property
     def value(self) -> float:
-        """Return the second model's metric minus the first's."""
+        """The second model's metric minus the first's."""
         return self.second - self.first
 
     def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float]:

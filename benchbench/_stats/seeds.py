@@ -1,4 +1,4 @@
-"""This module compares two groups of models, such as training seeds, that ran on the same images.
+"""The comparison of two groups of models, such as training seeds, that ran on the same images.
 
 The difference of the groups' means varies with the seeds that were trained and with the images that were
 drawn, and its interval counts both.
@@ -16,12 +16,12 @@ from benchbench._stats.paired import CONFIDENCE, Change, Linearised, change
 
 @dataclass(frozen=True)
 class GroupChange(Change):
-    """A GroupChange is the difference between two groups' means. `standard_error` covers only the images."""
+    """The difference between two groups' means. `standard_error` covers only the images."""
 
     shared_error: float
-    """This is the part of `standard_error` that the spread between seeds does not already contain."""
+    """The part of `standard_error` that the spread between seeds does not already contain."""
     seed_errors: tuple[tuple[float, int], ...]
-    """For each group of several models, this holds the standard error of its mean and its size."""
+    """For each group of several models, the standard error of its mean and its size."""
 
     def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float]:
         """Return the confidence interval. It is never narrower than that over the images alone."""

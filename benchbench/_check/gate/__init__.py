@@ -1,1 +1,1 @@
-"""This package is `benchbench gate`, which scores a model on a baseline's rows until the verdict is sure."""
+"""`benchbench gate`, which scores a model on a baseline's rows until the verdict is sure."""

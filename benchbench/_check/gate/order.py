@@ -14,7 +14,7 @@ _MIN_BLOCK = 32
 
 @dataclass(frozen=True)
 class Order:
-    """An order lists rows so that every prefix is balanced over conditions and classes.
+    """An order of rows in which every prefix is balanced over conditions and classes.
 
     It starts with one row of each source image. Only then does it come back to them under other conditions.
     """

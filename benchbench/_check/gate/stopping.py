@@ -46,7 +46,7 @@ class EarlyRule:
     status: Status = "inconclusive"
     estimate: float = math.nan
     interval: Callable[[], tuple[float, float]] = lambda: (-math.inf, math.inf)
-    """It gives the bounds on demand, since finding them costs more than deciding does."""
+    """A function that gives the bounds on demand, since finding them costs more than deciding does."""
     passes: int = 0
     """The number of rows that the estimate and the interval rest on."""
 

@@ -1,4 +1,4 @@
-"""This module says what a figure was measured on, from result.json alone.
+"""What a figure was measured on, as told by result.json alone.
 
 Figures with the same basis may be averaged, ranked or joined by a line.
 """

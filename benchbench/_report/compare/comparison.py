@@ -1,4 +1,4 @@
-"""This module defines `Comparison`, which `benchbench.compare` returns.
+"""The `Comparison` that `benchbench.compare` returns.
 
 Slow imports, such as matplotlib, are put off until a format needs them.
 """
@@ -28,7 +28,7 @@ SUMMARY_WIDTH = 100
 
 
 class Comparison:
-    """A comparison sets runs side by side, with each run's paired difference from the first.
+    """Several runs side by side, with each run's paired difference from the first.
 
     Print it, get it as text with `render`, or save it with `write`.
     """
@@ -40,7 +40,7 @@ class Comparison:
 
     @property
     def warnings(self) -> list[str]:
-        """These warnings say what could not be compared in full, and repeat each run's own warnings."""
+        """Warnings about what could not be compared in full, along with each run's own warnings."""
         return self._lineup.warnings
 
     @naming_keywords

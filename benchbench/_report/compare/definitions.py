@@ -1,4 +1,4 @@
-"""This module defines mCE, CE and retention in words, for the tables that show them."""
+"""Definitions in words of mCE, CE and retention, for the tables that show them."""
 
 from collections.abc import Iterable
 

@@ -1,4 +1,4 @@
-"""This module decides whether `compare --out` names a file or a folder, and protects a run's files."""
+"""The choice between a file and a folder for `compare --out`, and the protection of a run's files."""
 
 from collections.abc import Iterable
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""This module computes the paired differences between two runs on one benchmark.
+"""Paired differences between two runs on one benchmark.
 
 Only the differences are kept, so the rows of one benchmark are freed before the next are read.
 """
@@ -19,7 +19,7 @@ ROUNDING = 1e-5
 
 @dataclass(frozen=True)
 class Difference:
-    """A difference is one figure of a later run minus that of the first, with its paired interval."""
+    """One figure of a later run minus that of the first, with its paired interval."""
 
     metric: Metric
     change: Change
@@ -28,7 +28,7 @@ class Difference:
 
     @property
     def verdict(self) -> Mark | None:
-        """The verdict is "better" or "worse", or None when the interval contains zero."""
+        """The word "better" or "worse", or None when the interval contains zero."""
         low, high = self.change.interval()
         if low <= 0 <= high:
             return None
@@ -37,7 +37,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Paired:
-    """This holds all the differences between two runs on one benchmark: by figure, class and condition."""
+    """All the differences between two runs on one benchmark: by figure, class and condition."""
 
     differences: dict[str, Difference]
     images: int

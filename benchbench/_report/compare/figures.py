@@ -1,4 +1,4 @@
-"""This module draws several runs in one matplotlib figure."""
+"""Matplotlib figures that show several runs together."""
 
 import math
 import textwrap
@@ -25,7 +25,7 @@ _MAX_NAMED_TICKS, _TICK_WIDTH = 10, 24
 
 
 class Point(NamedTuple):
-    """A point is one run's clean and corrupted top-1. It is hollow unless it pairs with the first run."""
+    """One run's clean and corrupted top-1, drawn hollow unless it pairs with the first run."""
 
     clean: MetricValue
     corrupted: MetricValue
@@ -87,7 +87,7 @@ def draw_curves(curves: Mapping[tuple[int, str], Curve], figure: Figure) -> None
 
 
 class Stage(NamedTuple):
-    """A stage is one checkpoint's figure. It is hollow and off the line unless it compares with the rest."""
+    """One checkpoint's figure, drawn hollow and off the line unless it compares with the rest."""
 
     time: float
     figure: MetricValue

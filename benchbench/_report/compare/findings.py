@@ -1,4 +1,4 @@
-"""This module pairs each run with the first, and records the reason wherever they cannot be compared."""
+"""The pairing of each run with the first, or the reason why the two cannot be compared."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -19,22 +19,22 @@ ALL_RUNS = "All runs: "
 
 @dataclass(frozen=True)
 class Findings:
-    """The findings are the runs and their paired differences. Every output format is built from them."""
+    """The runs and their paired differences, from which every output format is built."""
 
     runs: list[Result]
-    """No two have the same name."""
+    """The compared runs, no two of which have the same name."""
     benchmarks: list[str]
     outcomes: dict[tuple[str, str], Paired | str] = field(repr=False)
     """For each later run's name and each benchmark, the pairing or the reason why it is impossible."""
 
     @property
     def first(self) -> Result:
-        """This is the run that all the others are compared with."""
+        """The run that all the others are compared with."""
         return self.runs[0]
 
     @property
     def others(self) -> list[Result]:
-        """These are the runs after the first."""
+        """The runs after the first."""
         return self.runs[1:]
 
     def having(self, name: str) -> list[tuple[Result, BenchmarkResult]]:
@@ -117,7 +117,7 @@ class Findings:
 
     @property
     def assumptions(self) -> list[str]:
-        """These are the runs' assumptions, each after the names of the runs that it concerns."""
+        """The runs' assumptions, each after the names of the runs that it concerns."""
         return self._by_text(
             (run, text) for run in self.runs for text in assumptions_of(run, self.benchmarks)
         )

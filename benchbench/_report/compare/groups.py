@@ -1,4 +1,4 @@
-"""This module checks that a group's runs may be averaged, and computes the differences between groups."""
+"""Differences between groups of runs, and the check that a group's runs may be averaged."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence

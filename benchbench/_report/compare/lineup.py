@@ -1,4 +1,4 @@
-"""This module arranges runs as the rows of a comparison. A row is one run, or the mean of a group."""
+"""The rows of a comparison, each of which is one run or the mean of a group."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from benchbench._results.schema import BenchmarkResult, MetricValue
 
 
 class Figure(NamedTuple):
-    """A figure is one run's value with its interval, or a group's mean with its standard deviation."""
+    """One run's value with its interval, or a group's mean with its standard deviation."""
 
     value: float
     own: MetricValue | None = None
@@ -33,7 +33,7 @@ class Figure(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    """An entry is one row of a comparison: a run, or a group of runs that were all measured alike."""
+    """One row of a comparison: a run, or a group of runs that were all measured alike."""
 
     name: str
     runs: list[Result]
@@ -45,7 +45,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        """The label is the name, with a group's size."""
+        """The entry's name, with its size if it is a group."""
         return f"{self.name} ({len(self.runs)} runs)" if self.is_group else self.name
 
     def cost(self, kind: str) -> float | None:
@@ -72,7 +72,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Lineup:
-    """A lineup holds a comparison's rows, and each one's differences from the first."""
+    """A comparison's rows, and each one's differences from the first."""
 
     entries: list[Entry]
     findings: Findings
@@ -91,7 +91,7 @@ class Lineup:
 
     @property
     def columns(self) -> list[tuple[str, str]]:
-        """These are the benchmark and key of each headline figure."""
+        """The benchmark and key of each headline figure."""
         return [
             (name, key)
             for name in self.findings.benchmarks
@@ -100,12 +100,12 @@ class Lineup:
 
     @cached_property
     def members(self) -> Findings:
-        """These findings hold every run, including each group's members, and pair none of them."""
+        """Findings that hold every run, including each group's members, and pair none of them."""
         return Findings([run for entry in self.entries for run in entry.runs], self.findings.benchmarks, {})
 
     @property
     def warnings(self) -> list[str]:
-        """These warnings say what could not be compared in full, and repeat each run's own warnings."""
+        """Warnings about what could not be compared in full, along with each run's own warnings."""
         refusals = [found for found in self.of_groups.values() if isinstance(found, str)]
         said = (
             *self.own_warnings,

@@ -1,4 +1,4 @@
-"""This module builds the tables whose rows may be groups: their figures, and their differences."""
+"""Tables of figures and of differences, whose rows may be groups."""
 
 from collections.abc import Iterator, Sequence
 

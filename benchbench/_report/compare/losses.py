@@ -1,4 +1,4 @@
-"""This module finds the classes and conditions in which a run lost most top-1 against the first run."""
+"""The classes and conditions in which a run lost most top-1 against the first run."""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
@@ -22,7 +22,7 @@ _CAUTION = (
 
 
 class Losses(NamedTuple):
-    """This holds one benchmark's worst classes or conditions, and counts how many lost and gained."""
+    """One benchmark's worst classes or conditions, with counts of how many lost and gained."""
 
     benchmark: str
     worst: dict[str, Change]

@@ -1,4 +1,4 @@
-"""This module writes one run's figures as the `model-index` metadata of a Hugging Face model card."""
+"""One run's figures as the `model-index` metadata of a Hugging Face model card."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""This module arranges a comparison's tables and plots into a document."""
+"""The arrangement of a comparison's tables and plots into a document."""
 
 from collections.abc import Sequence
 

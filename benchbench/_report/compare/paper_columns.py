@@ -1,4 +1,4 @@
-"""This module turns the words of --columns into the columns of a paper's table."""
+"""The columns of a paper's table, parsed from the words of --columns."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,12 +16,12 @@ from benchbench._report.tables import manifest_of
 
 COSTS = {"parameters": "Params (M)", "gmacs": "GMACs"}
 ERROR = "error"
-"""This key stands for 100 minus top-1, as it does in files of published figures."""
+"""The key for 100 minus top-1, here and in files of published figures."""
 _EVERY_CORRUPTION = {"ce": "ce", "*.ce": "ce", "*.error": "error"}
 
 
 class Column(NamedTuple):
-    """A column shows one figure of one benchmark, or a cost if `benchmark` is empty."""
+    """A column for one figure of one benchmark, or for a cost if `benchmark` is empty."""
 
     benchmark: str
     key: str
@@ -32,7 +32,7 @@ class Column(NamedTuple):
 
     @property
     def name(self) -> str:
-        """This is what --columns and files of published figures call it."""
+        """The column's name in --columns and in files of published figures."""
         return f"{self.benchmark}.{self.key}" if self.benchmark else self.key
 
 

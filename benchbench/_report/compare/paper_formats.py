@@ -1,4 +1,4 @@
-"""This module renders a paper's table as Markdown, as CSV or for a terminal."""
+"""A paper's table as Markdown, as CSV or for a terminal."""
 
 from collections.abc import Iterator
 from decimal import Decimal

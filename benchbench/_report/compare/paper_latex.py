@@ -1,4 +1,4 @@
-"""This module renders a paper's table as a LaTeX float, alone or inside a small document."""
+"""A paper's table as a LaTeX float, alone or inside a small document."""
 
 import math
 import textwrap

@@ -1,4 +1,4 @@
-"""This module holds what the user chose for a paper's table, including the published rows to cite."""
+"""The user's choices for a paper's table, including the published rows to cite."""
 
 import re
 from collections.abc import Iterable
@@ -11,7 +11,7 @@ _MAX_DIGITS = 6
 
 @dataclass(frozen=True)
 class CitedTable:
-    """A cited table holds rows from one table of a publication, with their figures as they were printed."""
+    """Rows from one table of a publication, with their figures as they were printed."""
 
     title: str
     citation: str
@@ -23,7 +23,7 @@ class CitedTable:
 
 @dataclass(frozen=True)
 class PaperOptions:
-    """These are the options of a paper's table. None stands for an option that was not given."""
+    """The options of a paper's table. None stands for an option that was not given."""
 
     columns: str | Iterable[str] | None = None
     digits: int | None = None
@@ -54,5 +54,5 @@ class PaperOptions:
 
     @property
     def decimals(self) -> int:
-        """This is the number of decimals to show."""
+        """The number of decimals to show."""
         return 2 if self.digits is None else self.digits

@@ -1,4 +1,4 @@
-"""This module builds the one table of a paper, apart from its format: its rows, marks and notes."""
+"""The rows, marks and notes of a paper's one table, independent of its format."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _DERIVED = "Computed as 100 minus the published figure."
 
 
 class Value(NamedTuple):
-    """A value is one cell of the table. Its numbers are already rounded, and are empty if there are none."""
+    """One cell of the table. Its numbers are already rounded, and are empty if there are none."""
 
     number: str = ""
     sd: str = ""
@@ -35,7 +35,7 @@ class Value(NamedTuple):
 
 
 class Row(NamedTuple):
-    """A row holds one model's or one group's values."""
+    """The values of one model or one group."""
 
     name: str
     values: list[Value]
@@ -44,7 +44,7 @@ class Row(NamedTuple):
 
 
 class Block(NamedTuple):
-    """A block is the measured rows, or the rows of one published table under its title."""
+    """The measured rows, or the rows of one published table under its title."""
 
     rows: list[Row]
     title: str = ""
@@ -53,7 +53,7 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class PaperTable:
-    """This is a paper's table. The first block holds the measured rows."""
+    """A paper's table, whose first block holds the measured rows."""
 
     columns: list[Column]
     blocks: list[Block]
@@ -66,7 +66,7 @@ class PaperTable:
 
     @cached_property
     def letters(self) -> dict[str, str]:
-        """This maps each caution to the letter that marks it."""
+        """The letter that marks each caution."""
         rows = [row for block in self.blocks for row in block.rows]
         cautions = dict.fromkeys(text for row in rows for value in row.values for text in value.cautions)
         count = len(ascii_lowercase)

@@ -1,4 +1,4 @@
-"""This module chooses the plots of a comparison and gathers the data for each."""
+"""The choice of a comparison's plots, and the data for each."""
 
 from collections.abc import Callable, Iterator
 from functools import partial

@@ -1,4 +1,4 @@
-"""This module writes a comparison as CSV or JSON, with one record for each figure of each run."""
+"""A comparison as CSV or JSON, with one record for each figure of each run."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""This module gives the compared runs distinct names and chooses the benchmarks to compare."""
+"""Distinct names for the compared runs, and the choice of benchmarks to compare."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""This module finds the runs that a folder or a --group pattern stands for."""
+"""The search for the runs that a folder or a --group pattern stands for."""
 
 import glob
 import os
@@ -18,7 +18,7 @@ Groups = Mapping[str, Run | Iterable[Run]] | str | Iterable[str]
 
 @dataclass
 class Sources:
-    """The sources are the runs that a comparison was given, on their own and in groups."""
+    """The runs that a comparison was given, on their own and in groups."""
 
     single: list[Result] = field(default_factory=list)
     groups: dict[str, list[Result]] = field(default_factory=dict)

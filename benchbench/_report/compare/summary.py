@@ -1,4 +1,4 @@
-"""This module lays out the short summary that `compare` prints by default."""
+"""The short summary that `compare` prints by default."""
 
 import math
 import textwrap

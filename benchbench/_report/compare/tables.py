@@ -1,4 +1,4 @@
-"""This module builds a comparison's tables: each run's figures, the differences, and both by corruption."""
+"""A comparison's tables: each run's figures, the differences, and both by corruption."""
 
 from collections.abc import Iterable, Iterator
 

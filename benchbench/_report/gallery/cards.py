@@ -1,4 +1,4 @@
-"""This module turns a benchmark's chosen rows into cards, and makes each picture only once it is wanted."""
+"""Cards for a benchmark's chosen rows. Each picture is made only once it is wanted."""
 
 import io
 import zlib
@@ -22,7 +22,7 @@ _CLEAN = "clean"
 
 
 class Cards:
-    """This makes the cards of one benchmark. Whatever it cannot show, it explains in `problems`."""
+    """The maker of one benchmark's cards. Whatever it cannot show, it explains in `problems`."""
 
     def __init__(self, replay: Replay, failures: Failures, problems: list[str]) -> None:
         self._replay, self._failures, self._problems = replay, failures, problems

@@ -1,4 +1,4 @@
-"""This module counts a run's failures, and chooses those that its gallery shows. It reads no image."""
+"""Counts of a run's failures, and the choice of those that its gallery shows. No image is read."""
 
 from dataclasses import dataclass
 
@@ -24,7 +24,7 @@ MAX_FAILURES = 300
 
 @dataclass(frozen=True)
 class Failures:
-    """This holds one benchmark's counts, and the few rows that may get a picture.
+    """One benchmark's counts, and the few rows that may get a picture.
 
     `chosen`, `clean.position` and `baseline` have one entry for each such row, in the order of choice.
     """
@@ -47,7 +47,7 @@ class Failures:
 
 @dataclass(frozen=True)
 class Example:
-    """This holds the rows of the one image that a computed benchmark shows under every condition."""
+    """The rows of the one image that a computed benchmark shows under every condition."""
 
     rows: Outcomes
     clean: CleanRows | None

@@ -1,4 +1,4 @@
-"""This module finds the files behind a gallery's rows, and decodes only those that the run scored."""
+"""The image files behind a gallery's rows. Only those that the run scored are decoded."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -83,7 +83,7 @@ def index_for(benchmark: Benchmark, sets: Sets) -> ImageIndex:
 
 @dataclass(frozen=True)
 class Frames:
-    """This holds the resized and cropped pixels of some rows' files, before any perturbation."""
+    """The resized and cropped pixels of some rows' files, before any perturbation."""
 
     pixels: list[Pixels | None]
     """For each row, its pixels. They are None unless the file is the one that the run scored."""

@@ -1,4 +1,4 @@
-"""This module defines what a gallery holds, and renders it as one HTML page that needs no other file."""
+"""A gallery's content, and its rendering as one HTML page that needs no other file."""
 
 import base64
 import hashlib
@@ -17,19 +17,19 @@ from benchbench._report.gallery.stale import GENERATOR
 
 @dataclass(frozen=True)
 class Figure:
-    """A figure is one picture with the model's answer to it."""
+    """One picture, with the model's answer to it."""
 
     caption: str
     png: bytes | None
-    """It is None for a clean image whose file is not at hand."""
+    """The picture, or None for a clean image whose file is not at hand."""
     row: Row | None
-    """It is None if the run did not score this picture."""
+    """The model's answer, or None if the run did not score this picture."""
     is_rounded: bool = False
 
 
 @dataclass(frozen=True)
 class Card:
-    """A card shows one image under one condition, beside its clean form if it has one."""
+    """One image under one condition, beside its clean form if it has one."""
 
     image: str
     label: str
@@ -53,7 +53,7 @@ class Card:
 
 @dataclass
 class Section:
-    """A section holds one benchmark's cards, and what must be said about them."""
+    """One benchmark's cards, and what must be said about them."""
 
     name: str
     title: str
@@ -76,7 +76,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
-    """A page is the whole content of a gallery."""
+    """The whole content of a gallery."""
 
     title: str
     lead: list[str]

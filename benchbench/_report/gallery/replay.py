@@ -1,4 +1,4 @@
-"""This module makes a model's input again from what its run recorded, or raises if that cannot be done."""
+"""The remaking of a model's input from what its run recorded. It is an error if that cannot be done."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -33,7 +33,7 @@ _FLOAT_ERROR = 1e-6
 
 @dataclass(frozen=True)
 class Replay:
-    """A replay holds a run, its data sets, and the user's own code that the run needed."""
+    """A run, its data sets, and the user's own code that the run needed."""
 
     result: Result
     sets: Sets
@@ -152,7 +152,7 @@ class Replay:
 
 @dataclass(frozen=True)
 class Perturber:
-    """A perturber shows one image under one condition, as the evaluation loop does for a batch."""
+    """The means of showing one image under one condition, as the evaluation loop does for a batch."""
 
     benchmark: ComputedBenchmark
     device: torch.device

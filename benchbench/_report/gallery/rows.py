@@ -1,4 +1,4 @@
-"""This module reads a benchmark's stored rows for the gallery, and finds their partners in other rows."""
+"""A benchmark's stored rows as the gallery reads them, and their partners in other rows."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _COLUMNS = ("image", *CONDITION_FIELDS, "label", "prediction", "rank", "confiden
 
 
 class Row(NamedTuple):
-    """A row is a model's answer to one image under one condition, with its classes by name."""
+    """A model's answer to one image under one condition, with its classes by name."""
 
     image: str
     source: str
@@ -33,11 +33,11 @@ class Row(NamedTuple):
 
 @dataclass(frozen=True)
 class CleanRows:
-    """This holds the clean set's rows, and which of them shows the original of each perturbed row."""
+    """The clean set's rows, and which of them shows the original of each perturbed row."""
 
     outcomes: Outcomes
     position: Codes
-    """It is -1 where the run did not score the original."""
+    """The position of each row's original, or -1 where the run did not score it."""
 
 
 def read_outcomes(result: Result, name: str, *, with_partners: bool = False) -> Outcomes:

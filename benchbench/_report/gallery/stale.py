@@ -1,4 +1,4 @@
-"""This module removes a run folder's gallery before a new evaluation makes it out of date."""
+"""The removal of a run folder's gallery before a new evaluation makes it out of date."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ from benchbench._results.files import explaining_write_errors
 
 GALLERY_FILE = "gallery.html"
 GENERATOR = "benchbench gallery"
-"""A gallery says this near its start, which tells it from a user's own file of the same name."""
+"""The mark near a gallery's start, which tells it from a user's own file of the same name."""
 
 _START = 512
 

@@ -1,4 +1,4 @@
-"""This module words what a gallery says about its counts, its choice of pictures and their limits."""
+"""What a gallery says about its counts, its choice of pictures and their limits."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""This module fills a gallery up to its size, and writes it."""
+"""The filling of a gallery up to its size limit, and the writing of its file."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -36,7 +36,7 @@ _Chosen = Mapping[str, Failures | str]
 
 @dataclass(frozen=True)
 class WrittenGallery:
-    """This says what a gallery holds. It prints as one sentence."""
+    """A summary of what a gallery holds, which prints as one sentence."""
 
     path: Path
     size: int
@@ -104,7 +104,7 @@ def _write(page: Page, html: bytes, chosen: _Chosen, out: Path) -> WrittenGaller
 
 @dataclass(frozen=True)
 class _Queue:
-    """A queue supplies the cards of one list on the page."""
+    """The supply of cards for one list on the page."""
 
     section: Section
     taken: list[Card]
@@ -112,7 +112,7 @@ class _Queue:
 
 
 class _Budget:
-    """A budget takes cards from several queues in turn, and counts their bytes."""
+    """A running count of bytes, spent on cards from several queues in turn."""
 
     def __init__(self) -> None:
         self._spent = _PAGE_BYTES

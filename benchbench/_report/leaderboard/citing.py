@@ -1,4 +1,4 @@
-"""This module picks the rows that `compare --published` cites from files of published figures."""
+"""The rows that `compare --published` cites from files of published figures."""
 
 import os
 import re

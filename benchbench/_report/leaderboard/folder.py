@@ -1,4 +1,4 @@
-"""This module finds and validates the results and published figures in a folder, at any depth."""
+"""Discovery and validation of the results and published figures in a folder, at any depth."""
 
 import os
 import re
@@ -34,16 +34,16 @@ _REMAINS_OF_A_RESULT = re.compile(rb'"(format|identity|benchmarks)"|\A(\W*\Z|ver
 
 @dataclass(frozen=True)
 class ResultFile:
-    """This is one result, together with the file that it was read from."""
+    """One result, together with the file that it was read from."""
 
     file: Path
-    """The path is used in messages only, and never appears on the page."""
+    """The file's path, which is used in messages only and never appears on the page."""
     result: Result
 
 
 @dataclass(frozen=True)
 class Contents:
-    """This holds the results, the sources of published figures and the seed groups that a folder contains."""
+    """The results, sources of published figures and seed groups in a folder."""
 
     results: list[ResultFile]
     sources: list[Source]

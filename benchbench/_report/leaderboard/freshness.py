@@ -1,4 +1,4 @@
-"""This module checks whether a stored leaderboard page is up to date, for `leaderboard --check`."""
+"""The test of whether a stored leaderboard page is up to date, for `leaderboard --check`."""
 
 from itertools import zip_longest
 from pathlib import Path

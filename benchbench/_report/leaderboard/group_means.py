@@ -1,4 +1,4 @@
-"""This module finds each seed group's rows in a ranking, and checks that they may be averaged."""
+"""Each seed group's rows in a ranking, and the check that they may be averaged."""
 
 from dataclasses import dataclass
 from statistics import fmean, stdev
@@ -13,7 +13,7 @@ from benchbench._report.leaderboard.seed_groups import SeedGroup
 
 @dataclass(frozen=True)
 class GroupRow:
-    """A group row holds those members of a seed group that one ranking has."""
+    """The members of a seed group that appear in one ranking."""
 
     name: str
     rows: list[Row]

@@ -1,4 +1,4 @@
-"""This module groups a folder's results by model, and gives each model a unique label."""
+"""A folder's results grouped by model, with a unique label for each model."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ DIGEST_DIGITS = 10
 
 @dataclass(frozen=True)
 class ListedModel:
-    """A listed model is one identity under one name. Its benchmarks may come from several results."""
+    """One model identity under one name. Its benchmarks may come from several results."""
 
     label: str
     identity: str

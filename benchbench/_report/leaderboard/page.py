@@ -1,4 +1,4 @@
-"""This module writes the leaderboard as Markdown.
+"""The leaderboard as Markdown.
 
 The page depends only on what the files contain, never on their names or locations.
 """

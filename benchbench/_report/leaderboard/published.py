@@ -1,4 +1,4 @@
-"""This module reads the TOML files that hold figures copied from other people's publications."""
+"""The reader of TOML files that hold figures copied from other people's publications."""
 
 import re
 from pathlib import Path
@@ -20,7 +20,7 @@ _SHARES = ("top1", "top5", "error", "mean_error")
 
 
 class _Meanings(dict[str, Metric]):
-    """This maps what follows a column's benchmark to its metric, including breakdowns such as fog.ce."""
+    """A map from what follows a column's benchmark to its metric, including breakdowns such as fog.ce."""
 
     def __missing__(self, key: str) -> Metric:
         return metric_of(key)
@@ -65,13 +65,13 @@ _Text = Annotated[str, Field(min_length=1)]
 
 
 class _Written(BaseModel):
-    """This is the base of the records in a file of published figures. It refuses unknown keys."""
+    """The base of the records in a file of published figures. Unknown keys are refused."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", str_strip_whitespace=True)
 
 
 class PublishedRow(_Written):
-    """A published row holds one model's figures, in the order of its table's columns."""
+    """One model's figures, in the order of its table's columns."""
 
     model: _Text
     figures: list[Annotated[str, BeforeValidator(_as_printed)]]
@@ -79,7 +79,7 @@ class PublishedRow(_Written):
 
 
 class PublishedTable(_Written):
-    """This is one table of a publication. Its rows keep their order and are not ranked."""
+    """One table of a publication. Its rows keep their order and are not ranked."""
 
     title: _Text
     coverage: _Text
@@ -105,7 +105,7 @@ class PublishedTable(_Written):
 
 
 class Source(_Written):
-    """A source is one publication, with its citation and the tables copied from it."""
+    """One publication, with its citation and the tables copied from it."""
 
     format: Literal[1]
     title: _Text

@@ -1,4 +1,4 @@
-"""This module groups comparable results into tables, ranks them and finds the statistical ties."""
+"""Ranked tables of comparable results, with their statistical ties."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -20,7 +20,7 @@ _UNRANKED = ("incomplete", "stopped early")
 
 @dataclass
 class Row:
-    """A row holds one model's figures. Copies of a result share a row, even under different names."""
+    """One model's figures. Copies of a result share a row, even under different names."""
 
     models: list[ListedModel]
     stored: ResultFile
@@ -32,14 +32,14 @@ class Row:
 
     @property
     def label(self) -> str:
-        """The label joins all the row's names with "=", and adds the run's number if there is one."""
+        """All the row's names joined with "=", and the run's number if there is one."""
         names = " = ".join(listed.label for listed in self.models)
         return f"{names}, run {self.repeat}" if self.repeat else names
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """A ranking orders the results of one benchmark that share a protocol and images, best first."""
+    """The results of one benchmark that share a protocol and images, best first."""
 
     name: str
     metrics: list[str]

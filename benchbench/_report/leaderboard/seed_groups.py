@@ -1,4 +1,4 @@
-"""This module reads seed-groups.toml, which says which models differ only in their training seed."""
+"""The reader of seed-groups.toml, which says which models differ only in their training seed."""
 
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -18,7 +18,7 @@ _Text = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
 class _Written(BaseModel):
-    """This is the file's content: a pattern of model names for each group's name."""
+    """The file's content: a pattern of model names for each group's name."""
 
     model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
 
@@ -28,12 +28,12 @@ class _Written(BaseModel):
 
 @dataclass(frozen=True)
 class SeedGroup:
-    """A seed group is the models whose names match one pattern."""
+    """The models whose names match one pattern."""
 
     name: str
     pattern: str
     file: Path
-    """The path is used in messages only, and never appears on the page."""
+    """The file's path, which is used in messages only and never appears on the page."""
 
     def matches(self, model_name: str) -> bool:
         """Return whether a model of this name is a member. Letter case is ignored."""

@@ -1,4 +1,4 @@
-"""This module lays out the leaderboard's rankings, models and published figures as tables of plain text."""
+"""The leaderboard's rankings, models and published figures as tables of plain text."""
 
 from collections import defaultdict
 from collections.abc import Iterator

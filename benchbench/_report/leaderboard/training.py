@@ -1,4 +1,4 @@
-"""This module interprets the words of --trained-on, and flags training that resembles a benchmark."""
+"""The meaning of the words of --trained-on, and flags for training that resembles a benchmark."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -37,7 +37,7 @@ EFFECTS: dict[str, tuple[str, ...]] = {
 
 
 class Method(NamedTuple):
-    """A method is one kind of training augmentation, with the effects that it has on images."""
+    """One kind of training augmentation, with the effects that it has on images."""
 
     word: str
     effects: tuple[str, ...] = ()
@@ -95,7 +95,7 @@ def _method_named(word: str) -> Method | None:
 
 @dataclass(frozen=True)
 class DeclaredTraining:
-    """This holds what a model is declared to be trained on: known methods, and words that are not known."""
+    """What a model is declared to be trained on: known methods, and words that are not known."""
 
     methods: tuple[Method, ...]
     unjudged: tuple[str, ...]
