@@ -1,4 +1,4 @@
-"""This module reads data_manifests/, whose TOML files describe the official data sets."""
+"""The official data sets, as the TOML files in data_manifests/ describe them."""
 
 import tomllib
 from collections.abc import Iterable
@@ -18,13 +18,13 @@ EXTRA_GROUP = "extra"
 
 
 class _Fact(BaseModel):
-    """This is the base of a manifest's records. It is immutable and refuses unknown keys."""
+    """The base of a manifest's records, which are immutable and refuse unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Archive(_Fact):
-    """An archive is one file of a data set's official download, with its size and hashes where known."""
+    """One file of a data set's official download, with its size and hashes where known."""
 
     file: str
     url: str
@@ -37,7 +37,7 @@ class Archive(_Fact):
 
 
 class Corruption(_Fact):
-    """This holds a corruption's group, the normaliser's error on it, and whether it comes from video."""
+    """A corruption's group, the normaliser's error on it, and whether it comes from video."""
 
     normaliser_error: float | None = None
     group: str | None = None
@@ -45,20 +45,20 @@ class Corruption(_Fact):
 
 
 class Normaliser(_Fact):
-    """A normaliser is the model whose errors divide CE, such as AlexNet for ImageNet-C."""
+    """The model whose errors divide CE, such as AlexNet for ImageNet-C."""
 
     name: str
     clean_error: float | None = None
 
 
 class SubsetNormaliser(Normaliser):
-    """This is the normaliser of a published subset, with its own error for each corruption."""
+    """The normaliser of a published subset, with its own error for each corruption."""
 
     errors: dict[str, float]
 
 
 class TrendLine(_Fact):
-    """This is a line through the logits of ordinary models' clean and shifted top-1."""
+    """A line through the logits of ordinary models' clean and shifted top-1."""
 
     up_to: float
     """The highest clean top-1 that it covers, in percent. It starts where the line before it ends."""
@@ -70,7 +70,7 @@ class TrendLine(_Fact):
 
 
 class Trend(_Fact):
-    """A trend predicts top-1 on a shifted set from clean top-1. Effective robustness is measured from it."""
+    """A prediction of top-1 on a shifted set from clean top-1. Effective robustness is measured from it."""
 
     source: str
     variant: str | None = None
@@ -80,7 +80,7 @@ class Trend(_Fact):
 
 
 class Manifest(_Fact):
-    """A manifest describes one data set: its credit, layout, classes, size, downloads and corruptions."""
+    """The description of one data set: its credit, layout, classes, size, downloads and corruptions."""
 
     format: Literal[1]
     title: str
@@ -120,12 +120,12 @@ class Manifest(_Fact):
 
     @property
     def scored_corruptions(self) -> list[str]:
-        """These are the corruptions that the headline metrics average over, so not the extra ones."""
+        """The corruptions that the headline metrics average over, which leaves out the extra ones."""
         return [name for name, corruption in self.corruptions.items() if corruption.group != EXTRA_GROUP]
 
     @property
     def groups(self) -> dict[str, list[str]]:
-        """This maps each group, such as noise, to its corruptions."""
+        """The corruptions in each group, such as noise."""
         groups: dict[str, list[str]] = {}
         for name, corruption in self.corruptions.items():
             if corruption.group:
@@ -158,12 +158,12 @@ class Manifest(_Fact):
 
     @property
     def variants(self) -> list[str]:
-        """These are the test sets that share this name and must not be mixed. The usual one is first."""
+        """The test sets that share this name and must not be mixed. The usual one is first."""
         return list(dict.fromkeys(archive.variant for archive in self.archives if archive.variant))
 
     @property
     def usual_archives(self) -> list[Archive]:
-        """These are the archives to download by default, which leave out all variants but the first."""
+        """The archives to download by default, which leave out all variants but the first."""
         return [archive for archive in self.archives if archive.variant in (None, *self.variants[:1])]
 
 

@@ -1,1 +1,1 @@
-"""These modules define the benchmarks, keep the registry of them, and load plug-ins."""
+"""The benchmarks, their registry, and the loading of plug-ins."""

@@ -1,4 +1,4 @@
-"""This module defines what a benchmark is: a data set, or a perturbation that is computed from one."""
+"""The base classes of benchmarks: a data set, or a perturbation that is computed from one."""
 
 import ast
 import inspect
@@ -67,7 +67,7 @@ def val_number(file_name: str) -> int | None:
 
 @dataclass(frozen=True)
 class Condition:
-    """A condition is one way in which a benchmark shows its images, such as fog at severity 3.
+    """One way in which a benchmark shows its images, such as fog at severity 3.
 
     A plug-in writes `Condition(parameter="bits", value=4)`. The other fields serve the built-in benchmarks.
     """
@@ -112,7 +112,7 @@ CLEAN_SET_TRAITS = ("is_imagenet", "is_cifar", "standard_size", "stored_side")
 
 @dataclass(frozen=True, kw_only=True)
 class Benchmark:
-    """A benchmark says which images a model sees, under which conditions, and which metrics it gets.
+    """The definition of which images a model sees, under which conditions, and which metrics it gets.
 
     To add a data set, subclass this class, set `name`, `title` and `class_names`, and pass the subclass to
     `register_benchmark`. To perturb the images of a clean set, subclass `ComputedBenchmark` instead.
@@ -425,7 +425,7 @@ class Benchmark:
 
 @dataclass(frozen=True, kw_only=True)
 class ComputedBenchmark(Benchmark):
-    """A computed benchmark perturbs the images of a clean set, so it needs no files of its own.
+    """A benchmark that perturbs the images of a clean set, and so needs no files of its own.
 
     A subclass sets `name` and `title`, and defines up to three things, which are used in this order:
 

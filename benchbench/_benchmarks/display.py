@@ -1,4 +1,4 @@
-"""These types say what a benchmark wants shown of its result. The report package renders them."""
+"""Descriptions of what a benchmark wants shown of its result, which `_report` renders."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _LINES_PER_PANEL = 4
 
 
 class DetailTable(NamedTuple):
-    """This is a table in which each row ends in one figure with its interval."""
+    """A table in which each row ends in one figure with its interval."""
 
     title_suffix: str
     columns: list[str]
@@ -28,7 +28,7 @@ class DetailTable(NamedTuple):
 
 
 class CleanLine(NamedTuple):
-    """This is top-1, in percent, on the clean originals of the images behind a plot."""
+    """Top-1, in percent, on the clean originals of the images behind a plot."""
 
     top1: float
     images: int
@@ -36,7 +36,7 @@ class CleanLine(NamedTuple):
 
 @dataclass(frozen=True)
 class Curve:
-    """A curve plots top-1 against one column of the rows."""
+    """A plot of top-1 against one column of the rows."""
 
     rows: list[Row]
     x: str
@@ -50,7 +50,7 @@ class Curve:
 
 @dataclass(frozen=True)
 class Heatmap:
-    """A heatmap plots the error in each cell of a grid of frequencies."""
+    """A plot of the error in each cell of a grid of frequencies."""
 
     rows: list[Row]
     comparison_title: str
@@ -60,7 +60,7 @@ class Heatmap:
 
 @dataclass(frozen=True)
 class SeverityPanels:
-    """These panels plot each corruption's error against its severity."""
+    """Panels that plot each corruption's error against its severity."""
 
     rows: list[Row]
     panels: dict[str, list[str]]

@@ -1,4 +1,4 @@
-"""This module turns the plain function of --perturbation into a benchmark."""
+"""The benchmark that is made from the plain function of --perturbation."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ _SEVERITIES = (1, 2, 3, 4, 5)
 
 @dataclass(frozen=True, kw_only=True)
 class FunctionPerturbation(ComputedBenchmark):
-    """It shows each clean image as the user's `function(image, severity)` returns it."""
+    """A benchmark that shows each clean image as the user's `function(image, severity)` returns it."""
 
     metrics = (*ComputedBenchmark.metrics, "gap")
     function: ClassVar[Callable[..., Any]]

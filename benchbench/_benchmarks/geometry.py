@@ -1,4 +1,4 @@
-"""A geometry says how an image file is resized and cropped. The data package applies it."""
+"""Geometries: the rules for resizing and cropping an image file, which `_data` applies."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class _Decoding:
 
 @dataclass(frozen=True)
 class ResizeAndCrop(_Decoding):
-    """It scales an image until it covers `resize`, or squashes it to that, and takes the central `size`."""
+    """Scaling until an image covers `resize`, or squashing to that, followed by a central crop to `size`."""
 
     size: Size
     interpolation: Interpolation
@@ -63,7 +63,7 @@ class ResizeAndCrop(_Decoding):
 
 @dataclass(frozen=True)
 class PreCropped(_Decoding):
-    """The file is the whole frame. It is rescaled only for a model of another input size.
+    """A file that is the whole frame, and is rescaled only for a model of another input size.
 
     A model that is not square gets the centre of the frame, so that nothing is distorted.
     """
@@ -83,7 +83,7 @@ class PreCropped(_Decoding):
 
 @dataclass(frozen=True)
 class Unresized(_Decoding):
-    """The image goes to the model as it is, so every file must have the model's input size."""
+    """An image that goes to the model as it is. Every file must have the model's input size."""
 
     size: Size
 
@@ -95,7 +95,7 @@ class Unresized(_Decoding):
 
 @dataclass(frozen=True)
 class Transformed(_Decoding):
-    """The user's own transform makes the pixels, as 3 x H x W floats where other geometries give bytes."""
+    """The user's own transform, which makes 3 x H x W floats where other geometries give bytes."""
 
     size: Size
     function: Callable[[Any], NDArray[np.float32]] = field(compare=False)

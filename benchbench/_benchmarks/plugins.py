@@ -1,4 +1,4 @@
-"""This module loads plug-ins: the files that --plugin names, and the entry points of installed packages."""
+"""Loading of plug-ins: the files that --plugin names, and the entry points of installed packages."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager

@@ -1,4 +1,4 @@
-"""The registry knows every benchmark by name: the built-in ones, and those that plug-ins add."""
+"""The registry of benchmarks by name: the built-in ones, and those that plug-ins add."""
 
 import inspect
 import re

@@ -1,4 +1,4 @@
-"""This module plans --quick and --sample, by ordering all pairs of source image and condition.
+"""The plans behind --quick and --sample, which order all pairs of source image and condition.
 
 A budget takes the start of that order, so a larger one extends a smaller one. Stored samples are
 paired with new ones through it: a change here needs every protocol version raised.
@@ -31,7 +31,7 @@ def class_of(source: str) -> str:
 
 
 class Draw:
-    """A draw orders the source images so that every stretch holds each class in proportion."""
+    """An order of the source images in which every stretch holds each class in proportion."""
 
     def __init__(self, sources: Iterable[str], seed: int, budget: int | None, *, of_whole_set: bool) -> None:
         """`budget` is the number of passes, or None for --quick."""
@@ -84,7 +84,7 @@ def passes_for(benchmark: Benchmark, budget: int | None, sources: int) -> int:
 
 @dataclass(frozen=True)
 class Plan:
-    """A plan goes over the images again and again, and gives each the next condition in turn."""
+    """A schedule that goes over the images again and again, and gives each the next condition in turn."""
 
     draw: Draw
     slots: dict[Condition, int]

@@ -1,4 +1,4 @@
-"""This module turns each computed benchmark's `Settings` into keywords and flags, such as --pgd-eps."""
+"""The keywords and flags, such as --pgd-eps, that come from each computed benchmark's `Settings`."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import MISSING, fields
@@ -25,7 +25,7 @@ from benchbench._options import (
 
 
 class Setting(NamedTuple):
-    """A setting is one field of a benchmark's `Settings`."""
+    """One field of a benchmark's `Settings`."""
 
     benchmark: type[ComputedBenchmark]
     field: str

@@ -1,4 +1,4 @@
-"""A shift is a further test set of the user's own, with the classes and geometry of the clean set."""
+"""Shifts: further test sets of the user's own, with the classes and geometry of the clean set."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,7 +25,7 @@ OWN_CORRUPTION_SET = "custom-c"
 
 @dataclass(frozen=True, kw_only=True)
 class Shift(Benchmark):
-    """It is the set that --shift names. Laid out as CORRUPTION/SEVERITY/CLASS, it is a corruption set."""
+    """The set that --shift names. Laid out as CORRUPTION/SEVERITY/CLASS, it is a corruption set."""
 
     is_custom = True
     may_score_near_chance = False

@@ -1,4 +1,4 @@
-"""This module holds the exception that users see, the logger for warnings, and helpers around both."""
+"""The exception that users see, the logger for warnings, and helpers around both."""
 
 import errno
 import inspect
@@ -21,7 +21,10 @@ _Returned = TypeVar("_Returned")
 
 
 class BenchbenchError(Exception):
-    """benchbench raises this on bad input or a failing environment. The message says what to do about it."""
+    """The error that benchbench raises on bad input or a failing environment.
+
+    The message says what to do about it.
+    """
 
     _with_flags: str | None = None
 

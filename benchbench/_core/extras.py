@@ -1,4 +1,4 @@
-"""These helpers import modules that are optional or slow to load."""
+"""Imports of modules that are optional or slow to load."""
 
 import importlib
 from typing import Any
@@ -18,7 +18,7 @@ def import_extra(module: str, extra: str, needed_by: object) -> Any:
 
 
 class LazyModule:
-    """This stands for a module that is imported when one of its attributes is first read.
+    """A stand-in for a module that is imported when one of its attributes is first read.
 
     Public annotations name heavy modules through it, so that `typing.get_type_hints` can resolve them.
     """

@@ -1,4 +1,4 @@
-"""This module shows progress on standard error: a bar in a terminal, or an occasional line in a log."""
+"""Progress on standard error: a bar in a terminal, or an occasional line in a log."""
 
 import os
 import sys

@@ -1,9 +1,12 @@
-"""This module defines the size of a model's input, which is a square's side or a height and a width."""
+"""The size of a model's input: a square's side, or a height and a width."""
 
 import math
 
 Size = int | tuple[int, int]
-"""A square is always a plain int, so that equal sizes compare equal. `size_of` sees to that."""
+"""A side, or a height and a width.
+
+`size_of` always makes a square a plain int, so that equal sizes compare equal.
+"""
 
 
 def size_of(height: int, width: int) -> Size:

@@ -1,4 +1,4 @@
-"""This module starts child processes and exchanges messages with them over their standard streams.
+"""Child processes, and the exchange of messages with them over their standard streams.
 
 multiprocessing is avoided, because it would either fork a process that holds CUDA and threads, or import the
 user's script again.
@@ -14,7 +14,7 @@ from typing import IO, Any
 
 
 class Channel:
-    """A Channel sends and receives pickled messages over a pair of pipes."""
+    """A pair of pipes for sending and receiving pickled messages."""
 
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self._incoming, self._outgoing = incoming, outgoing
@@ -38,7 +38,7 @@ class Channel:
 
 
 class Child(Channel):
-    """A Child runs `python -m module` and is the channel to it. `files` are descriptors that it inherits."""
+    """A process that runs `python -m module`, and the channel to it. It inherits the descriptors `files`."""
 
     def __init__(
         self, module: str, *, files: Sequence[int] = (), environment: Mapping[str, str] = {}

@@ -1,4 +1,4 @@
-"""This module formats names, counts, sizes and attack budgets for messages, and normalises names."""
+"""Wording of names, counts, sizes and attack budgets for messages, and normalisation of names."""
 
 import difflib
 import math

@@ -1,4 +1,4 @@
-"""This module narrows a set to the classes of a head for part of ImageNet, such as ImageNet-100."""
+"""Narrowing of a set to the classes of a head for part of ImageNet, such as ImageNet-100."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""This module defines `ImageIndex`, the list of a benchmark's images that is made before a run."""
+"""`ImageIndex`, the list of a benchmark's images that is made before a run."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from benchbench._stats.intervals import Codes
 
 
 class ImageRef(NamedTuple):
-    """This is a reference to one image, with its id, its label and a function that reads its bytes."""
+    """A reference to one image: its id, its label and a function that reads its bytes."""
 
     condition: Condition
     image: str
@@ -33,7 +33,7 @@ class ImageRef(NamedTuple):
 
 
 class WantedRows(NamedTuple):
-    """These are the rows of a computed benchmark that the gate asks for."""
+    """The rows of a computed benchmark that the gate asks for."""
 
     conditions: Mapping[str, Sequence[Condition]]
     """The conditions for each source image."""
@@ -43,7 +43,7 @@ class WantedRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class ImageIndex:
-    """An index lists a benchmark's image files in storage order.
+    """A benchmark's image files, listed in storage order.
 
     An entry is one file, which shows one image under one condition. Entries are stored as columns, because
     ImageNet-C has 4.75 million: entry `i` is the member `key[i]` of `containers[container[i]]`.
@@ -73,7 +73,7 @@ class ImageIndex:
     before_sampling: "ImageIndex | None" = None
     """The index that --quick or --sample drew from. A head for fewer classes needs a sample of its own."""
     wanted: WantedRows | None = None
-    """It takes the place of `draw`, where the gate chooses the rows."""
+    """The rows that the gate chose, which take the place of `draw`."""
     trial_pool: "ImageIndex | None" = None
     """The images on which to test a model's preprocessing, if this index holds too few."""
     listed: int | None = None
@@ -99,7 +99,7 @@ class ImageIndex:
 
     @property
     def uses_label_file(self) -> bool:
-        """Return whether a label file names any of the images."""
+        """Whether a label file names any of the images."""
         return self.label_use is not None
 
     @property

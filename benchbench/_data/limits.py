@@ -1,4 +1,4 @@
-"""These are the limits on the size of input, which lie far above real use. docs/data.md states them."""
+"""Limits on the size of input, set far above real use. docs/data.md states them."""
 
 MAX_IMAGE_PIXELS = 150_000_000
 MAX_IMAGE_BYTES = 256_000_000

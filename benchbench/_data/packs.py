@@ -1,4 +1,4 @@
-"""This module writes and reads packs. A pack is one Parquet file with a sample's image files and its plan."""
+"""Writing and reading of packs: single Parquet files that hold a sample's image files and its plan."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -45,7 +45,7 @@ _FOOTER_KEY = b"benchbench.pack.end"
 
 
 class _Header(Record):
-    """The header is the JSON in a pack's Parquet metadata."""
+    """The JSON in a pack's Parquet metadata."""
 
     format: Literal[1]
     benchmark: str

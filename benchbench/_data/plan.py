@@ -1,4 +1,4 @@
-"""This module plans the data of a run, and checks it as far as it can before the first forward pass."""
+"""The plan of a run's data, checked as far as possible before the first forward pass."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -257,7 +257,7 @@ def for_model(benchmark: Benchmark, image_index: ImageIndex, model: ModelInfo, o
 
 
 class Sources:
-    """These are the clean images that a computed benchmark uses: all, some spread evenly, or a sample."""
+    """The clean images that a computed benchmark uses: all, some spread evenly, or a sample."""
 
     def __init__(self, benchmark: ComputedBenchmark, image_index: ImageIndex) -> None:
         self._benchmark, self._image_index = benchmark, image_index
@@ -336,7 +336,10 @@ def check_data(data: DataPlan, model: ModelInfo, options: DataOptions) -> None:
 def _check_first_image(
     benchmark: Benchmark, items: Iterable[ImageRef], model: ModelInfo, options: DataOptions
 ) -> None:
-    """A wrong edition or an unfetched copy shows in any one file. Skipping would hide a wrong edition."""
+    """Decode the first image, since a wrong edition or an unfetched copy shows in any one file.
+
+    Skipping would hide a wrong edition.
+    """
     for item in items:
         try:
             to_pixels(item.read()[0], geometry_for(benchmark, item.condition, model, options))

@@ -1,4 +1,4 @@
-"""This module finds the files behind stored rows, without listing the rest of their data set."""
+"""Look-up of the files behind stored rows, without listing the rest of their data set."""
 
 from collections.abc import Iterator
 from dataclasses import replace

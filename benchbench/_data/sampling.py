@@ -1,4 +1,4 @@
-"""This module narrows an `ImageIndex` to the images that --quick, --sample or --subset selects."""
+"""Narrowing of an `ImageIndex` to the images that --quick, --sample or --subset selects."""
 
 import hashlib
 import re

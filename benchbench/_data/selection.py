@@ -1,4 +1,4 @@
-"""This module narrows a run to the corruptions and severities that --corruptions and --severities name."""
+"""Narrowing of a run to the corruptions and severities that --corruptions and --severities name."""
 
 from collections.abc import Sequence
 from dataclasses import replace

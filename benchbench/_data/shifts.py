@@ -1,4 +1,4 @@
-"""This module lists the sets that --shift names, and finds out how each relates to the clean set."""
+"""Listing of the sets that --shift names, and how each relates to the clean set."""
 
 from collections import Counter
 from contextlib import suppress

@@ -58,9 +58,9 @@ class FunctionDigests(NamedTuple):
     """Two hashes of what a function does to synthetic images."""
 
     coarse: str
-    """Machines agree on it, so it decides whether two runs compare."""
+    """A hash that machines agree on, which therefore decides whether two runs compare."""
     exact: str
-    """It shows the smallest change, so it decides whether stored rows are reused."""
+    """A hash that shows the smallest change, and so decides whether stored rows are reused."""
 
 
 def examine(

@@ -1,1 +1,1 @@
-"""These modules define the benchmarks that come with benchbench. The registry lists them."""
+"""The benchmarks that come with benchbench. The registry lists them."""

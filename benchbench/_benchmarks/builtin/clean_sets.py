@@ -1,4 +1,4 @@
-"""The clean sets are ImageNet's validation set, CIFAR's test sets and the user's own set."""
+"""The clean sets: ImageNet's validation set, CIFAR's test sets and the user's own set."""
 
 from typing import ClassVar
 
@@ -13,7 +13,7 @@ from benchbench._results.model_info import ModelInfo
 
 
 class ImageNet(Benchmark):
-    """ImageNet's validation set has 50,000 photographs of 1,000 classes."""
+    """ImageNet's validation set: 50,000 photographs of 1,000 classes."""
 
     name = "imagenet"
     metrics = (*Benchmark.metrics, RealTop1.name)
@@ -27,7 +27,7 @@ class ImageNet(Benchmark):
 
 
 class Cifar(Benchmark):
-    """The CIFAR sets hold 32 px images, which are never cropped."""
+    """The base of the CIFAR sets, whose 32 px images are never cropped."""
 
     is_imagenet, is_cifar = False, True
     standard_size = stored_side = 32
@@ -38,14 +38,14 @@ class Cifar(Benchmark):
 
 
 class Cifar10(Cifar):
-    """CIFAR-10's test set has 10,000 images of 10 classes."""
+    """CIFAR-10's test set: 10,000 images of 10 classes."""
 
     name = clean = "cifar10"
     test_batches, training_batches = r"test_batch(\.bin)?", r"data_batch_[1-5](\.bin)?"
 
 
 class Cifar100(Cifar):
-    """CIFAR-100's test set has 10,000 images of 100 classes."""
+    """CIFAR-100's test set: 10,000 images of 100 classes."""
 
     name = clean = "cifar100"
     test_batches, training_batches = r"test(\.bin)?", r"train(\.bin)?"
@@ -53,7 +53,7 @@ class Cifar100(Cifar):
 
 
 class Custom(Benchmark):
-    """The custom set is the user's own, with classes that are known once its data is listed."""
+    """The user's own set, whose classes are known once its data is listed."""
 
     name = clean = "custom"
     is_imagenet, is_custom = False, True

@@ -1,4 +1,4 @@
-"""These sets hold a clean set's images under several corruptions, each at several severities."""
+"""Sets of a clean set's images under several corruptions, each at several severities."""
 
 from typing import ClassVar
 
@@ -16,14 +16,14 @@ CORRUPTION_METRICS = (
 
 
 class CorruptionSet(Benchmark):
-    """A corruption set's manifest lists its corruptions, and the reference errors that normalise mCE."""
+    """A set whose manifest lists its corruptions, and the reference errors that normalise mCE."""
 
     metrics = CORRUPTION_METRICS
     trial_priority: ClassVar[int | None] = 9
 
 
 class ImageNetC(CorruptionSet):
-    """ImageNet-C has 15 common corruptions at five severities, and four extra ones."""
+    """ImageNet-C: 15 common corruptions at five severities, and four extra ones."""
 
     name = "imagenet-c"
     shows_val_images = True
@@ -31,7 +31,7 @@ class ImageNetC(CorruptionSet):
 
 
 class ImageNet3DCC(CorruptionSet):
-    """ImageNet-3DCC has 12 corruptions that take each scene's depth into account."""
+    """ImageNet-3DCC: 12 corruptions that take each scene's depth into account."""
 
     name = "imagenet-3dcc"
     shows_val_images = True
@@ -39,19 +39,19 @@ class ImageNet3DCC(CorruptionSet):
 
 
 class ImageNetCBar(CorruptionSet):
-    """ImageNet-C-bar has ten corruptions that were chosen to be unlike those of ImageNet-C."""
+    """ImageNet-C-bar: ten corruptions that were chosen to be unlike those of ImageNet-C."""
 
     name = "imagenet-c-bar"
     shows_val_images = True
 
 
 class Cifar10C(CorruptionSet, Cifar):
-    """CIFAR-10-C holds CIFAR-10's test images under ImageNet-C's corruptions."""
+    """CIFAR-10's test images under ImageNet-C's corruptions."""
 
     name, clean = "cifar10-c", Cifar10.name
 
 
 class Cifar100C(CorruptionSet, Cifar):
-    """CIFAR-100-C holds CIFAR-100's test images under ImageNet-C's corruptions."""
+    """CIFAR-100's test images under ImageNet-C's corruptions."""
 
     name, clean = "cifar100-c", Cifar100.name

@@ -1,4 +1,4 @@
-"""The cue-conflict images have the shape of one class and the texture of another."""
+"""The cue-conflict images, which have the shape of one class and the texture of another."""
 
 import re
 
@@ -16,7 +16,7 @@ _STIMULUS = re.compile(r"(?P<shape>[a-z]+)/(?P=shape)[0-9]+-(?P<texture>[a-z]+)[
 
 
 class CueConflict(Benchmark):
-    """It shows whether a model goes by shape or by texture. An image's label is its shape."""
+    """A test of whether a model goes by shape or by texture. An image's label is its shape."""
 
     name = "cue-conflict"
     metrics = ("shape_bias",)

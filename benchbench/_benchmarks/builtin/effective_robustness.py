@@ -1,4 +1,4 @@
-"""Effective robustness (Taori et al. 2020) is top-1 on a shifted set beyond what clean top-1 predicts."""
+"""Effective robustness (Taori et al. 2020): top-1 on a shifted set beyond what clean top-1 predicts."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""The Fourier heatmap of Yin et al. (2019) shows the error under noise of one frequency at a time."""
+"""The Fourier heatmap of Yin et al. (2019): the error under noise of one frequency at a time."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ def _count_or_all(value: Any) -> Any:
 
 
 class Fourier(PixelScaleBenchmark):
-    """Each condition is one cell of a grid of frequencies, which count cycles per image."""
+    """Noise with one condition for each cell of a grid of frequencies, which count cycles per image."""
 
     name, title = "fourier", "Fourier heatmap"
     metrics = Benchmark.metrics

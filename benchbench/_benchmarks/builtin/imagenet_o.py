@@ -1,4 +1,4 @@
-"""ImageNet-O tests whether a model's confidence tells images of unknown classes from those of its own."""
+"""ImageNet-O, a test of whether a model's confidence tells images of unknown classes from its own."""
 
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Literal
@@ -21,7 +21,7 @@ _RECALL = 0.95
 
 
 class ImageNetO(Benchmark):
-    """It holds 2,000 images of classes that ImageNet lacks. Val's images of 200 classes are the negatives."""
+    """A set of 2,000 images of classes that ImageNet lacks. Val's images of 200 classes are the negatives."""
 
     name = "imagenet-o"
     metrics = ("aupr", "auroc", "fpr95")

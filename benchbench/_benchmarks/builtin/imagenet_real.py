@@ -1,4 +1,4 @@
-"""ImageNet-ReaL scores val's predictions against the reassessed labels of Beyer et al. 2020."""
+"""ImageNet-ReaL: val's predictions, scored against the reassessed labels of Beyer et al. 2020."""
 
 import json
 from functools import cache

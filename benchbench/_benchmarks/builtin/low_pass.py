@@ -1,4 +1,4 @@
-"""The low-pass curve shows the accuracy that is left when only an image's low frequencies are kept."""
+"""The low-pass curve: the accuracy that is left when only an image's low frequencies are kept."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ _RADII_AT_STANDARD_SIZE = range(20, 61, 5)
 
 
 class LowPass(PixelScaleBenchmark):
-    """Each condition keeps the frequencies within one radius of zero."""
+    """A filter that keeps the frequencies within a radius of zero, with one condition for each radius."""
 
     name, title = "low-pass", "Low-pass curve"
     metrics = Benchmark.metrics

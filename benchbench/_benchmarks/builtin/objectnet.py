@@ -1,4 +1,4 @@
-"""ObjectNet shows household objects from unusual viewpoints and against unusual backgrounds."""
+"""ObjectNet: household objects from unusual viewpoints and against unusual backgrounds."""
 
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ _COLUMN = "prediction_open"
 
 
 class ObjectNet(Benchmark):
-    """It scores the 113 classes that ImageNet has too. Its terms forbid tuning, so no trial uses it."""
+    """The 113 ObjectNet classes that ImageNet has too. The set's terms forbid tuning, so no trial uses it."""
 
     name = "objectnet"
     metrics = ("top1", "open_top1", "balanced_accuracy", "top5", "ece")

@@ -1,4 +1,4 @@
-"""These sets show ImageNet's classes in other images than those of its validation set."""
+"""Sets that show ImageNet's classes in images other than those of its validation set."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 
 class _SetWithTrend(Benchmark):
-    """This is a set whose manifest says how ordinary models do on it, given their top-1 on val."""
+    """A set whose manifest says how ordinary models do on it, given their top-1 on val."""
 
     metrics: ClassVar[Sequence[str]] = (*Benchmark.metrics, EffectiveRobustness.name)
     shows_clean_images = False
 
 
 class ImageNetR(_SetWithTrend):
-    """ImageNet-R shows renditions, such as art and toys, of 200 classes."""
+    """Renditions, such as art and toys, of 200 classes."""
 
     name = "imagenet-r"
     metrics = (*_SetWithTrend.metrics, "imagenet_200_top1", "imagenet_200_gap")
@@ -29,7 +29,7 @@ class ImageNetR(_SetWithTrend):
 
 
 class ImageNetA(_SetWithTrend):
-    """ImageNet-A shows photographs of 200 classes that were chosen because ResNet-50 gets them wrong."""
+    """Photographs of 200 classes, chosen because ResNet-50 gets them wrong."""
 
     name = "imagenet-a"
     metrics = (*_SetWithTrend.metrics, "rms_calibration_error", "rms_calibration_error_all_bins", "aurra")
@@ -37,14 +37,14 @@ class ImageNetA(_SetWithTrend):
 
 
 class ImageNetSketch(_SetWithTrend):
-    """ImageNet-Sketch shows black-and-white drawings of all 1,000 classes."""
+    """Black-and-white drawings of all 1,000 classes."""
 
     name = "imagenet-sketch"
     trial_priority = 5
 
 
 class ImageNetV2(_SetWithTrend):
-    """ImageNetV2 holds new photographs that were collected as the original ones were."""
+    """New photographs that were collected as ImageNet's original ones were."""
 
     name = "imagenet-v2"
     trial_priority = 3

@@ -1,4 +1,4 @@
-"""Tiny ImageNet has 200 of ImageNet's classes at 64 px, and Tiny-ImageNet-C is its corruption set."""
+"""Tiny ImageNet, with 200 of ImageNet's classes at 64 px, and its corruption set Tiny-ImageNet-C."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, ClassVar
@@ -39,7 +39,7 @@ def _check_class_order(scoring: "Scoring") -> None:
 
 
 class _Tiny(Benchmark):
-    """These sets hold 64 px images, which are never cropped."""
+    """The base of the Tiny ImageNet sets, whose 64 px images are never cropped."""
 
     clean = "tiny-imagenet"
     is_imagenet = False
@@ -52,14 +52,14 @@ class _Tiny(Benchmark):
 
 
 class TinyImageNet(_Tiny):
-    """Tiny ImageNet's validation set has 10,000 images of 200 classes."""
+    """Tiny ImageNet's validation set: 10,000 images of 200 classes."""
 
     name = "tiny-imagenet"
     trial_priority = 1
 
 
 class TinyImageNetC(CorruptionSet, _Tiny):
-    """Tiny-ImageNet-C has ImageNet-C's corruptions, on crops that its authors made of ImageNet's val set."""
+    """ImageNet-C's corruptions, on crops that Tiny-ImageNet-C's authors made of ImageNet's val set."""
 
     name = "tiny-imagenet-c"
 

@@ -1,1 +1,1 @@
-"""These modules manage what a run executes on: the device, the CPU and the other processes."""
+"""What a run executes on: the device, the CPU and the other processes."""

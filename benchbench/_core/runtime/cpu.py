@@ -1,4 +1,4 @@
-"""This module counts the usable CPU cores and tunes the memory allocator. It does not import torch."""
+"""The count of usable CPU cores, and tuning of the memory allocator. Neither imports torch."""
 
 import ctypes
 import math

@@ -1,4 +1,4 @@
-"""This module divides an evaluation among processes, called ranks, and lets them exchange small messages.
+"""Division of an evaluation among processes, called ranks, and the small messages that they exchange.
 
 Prediction rows are not sent between ranks: each rank writes its own to the run folder.
 """
@@ -25,7 +25,7 @@ _MIN_SHARDS_EACH = 8
 
 @dataclass(frozen=True)
 class Shard:
-    """A Shard is one rank's part of the images. Nothing is padded or dropped.
+    """One rank's part of the images. Nothing is padded or dropped.
 
     The images are cut into blocks of `size`. The rank takes every `count`-th block, from block `place` on.
     """
@@ -57,7 +57,7 @@ _WORKING_TIME = timedelta(days=14)
 
 
 class Ranks:
-    """Ranks are the processes that share one evaluation. This base class is the single-process case.
+    """The processes that share one evaluation. The base class is the single-process case.
 
     `index` and `count` cover all machines, and `local_index` and `local_count` this one.
     """
@@ -70,7 +70,7 @@ class Ranks:
 
     @property
     def is_first(self) -> bool:
-        """Return whether this is rank 0."""
+        """Whether this is rank 0."""
         return self.index == 0
 
     def gather(self, value: _Value) -> list[_Value]:
@@ -92,7 +92,7 @@ class Ranks:
 
 
 class PipedRanks(Ranks):
-    """PipedRanks run on one machine and talk over pipes, so no port is opened. Rank 0 starts the others."""
+    """Ranks on one machine that talk over pipes, so that no port is opened. Rank 0 starts the others."""
 
     def __init__(self, index: int, count: int, peers: Sequence[Channel]) -> None:
         self.index = self.local_index = index
@@ -139,7 +139,7 @@ class PipedRanks(Ranks):
 
 
 class _GlooRanks(Ranks):
-    """These are the ranks that torchrun or srun started, which may be on several machines."""
+    """The ranks that torchrun or srun started, which may be on several machines."""
 
     def __init__(self, group: Any) -> None:
         self._group = group

@@ -1,4 +1,4 @@
-"""This module keeps gradients right on Apple's GPUs.
+"""A workaround that keeps gradients right on Apple's GPUs.
 
 In some releases of torch, BatchNorm's backward pass on MPS is silently wrong unless its input is contiguous.
 """

@@ -1,1 +1,1 @@
-"""These modules read the small files that people write by hand: tables, TOML and class lists."""
+"""Readers for the small files that people write by hand: tables, TOML and class lists."""

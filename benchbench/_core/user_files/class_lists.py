@@ -1,4 +1,4 @@
-"""This module reads a class list: the file that gives the classes in the order of a model's outputs.
+"""A reader for class lists: files that give the classes in the order of a model's outputs.
 
 A class list is one of these:
 
@@ -32,7 +32,7 @@ _MAX_TITLE_LINES = 5
 
 
 class _BadClassList(Exception):
-    """This error says that a file is in none of the formats. Its message follows the file's path."""
+    """The error for a file that is in none of the formats. Its message follows the file's path."""
 
 
 def read_class_list(path: Path) -> list[str]:

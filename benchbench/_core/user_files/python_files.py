@@ -1,4 +1,4 @@
-"""This module runs a user's Python file, and takes a function from it."""
+"""Running a user's Python file, and taking a function from it."""
 
 import sys
 import traceback

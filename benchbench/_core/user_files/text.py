@@ -1,4 +1,4 @@
-"""This module reads small text files and tables, as editors and spreadsheets save them."""
+"""Readers for small text files and tables, as editors and spreadsheets save them."""
 
 import csv
 import math
@@ -31,7 +31,7 @@ _NOT_CONTENT = re.compile(r'[\t;|, "]*$|#(\s|#|$)|// |```|sep=.$')
 
 
 class Row(NamedTuple):
-    """A row is one line of a table, with its line number in the file and its cells."""
+    """One line of a table, with its line number in the file and its cells."""
 
     number: int
     text: str

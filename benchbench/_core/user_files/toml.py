@@ -1,4 +1,4 @@
-"""This module reads the TOML files that users write, and gives one clear message for each mistake."""
+"""A reader for the TOML files that users write, with one clear message for each mistake."""
 
 import re
 import tomllib

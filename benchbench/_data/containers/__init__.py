@@ -1,1 +1,1 @@
-"""These modules read folders, archives and tables through one interface."""
+"""Readers of folders, archives and tables, behind one interface."""

@@ -1,4 +1,4 @@
-"""This module opens an archive or table by its content, and notices shards that are missing.
+"""Opening of an archive or table by its content, and detection of missing shards.
 
 File names cannot be trusted for the format: ImageNet-C's .tar files are gzip, and ImageNetV2's .tar.gz files
 are not.

@@ -1,4 +1,4 @@
-"""This module reads a pickle of plain values and NumPy arrays without running any code that it names."""
+"""A reader for pickles of plain values and NumPy arrays, which runs no code that a pickle names."""
 
 import io
 import pickle
@@ -16,7 +16,7 @@ _FILLS = ("APPEND", "APPENDS", "SETITEM", "SETITEMS", "ADDITEMS", "BUILD")
 
 
 class _Dtype:
-    """This class records the code of a pickled NumPy dtype."""
+    """A stand-in for a pickled NumPy dtype, which records its code."""
 
     def __init__(self, code: str | bytes, *_: object) -> None:
         self.code = _as_text(code)
@@ -26,7 +26,7 @@ class _Dtype:
 
 
 class PickledArray:
-    """This class is unpickled in place of ndarray, whose own unpickling trusts its input."""
+    """A stand-in for ndarray, whose own unpickling trusts its input."""
 
     def __init__(self, *_: object) -> None:
         self.values: NDArray[Any] = np.empty(0)
@@ -57,7 +57,7 @@ _STAND_INS = {
 
 
 class _Unpickler(pickle.Unpickler):
-    """This unpickler replaces NumPy's constructors with safe ones, and refuses all others."""
+    """An unpickler that replaces NumPy's constructors with safe ones, and refuses all others."""
 
     def find_class(self, module: str, name: str) -> Any:
         """Return the safe replacement for a name in the pickle."""

@@ -1,4 +1,4 @@
-"""This module reads Arrow files and the folders that the datasets library's `save_to_disk` writes.
+"""A reader for Arrow files and the folders that the datasets library's `save_to_disk` writes.
 
 Images are read as the stored bytes, because the library's decoder would rotate them by their EXIF data.
 """
@@ -62,7 +62,7 @@ def with_saved_datasets(top: Path, files: Iterable[str]) -> list[str]:
 
 
 class Arrow(Table):
-    """This container is an Arrow file, or a saved Dataset given by its state file. It is memory-mapped."""
+    """A memory-mapped Arrow file, or a saved Dataset given by its state file."""
 
     def __init__(self, path: Path, benchmark: Benchmark) -> None:
         is_saved = path.name == STATE_FILE

@@ -1,4 +1,4 @@
-"""This module defines `Container`, the interface to a folder, archive or table, and how files are named.
+"""`Container`, the interface to a folder, archive or table, and the rules for file names.
 
 A container numbers its files, which are called members, and reads their bytes on request. A stamp is a number
 that stays the same while a file does, so that an unchanged file need not be read again. A sidecar is
@@ -162,7 +162,7 @@ def sidecar_label(content: bytes) -> str:
 
 
 Read = Callable[[], tuple[bytes, int]]
-"""A Read returns a member's bytes and stamp, in any thread. It raises OSError or UnreadableImage."""
+"""A function that returns a member's bytes and stamp, in any thread. It raises OSError or UnreadableImage."""
 
 # Opening a pipe would otherwise wait for a writer.
 _READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -170,7 +170,7 @@ _STAT_DIFFERS_FROM_FSTAT = sys.platform == "win32"
 
 
 class UnreadableImage(Exception):
-    """This error says that an image cannot be read or decoded. Its message gives no path."""
+    """The error for an image that cannot be read or decoded. Its message gives no path."""
 
 
 def reason_of(error: OSError | UnreadableImage) -> str:
@@ -179,7 +179,7 @@ def reason_of(error: OSError | UnreadableImage) -> str:
 
 
 class Span(NamedTuple):
-    """A span is the range of a file in which a member's bytes lie uncompressed."""
+    """The range of a file in which a member's bytes lie uncompressed."""
 
     path: str
     offset: int = 0
@@ -187,7 +187,7 @@ class Span(NamedTuple):
 
 
 class Member(NamedTuple):
-    """A member is one image, as its container lists it."""
+    """One image, as its container lists it."""
 
     key: int
     folder: str
@@ -300,7 +300,7 @@ def check_member_count(path: Path, count: int) -> None:
 
 
 class Container(ABC):
-    """A container is a folder, archive or table that holds images.
+    """A folder, archive or table that holds images.
 
     A member's key is its position in storage, and indexes `folders` and `names`. A subclass lists its members
     with `_add` and implements `fetch`.
@@ -409,7 +409,7 @@ class Container(ABC):
 
 @dataclass(frozen=True, eq=False)
 class SetPart:
-    """A part is one container of a data set, with its position in the set's folder tree."""
+    """One container of a data set, with its position in the set's folder tree."""
 
     container: Container
     file: str = ""

@@ -1,4 +1,4 @@
-"""This module reads CIFAR's own files: pickled or binary batches, and NumPy arrays."""
+"""Readers for CIFAR's own files: pickled or binary batches, and NumPy arrays."""
 
 import io
 import re
@@ -74,7 +74,7 @@ def _whole_numbers(values: Any) -> NDArray[np.integer]:
 
 
 class _Rows(Container):
-    """This is the base class for the images that lie inside one member of another container."""
+    """The base class for images that lie inside one member of another container."""
 
     def __init__(self, files: Container, key: int) -> None:
         super().__init__(files.path)
@@ -93,7 +93,7 @@ class _Rows(Container):
 
 
 class CifarBatch(_Rows):
-    """This container is one batch of CIFAR-10 or CIFAR-100, held in memory."""
+    """One batch of CIFAR-10 or CIFAR-100, held in memory."""
 
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key)
@@ -127,7 +127,7 @@ class CifarBatch(_Rows):
 
 
 class _Array(_Rows):
-    """This is the base class for a NumPy array of images, whose labels are in another array beside it."""
+    """The base class for a NumPy array of images, whose labels are in another array beside it."""
 
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key)
@@ -163,7 +163,7 @@ class _Array(_Rows):
 
 
 class LabelledArray(_Array):
-    """This container is a whole test set in one array, as CIFAR-10.1 is released."""
+    """A whole test set in one array, as CIFAR-10.1 is released."""
 
     def __init__(self, files: Container, key: int, benchmark: Benchmark, labels: str) -> None:
         super().__init__(files, key, benchmark)
@@ -179,7 +179,7 @@ class LabelledArray(_Array):
 
 
 class CifarCorruptionArray(_Array):
-    """This container is one corruption of CIFAR-C: the test set once for each severity, mildest first."""
+    """One corruption of CIFAR-C: the test set once for each severity, mildest first."""
 
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key, benchmark)

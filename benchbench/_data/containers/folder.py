@@ -1,4 +1,4 @@
-"""This module reads a folder tree as a container."""
+"""A folder tree as a container."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -23,7 +23,7 @@ from benchbench._data.containers.base import (
 
 
 class Folder(Container):
-    """This container holds files that lie below one folder."""
+    """A container of files that lie below one folder."""
 
     def __init__(self, path: Path, files: Iterable[tuple[str, str]]) -> None:
         """Hold these files, each given as its folder below `path` and its name."""

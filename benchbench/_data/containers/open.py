@@ -1,4 +1,4 @@
-"""This module opens the containers that hold a data set, given the path that the user named."""
+"""Opening of the containers that hold a data set, given the path that the user named."""
 
 import re
 from dataclasses import replace
@@ -35,7 +35,7 @@ _OTHER_FILES = re.compile(r"\.(mat|npy|npz|pt|pth|ckpt|part|incomplete|crdownloa
 
 
 class OpenedSet(NamedTuple):
-    """These are the containers to read, and the archives and shards that are not read."""
+    """The containers to read, and the archives and shards that are not read."""
 
     parts: list[SetPart]
     left_out: list[LeftOut]

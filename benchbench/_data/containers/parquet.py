@@ -1,4 +1,4 @@
-"""This module reads Parquet files of encoded images, as the Hugging Face Hub stores them."""
+"""A reader for Parquet files of encoded images, as the Hugging Face Hub stores them."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ _ROWS_AT_ONCE = 64
 
 
 class Parquet(Table):
-    """This container is a Parquet file with one image in each row."""
+    """A Parquet file with one image in each row."""
 
     def __init__(self, path: Path, benchmark: Benchmark) -> None:
         super().__init__(path)

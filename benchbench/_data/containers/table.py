@@ -1,4 +1,4 @@
-"""This module defines `Table`, which finds the images, labels and conditions among a table's columns."""
+"""`Table`, which finds the images, labels and conditions among a table's columns."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -25,15 +25,15 @@ _CORRUPTION_COLUMNS = ("corruption", "corruptionname", "corruptiontype")
 _SEVERITY_COLUMNS = ("severity", "severitylevel", "corruptionlevel", "corruptionseverity")
 
 ReadColumn = Callable[[str], list[Any]]
-"""A ReadColumn returns the values of a column, or of a field such as image.path."""
+"""A function that returns the values of a column, or of a field such as image.path."""
 
 
 class NoImageColumn(BenchbenchError):
-    """This error says that a table holds no image bytes, so it may annotate images that lie elsewhere."""
+    """The error for a table that holds no image bytes, and so may annotate images that lie elsewhere."""
 
 
 class Table(Container):
-    """A table is a container with one encoded image in each row. A subclass calls `_list_rows`."""
+    """A container with one encoded image in each row. A subclass calls `_list_rows`."""
 
     is_table = True
     _mode: str | None = None

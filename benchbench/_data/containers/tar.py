@@ -49,7 +49,7 @@ def _byte_sum(block: bytes | bytearray) -> int:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """This header class raises on damage, which tarfile would take for the archive's end."""
+    """A tar header that raises on damage, which tarfile would take for the archive's end."""
 
     @classmethod
     def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:

@@ -1,4 +1,4 @@
-"""This module decides which archives beside loose images are read.
+"""The choice of which archives to read beside loose images.
 
 An archive that is not read is compared with the loose images, so that any image that only it holds is
 reported.

@@ -1,4 +1,4 @@
-"""This module reads zip archives."""
+"""A reader for zip archives."""
 
 import re
 import stat
@@ -26,7 +26,7 @@ _DIRECTORY_ENTRY = re.compile(rb"PK\x01\x02.{42}", re.DOTALL)
 
 
 class Zip(Container):
-    """This container is a zip archive, whose members can be read in any order."""
+    """A zip archive, whose members can be read in any order."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)

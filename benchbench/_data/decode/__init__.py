@@ -1,1 +1,1 @@
-"""These modules turn image files into pixels."""
+"""Decoding of image files into pixels."""

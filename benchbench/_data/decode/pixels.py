@@ -155,13 +155,13 @@ def _exif_traits(orientation: int | None, exif: Exif | None) -> Trait:
 
 
 Pixels = NDArray[Any]
-"""These are uint8 H x W x 3, or float32 3 x H x W in 0..1 from the user's own transform."""
+"""An image as uint8 H x W x 3, or as float32 3 x H x W in 0..1 from the user's own transform."""
 
 _MAX_RESIZED_PIXELS = 200_000_000
 
 
 class WrongFrameSize(UnreadableImage):
-    """This error says that a file of a pre-cropped set does not have the set's size."""
+    """The error for a file of a pre-cropped set that does not have the set's size."""
 
     def __init__(self, image: Image.Image, side: int) -> None:
         super().__init__(f"it is {image.width} x {image.height}, and this set's images are {side} x {side}")

@@ -4,9 +4,10 @@ from benchbench._core.errors import BenchbenchError
 
 
 class UnfitImage(BenchbenchError):
-    """A sound image gives no input of the model's shape or range. The message says what to do.
+    """The error for a sound image that gives no input of the model's shape or range.
 
     Such an image is never skipped, since leaving out all of one size or kind would bias the figures.
+    The message says what to do.
     """
 
     def at(self, where: str) -> BenchbenchError:

@@ -1,1 +1,1 @@
-"""These modules download data sets and verify copies of them."""
+"""Downloading of data sets, and verification of copies."""

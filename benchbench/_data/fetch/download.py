@@ -1,4 +1,4 @@
-"""This module downloads a set's official archives. A file gets its name only once it is whole and checked."""
+"""Downloading of a set's official archives. A file gets its name only once it is whole and checked."""
 
 import email.utils
 import hashlib
@@ -22,7 +22,7 @@ from benchbench._manifests import Archive
 from benchbench._version import __version__
 
 Progress = Callable[[int, int | None], None]
-"""A progress callback takes the number of bytes downloaded and the total, if that is known."""
+"""A callback that takes the number of bytes downloaded and the total, if that is known."""
 
 _CHUNK = 1 << 20
 _TIMEOUT_SECONDS = 60

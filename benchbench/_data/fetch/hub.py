@@ -1,4 +1,4 @@
-"""This module fetches data sets from the Hugging Face Hub as files, so their bytes stay as uploaded."""
+"""Fetching of data sets from the Hugging Face Hub as files, so that their bytes stay as uploaded."""
 
 import glob
 import json
@@ -47,7 +47,7 @@ _MAY_BE_PARTIAL = doubt(
 
 
 class HubFiles(NamedTuple):
-    """These are the files of one split, in the Hub's cache."""
+    """The files of one split, in the Hub's cache."""
 
     snapshot: Path
     files: list[str]

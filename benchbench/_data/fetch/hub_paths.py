@@ -1,4 +1,4 @@
-"""This module chooses which files of a Hub data set to download, judging by their paths alone."""
+"""The choice of which files of a Hub data set to download, made from their paths alone."""
 
 import fnmatch
 import re

@@ -1,4 +1,4 @@
-"""This module checks a copy of a data set without a model, for `benchbench data verify`."""
+"""The checks of `benchbench data verify`, which examine a copy of a data set without a model."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -24,7 +24,7 @@ _IMAGES_AT_ONCE = 256
 
 @dataclass
 class VerifyReport:
-    """This is what checking one set found."""
+    """The findings from checking one set."""
 
     images: int = 0
     problems: list[str] = field(default_factory=list)

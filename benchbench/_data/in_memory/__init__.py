@@ -1,1 +1,1 @@
-"""This package reads data sets that are Python objects, of torch or of Hugging Face's datasets library."""
+"""Readers for data sets that are Python objects, of torch or of Hugging Face's datasets library."""

@@ -1,6 +1,6 @@
-"""This module reads a `datasets.Dataset` as a table of images.
+"""A `datasets.Dataset` as a table of images.
 
-It takes the stored bytes, as `Image(decode=False)` does, because the library's decoder rotates by EXIF.
+The stored bytes are read, as with `Image(decode=False)`, because the library's decoder rotates by EXIF.
 """
 
 from collections.abc import Iterable, Iterator
@@ -17,7 +17,7 @@ _ROWS_AT_ONCE = 256
 
 
 class HuggingFaceDataset(Table):
-    """This container is a `datasets.Dataset`, with the rows that any select, filter or shuffle has left."""
+    """A container of the rows that any select, filter or shuffle has left in a `datasets.Dataset`."""
 
     def __init__(self, dataset: Any, name: str, benchmark: Benchmark) -> None:
         super().__init__(Path(name), stamp=0)

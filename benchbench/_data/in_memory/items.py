@@ -1,4 +1,4 @@
-"""This module turns one item of a Dataset into a label and a lossless image file.
+"""Conversion of one item of a Dataset into a label and a lossless image file.
 
 As a file, the image is decoded, hashed and checked by the same code as any other.
 """
@@ -35,7 +35,7 @@ NORMALISED = (
 
 
 class Item(NamedTuple):
-    """An item is one image of a Dataset, encoded, with its label."""
+    """One encoded image of a Dataset, with its label."""
 
     content: bytes
     label: int | str
@@ -52,7 +52,7 @@ class Item(NamedTuple):
 
 
 class BadItem(BenchbenchError):
-    """This error says what is wrong with an item. Its message goes on from the item's name."""
+    """The error for a faulty item. Its message goes on from the item's name to say what is wrong."""
 
 
 def encoded(item: Any, label_key: str | None = None, collate: Callable[[Any], Any] | None = None) -> Item:

@@ -1,4 +1,4 @@
-"""This module opens the Python object that was given for a data set."""
+"""Opening of the Python object that was given for a data set."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""This module keeps a run from resizing images that their Dataset has already made ready for the model."""
+"""A guard against resizing images that their Dataset has already made ready for the model."""
 
 from collections.abc import Iterable
 from dataclasses import replace

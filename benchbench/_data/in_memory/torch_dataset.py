@@ -1,4 +1,4 @@
-"""This module reads a map-style torch Dataset as a table of images."""
+"""A map-style torch Dataset as a table of images."""
 
 import re
 import sys
@@ -34,7 +34,7 @@ _RESIZES = re.compile(r"Resize|Crop|MaxSize|ImageClassification")
 
 
 class TorchDataset(Table):
-    """This container is a map-style Dataset, or anything else that has a length and items by index."""
+    """A container for a map-style Dataset, or anything else that has a length and items by index."""
 
     resizes = False
     """Whether its own transform resizes or crops, so that its images are ready for the model."""
@@ -147,7 +147,7 @@ class TorchDataset(Table):
 
 
 class _Encoded:
-    """This Dataset gives another's items in encoded form. It returns errors, so that workers pass them on."""
+    """A Dataset of another's items in encoded form. Errors are returned, so that workers pass them on."""
 
     def __init__(
         self, dataset: Any, name: str, label_key: str | None, collate: Callable[[Any], Any] | None

@@ -1,4 +1,4 @@
-"""This module looks through Subset and ConcatDataset, at what the Datasets inside say about their items."""
+"""What the Datasets inside a Subset or ConcatDataset say about their items."""
 
 import os
 import sys
@@ -18,7 +18,7 @@ _MAX_WRAPPERS, _MAX_PARTS = 5, 100
 
 
 class Origin(NamedTuple):
-    """An origin is the innermost Dataset that an item comes from, and the item's position there."""
+    """The innermost Dataset that an item comes from, and the item's position there."""
 
     dataset: Any
     place: int

@@ -1,1 +1,1 @@
-"""These modules work out the class of each image."""
+"""The rules that give each image its class."""

@@ -1,4 +1,4 @@
-"""This module compares a label file with a set, to decide whether it is used and report where they differ."""
+"""Comparison of a label file with a set, to decide whether it is used and report where they differ."""
 
 from collections import Counter
 from collections.abc import Iterator

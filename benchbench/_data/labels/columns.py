@@ -1,4 +1,4 @@
-"""This module works out which columns of a label table hold the file names, the labels and the splits.
+"""Detection of the columns of a label table that hold the file names, the labels and the splits.
 
 Among three columns or more, the label is the one that --label-column names, or the one under a heading such
 as `label`, or the one that holds a 1 in a one-hot table, or the only one that holds the set's classes, or the
@@ -60,7 +60,7 @@ def _bit(cell: str) -> int | None:
 
 @dataclass(frozen=True)
 class Columns:
-    """These are the roles of a table's columns, and the rows that may label an image."""
+    """The roles of a table's columns, and the rows that may label an image."""
 
     path: str
     rows: list[Row]

@@ -1,4 +1,4 @@
-"""This module compares the class descriptions that a table records with ImageNet's own."""
+"""Comparison of the class descriptions that a table records with ImageNet's own."""
 
 import re
 from collections import Counter

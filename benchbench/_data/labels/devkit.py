@@ -1,4 +1,4 @@
-"""This module finds and reads ImageNet's official val labels: the devkit and Kaggle's CSV."""
+"""Finding and reading of ImageNet's official val labels: the devkit and Kaggle's CSV."""
 
 import io
 from collections.abc import Collection

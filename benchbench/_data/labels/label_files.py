@@ -1,4 +1,4 @@
-"""This module reads label files, which give the class of each image in a flat folder.
+"""A reader for label files, which give the class of each image in a flat folder.
 
 A label file is a table with a column of file names and a column of labels, or a single column with one line
 for each ImageNet val image. The table may be text, JSON, JSON Lines or Parquet.
@@ -43,7 +43,7 @@ _PLAIN_FORM = "Write one line per image: its file name, a comma and its class."
 
 @dataclass(frozen=True)
 class LabelFile:
-    """This is the content of a label file.
+    """The content of a label file.
 
     An entry's key is its `label_key`, preceded by as many folders as are needed to make it unique.
     """
@@ -92,7 +92,7 @@ class LabelFile:
 
     @cached_property
     def lists_all_of_val(self) -> bool:
-        """Return whether the file labels all 50,000 ImageNet val images."""
+        """Whether the file labels all 50,000 ImageNet val images."""
         return sum(val_number(key) is not None for key in self.labels) >= _VAL_IMAGES
 
     def entry_of(self, folder: str, name: str) -> str | None:
@@ -105,7 +105,7 @@ class LabelFile:
 
 
 class LabelUse(NamedTuple):
-    """This records which entries of the label file at `path` match the images of one listing."""
+    """A record of which entries of the label file at `path` match the images of one listing."""
 
     path: str
     used: set[str]
@@ -114,7 +114,7 @@ class LabelUse(NamedTuple):
 
 
 class _Entry(NamedTuple):
-    """An entry is one line of a label file that labels an image."""
+    """One line of a label file that labels an image."""
 
     line: int
     name: str

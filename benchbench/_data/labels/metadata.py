@@ -1,4 +1,4 @@
-"""This module finds the label files that exports put beside their images, such as metadata.csv.
+"""Discovery of the label files that exports put beside their images, such as metadata.csv.
 
 Each file labels only the images in and below its own folder, so every split may have one, with the same
 file names.
@@ -49,7 +49,7 @@ from benchbench._data.listing.locate import Location
 
 
 class Metadata(NamedTuple):
-    """This is a label file that lies among a set's images."""
+    """A label file that lies among a set's images."""
 
     folder: str
     """The folder below the set whose images it labels."""

@@ -1,4 +1,4 @@
-"""This module works out which class each label number stands for.
+"""Inference of the class that each label number stands for.
 
 Several numberings are in use, and the wrong one gives a plausible figure, so an unclear case is refused.
 """
@@ -31,7 +31,7 @@ _MEANINGS: dict[Numbering, str] = {
 
 @dataclass
 class LabelNumbers:
-    """These are the label numbers that occur in one source: folder names, a column or a label file."""
+    """The label numbers that occur in one source: folder names, a column or a label file."""
 
     origin: Origin
     where: str

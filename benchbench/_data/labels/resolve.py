@@ -1,4 +1,4 @@
-"""This module decides, once for a whole set, which classes it has and what its labels mean.
+"""A set's classes and the meaning of its labels, decided once for the whole set.
 
 `LabelSources` finds an image's label as it is written, and `Labeller` turns that into a class.
 """
@@ -33,7 +33,7 @@ _DESCRIPTIONS = (
 
 
 class RawLabel(NamedTuple):
-    """A raw label is the text that labels an image, and where it was found."""
+    """The text that labels an image, and where it was found."""
 
     text: str
     origin: Origin
@@ -43,7 +43,7 @@ class RawLabel(NamedTuple):
 
 @dataclass
 class LabelSources:
-    """This class finds where an image's class is written. A wnid takes priority over a number."""
+    """The places where an image's class may be written. A wnid takes priority over a number."""
 
     is_imagenet: bool
     file: LabelFile = field(default_factory=LabelFile)
@@ -72,7 +72,7 @@ class LabelSources:
 
 
 class Labeller:
-    """This class turns raw labels into image ids and class indices."""
+    """A converter from raw labels to image ids and class indices."""
 
     def __init__(
         self,

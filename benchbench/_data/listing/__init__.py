@@ -1,1 +1,1 @@
-"""These modules find a data set and build the index of its images."""
+"""Locating a data set, and building the index of its images."""

@@ -1,4 +1,4 @@
-"""This module builds the `ImageIndex` of a data set, and makes every check that needs no model."""
+"""Construction of a data set's `ImageIndex`, with every check that needs no model."""
 
 from array import array
 from collections import defaultdict
@@ -307,7 +307,7 @@ def _name_doubts(benchmark: Benchmark, location: Location) -> list[Notice]:
 
 
 class _Columns:
-    """This class collects the columns of an `ImageIndex`, one folder at a time."""
+    """The columns of an `ImageIndex`, collected one folder at a time."""
 
     def __init__(self, labeller: Labeller, omissions: LeftOutFiles) -> None:
         self._labeller, self._omissions = labeller, omissions

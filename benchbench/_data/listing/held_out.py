@@ -1,4 +1,4 @@
-"""This module makes sure that a clean set's training images are never taken for its held-out ones.
+"""Checks that a clean set's training images are never taken for its held-out ones.
 
 The Hub calls a set's only split train, whatever it holds. Such a split is scored as an official set only if
 it is a table of images with val's names, or if the name of the set itself says that it is held out.

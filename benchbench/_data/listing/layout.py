@@ -1,4 +1,4 @@
-"""This module works out what a data set's folder names mean, and which folders are to be scored.
+"""The meaning of a data set's folder names, and the choice of which folders to score.
 
 A path is read as [root/][corruption/severity/][class/]. The root holds wrapper folders, whose names may tell
 the set, its variant and its split.
@@ -179,17 +179,17 @@ class ParsedFolder(NamedTuple):
 
     @property
     def flat_folder(self) -> str:
-        """Return the path of a folder that is neither a class nor a condition, or else ""."""
+        """The path of a folder that is neither a class nor a condition, or else ""."""
         return "" if self.class_name or self.corruption else joined(self.root, self.storage)
 
     @property
     def has_strength(self) -> bool:
-        """Return whether the severity folder is named by strength, such as 2.35."""
+        """Whether the severity folder is named by strength, such as 2.35."""
         return bool(_STRENGTH.fullmatch(self.level or ""))
 
 
 class FolderLayout:
-    """This class parses the folder paths of one benchmark."""
+    """A parser for the folder paths of one benchmark."""
 
     def __init__(self, benchmark: Benchmark, file_labels: Collection[str] | None = None) -> None:
         """Take as `file_labels` the labels of a label file that overrides the folders' names."""
@@ -275,7 +275,7 @@ class FolderLayout:
 
 @dataclass(slots=True)
 class ImageGroup:
-    """A group holds the images in one folder of one container."""
+    """The images in one folder of one container."""
 
     part: SetPart
     folder: str
@@ -336,7 +336,7 @@ def conditions_in(benchmark: Benchmark, where: str, groups: list[ImageGroup]) ->
 
 
 class HoldsCorruptions(BenchbenchError):
-    """This error says that what was given as a clean set is laid out as a corruption set."""
+    """The error for a set that was given as clean but is laid out as a corruption set."""
 
 
 def _check_not_corrupted(benchmark: Benchmark, where: str, groups: list[ImageGroup]) -> None:

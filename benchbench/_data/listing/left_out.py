@@ -1,4 +1,4 @@
-"""This module counts and names the files that lie among a set's images and are not scored."""
+"""Counts and names of the files that lie among a set's images and are not scored."""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,4 @@
-"""This module finds where the data of each benchmark is, from --data, --data-root and --benchmarks."""
+"""The location of each benchmark's data, worked out from --data, --data-root and --benchmarks."""
 
 import fnmatch
 import os
@@ -25,7 +25,7 @@ _SHARD_RANGE = re.compile(r"(.*)\{([0-9]{1,6})\.\.([0-9]{1,6})\}(.*)")
 
 @dataclass(frozen=True)
 class Location:
-    """A location is the folder or file that holds a data set on this machine."""
+    """The folder or file that holds a data set on this machine."""
 
     path: Path
     files: tuple[tuple[str, str], ...] = ()
@@ -47,7 +47,7 @@ class Location:
 
     @property
     def set_path(self) -> str:
-        """Return the absolute path, or the repository on the Hub, whose names may tell what the set is."""
+        """The absolute path, or the repository on the Hub, whose names may tell what the set is."""
         if self.in_memory:
             return ""
         return repository_of(self.hub_name) if self.hub_name else self.path.absolute().as_posix()

@@ -1,1 +1,1 @@
-"""This package holds the adversarial attacks. All of them act on N x 3 x H x W floats in 0..1."""
+"""The adversarial attacks, all of which act on N x 3 x H x W floats in 0..1."""

@@ -1,4 +1,4 @@
-"""This module runs the four attacks of AutoAttack (Croce and Hein 2020), through pyautoattack.
+"""The four attacks of AutoAttack (Croce and Hein 2020), run through pyautoattack.
 
 The library draws random numbers for a whole batch at once, so an image's result would depend on the rest of
 its batch. Here every image gets the draws that it would get alone. That means patching the library's objects,
@@ -20,7 +20,7 @@ _SILENT = logging.Logger("autoattack", logging.CRITICAL)
 
 
 class AutoAttack:
-    """An AutoAttack holds the standard version's four attacks, set up for one model, norm and eps."""
+    """The standard version's four attacks, set up for one model, norm and eps."""
 
     def __init__(
         self, model: Model, device: torch.device, *, norm: str, eps: float, classes: int, queries: int

@@ -1,4 +1,4 @@
-"""This module holds one batch of images while a benchmark attacks it."""
+"""The state of one batch of images while a benchmark attacks it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from benchbench._results.rows import ALREADY_WRONG, Flaw
 
 @dataclass
 class AttackBatch:
-    """It holds images under one eps, and gathers the logits and columns of their rows.
+    """Images under one eps, with the logits and columns gathered for their rows.
 
     A row keeps the very logits that decided it. An attack may leave an image so near the boundary that
     another pass, in another batch, would put it back.
@@ -25,7 +25,7 @@ class AttackBatch:
     images: Tensor
     labels: Tensor
     logits: Tensor
-    """Those of the clean images, until an attack replaces them."""
+    """The logits of the clean images, until an attack replaces them."""
     image_ids: Sequence[str]
     eps: float
     seed_for: Callable[[str], int]

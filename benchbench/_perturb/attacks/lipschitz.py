@@ -1,4 +1,4 @@
-"""This module estimates the local Lipschitz constant as Yang et al. 2020 do."""
+"""The local Lipschitz constant, estimated as in Yang et al. 2020."""
 
 import torch
 from torch import Tensor

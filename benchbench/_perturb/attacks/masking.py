@@ -1,4 +1,4 @@
-"""This module tests for masked gradients, which cannot guide an attack (Athalye et al. 2018)."""
+"""Tests for masked gradients, which cannot guide an attack (Athalye et al. 2018)."""
 
 import torch
 from torch import Tensor

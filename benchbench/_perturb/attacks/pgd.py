@@ -1,4 +1,4 @@
-"""This module implements projected gradient descent (Madry et al. 2018), and the attacks' shared parts."""
+"""Projected gradient descent (Madry et al. 2018), and the attacks' shared parts."""
 
 from collections.abc import Callable
 from typing import Literal

@@ -1,1 +1,1 @@
-"""These benchmarks search for the worst perturbation of each image, using the model's gradients."""
+"""Benchmarks that use the model's gradients to search for the worst perturbation of each image."""

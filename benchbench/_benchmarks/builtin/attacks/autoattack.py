@@ -1,4 +1,4 @@
-"""This benchmark measures accuracy under AutoAttack (Croce and Hein 2020), a suite of four attacks."""
+"""Accuracy under AutoAttack (Croce and Hein 2020), a suite of four attacks."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -26,7 +26,7 @@ _MIN_PIXELS_FOR_L2_SQUARE = 5
 
 
 class AutoAttack(AttackBenchmark):
-    """Each attack of the suite takes on the images that the ones before it left correct."""
+    """A suite in which each attack takes on the images that the ones before it left correct."""
 
     name, title, short_title = "autoattack", "Accuracy under AutoAttack", "AutoAttack"
     row_checks = (warn_of_masking("Top-1 may be far too high."),)

@@ -1,4 +1,4 @@
-"""This module holds what the three gradient-based benchmarks share."""
+"""The shared parts of the three gradient-based benchmarks."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -41,7 +41,7 @@ Length = Annotated[FiniteFloat, Field(gt=0), _READ_FRACTION]
 
 
 class AttackBenchmark(ComputedBenchmark):
-    """An attack has one condition for each eps. Its perturbations depend on the model."""
+    """A benchmark with one condition for each eps, whose perturbations depend on the model."""
 
     metrics: ClassVar[Sequence[str]] = ("top1", "balanced_accuracy", "clean_top1")
     needs_gradients = True

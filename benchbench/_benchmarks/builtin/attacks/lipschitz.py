@@ -1,4 +1,4 @@
-"""This benchmark estimates the local Lipschitz constant: how fast the logits can change near an image."""
+"""An estimate of the local Lipschitz constant: how fast the logits can change near an image."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -16,7 +16,7 @@ _USUAL_EPS = (0.031, 0.005)
 
 
 class Lipschitz(AttackBenchmark):
-    """It searches around each image for the steepest change, and averages over the images."""
+    """A search for the steepest change around each image, averaged over the images."""
 
     name, title = "lipschitz", "Local Lipschitz constant"
     metrics = ("lipschitz", "clean_top1")

@@ -1,4 +1,4 @@
-"""These checks look in an attack's rows for signs that it failed for another reason than robustness."""
+"""Checks of an attack's rows for signs that it failed for a reason other than robustness."""
 
 import math
 from collections.abc import Callable, Iterator

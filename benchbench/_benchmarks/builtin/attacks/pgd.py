@@ -1,4 +1,4 @@
-"""This benchmark measures accuracy under projected gradient descent (Madry et al. 2018)."""
+"""Accuracy under projected gradient descent (Madry et al. 2018)."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
@@ -59,7 +59,7 @@ def _check_against_autoattack(scoring: Scoring) -> None:
 
 
 class Pgd(AttackBenchmark):
-    """It attacks each image once, from a random start within the bound."""
+    """One attack on each image, from a random start within the bound."""
 
     name, title, short_title = "pgd", "Accuracy under PGD", "PGD"
     needs = (AutoAttack.name,)
