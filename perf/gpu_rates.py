@@ -68,6 +68,7 @@ class Timings:
         self.network = network_of(spec, torch.stack([self.images[number][0] for number in range(8)]))
         self.options = {"device": str(self.device), "quiet": True, "input_size": 224, "channels": "rgb"}
         self.options |= {**SETTINGS, "benchmarks": list(SOURCES), "fourier_grid": 3 if is_cpu else None}
+        self.options["accept"] = "copies,resized"  # A few files are repeated to make the sets.
         self.precision, self.out = arguments.precision, scratch / "run"
 
     def _rate(self, batches: Iterable[tuple[Tensor, Tensor]], forward: Callable[[Tensor], Tensor]) -> float:

@@ -54,6 +54,7 @@ def run(data: dict[str, Path], out: Path) -> str:
     log.setLevel("ERROR")
     options = SETTINGS | {"input_size": _SIDE, "device": "cpu", "workers": 0, "quiet": True}
     options |= {"precision": "fp16-checked", "batch_size": 256}  # As on a GPU.
+    options["accept"] = "other-set,copies,resized"  # A few files, repeated, stand in for both sets.
     imports, started = _peak(), time.process_time()
     with patch.object(batches, "_frame", _noise):
         result = benchbench.evaluate(Guesser(), data, out=out, **options)

@@ -30,6 +30,7 @@ _SPARE_SLOTS = 4
 _MAX_RING_BYTES = 2 << 30
 # Fewer images are decoded before a process has started.
 _MIN_FOR_PROCESSES = 1000
+_SMALL_IMAGE_BYTES = 16_000
 _CRASHES = "the process that decodes it dies each time"
 
 
@@ -119,7 +120,9 @@ class Loader:
         slots = min(self.workers + _SPARE_SLOTS, -(-total // size) + 1, max(_MAX_RING_BYTES // slot_bytes, 2))
         # The user's transform may be a lambda, which cannot be sent to another process.
         is_portable = not any(isinstance(geometry, Transformed) for geometry in geometries)
-        in_processes = is_portable and (total >= _MIN_FOR_PROCESSES or bool(self._processes))
+        # An image of CIFAR's size decodes ten times as fast.
+        fewest = _MIN_FOR_PROCESSES * (10 if slot_bytes < size * _SMALL_IMAGE_BYTES else 1)
+        in_processes = is_portable and (total >= fewest or bool(self._processes))
         self._reserve(slots * slot_bytes, device, is_shared=in_processes)
 
         upload, pending, damage = Uploader(device), iter(pieces), None

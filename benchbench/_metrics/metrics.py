@@ -138,7 +138,7 @@ class DerivedMetric(Metric):
 
 
 class _MeanError(Metric):
-    """This is the error averaged over the required conditions, or over those that `part` names."""
+    """The error averaged over the required conditions, or over those that `part` names."""
 
     name, label = "mean_error", "mean error"
     better: Literal["higher", "lower"] = "lower"
@@ -328,7 +328,7 @@ def _top1_and_clean_top1(outcomes: Outcomes, clean: Outcomes) -> tuple[Linearise
 
 
 class _ImageNet200Top1(Metric):
-    """This is the accuracy on the val images of ImageNet-R's classes, under ImageNet-R's mask."""
+    """The accuracy on the val images of ImageNet-R's classes, under ImageNet-R's mask."""
 
     name, label = "imagenet_200_top1", "ImageNet-200 top-1"
     needs_clean_rows = True
@@ -371,7 +371,7 @@ class _Ece(Metric):
 
 
 class _RmsCalibration(Metric):
-    """This calibration error leaves out the last bin, as ImageNet-A's code and its papers do."""
+    """The calibration error that leaves out the last bin, as ImageNet-A's code and its papers do."""
 
     name, label, better = "rms_calibration_error", "RMS calibration error", "lower"
     skips_last_bin = True
@@ -386,7 +386,7 @@ class _RmsCalibration(Metric):
 
 
 class _RmsCalibrationAllBins(_RmsCalibration):
-    """This is the same error with the last bin included."""
+    """The same error with the last bin included."""
 
     name, label = "rms_calibration_error_all_bins", "RMS calibration error, all bins"
     skips_last_bin = False
@@ -402,7 +402,7 @@ class _Aurra(Metric):
 
 
 class _CleanTop1(Metric):
-    """This is the accuracy on an attack's images before they were attacked."""
+    """The accuracy on an attack's images before they were attacked."""
 
     name, label = "clean_top1", "clean top-1"
     is_on_leaderboard = True
@@ -414,7 +414,7 @@ class _CleanTop1(Metric):
 
 
 class _Lipschitz(Metric):
-    """This is the mean over images of the steepest change of the logits that was found."""
+    """The mean over images of the steepest change of the logits that was found."""
 
     name, label, better = "lipschitz", "Lipschitz constant", "lower"
     percent, headline = False, True

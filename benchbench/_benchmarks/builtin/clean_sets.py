@@ -22,7 +22,7 @@ class ImageNet(Benchmark):
 
     @property
     def dependants(self) -> tuple[Benchmark, ...]:
-        """These two sets are measured against val under their own masks."""
+        """The two sets that are measured against val under their own masks."""
         return ImageNetR(), ImageNetO()
 
 

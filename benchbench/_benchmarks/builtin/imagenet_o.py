@@ -75,7 +75,7 @@ def _scores(outcomes: Outcomes, known: Outcomes) -> tuple[Floats, Floats] | None
 
 
 class _Detection(Metric):
-    """This is the base of the metrics that hold the set's confidences against those on val."""
+    """The base of the metrics that hold the set's confidences against those on val."""
 
     needs_clean_rows = is_paired_with_clean = True
 
@@ -136,7 +136,7 @@ class _Auroc(_Detection):
 
 @builtin_metric
 class _Fpr95(_Detection):
-    """This is the share of known images that are flagged when 95% of the unknown ones are."""
+    """The share of known images that are flagged when 95% of the unknown ones are."""
 
     name, label, is_on_leaderboard = "fpr95", "FPR at 95% recall", True
     better: Literal["higher", "lower"] = "lower"
