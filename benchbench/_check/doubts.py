@@ -9,7 +9,7 @@ from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._check.rules import Rules
 from benchbench._check.verdict import Finding
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.notices import Notice, accepting, doubt, open_doubts, texts
+from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts
 from benchbench._metrics.chance import near_chance
 from benchbench._metrics.left_out import left_out_notices
 from benchbench._results.result import Result
@@ -31,7 +31,10 @@ def notices_of(result: Result, names: Iterable[str], rules: Rules) -> list[Notic
 
 
 def notices_of_baseline(baseline: Result, names: Iterable[str], rules: Rules) -> list[Notice]:
-    """Return a baseline's notices. The run has the same images, so its own say if they are held out."""
+    """Return a baseline's notices, except the doubt about training images.
+
+    The run is on the same images, so it raises that doubt itself unless the user has since settled it.
+    """
     return [notice for notice in notices_of(baseline, names, rules) if notice.kind != "training-images"]
 
 
@@ -60,7 +63,7 @@ def unless_in_doubt(finding: Finding, notices: Iterable[Notice]) -> Finding:
     """Return the finding, made inconclusive if it would let the run pass on a figure with an open doubt."""
     if not (doubts := open_doubts(notices)) or finding.status == "fail":
         return finding
-    message = f"{finding.message} The figure is in doubt. {_explained(doubts)}"
+    message = f"{finding.message} The figure is in doubt. {explained(doubts)}"
     return replace(finding, status="inconclusive", tolerated=False, message=message)
 
 
@@ -82,10 +85,4 @@ def check_baseline(baseline: Result, names: Iterable[str], rules: Rules) -> list
 def refuse_baseline(baseline: Result, notices: Iterable[Notice]) -> None:
     """Raise if any of a baseline's notices is an open doubt."""
     if doubts := open_doubts(notices):
-        raise BenchbenchError(f"{baseline.name} cannot serve as a baseline. {_explained(doubts)}")
-
-
-def _explained(doubts: list[Notice]) -> str:
-    said = " ".join(dict.fromkeys(notice.text for notice in doubts))
-    kinds = ",".join(dict.fromkeys(notice.kind for notice in doubts))
-    return f"{said} To go on all the same, add --accept {kinds}."
+        raise BenchbenchError(f"{baseline.name} cannot serve as a baseline. {explained(doubts)}")

@@ -65,12 +65,13 @@ def judge(
     for name in read if only is None else ():
         check_finished(run, name, knows_stops=knows_stops)
     classes_of = cache(partial(class_figures, run))
+    repaired = repairs(run, baseline, rules) if baseline else []
 
     def settled(figure: Figure, finding: Finding, against: Result | None = None) -> Finding:
         behind = _benchmarks_behind(run, figure)
         notices = notices_of(run, behind, rules)
         if against:
-            notices += [*notices_of_baseline(against, behind, rules), *repairs(run, against, rules)]
+            notices += [*notices_of_baseline(against, behind, rules), *repaired]
         return unless_in_doubt(revise(finding), notices)
 
     findings = [
@@ -103,7 +104,7 @@ def judge(
         held = list(dict.fromkeys(figure.benchmark for figure in tolerances))
         doubts = [*check_baseline(baseline, held, rules), *notices_of_baseline(baseline, held, rules)]
         notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]
-        notes += warning_texts(repairs(run, baseline, rules))
+        notes += warning_texts(repaired)
     notes += _notes_on(run, dict.fromkeys(finding.benchmark for finding in findings), rules)
     return Verdict(run.name, baseline.name if baseline else None, rules.strict, tuple(findings), tuple(notes))
 

@@ -114,6 +114,13 @@ def open_doubts(notices: Iterable[Notice]) -> list[Notice]:
     return [notice for notice in notices if notice.is_doubt and not notice.accepted]
 
 
+def explained(doubts: Collection[Notice]) -> str:
+    """Return the doubts' texts, followed by the --accept that goes on despite them."""
+    said = " ".join(dict.fromkeys(notice.text for notice in doubts))
+    kinds = ",".join(dict.fromkeys(notice.kind for notice in doubts))
+    return f"{said} To go on all the same, add --accept {kinds}."
+
+
 def settle(
     subject: str,
     notices: Iterable[Notice],
@@ -125,10 +132,8 @@ def settle(
     """Raise for a doubt that is not accepted, or under --strict an assumption. Return the notices, marked."""
     marked = accepting(notices, accept)
     if doubts := open_doubts(marked):
-        kinds = ",".join(dict.fromkeys(notice.kind for notice in doubts))
         raise BenchbenchError(
-            f"The figures for {subject} may be wrong. {' '.join(notice.text for notice in doubts)} "
-            f"To go on all the same, add --accept {kinds}."
+            f"The figures for {subject} may be wrong. {explained(doubts)}"
             + (" The rows are saved, so that needs no new pass." if rows_are_saved else "")
         )
     if strict and (assumed := texts(marked, "assumption")):

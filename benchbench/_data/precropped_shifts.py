@@ -1,4 +1,4 @@
-"""The check that a shift of corrupted crops shows the same part of each image as its clean set."""
+"""Checks that a shift of corrupted crops is cropped and turned as its clean set is."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from benchbench._core.notices import doubt
 from benchbench._core.sizes import sides
 from benchbench._data.index import ImageIndex
 from benchbench._options import DataOptions
-from benchbench._results.made_set import read_made_set
+from benchbench._results.made_set import MadeSet, read_made_set
 from benchbench._results.model_info import ModelInfo
 
 
@@ -25,8 +25,7 @@ def check_same_framing(shift: Benchmark, model: ModelInfo, options: DataOptions)
         return
     if options.preprocess or options.transform is not None:
         return
-    source, clean = dict(options.shifts or ())[shift.name], shift.source
-    made = read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
+    made, clean = _made_set(shift, options), shift.source
     small = clean.small_side(model, None)
     if small and (small == shift.cropped_size or not made):
         return  # Small images are corrupted whole.
@@ -43,8 +42,7 @@ def check_same_framing(shift: Benchmark, model: ModelInfo, options: DataOptions)
 
 def with_orientation_doubt(shift: ImageIndex, sets: Sequence[ImageIndex], options: DataOptions) -> ImageIndex:
     """Return a shift's index, in doubt if `data corrupt` left sideways what the clean set turns upright."""
-    source = dict(options.shifts or ()).get(shift.benchmark.name)
-    made = read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
+    made = _made_set(shift.benchmark, options)
     is_turned = any(
         found.has_turned_images for found in sets if found.benchmark.name == shift.benchmark.clean
     )
@@ -55,6 +53,11 @@ def with_orientation_doubt(shift: ImageIndex, sets: Sequence[ImageIndex], option
         "Write them again with `data corrupt`, or give this command --exif ignore."
     )
     return replace(shift, notices=[*shift.notices, doubt("unpaired", text)])
+
+
+def _made_set(shift: Benchmark, options: DataOptions) -> MadeSet | None:
+    source = dict(options.shifts or ()).get(shift.name)
+    return read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
 
 
 def _part_shown(clean: Benchmark, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
