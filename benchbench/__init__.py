@@ -39,7 +39,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from benchbench._api import check, compare, create_model, evaluate, gate, load_model, load_result
-    from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+    from benchbench._benchmarks.base import Benchmark, Condition
+    from benchbench._benchmarks.computed import ComputedBenchmark
     from benchbench._benchmarks.registry import register_benchmark
     from benchbench._check.verdict import Finding, Verdict
     from benchbench._core.errors import BenchbenchError
@@ -61,7 +62,8 @@ else:
     # Each name is imported on first use, so that a worker process starts in a tenth of a second.
     _NAMES_BY_MODULE = {
         "_api": "check compare create_model evaluate gate load_model load_result",
-        "_benchmarks.base": "Benchmark ComputedBenchmark Condition",
+        "_benchmarks.base": "Benchmark Condition",
+        "_benchmarks.computed": "ComputedBenchmark",
         "_benchmarks.registry": "register_benchmark",
         "_check.verdict": "Finding Verdict",
         "_models.loaded_model": "Classifier",

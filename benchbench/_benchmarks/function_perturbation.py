@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import xxhash
 
-from benchbench._benchmarks.base import ComputedBenchmark, Condition, code_digest
+from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.computed import ComputedBenchmark, code_digest
 from benchbench._core.sizes import Size
 from benchbench._core.user_files.python_files import load_function
 from benchbench._options import UserFunction

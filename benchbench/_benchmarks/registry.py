@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import fields, is_dataclass, replace
 from typing import TypeVar
 
-from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
 from benchbench._benchmarks.builtin import cifar10_1, clean_sets, corruption_sets, shifted_sets, tiny_imagenet
 from benchbench._benchmarks.builtin.attacks.autoattack import AutoAttack
 from benchbench._benchmarks.builtin.attacks.lipschitz import Lipschitz
@@ -17,6 +17,7 @@ from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorrup
 from benchbench._benchmarks.builtin.imagenet_o import ImageNetO
 from benchbench._benchmarks.builtin.low_pass import LowPass
 from benchbench._benchmarks.builtin.objectnet import ObjectNet
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, shift_named
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import loosely, some_of, suggestion

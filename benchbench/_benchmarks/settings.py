@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from benchbench._benchmarks.base import ComputedBenchmark
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import COMPUTED
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.function_perturbation import perturbation_named
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, check_own_names, computed_name, find_data_set

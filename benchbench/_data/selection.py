@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
 from benchbench._core.text import loosely, suggestion

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchbench._benchmarks.base import ComputedBenchmark
 from benchbench._benchmarks.builtin.clean_sets import ImageNet
 from benchbench._benchmarks.builtin.fourier import Fourier
 from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
 from benchbench._benchmarks.builtin.low_pass import LowPass
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import assumption
 from benchbench._data.listing.build_index import list_images

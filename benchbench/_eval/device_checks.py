@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from benchbench._benchmarks.base import ComputedBenchmark
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.notices import Notice, warning
 from benchbench._data.decode.pixels import Pixels
 from benchbench._eval.inference.check_cache import cached_check

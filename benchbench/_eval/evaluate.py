@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.settings import warn_of_unused_settings
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import settle, warn, warning_texts

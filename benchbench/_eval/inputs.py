@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._benchmarks.base import ComputedBenchmark
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._core.progress import Advance
 from benchbench._core.runtime.device import to_bytes

@@ -10,7 +10,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import accepting, note, settle, texts, warn, warning_texts
 from benchbench._core.runtime.distributed import Ranks

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from benchbench._benchmarks.base import ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import describe
 from benchbench._core.precision import Arithmetic
 from benchbench._core.runtime.device import arithmetic, seeded_randomness

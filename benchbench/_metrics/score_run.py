@@ -6,7 +6,8 @@ from dataclasses import asdict
 import numpy as np
 import pyarrow as pa
 
-from benchbench._benchmarks.base import Benchmark, code_digest
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.computed import code_digest
 from benchbench._benchmarks.registry import BUILTIN_NAMES, in_order, recorded_benchmark
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import accepting, doubt, warning, warning_texts

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from benchbench._benchmarks.base import ComputedBenchmark
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Transformed
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import assumption, warn

@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
-from benchbench._benchmarks.base import code_digest
+from benchbench._benchmarks.computed import code_digest
 
 IMAGE_LIBRARIES = ("torch", "torchvision", "timm", "PIL", "numpy")
 _MAX_DEPTH = 10

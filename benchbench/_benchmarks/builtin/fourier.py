@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
-from benchbench._benchmarks.base import Benchmark, Condition, PixelScaleBenchmark
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import PixelScaleBenchmark
 from benchbench._benchmarks.display import DetailTable, Heatmap, Plot, Row, condition_row, error_of
 from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._core.errors import BenchbenchError
@@ -39,6 +40,8 @@ class Fourier(PixelScaleBenchmark):
 
     @dataclass(frozen=True)
     class Settings:
+        """The heatmap's grid and noise, which the --fourier flags set."""
+
         grid: Annotated[int | Literal["all"], BeforeValidator(_count_or_all)] | None = None
         """Cells on each side of the heatmap, or all. Default: 15; all within a window or up to 32 px."""
         window: Count | None = None

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchbench._benchmarks.base import Condition, PixelScaleBenchmark
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.builtin.corruption_sets import CORRUPTION_METRICS, ImageNetC
+from benchbench._benchmarks.computed import PixelScaleBenchmark
 from benchbench._benchmarks.display import NOT_RELEASED, DetailTable, Plot, describe_settings, severity_panels
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
 from benchbench._core.errors import BenchbenchError
@@ -32,6 +33,8 @@ class GeneratedCorruptions(PixelScaleBenchmark):
 
     @dataclass(frozen=True)
     class Settings:
+        """The run that normalises the errors, which --reference names."""
+
         reference: UserPath | None = field(default=None, metadata={"keyword": "reference"})
         """Run whose errors divide CE and mCE in the corruptions benchmark. Default: AlexNet's."""
 

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, FiniteFloat
 
-from benchbench._benchmarks.base import Benchmark, Condition, PixelScaleBenchmark
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import PixelScaleBenchmark
 from benchbench._benchmarks.display import Curve, DetailTable, Plot, Row, condition_row, top1_of
 from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._core.sizes import Size, sides
@@ -28,6 +29,8 @@ class LowPass(PixelScaleBenchmark):
 
     @dataclass(frozen=True)
     class Settings:
+        """The curve's radii and images, which the --low-pass flags set."""
+
         radii: Annotated[tuple[Annotated[FiniteFloat, Field(ge=0)], ...], Field(min_length=1)] | None = None
         """Radii to keep, in cycles per image. Default: 20 to 60 in steps of 5 at 224 px."""
         images: Count = 5000

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._check.doubts import check_baseline, notices_of_baseline, refuse_baseline
 from benchbench._check.gate.order import Order, order_of
 from benchbench._check.gate.same_images import check_same_images, other_data

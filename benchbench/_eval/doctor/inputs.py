@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchbench._benchmarks.base import ComputedBenchmark
 from benchbench._benchmarks.builtin.clean_sets import Cifar10
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.runtime.device import seeded_randomness
 from benchbench._data.decode.pixels import Pixels
 from benchbench._eval.inference.device_model import DeviceModel

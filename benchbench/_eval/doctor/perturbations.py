@@ -5,7 +5,8 @@ from functools import partial
 
 import torch
 
-from benchbench._benchmarks.base import ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
 from benchbench._eval.doctor.checks import Check, Finding, images_per_second, timed_batch_size
 from benchbench._eval.doctor.inputs import LARGE_SIDE, SMALL_SIDE, made_benchmark, made_images

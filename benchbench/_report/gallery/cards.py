@@ -7,7 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 from PIL import Image
 
-from benchbench._benchmarks.base import ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import counted
 from benchbench._data.decode.pixels import Pixels

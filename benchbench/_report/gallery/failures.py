@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import benchmark_name, recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import area

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
 from benchbench._benchmarks.shift import Shift

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from benchbench._benchmarks.base import Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.function_perturbation import FunctionPerturbation, perturbation_named
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.registry import COMPUTED

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark, ComputedBenchmark, Condition
+from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import open_doubts

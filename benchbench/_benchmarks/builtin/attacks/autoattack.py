@@ -33,6 +33,8 @@ class AutoAttack(AttackBenchmark):
 
     @dataclass(frozen=True)
     class Settings:
+        """AutoAttack's bounds and parts, which the --autoattack flags set."""
+
         eps: Annotated[tuple[Length, ...], Field(min_length=1)] | None = None
         """Bounds on the change of 0..1 pixels, with the same default as --pgd-eps."""
         norm: Norm = "linf"

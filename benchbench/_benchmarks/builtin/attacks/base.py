@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
-from benchbench._benchmarks.base import ComputedBenchmark, Condition
+from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.display import (
     NORM_NAMES,
     Curve,

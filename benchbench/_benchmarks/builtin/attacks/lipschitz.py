@@ -28,6 +28,8 @@ class Lipschitz(AttackBenchmark):
 
     @dataclass(frozen=True)
     class Settings:
+        """The search for the steepest slope, which the --lipschitz flags set."""
+
         eps: Length | None = None
         """L-infinity radius to search. Default: 0.005, or 0.031 up to 64 px."""
         steps: Count = DEFAULT_STEPS

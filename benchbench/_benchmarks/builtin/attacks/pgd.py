@@ -71,6 +71,8 @@ class Pgd(AttackBenchmark):
 
     @dataclass(frozen=True)
     class Settings:
+        """The attack's bounds and steps, which the --pgd flags set."""
+
         eps: Annotated[tuple[Bound, ...], Field(min_length=1)] | None = None
         """Bounds on the change of 0..1 pixels. Default: 4/255, or 8/255 up to 64 px; for l2, 3 or 0.5."""
         norm: Norm = "linf"
