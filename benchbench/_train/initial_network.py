@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules import module
 
-from benchbench._architectures import create_model
 from benchbench._architectures.design import OPTIONS, VariantOptions, redesign
+from benchbench._architectures.factory import create_model
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import warn
 from benchbench._core.sharing import shareable

@@ -12,8 +12,8 @@ from torch import nn
 from torch.nn import functional
 
 from benchbench import BenchbenchError
-from benchbench._architectures.rbformer import NAMES
 from benchbench._architectures.rbformer.layers import Blockwise
+from benchbench._architectures.rbformer.registry import NAMES
 
 PRESETS = [f"{family}_{letter}" for family in ("vit", "vmlp") for letter in "bhijklmn"]
 

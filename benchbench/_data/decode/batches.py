@@ -12,7 +12,8 @@ from PIL import Image
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped
 from benchbench._data.containers.base import Read, UnreadableImage, checksum, reason_of
-from benchbench._data.decode.pixels import Pixels, UnfitImage, decode, decode_for, framed
+from benchbench._data.decode.pixels import Pixels, decode, decode_for, framed
+from benchbench._data.decode.unfit import UnfitImage
 from benchbench._results.image_facts import ImageFacts
 
 try:

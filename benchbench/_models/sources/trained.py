@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import JsonValue, ValidationError
 
-from benchbench._architectures import create_model
+from benchbench._architectures.factory import create_model
 from benchbench._benchmarks.builtin.clean_sets import Custom
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import note
