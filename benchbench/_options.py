@@ -1,12 +1,13 @@
 """Every option is declared here, once. The command line and the Python API fill the same dataclasses.
 
-The string under each field is its text in --help.
+The string under each field is its text in --help. After a change, run `python -m tools.generate`, which
+writes the reference and the keywords that editors complete.
 """
 
 import dataclasses
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -14,7 +15,7 @@ from cyclopts import Group, Parameter
 from pydantic import AfterValidator, BeforeValidator, Field, FiniteFloat, ValidationError
 from pydantic.dataclasses import dataclass
 
-from benchbench._core.errors import BenchbenchError, flag_of
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import DoubtKind
 from benchbench._core.precision import Arithmetic, Precision, arithmetic_of
 from benchbench._core.sizes import Size, size_of
@@ -53,11 +54,22 @@ Preprocess = Annotated[Literal["standard", "native", "squash", "none"] | str, Af
 
 
 # These are the sections of --help, in the order shown.
-_SECTIONS = ("Most used", "Data", "Model", "Training", "Labels and classes", "Running", "Benchmark settings")
-MOST_USED, DATA, MODEL, TRAINING, LABELS, RUNNING, SETTINGS = (
-    Group(name, sort_key=place) for place, name in enumerate(_SECTIONS)
-)
+RULES = Group("Rules and reports", sort_key=0)
+MOST_USED = Group("Most used", sort_key=1)
+DATA = Group("Data", sort_key=2)
+MODEL = Group("Model", sort_key=3)
+TRAINING = Group("Training", sort_key=4)
+LABELS = Group("Labels and classes", sort_key=5)
+RUNNING = Group("Running", sort_key=6)
+SETTINGS = Group("Benchmark settings", sort_key=7)
 _FIRST = Parameter(group=MOST_USED)
+
+
+@dataclasses.dataclass(frozen=True)
+class Takes:
+    """The type of a keyword in Python, where it cannot be told from the type of the parsed value."""
+
+    annotation: str
 
 
 def flags(*names: str, group: Group) -> Parameter:
@@ -71,7 +83,12 @@ def flags(*names: str, group: Group) -> Parameter:
 
 def flags_except(options: type, *names: str, group: Group) -> Parameter:
     """Return the annotation of `flags` for all the fields of an option class but these."""
-    return flags(*(name for name in _names(options) if name not in names), group=group)
+    return flags(*(name for name in field_names(options) if name not in names), group=group)
+
+
+def typed_values(typed: Collection[str], *groups: object) -> dict[str, Any]:
+    """Return the values of the flags that the user typed. Of two groups with one name, the later counts."""
+    return {name: value for group in groups if group for name, value in vars(group).items() if name in typed}
 
 
 def split_commas(value: Any) -> Any:
@@ -244,15 +261,20 @@ _COMMAS = BeforeValidator(lambda value: [value] if isinstance(value, int) else s
 UserPath = Annotated[Path, BeforeValidator(_path_option)]
 _Classes = Annotated[Path | tuple[str, ...], BeforeValidator(_classes)]
 _Source = Annotated[Any, BeforeValidator(_data_source)]
+_Device = Annotated[str, BeforeValidator(str), Takes("str | torch.device")]
+_Function = Takes("Callable[..., Any] | str")
+_Name = Annotated[str, BeforeValidator(str), Field(min_length=1), Takes("str | int")]
 _NamedSources = Annotated[
     tuple[tuple[str, _Source], ...],
     _by_set("imagenet-c=PATH, or custom=PATH for your own classes"),
     BeforeValidator(_with_custom_name),
+    # A Dataset needs no base class.
+    Takes("Any"),
 ]
 _OwnName = Annotated[str, AfterValidator(_own_name)]
 _Shifts = Annotated[tuple[tuple[_OwnName, _Source], ...], _by_set("night=photos/night")]
 _Perturbations = Annotated[
-    tuple[tuple[_OwnName, Annotated[Any, BeforeValidator(_user_function)]], ...],
+    tuple[tuple[_OwnName, Annotated[Any, BeforeValidator(_user_function), _Function]], ...],
     _by_set("vignette=camera.py:vignette"),
 ]
 _NamedNumberings = Annotated[tuple[tuple[str, Numbering], ...], _by_set("imagenet-r=subset")]
@@ -284,7 +306,7 @@ class ModelOptions:
     entry: str | None = None
     """Run the weights under this key or prefix, where a checkpoint has several networks."""
 
-    output: Annotated[str, BeforeValidator(str), Field(min_length=1)] | None = None
+    output: _Name | None = None
     """Score this output, by its name or position, where a model has several. Default: the logits."""
 
     head_classes: UserPath | None = None
@@ -324,8 +346,8 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LabelOptions:
-    """How images get their labels, in every command that reads a data set."""
+class ReadingOptions:
+    """How images and their labels are read, in every command that reads a data set."""
 
     labels: Annotated[UserPath | None, Parameter(group=LABELS)] = None
     """Read the labels of images outside class folders from a list, Kaggle's CSV or ImageNet's devkit."""
@@ -339,12 +361,18 @@ class LabelOptions:
     label_column: Annotated[str | None, Field(min_length=1), Parameter(group=LABELS)] = None
     """Take the labels from this column of a table. Default: the one that is named or filled like labels."""
 
+    exif: Exif | None = None
+    """Turn your own sets' images upright by their EXIF data, or not. Default: apply."""
+
+    bit_depth: Annotated[int | None, Field(ge=8, le=16)] = None
+    """Scale your own 16-bit files from this many bits, such as 12. Default: what they state, else 16."""
+
     accept: Annotated[tuple[DoubtKind, ...], _COMMAS, as_typed("KIND"), Parameter(group=RUNNING)] = ()
     """Go on despite this kind of doubt, which the error names. The result and its reports record it."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions(LabelOptions):
+class DataOptions(ReadingOptions):
     """Where the data sets are, and which of their images to score."""
 
     data: Annotated[_NamedSources | None, as_typed("NAME=PATH"), _FIRST] = None
@@ -361,12 +389,10 @@ class DataOptions(LabelOptions):
     data_root: Annotated[UserPath | None, _FIRST] = None
     """Look for data sets in this folder, under their usual names. Default: $BENCHBENCH_DATA."""
 
-    benchmarks: Annotated[tuple[str, ...] | None, BeforeValidator(split_commas), as_typed("A,B"), _FIRST] = (
-        None
-    )
+    benchmarks: Annotated[tuple[str, ...] | None, _COMMAS, as_typed("A,B"), _FIRST] = None
     """Run these data sets, and benchmarks computed from them, such as pgd. Default: every set found."""
 
-    split: Annotated[str, BeforeValidator(str), Field(min_length=1)] | None = None
+    split: _Name | None = None
     """Score this split of your own sets, by its name or its value in a table. Default: the held-out one."""
 
     plugin: Annotated[tuple[UserPath, ...], BeforeValidator(_one_or_more), as_typed("FILE.py")] = ()
@@ -391,15 +417,9 @@ class DataOptions(LabelOptions):
     """Resize by standard, native, squash, none or crop:SHARE. Default: the model's way on your own sets."""
 
     transform: Annotated[
-        Annotated[Any, BeforeValidator(_one_function)] | None, as_typed("FILE.py:FUNCTION")
+        Annotated[Any, BeforeValidator(_one_function), _Function] | None, as_typed("FILE.py:FUNCTION")
     ] = None
     """Preprocess each PIL image with your own validation transform. A final Normalize gives mean and std."""
-
-    exif: Exif | None = None
-    """Turn your own sets' images upright by their EXIF data, or not. Default: apply."""
-
-    bit_depth: Annotated[int | None, Field(ge=8, le=16)] = None
-    """Scale your own 16-bit files from this many bits, such as 12. Default: what they state, else 16."""
 
     skip_unreadable: bool = False
     """Report each image that cannot be read and go on, instead of stopping."""
@@ -431,7 +451,7 @@ class DataOptions(LabelOptions):
 class ComputeOptions:
     """Where the work runs, in every command that uses torch."""
 
-    device: Annotated[str, BeforeValidator(str), Parameter(group=RUNNING)] = "auto"
+    device: Annotated[_Device, Parameter(group=RUNNING)] = "auto"
     """Run on this torch device, such as cpu or cuda:1. auto tries CUDA, then MPS, then the CPU."""
 
     workers: Annotated[int | None, Field(ge=0, le=256), Parameter(group=RUNNING)] = None
@@ -445,7 +465,7 @@ class ComputeOptions:
 class RunOptions(ComputeOptions):
     """Where an evaluation writes its results and how it runs."""
 
-    out: Annotated[UserPath | None, _FIRST] = None
+    out: Annotated[UserPath | None, Takes("StrPath | Literal[False]"), _FIRST] = None
     """Write the run to this folder; with several models, to folders in it. Default: reports/NAME-HASH."""
 
     overwrite: bool = False
@@ -482,6 +502,29 @@ class RunOptions(ComputeOptions):
         return arithmetic_of(self.precision)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CheckOptions:
+    """The rules of `check` and `gate`. They are validated together with those of a rules file."""
+
+    tolerance: Annotated[float | None, Parameter(metavar="POINTS")] = None
+    """Let each headline metric lose this many points against the baseline. Default: 0.5."""
+
+    require: Annotated[tuple[str, ...], Parameter(metavar="RULE")] = ()
+    """Require a limit, such as 'imagenet-c.mce<=55' or 'custom.top1[cat]>=80'. Repeat for more."""
+
+    rules: Annotated[str | None, Takes("StrPath"), Parameter(metavar="FILE")] = None
+    """Read these settings from a TOML file. Default: tool.benchbench.check in pyproject.toml."""
+
+    benchmarks: Annotated[tuple[str, ...] | None, Parameter(metavar="A,B")] = None
+    """Compare only these benchmarks with the baseline. Default: all that it has."""
+
+    strict: bool = False
+    """Fail a rule that holds only as measured, or on a doubt that only eval accepted."""
+
+    accept: Annotated[tuple[DoubtKind, ...], as_typed("KIND")] = ()
+    """Let a rule pass despite this kind of doubt, which its message names."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class GalleryOptions:
     """Which failures a gallery shows, and how large it may be."""
@@ -506,7 +549,7 @@ Count = Annotated[int, Field(gt=0, le=10**9)]
 
 
 @dataclass(frozen=True, kw_only=True)
-class TrainOptions(LabelOptions, ComputeOptions):
+class TrainOptions(ReadingOptions, ComputeOptions):
     """The options of `benchbench train`. The hyperparameters are in the recipe."""
 
     data: UserPath | None = None
@@ -514,12 +557,6 @@ class TrainOptions(LabelOptions, ComputeOptions):
 
     val_data: UserPath | None = None
     """Validate on these images, if --data has no val or test split."""
-
-    exif: Exif | None = None
-    """Turn your own set's images upright by their EXIF data, or not. Default: apply."""
-
-    bit_depth: Annotated[int | None, Field(ge=8, le=16)] = None
-    """Scale your own 16-bit files from this many bits, such as 12. Default: what they state, else 16."""
 
     out: UserPath | None = None
     """Write last.pt, the metrics log and the plots to this folder."""
@@ -557,16 +594,17 @@ class Options:
 _Group = TypeVar("_Group", ModelOptions, DataOptions, RunOptions)
 
 
-def _names(group: type) -> list[str]:
+def field_names(group: type) -> list[str]:
+    """Return the keywords of an option class."""
     return [field.name for field in dataclasses.fields(group)]
 
 
-OPTION_NAMES = [name for group in (ModelOptions, DataOptions, RunOptions) for name in _names(group)]
+OPTION_NAMES = [name for group in (ModelOptions, DataOptions, RunOptions) for name in field_names(group)]
 
 
 def reject_unknown(keywords: Mapping[str, Any], *groups: type, others: Iterable[str] = ()) -> None:
     """Raise if a keyword is neither a field of these option classes nor one of the others."""
-    known = [*(name for group in groups for name in _names(group)), *others]
+    known = [*(name for group in groups for name in field_names(group)), *others]
     for name in keywords:
         if name not in known:
             hint = suggestion(name, known) or f" The options are {', '.join(known)}."
@@ -576,17 +614,19 @@ def reject_unknown(keywords: Mapping[str, Any], *groups: type, others: Iterable[
 def fill(group: type[_Group], keywords: Mapping[str, Any]) -> _Group:
     """Build one option class from the keywords that belong to it. None stands for the default."""
     try:
-        return group(**{name: keywords[name] for name in _names(group) if keywords.get(name) is not None})
+        return group(
+            **{name: keywords[name] for name in field_names(group) if keywords.get(name) is not None}
+        )
     except ValidationError as error:
         raise invalid_option(error) from None
 
 
-def invalid_option(error: ValidationError, flag: str = "") -> BenchbenchError:
-    """Return pydantic's first complaint as an error that names the flag and its value."""
+def invalid_option(error: ValidationError, keyword: str = "") -> BenchbenchError:
+    """Return pydantic's first complaint as an error that names the option and its value."""
     first = error.errors()[0]
-    flag = flag or flag_of(str(first["loc"][0]))
+    name = option(keyword or str(first["loc"][0]))
     given = first["input"]
     shown = " ".join(map(str, given)) if isinstance(given, list) else given
     return BenchbenchError(
-        f"Bad value for {flag} ({shown!s:.200}): {first['msg'].removeprefix('Value error, ')}."
+        f"Bad value for {name} ({shown!s:.200}): {first['msg'].removeprefix('Value error, ')}."
     )

@@ -8,7 +8,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import COMPUTED
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import warn
 from benchbench._options import (
     OPTION_NAMES,
@@ -32,11 +32,6 @@ class Setting(NamedTuple):
     keyword: str
     annotation: Any
 
-    @property
-    def flag(self) -> str:
-        """The flag that sets it."""
-        return "--" + self.keyword.replace("_", "-")
-
     def parse(self, value: Any) -> Any:
         """Return a value from Python or from the command line as the field's type."""
         adapter = TypeAdapter(self.annotation)
@@ -49,7 +44,7 @@ class Setting(NamedTuple):
         try:
             return adapter.validate_python(value)
         except ValidationError as error:
-            raise invalid_option(error, self.flag) from None
+            raise invalid_option(error, self.keyword) from None
 
 
 def _settings_of(benchmark: type[ComputedBenchmark]) -> list[Setting]:
@@ -72,8 +67,8 @@ def all_settings() -> dict[str, Setting]:
         keyword_is_taken = found.setdefault(setting.keyword, setting) is not setting
         if setting.keyword in OPTION_NAMES or keyword_is_taken:
             raise BenchbenchError(
-                f"The setting {setting.field} of {setting.benchmark.name} would be {setting.flag}, which is "
-                "taken. Rename the setting or the benchmark."
+                f"The setting {setting.field} of {setting.benchmark.name} would be "
+                f"{option(setting.keyword)}, which is taken. Rename the setting or the benchmark."
             )
     return found
 
@@ -98,7 +93,8 @@ def parse_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
                 parsed[keyword] = setting.parse(keywords[keyword])
         except PydanticUserError:
             raise BenchbenchError(
-                f"{setting.flag} has a type that cannot be read. Use numbers, text, bool or tuples of those."
+                f"{option(setting.keyword)} has a type that cannot be read. Use numbers, text, bool or "
+                "tuples of those."
             ) from None
     return parsed
 
@@ -125,4 +121,4 @@ def warn_of_unused_settings(parsed: Mapping[str, Any], running: list[str]) -> No
     """Warn of each setting whose benchmark is not in the run."""
     for keyword, setting in all_settings().items():
         if keyword in parsed and setting.benchmark.name not in running:
-            warn(f"{setting.flag} is not used: add {setting.benchmark.name} to --benchmarks.")
+            warn(f"{option(setting.keyword)} is not used: add {setting.benchmark.name} to --benchmarks.")

@@ -6,8 +6,7 @@ from dataclasses import asdict, replace
 from xml.etree import ElementTree
 
 from benchbench._check.verdict import Finding, Verdict
-from benchbench._core.sharing import shareable
-from benchbench._core.text import counted, printable
+from benchbench._core.text import counted, printable, shareable
 from benchbench._report.document import Grid
 from benchbench._report.formats import bullets, escaped, grid_blocks, plain_console
 from benchbench._report.tables import Table

@@ -29,17 +29,17 @@ from benchbench._cli.inspect import inspect_command
 from benchbench._cli.leaderboard import leaderboard_command
 from benchbench._cli.train import train_command
 from benchbench._core.errors import (
+    COMMAND_VARIABLE,
     BenchbenchError,
-    command_line_message,
+    exit_error,
     explaining_os_errors,
     keyword_of,
     log,
 )
-from benchbench._core.exits import exit_error
-from benchbench._core.garbage import collecting_seldom_until_exit
+from benchbench._core.temporary import collecting_seldom_until_exit, swapped
 from benchbench._core.text import printable
 from benchbench._eval.config import Config, read_config
-from benchbench._options import DataOptions, fill, invalid_option, user_path
+from benchbench._options import invalid_option, user_path
 from benchbench._version import __version__
 
 _ERROR = 2
@@ -49,7 +49,8 @@ _BROKEN_PIPE = 141
 _USER_OF_URL = re.compile(r"(?<=://)[^\s/]*@")
 
 
-def _app() -> App:
+def build_app() -> App:
+    """Return the commands, with a flag for each setting of the benchmarks that are registered now."""
     app = App(
         name="benchbench",
         help="Measure how robust an image classifier is.",
@@ -123,9 +124,9 @@ def _run(arguments: Sequence[str], plugins: ExitStack) -> int:
                 config = read_config(None if early.config is None else user_path(early.config))
         # Plug-ins add flags. The commands on stored results need none, so a broken one cannot stop them.
         if name in ("eval", "gate", "gallery", "inspect", "data"):
-            files = [file for file in early.plugin if file is not None] or config.keywords.get("plugin")
-            plugins.enter_context(using_plugins(fill(DataOptions, {"plugin": files}).plugin))
-        command, bound, unparsed = _app().parse_args(arguments, exit_on_error=False, print_error=False)
+            files = [file for file in early.plugin if file is not None]
+            plugins.enter_context(using_plugins(config.plugins(files)))
+        command, bound, unparsed = build_app().parse_args(arguments, exit_on_error=False, print_error=False)
     except (CycloptsError, BenchbenchError) as error:
         _supersede_outputs(name, early, config)
         if isinstance(error, BenchbenchError):
@@ -152,7 +153,7 @@ def _drop_unwritable_output() -> None:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the `benchbench` command and return its exit code. docs/commands.md lists the codes."""
+    """Run the `benchbench` command and return its exit code. docs/start.md lists the codes."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     handler, propagated, level = _Warnings(), log.propagate, log.level
@@ -160,12 +161,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.addHandler(handler)
     log.propagate = False
     try:
-        with ExitStack() as stack:
+        with swapped([(os.environ, COMMAND_VARIABLE, "1")]), ExitStack() as stack:
             if arguments is None and sys.argv[1:2] in (["eval"], ["gate"], ["inspect"], ["demo"]):
                 stack.enter_context(collecting_seldom_until_exit())
             return _run(sys.argv[1:] if arguments is None else arguments, stack)
     except BenchbenchError as error:
-        _say(f"error: {command_line_message(error)}")
+        _say(f"error: {error}")
         return _ERROR
     except MemoryError:
         _say("error: The machine ran out of memory. Free some, or use smaller batches and fewer workers.")

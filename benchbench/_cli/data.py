@@ -12,7 +12,8 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
-from benchbench._core.errors import BenchbenchError, without_repeated_warnings
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.notices import without_repeated_warnings
 from benchbench._core.sizes import sides
 from benchbench._core.text import counted, in_bytes, printable, suggestion
 from benchbench._options import (

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from benchbench._benchmarks.settings import read_options
-from benchbench._cli.run_log import watched_log
+from benchbench._core.notices import watched_log
 from benchbench._core.text import printable
 from benchbench._options import RUNNING, GalleryOptions, RunOptions, flags
 from benchbench._report.gallery.stale import GALLERY_FILE

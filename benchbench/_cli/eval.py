@@ -13,8 +13,9 @@ from cyclopts import Parameter
 from docstring_parser import parse_from_object
 
 from benchbench._benchmarks.settings import Setting, all_settings
-from benchbench._cli.run_log import watched_log
-from benchbench._core.errors import BenchbenchError, handling_signals, log
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.notices import watched_log
+from benchbench._core.temporary import handling_signals
 from benchbench._eval.config import Config
 from benchbench._options import (
     DATA,
@@ -26,6 +27,7 @@ from benchbench._options import (
     RunOptions,
     as_typed,
     flags,
+    typed_values,
 )
 from benchbench._report.run_report import print_result
 from benchbench._report.summary import print_summary
@@ -57,13 +59,12 @@ def eval_command(
     """
     from benchbench._eval.launch import evaluate_all, note_bad_options, with_folders_opened
 
-    groups = [group for group in (model, data, run, settings) if group]
-    given = {name: value for group in groups for name, value in vars(group).items() if name in typed}
+    given = typed_values(typed, model, data, run, settings)
     try:
         options = filed.options(given)
         models = tuple(with_folders_opened(models or filed.models))
     except BenchbenchError:
-        note_bad_options(given.get("out", filed.keywords.get("out")))
+        note_bad_options(filed.with_given(given).get("out"))
         raise
     if not models:
         raise BenchbenchError("Name a model: a checkpoint file, a timm name or file.py:function. See --help.")

@@ -8,7 +8,8 @@ from typing import Annotated
 from cyclopts import Group, Parameter
 
 from benchbench._api import load_result
-from benchbench._core.errors import BenchbenchError, log, without_repeated_warnings
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.notices import without_repeated_warnings
 from benchbench._core.text import printable
 from benchbench._eval.config import Config
 from benchbench._options import DATA, DataOptions, GalleryOptions, fill, flags, user_path

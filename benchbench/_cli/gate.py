@@ -6,46 +6,45 @@ from collections.abc import Collection
 from contextlib import redirect_stdout
 from typing import Annotated, Any
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
 from benchbench._api import load_result, run_gate_with
 from benchbench._check.verdict import Verdict
 from benchbench._cli.check import report_verdict
-from benchbench._core.errors import BenchbenchError, handling_signals
+from benchbench._core.errors import BenchbenchError
+from benchbench._core.temporary import handling_signals
 from benchbench._core.text import in_bytes, printable
 from benchbench._eval.config import Config
 from benchbench._metrics.comparability import describe_images
 from benchbench._options import (
     DATA,
     MODEL,
+    RULES,
     RUNNING,
+    CheckOptions,
     DataOptions,
     ModelOptions,
     RunOptions,
+    flags,
     flags_except,
+    typed_values,
     user_path,
 )
-
-_RULES = Group("Rules and reports", sort_key=-1)
 
 
 def gate_command(
     model: Annotated[str | None, Parameter(name="MODEL")] = None,
     /,
     *,
-    baseline: Annotated[str | None, Parameter(metavar="RUN", group=_RULES)] = None,
-    max_passes: Annotated[int | None, Parameter(metavar="N", group=_RULES)] = None,
-    tolerance: Annotated[float | None, Parameter(metavar="POINTS", group=_RULES)] = None,
-    require: Annotated[list[str] | None, Parameter(metavar="RULE", group=_RULES)] = None,
-    rules: Annotated[str | None, Parameter(metavar="FILE", group=_RULES)] = None,
-    benchmarks: Annotated[list[str] | None, Parameter(metavar="A,B", group=_RULES)] = None,
-    strict: Annotated[bool, Parameter(group=_RULES)] = False,
-    junit: Annotated[str | None, Parameter(metavar="FILE", group=_RULES)] = None,
-    summary: Annotated[str | None, Parameter(metavar="FILE", group=_RULES)] = None,
-    json: Annotated[bool, Parameter(group=_RULES)] = False,
+    baseline: Annotated[str | None, Parameter(metavar="RUN", group=RULES)] = None,
+    max_passes: Annotated[int | None, Parameter(metavar="N", group=RULES)] = None,
+    checks: Annotated[CheckOptions | None, flags(group=RULES)] = None,
+    junit: Annotated[str | None, Parameter(metavar="FILE", group=RULES)] = None,
+    summary: Annotated[str | None, Parameter(metavar="FILE", group=RULES)] = None,
+    json: Annotated[bool, Parameter(group=RULES)] = False,
     data_options: Annotated[
         DataOptions | None,
-        flags_except(DataOptions, "benchmarks", "quick", "sample", "skip_unreadable", group=DATA),
+        flags_except(DataOptions, "accept", "benchmarks", "quick", "sample", "skip_unreadable", group=DATA),
     ] = None,
     model_options: Annotated[ModelOptions | None, flags_except(ModelOptions, "strict", group=MODEL)] = None,
     run_options: Annotated[
@@ -62,11 +61,6 @@ def gate_command(
         model: A checkpoint file or folder, a timm name, hf-hub:REPO, torchvision:NAME or file.py:function.
         baseline: Fail if the model is worse than the run in this folder.
         max_passes: Spend at most this many forward passes in all. Default: one for each row of the baseline.
-        tolerance: Let each headline metric lose this many points against the baseline. Default: 0.5.
-        require: Require a limit, such as 'imagenet-c.mce<=55'. Repeat for more.
-        rules: Read these settings from a TOML file. Default: tool.benchbench.check in pyproject.toml.
-        benchmarks: Compare only these benchmarks with the baseline. Default: all that it has.
-        strict: Fail a rule that holds only as measured, or on a doubt that only eval accepted.
         junit: Write JUnit XML to this file.
         summary: Write a Markdown summary to this file. It is also added to $GITHUB_STEP_SUMMARY.
         json: Print the verdict as JSON and nothing else.
@@ -78,19 +72,10 @@ def gate_command(
     def decide() -> Verdict:
         if model is None and len(filed.models) != 1:
             raise BenchbenchError("Name one model: a checkpoint file, a timm name or file.py:function.")
-        groups = [group for group in (data_options, model_options, run_options, settings) if group]
-        own = {*typed} - {"benchmarks", "strict"}
-        given = {name: value for group in groups for name, value in vars(group).items() if name in own}
-        checks = {
-            "tolerance": tolerance,
-            "require": require or (),
-            "benchmarks": benchmarks,
-            "strict": strict,
-            "accept": given.get("accept"),
-        }
+        given = typed_values(typed, data_options, model_options, run_options, settings, checks)
         with redirect_stdout(sys.stderr), handling_signals(signal.default_int_handler, signal.SIGTERM):
             return run_gate_with(
-                filed.models[0] if model is None else model, baseline, filed, given, rules, checks, max_passes
+                filed.models[0] if model is None else model, baseline, filed, given, max_passes
             )
 
     return report_verdict(decide, junit, summary, as_json=json)

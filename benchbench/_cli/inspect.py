@@ -7,7 +7,7 @@ from typing import Annotated
 from cyclopts import Parameter
 from rich.table import Column, Table
 
-from benchbench._core.errors import without_repeated_warnings
+from benchbench._core.notices import without_repeated_warnings
 from benchbench._core.sizes import size_text
 from benchbench._core.text import printable
 from benchbench._options import DATA, MODEL, DataOptions, ModelOptions, Options, RunOptions, flags

@@ -1,15 +1,21 @@
-"""Wording of names, counts, sizes and attack budgets for messages, and normalisation of names."""
+"""Text for messages and shared files: names, counts, sizes and attack budgets, made safe to show."""
 
 import difflib
 import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import Path
 
 # Control characters, and the surrogates that stand for undecodable bytes in file names.
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]")
 # The first character of what GitHub Actions, Azure Pipelines or TeamCity would run.
 _CI_COMMAND = re.compile(r"(?<![\w:]):(?=:\S)|#(?=#(?:vso|teamcity)?\[)")
+_URL_OR_PATH = re.compile(
+    r"(?P<scheme>\b[a-z][a-z0-9+.-]*://)(?:[^\s/]*@)?(?P<place>[^\s?#'\"]*)(?:[?#][^\s'\")]*[^\s'\").,:;])?"
+    r"|(?<![^\s'\"`(\[=,:])(?:/|[A-Za-z]:[\\/])(?:[^\s/\\'\"`]+(?: [A-Z0-9][\w-]*)*(?: [\w-]+)?[\\/]+)+",
+)
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 
 
 def printable(text: str) -> str:
@@ -83,3 +89,19 @@ def eps_text(eps: float) -> str:
         if read_eps(text) == eps:
             return text
     return repr(eps)
+
+
+def shareable(text: str) -> str:
+    """Return text whose URLs have no user, password or query, and whose paths are not absolute.
+
+    A path under the working folder becomes relative to it. Any other keeps only its last name.
+    """
+    if (here := Path.cwd()).name:
+        text = re.sub(rf"(?<![\w/.]){re.escape(str(here))}[\\/]+", "", text)
+    return _HUB_TOKEN.sub("hf_...", _URL_OR_PATH.sub(_shortened, text))
+
+
+def _shortened(match: re.Match[str]) -> str:
+    if match["scheme"] == "file://":
+        return f"file://.../{match['place'].rpartition('/')[2]}"
+    return match["scheme"] + match["place"] if match["scheme"] else ".../"

@@ -10,7 +10,7 @@ from benchbench._benchmarks.settings import read_options
 from benchbench._core.errors import BenchbenchError, keyword_of
 from benchbench._core.notices import warn
 from benchbench._core.user_files.project import named_table, project_table
-from benchbench._options import Options, user_path
+from benchbench._options import DataOptions, Options, fill, user_path
 from benchbench._results.files import check_format
 
 CONFIG_FORMAT = 1
@@ -33,16 +33,23 @@ class Config:
     models: list[str] = field(default_factory=list)
     keywords: Mapping[str, Any] = field(default_factory=dict)
 
-    def options(self, given: Mapping[str, Any]) -> Options:
-        """Return the options, in which each given keyword replaces the file's. Plug-ins must be loaded."""
+    def plugins(self, given: object) -> tuple[Path, ...]:
+        """Return the plug-in files, which must be loaded before `options`, since they add settings."""
+        return fill(DataOptions, {"plugin": given or self.keywords.get("plugin")}).plugin
+
+    def with_given(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the keywords, in which each given one but None replaces the file's."""
         replaced = {name for pair in _ALTERNATIVES if any(map(given.get, pair)) for name in pair}
+        kept = {key: value for key, value in self.keywords.items() if key not in replaced}
+        return kept | {key: value for key, value in given.items() if value is not None or key not in kept}
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """Return the options of the file and the given keywords."""
         try:
             read_options(self.keywords)
         except BenchbenchError as error:
             raise BenchbenchError(f"In {self.file}: {error}") from None
-        return read_options(
-            {key: value for key, value in self.keywords.items() if key not in replaced} | dict(given)
-        )
+        return read_options(self.with_given(given))
 
 
 def read_config(file: Path | None) -> Config:

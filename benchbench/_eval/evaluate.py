@@ -18,7 +18,7 @@ from benchbench._core.notices import settle, warn, warning_texts
 from benchbench._core.runtime.cpu import usable_cores
 from benchbench._core.runtime.device import check_precision, cudnn_autotuning, device_of_rank, tuned_for
 from benchbench._core.runtime.distributed import Ranks
-from benchbench._core.sharing import shareable
+from benchbench._core.text import shareable
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
 from benchbench._data.in_memory.preprocessing import without_second_resize
 from benchbench._data.index import ImageIndex

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 
 from benchbench._benchmarks.plugins import using_plugins
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
-from benchbench._core.errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
-from benchbench._core.notices import open_doubts
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, log
+from benchbench._core.notices import open_doubts, without_repeated_warnings
 from benchbench._core.runtime.cpu import usable_cores
 from benchbench._core.runtime.distributed import PipedRanks, Ranks, torchrun_ranks, under_torchrun
 from benchbench._core.subprocess_channel import Child, channel_to_parent

@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.garbage import collecting_new_objects_only
 from benchbench._core.progress import Advance, progress
 from benchbench._core.runtime.cpu import keeping_freed_memory
 from benchbench._core.runtime.device import at_most_threads, cudnn_autotuning
 from benchbench._core.runtime.distributed import Ranks
+from benchbench._core.temporary import collecting_new_objects_only
 from benchbench._data.decode.batches import File
 from benchbench._data.plan import unreadable
 from benchbench._eval.attacker import Attacker

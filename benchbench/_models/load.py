@@ -17,8 +17,7 @@ from torch import nn
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import note, settle, warn
 from benchbench._core.runtime.device import seeded_randomness
-from benchbench._core.sharing import shareable
-from benchbench._core.text import printable, some_of, suggestion
+from benchbench._core.text import printable, shareable, some_of, suggestion
 from benchbench._models.checkpoint import distributed, limits, other_frameworks, producers
 from benchbench._models.checkpoint.folders import (
     STANDARD_NAMES,

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, assumption
-from benchbench._core.sharing import shareable
-from benchbench._core.text import some_of
+from benchbench._core.text import shareable, some_of
 from benchbench._models.outputs import chosen_output
 from benchbench._models.packed_weights import packed_weights
 from benchbench._models.preprocessing import UNCHANGED, PreprocessingHints, resolve_preprocessing, with_flags

@@ -7,8 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import model_validator
 
 from benchbench._core.notices import Notice, texts, warning_texts
-from benchbench._core.sharing import shareable
 from benchbench._core.sizes import Size
+from benchbench._core.text import shareable
 from benchbench._options import Channels, Interpolation, Weights
 from benchbench._results.earlier_notices import with_kinds
 from benchbench._results.record import Record

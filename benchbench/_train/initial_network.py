@@ -17,8 +17,7 @@ from benchbench._architectures.design import OPTIONS, VariantOptions, redesign
 from benchbench._architectures.factory import create_model
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import warn
-from benchbench._core.sharing import shareable
-from benchbench._core.text import in_bytes
+from benchbench._core.text import in_bytes, shareable
 from benchbench._models.identify.architecture import Architecture
 from benchbench._models.identify.blank import without_weights
 from benchbench._models.load import build_model

@@ -11,7 +11,7 @@ from benchbench._benchmarks.registry import find_data_set
 from benchbench._core.errors import BenchbenchError, describe, log
 from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
 from benchbench._core.runtime.device import is_out_of_memory, tuned_for
-from benchbench._core.sharing import shareable
+from benchbench._core.text import shareable
 from benchbench._data.containers.base import checksum
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._models.sources.trained import TrainingCard

@@ -1,6 +1,5 @@
 """The Python API has typed keywords, resolvable annotations, and errors that speak Python."""
 
-import dataclasses
 import inspect
 import re
 import subprocess
@@ -13,9 +12,7 @@ import pytest
 
 import benchbench
 from benchbench import BenchbenchError, check, compare, evaluate, load_model
-from benchbench._benchmarks.settings import all_settings
-from benchbench._core.errors import naming_keywords
-from benchbench._options import DataOptions, ModelOptions, RunOptions
+from benchbench._core.errors import COMMAND_VARIABLE, option
 from tests.support.made_runs import made_run
 from tests.support.paths import REPOSITORY
 from tests.support.samples import NETWORKS, class_folders, corruption_folders, read_colours
@@ -24,18 +21,26 @@ SMALL = f"{NETWORKS}:small"
 PUBLIC = [name for name in benchbench.__all__ if name != "__version__"]
 
 
-@pytest.mark.parametrize(
-    ("function", "groups"),
-    [(evaluate, [DataOptions, ModelOptions, RunOptions]), (load_model, [ModelOptions])],
-)
-def test_keywords_match_the_option_classes_and_are_documented(function, groups):
-    parameters = inspect.signature(function).parameters
-    defaults = {name: item.default for name, item in parameters.items() if item.default is not item.empty}
-    expected = {field.name: field.default for group in groups for field in dataclasses.fields(group)}
-    assert defaults == expected | dict.fromkeys([*all_settings(), "config"] if function is evaluate else ())
-    assert re.findall(r"^ {4}\**(\w+): ", inspect.getdoc(function).partition("Raises:")[0], re.M) == list(
-        parameters
+@pytest.mark.slow
+def test_a_type_checker_knows_the_keywords():
+    api = pytest.importorskip("mypy.api")
+    Path("user.py").write_text(
+        "from benchbench import check, evaluate, gate, load_model\n"
+        "evaluate('m.pt', {'imagenet': 'val'}, quick=True, mean=0.5, pgd_eps=['4/255'], out=False)\n"
+        "gate('m.pt', 'old', tolerance=1, batch_size=8, require='custom.top1>=50')\n"
+        "evaluate('m.pt', batch_size='large')\n"
+        "evaluate('m.pt', batchsize=8)\n"
+        "load_model('m.pt', device='cpu')\n"
+        "gate('m.pt', 'old', quick=True)\n"
+        "check('run', precision='fp16')\n"
     )
+    # Only the two modules with the signatures are read, which takes seconds and not minutes.
+    Path("mypy.ini").write_text(
+        f"[mypy]\nmypy_path = {REPOSITORY}\nfollow_imports = skip\nignore_missing_imports = true\n"
+        "[mypy-benchbench,benchbench._api,benchbench._keywords,benchbench._core.*]\nfollow_imports = silent\n"
+    )
+    report = api.run(["user.py"])[0]
+    assert re.findall(r"^user.py:(\d+): error", report, re.M) == ["4", "5", "6", "7", "8"], report
 
 
 def own_members(cls):
@@ -106,34 +111,26 @@ def test_commands_that_call_the_api_still_name_flags(cli, command):
     assert re.search("--baseline RUN|--benchmarks is", cli(*command)[2])
 
 
-@naming_keywords
-def refuse(message, *, path=None, quick=False, sample=None, data=None):
-    """Raise a message. It comes from a function, so that it does not count as the caller's own text."""
-    raise BenchbenchError(message())
-
-
 @pytest.mark.parametrize(
-    ("message", "path"),
+    ("arguments", "flag", "keyword"),
     [
-        ("Add --overwrite, which this function lacks.", None),
-        ("Use `data pack --quick` first.", None),
-        ("Run: benchbench data pack imagenet=val --quick --sample 5", None),
-        ("Cannot read val/a --quick b/1.png.", None),
-        ("Cannot read val/cat/a --quick b.png.", None),
-        ("Cannot read --quick.png, a--quick or x/--sample.", None),
-        ("my --quick run does not exist.", Path("my --quick run")),
-        ("The model --quick is absent.", {"custom": ["--quick"]}),
+        (["batch_size"], "--batch-size", "batch_size="),
+        (["quick", True], "--quick", "quick=True"),
+        (["sample", 75], "--sample 75", "sample=75"),
+        (["labels", "FILE"], "--labels FILE", "labels=FILE"),
+        (["require", "custom.top1>=50"], "--require 'custom.top1>=50'", "require='custom.top1>=50'"),
+        (["shifts", {"night": "PATH"}], "--shift night=PATH", "shifts={'night': PATH}"),
     ],
 )
-def test_other_flags_commands_and_the_users_own_text_stay_as_they_are(message, path):
-    with pytest.raises(BenchbenchError) as caught:
-        refuse(lambda: f"{message}. Then try --sample 75.", path=path)
-    assert str(caught.value) == f"{message}. Then try sample=75."
+def test_an_option_is_named_as_its_caller_writes_it(monkeypatch, arguments, flag, keyword):
+    assert option(*arguments) == keyword
+    monkeypatch.setenv(COMMAND_VARIABLE, "1")
+    assert option(*arguments) == flag
 
 
-def test_a_path_after_a_flag_is_not_cut_up():
-    with pytest.raises(BenchbenchError, match=r"^Give data= imagenet=my/val set\.$"):
-        refuse(lambda: "Give --data imagenet=my/val set.")
+def test_the_users_own_text_stays_as_it_is():
+    with pytest.raises(BenchbenchError, match="my --quick run"):
+        check("my --quick run", require="imagenet.top1>=50")
 
 
 @pytest.mark.parametrize(

@@ -3,8 +3,11 @@
 import ast
 from graphlib import TopologicalSorter
 
+import pytest
+
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
 from tests.support.paths import REPOSITORY
+from tools.generate import generated_files
 
 MODULES = {
     ".".join(path.relative_to(REPOSITORY).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
@@ -55,3 +58,9 @@ def test_every_module_class_and_public_function_has_a_docstring():
         if not ast.get_docstring(node)
     ]
     assert found == []
+
+
+def test_generated_files_are_current():
+    pytest.importorskip("ruff")
+    for path, text in generated_files().items():
+        assert (REPOSITORY / path).read_text(encoding="utf-8") == text, "Run python -m tools.generate."

@@ -11,7 +11,7 @@ from torch import nn
 
 from benchbench import BenchbenchError, check, gate, load_result
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._core.swaps import swapped
+from benchbench._core.temporary import swapped
 from benchbench._eval import audit
 from benchbench._eval.inference.bn_folding import Fold
 from benchbench._eval.inference.half_precision import HalfPrecision, rounding_offsets

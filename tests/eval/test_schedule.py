@@ -13,7 +13,7 @@ from benchbench import evaluate
 from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.sampling import Draw
-from benchbench._core.garbage import collecting_new_objects_only
+from benchbench._core.temporary import collecting_new_objects_only
 from benchbench._eval import schedule
 from benchbench._perturb import corruptions
 from tests.support.containers import as_folder, as_zip, encoded

@@ -14,7 +14,7 @@ from torchvision.transforms.functional import to_tensor
 
 from benchbench import BenchbenchError, evaluate, load_model
 from benchbench._core.runtime import cpu as host
-from benchbench._core.swaps import swapped
+from benchbench._core.temporary import swapped
 from benchbench._eval.inference import bn_folding as folding
 from benchbench._eval.inference import tuning, weight_packing
 from benchbench._eval.inference.device_model import DeviceModel

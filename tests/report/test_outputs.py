@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchbench._core.sharing import shareable
-from benchbench._core.text import printable
+from benchbench._core.text import printable, shareable
 from benchbench._report.csv_text import csv_text
 from tests.support.made_runs import made_run
 

@@ -12,8 +12,7 @@ import torch
 from scipy.stats import binomtest
 
 from benchbench import load_result
-from benchbench._cli.run_log import watched_log
-from benchbench._core.notices import warn
+from benchbench._core.notices import warn, watched_log
 from benchbench._report.run_report import print_result
 from benchbench._report.summary import print_summary
 from tests.support.made_runs import chances, made_run

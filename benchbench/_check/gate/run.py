@@ -24,7 +24,8 @@ from benchbench._check.gate.tracks import (
 )
 from benchbench._check.rules import Rules
 from benchbench._check.verdict import Verdict
-from benchbench._core.errors import BenchbenchError, log, without_repeated_warnings
+from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.notices import without_repeated_warnings
 from benchbench._core.runtime.distributed import Ranks
 from benchbench._data.index import ImageIndex, WantedRows
 from benchbench._data.listing.locate import Location

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import backends
 
-from benchbench._core.swaps import swapped
+from benchbench._core.temporary import swapped
 
 
 @contextmanager

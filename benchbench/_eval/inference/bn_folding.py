@@ -8,7 +8,7 @@ from timm.layers.norm_act import BatchNormAct2d
 from torch import Tensor, nn
 from torch.nn.utils.fusion import fuse_conv_bn_weights
 
-from benchbench._core.swaps import Swap
+from benchbench._core.temporary import Swap
 from benchbench._eval.inference.tracing import Trace, is_plain
 
 # A subclass with a forward of its own may do anything with its weights.

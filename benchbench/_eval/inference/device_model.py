@@ -21,7 +21,7 @@ from benchbench._core.runtime.device import (
 )
 from benchbench._core.runtime.mps import needs_contiguous_gradients
 from benchbench._core.sizes import sides
-from benchbench._core.swaps import swapped
+from benchbench._core.temporary import swapped
 from benchbench._data.decode.pixels import Pixels
 from benchbench._eval.inference.class_mapping import ABSENT
 from benchbench._models.graph_devices import constants_on

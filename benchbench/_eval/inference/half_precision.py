@@ -8,7 +8,7 @@ from functools import cached_property
 import torch
 from torch import Tensor, nn
 
-from benchbench._core.swaps import Swap
+from benchbench._core.temporary import Swap
 from benchbench._eval.inference.bn_folding import Fold
 from benchbench._eval.inference.tracing import Trace, is_plain
 

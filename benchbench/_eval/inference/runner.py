@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from benchbench._core.runtime.cuda import captured
-from benchbench._core.swaps import swapped
+from benchbench._core.temporary import swapped
 from benchbench._eval.inference.device_model import AdaptiveBatchSize, DeviceModel
 from benchbench._eval.inference.speedups import Speedups
 

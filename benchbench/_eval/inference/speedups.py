@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from benchbench._core.swaps import Swap, swapped
+from benchbench._core.temporary import Swap, swapped
 from benchbench._eval.inference.bn_folding import Fold, folding
 from benchbench._eval.inference.half_precision import HalfPrecision
 from benchbench._eval.inference.weight_packing import packing

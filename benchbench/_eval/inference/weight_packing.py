@@ -10,7 +10,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from benchbench._core.swaps import Swap
+from benchbench._core.temporary import Swap
 from benchbench._eval.inference.tracing import is_plain
 
 _OPERATORS = (

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
-from benchbench._core.errors import BenchbenchError, explaining_os_errors, naming_keywords
+from benchbench._core.errors import BenchbenchError, explaining_os_errors
 from benchbench._options import user_path
 from benchbench._report.compare.destination import FILES, TABLE_FILES, Format, format_at, make_room
 from benchbench._report.compare.seal import is_comparison, sealed
@@ -43,7 +43,6 @@ class Comparison:
         """Warnings about what could not be compared in full, along with each run's own warnings."""
         return self._lineup.warnings
 
-    @naming_keywords
     def render(self, format: Format = "table", *, details: bool | None = None, fragment: bool = False) -> str:
         """Return the comparison as table, markdown, csv, latex, html, json or model-card.
 
@@ -77,7 +76,6 @@ class Comparison:
             return self._one_table(format, fragment=fragment)
         return self._in_full(format)
 
-    @naming_keywords
     def write(
         self,
         out: str | os.PathLike[str],

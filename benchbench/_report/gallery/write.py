@@ -10,9 +10,8 @@ import PIL
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
-from benchbench._core.sharing import shareable
 from benchbench._core.sizes import sides
-from benchbench._core.text import counted, in_bytes
+from benchbench._core.text import counted, in_bytes, shareable
 from benchbench._data.decode.pixels import refusing_truncated_images
 from benchbench._data.plan import DataPlan
 from benchbench._options import DataOptions, GalleryOptions, UserFunction
