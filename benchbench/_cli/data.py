@@ -8,7 +8,7 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
@@ -42,31 +42,25 @@ def list_command(*, options: _DataRoot = _DATA_DEFAULTS) -> None:
     """Show which data sets are found and which are missing, with their size, terms and source."""
     from benchbench._data.containers.base import read_entries
     from benchbench._data.containers.tar_cache import describe_cache
-    from benchbench._data.fetch.download import how_to_get
-    from benchbench._data.listing import locate as discover
+    from benchbench._data.download import download_size, how_to_get
+    from benchbench._data.listing.locate import ROOT_VARIABLE, data_root, find_under
 
-    if root := discover.data_root(options.data_root):
+    if root := data_root(options.data_root):
         read_entries(root)
-    print(printable(f"Data root: {root or f'none; give --data-root or set {discover.ROOT_VARIABLE}'}"))
+    print(printable(f"Data root: {root or f'none; give --data-root or set {ROOT_VARIABLE}'}"))
     print(printable(describe_cache()))
     for benchmark in DATA_SETS.values():
         try:
-            location = discover.find_under(root, benchmark) if root else None
+            location = find_under(root, benchmark) if root else None
             state = f"found at {location}" if location else f"missing. {how_to_get(benchmark)}"
         except BenchbenchError as error:
             state = f"unclear. {error}"
         print(f"\n{benchmark.name}: {printable(state)}")
-        if benchmark.manifest.images:
-            print(f"  {_extent(benchmark)}\n  Terms: {benchmark.manifest.terms}")
-
-
-def _extent(benchmark: Benchmark) -> str:
-    from benchbench._data.fetch.download import download_size
-
-    manifest = benchmark.manifest
-    conditions = f" x {len(benchmark.required_conditions)} conditions" if manifest.corruptions else ""
-    size = download_size(benchmark, manifest.usual_archives)
-    return f"{manifest.title} ({manifest.credit}): {manifest.images:,} images{conditions}, {size}"
+        if (manifest := benchmark.manifest).images:
+            conditions = f" x {len(benchmark.required_conditions)} conditions" if manifest.corruptions else ""
+            size = download_size(benchmark, manifest.usual_archives)
+            print(f"  {manifest.title} ({manifest.credit}): {manifest.images:,} images{conditions}, {size}")
+            print(f"  Terms: {manifest.terms}")
 
 
 @data_app.command(name="download")
@@ -86,15 +80,13 @@ def download_command(
         mirror: Download from this web folder, which holds the same files, instead of the official one.
     """
     from benchbench._core.progress import download_progress
-    from benchbench._data.fetch.download import archives_to_fetch, download, download_folder, download_size
-    from benchbench._data.listing import locate as discover
+    from benchbench._data.download import archives_to_fetch, download, download_folder, download_size
+    from benchbench._data.listing.locate import ROOT_VARIABLE, data_root
 
     benchmark = find_data_set(name)
     archives = archives_to_fetch(benchmark, variant, mirror)
-    if not (root := discover.data_root(options.data_root)):
-        raise BenchbenchError(
-            f"Say where to save {benchmark.name}, with --data-root or {discover.ROOT_VARIABLE}."
-        )
+    if not (root := data_root(options.data_root)):
+        raise BenchbenchError(f"Say where to save {benchmark.name}, with --data-root or {ROOT_VARIABLE}.")
     folder = download_folder(root, benchmark, archives[0].variant)
     print(f"Terms of {benchmark.manifest.title}: {benchmark.manifest.terms}", file=sys.stderr)
     print(f"{benchmark.manifest.title}: {download_size(benchmark, archives)}", file=sys.stderr)
@@ -120,8 +112,8 @@ def verify_command(
         sets: Each data set and where it is. A name alone is looked for in the data root.
     """
     from benchbench._core.progress import progress
-    from benchbench._data.fetch.verify import verify
     from benchbench._data.plan import list_data
+    from benchbench._data.verify import verify
 
     if not sets:
         raise BenchbenchError("Name a set to check, as in: benchbench data verify imagenet-c=PATH")

@@ -11,9 +11,8 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, doubt
 from benchbench._core.sizes import size_of
 from benchbench._data.containers.base import UnreadableImage
-from benchbench._data.decode.pixels import read_facts, unread_layers
-from benchbench._data.decode.unfit import UnfitImage
-from benchbench._data.in_memory.preprocessing import holds_tensors
+from benchbench._data.containers.torch_dataset import holds_tensors
+from benchbench._data.decode.pixels import UnfitImage, read_facts, unread_layers
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._metrics.pixel_checks import range_doubts
 from benchbench._options import DataOptions

@@ -17,9 +17,8 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, doubt, texts, warning_texts
 from benchbench._core.text import some_of
-from benchbench._data.containers.base import UnreadableImage, reason_of
+from benchbench._data.containers.base import UnreadableImage, damaged_error, reason_of
 from benchbench._data.containers.parquet import PACK_KEY, Parquet
-from benchbench._data.containers.tar import damaged_error
 from benchbench._data.decode.pixels import decode
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
 from benchbench._metrics.outcomes import condition_codes

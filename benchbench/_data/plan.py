@@ -17,8 +17,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import note, warn
 from benchbench._data.class_subset import of_classes
 from benchbench._data.containers.base import UnreadableImage, reason_of
-from benchbench._data.decode.pixels import WrongFrameSize, to_pixels
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import UnfitImage, WrongFrameSize, to_pixels
 from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._data.listing.build_index import list_images

@@ -14,8 +14,8 @@ from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import size_of
 from benchbench._core.text import some_of
 from benchbench._data.containers.base import UnreadableImage, is_image
+from benchbench._data.containers.torch_dataset import TorchDataset
 from benchbench._data.decode.pixels import read_facts
-from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.layout import HoldsCorruptions

@@ -19,8 +19,8 @@ from benchbench._core.runtime.cpu import usable_cores
 from benchbench._core.runtime.device import check_precision, cudnn_autotuning, device_of_rank, tuned_for
 from benchbench._core.runtime.distributed import Ranks
 from benchbench._core.sharing import shareable
+from benchbench._data.containers.torch_dataset import TorchDataset, without_second_resize
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
-from benchbench._data.in_memory.preprocessing import without_second_resize
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan, Sources, geometry_for
 from benchbench._eval.attacker import (
@@ -342,7 +342,8 @@ def claimed_runs(
         is_live = all(
             isinstance(model, torch.nn.Module) and not isinstance(model, Classifier) for model in models
         )
-        options = without_second_resize(options, data.values(), is_live_module=is_live)
+        if any(isinstance(found.containers[0], TorchDataset) for found in data.values()):
+            options = without_second_resize(options, data.values(), is_live_module=is_live)
         options = with_checked_transform(options, data)
         runs = [
             ModelRun(

@@ -20,8 +20,8 @@ from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
 from benchbench._core.runtime.cuda import Uploader, pinned
 from benchbench._core.sizes import sides
-from benchbench._data.decode.batches import FILE_FACTS, Decoded, File, decode_into
-from benchbench._data.decode.worker import DecoderProcess, Region, mapped
+from benchbench._data.decode.batches import FILE_FACTS, Decoded, File, Region, decode_into
+from benchbench._data.decode.worker import DecoderProcess, mapped
 
 _About = TypeVar("_About")
 _Item = TypeVar("_Item")

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.base import UnreadableImage, checksum
-from benchbench._data.decode.pixels import needs_its_tags, read_facts
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import UnfitImage, needs_its_tags, read_facts
 from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import distrusts_unchecked
 from benchbench._metrics.outcomes import condition_codes, text_codes

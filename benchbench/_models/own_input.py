@@ -19,8 +19,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import assumption, warn
 from benchbench._core.sizes import size_of, size_text
 from benchbench._data.containers.base import UnreadableImage, reason_of
-from benchbench._data.decode.pixels import read_image, without_border
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import UnfitImage, read_image, without_border
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan
 from benchbench._models.loaded_model import LoadedModel

@@ -26,8 +26,8 @@ from benchbench._benchmarks.geometry import Transformed
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.sizes import size_of
 from benchbench._core.user_files.python_files import load_function
-from benchbench._data.decode.unfit import UnfitImage
-from benchbench._data.in_memory.items import MODEL_INPUT
+from benchbench._data.containers.dataset_items import MODEL_INPUT
+from benchbench._data.decode.pixels import UnfitImage
 from benchbench._models.preprocessing import UNCHANGED, Normalisation
 from benchbench._models.transform_digest import IMAGE_LIBRARIES, transform_digest
 from benchbench._options import UserFunction

@@ -19,7 +19,7 @@ import pytest
 
 from benchbench import BenchbenchError, load_result
 from benchbench._data import limits
-from benchbench._data.containers import cache_entry, decompress, tar, tar_cache
+from benchbench._data.containers import tar, tar_cache
 from benchbench._data.plan import list_data
 from benchbench._eval.inference.trial_images import labelled_sample
 from benchbench._options import DataOptions
@@ -96,7 +96,7 @@ def test_each_archive_is_decompressed_once_and_rows_outlive_the_cache(data, cach
 
 @pytest.mark.parametrize("compression", ["gz", "bz2", "xz"])
 def test_members_that_straddle_the_pieces_are_whole(files, compression, monkeypatch):
-    monkeypatch.setattr(decompress, "_PIECE_BYTES", 333)
+    monkeypatch.setattr(tar_cache, "_PIECE_BYTES", 333)
     assert listed("imagenet", as_tar("val.tar", files, compression)) == expected(files)
 
 
@@ -151,7 +151,7 @@ def test_the_default_place(monkeypatch, tmp_path, platform, variables, place):
 @pytest.mark.parametrize("has_clock", [True, False])
 def test_a_changed_archive_gives_its_new_bytes_and_its_old_copy_goes(cache, monkeypatch, has_clock):
     if not has_clock:
-        monkeypatch.setattr(cache_entry, "path_stamp", lambda _: 0)
+        monkeypatch.setattr(tar_cache, "path_stamp", lambda _: 0)
     for content in (b"old", b"new"):
         as_tar("val.tar", {val_id(1, 11): content}, "gz")
         assert listed("imagenet", "val.tar") == {val_id(1, 11): (1, content)}
@@ -166,17 +166,17 @@ def test_an_archive_that_changes_while_it_is_decompressed_is_not_kept(files, cac
     assert entries(cache) == []
 
 
-def test_the_copy_of_an_archive_that_was_unpacked_and_deleted_goes(files, cache):
+def test_the_copy_of_a_deleted_archive_goes_when_another_is_read(files, cache):
     listed("imagenet", archive := as_tar("val.tar", files, "gz"))
     assert len(entries(cache)) == 1
     archive.unlink()
-    listed("imagenet", as_folder("val", files))
+    listed("imagenet", as_tar("plain.tar", files))
     assert entries(cache) == []
 
 
 def test_an_entry_of_another_format_is_replaced(files, cache, monkeypatch):
     listed("imagenet", as_tar("val.tar", files, "gz"))
-    monkeypatch.setattr(cache_entry, "FORMAT", 99)
+    monkeypatch.setattr(tar_cache, "FORMAT", 99)
     assert listed("imagenet", "val.tar") == expected(files)
     assert [entry.name[:4] for entry in entries(cache)] == ["v99-"]
 
@@ -206,12 +206,12 @@ def test_a_copy_that_is_deleted_during_a_run_is_an_error_and_no_unreadable_image
 OPEN_AND_WAIT = """
 import sys
 from pathlib import Path
-from benchbench._data.containers import cache_entry, tar_cache
+from benchbench._data.containers import tar_cache
 def wait(*_):
     print(flush=True)
     sys.stdin.read()
 if sys.argv[1] == "writing":
-    cache_entry._save = wait
+    tar_cache._save = wait
 tar_cache.decompressed([Path("a.tar")])
 wait()
 """
@@ -244,7 +244,7 @@ def test_runs_that_start_together_decompress_once(files, walked, monkeypatch):
 
 def test_archives_are_decompressed_at_the_same_time(data, monkeypatch):
     together, headers = threading.Barrier(2, timeout=60), tar._headers
-    monkeypatch.setattr(decompress, "usable_cores", lambda: 2)
+    monkeypatch.setattr(tar_cache, "usable_cores", lambda: 2)
     monkeypatch.setattr(tar, "_headers", lambda *given: (together.wait(), headers(*given))[1])
     assert len(index_of("c", "imagenet-c")) == 2 * IMAGES
 
@@ -254,7 +254,7 @@ def test_an_interrupt_stops_the_threads_and_leaves_nothing(data, cache, monkeypa
         raise KeyboardInterrupt
 
     headers = tar._headers
-    monkeypatch.setattr(decompress, "wait", interrupt)
+    monkeypatch.setattr(tar_cache, "wait", interrupt)
     monkeypatch.setattr(tar, "_headers", lambda path, job: job.stop.wait(60) and headers(path, job))
     with pytest.raises(KeyboardInterrupt):
         index_of("c", "imagenet-c")
@@ -313,7 +313,7 @@ def test_without_a_writable_home_only_small_archives_go_to_a_temporary_folder(fi
         monkeypatch.setenv(name, "file")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     assert listed("imagenet", archive) == expected(files)
-    assert str(tmp_path / "benchbench-tar-cache") in tar_cache.describe_cache()
+    assert list(tmp_path.glob("benchbench-tar-cache*/*/copy.tar"))
     monkeypatch.setattr(tar_cache, "LARGE_BYTES", 100)
     refused({"imagenet": archive}, "Set BENCHBENCH_CACHE")
 

@@ -13,10 +13,11 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import urllib3
 from PIL import Image
 
 from benchbench import BenchbenchError
-from benchbench._data.fetch import download
+from benchbench._data import download
 from benchbench._manifests import read_manifest
 from tests.support.containers import (
     as_folder,
@@ -62,6 +63,8 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", len(content) - start)
         self.send_header("ETag", f'"{hashlib.sha256(content).hexdigest()}"')
         self.send_header("X-Repo-Commit", COMMIT)
+        for name, value in self.server.headers.items():
+            self.send_header(name, value)
         self.end_headers()
         return content[start:]
 
@@ -69,10 +72,9 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download, "_PAUSES_IN_SECONDS", (0, 0))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.files, server.requests, server.cuts, server.has_ranges = {}, [], [], True
-        server.retry_after = []
+        server.retry_after, server.headers = [], {}
         server.address = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -101,12 +103,12 @@ SAVED = Path("data/imagenet-a/imagenet-a.tar")
 
 
 def test_a_download_resumes_within_a_run_and_across_runs(cli, server, release, fetch):
-    server.cuts = [1000, 500, 0, 0]
+    server.cuts = [1000, 500, 0]
     code, _, message = fetch()
     assert (code, SAVED.exists(), "to resume" in message) == (2, False, True)
     assert (fetch()[0], fetch()[0]) == (0, 0)
     assert SAVED.read_bytes() == release
-    assert [part for _, part in server.requests] == [None, "bytes=1000-", *["bytes=1500-"] * 3]
+    assert [part for _, part in server.requests] == [None, "bytes=1000-", *["bytes=1500-"] * 2]
     code, report, _ = cli("data", "verify", "imagenet-a", "--data-root", "data")
     assert (code, "3 images, all sound" in report, "official checksum" in report) == (0, True, True)
 
@@ -121,11 +123,19 @@ def test_any_earlier_part_ends_as_the_whole_file(server, release, fetch, has_ran
 
 def test_a_busy_server_is_given_the_time_that_it_asks_for(server, release, fetch, monkeypatch):
     pauses = []
-    monkeypatch.setattr(download, "time", SimpleNamespace(sleep=pauses.append, time=lambda: 0))
+    monkeypatch.setattr(urllib3.util.retry, "time", SimpleNamespace(sleep=pauses.append, time=lambda: 0))
     server.retry_after = ["86400"]
-    assert ("asks to wait 86,400 s" in fetch()[2], pauses) == (True, [])
-    server.retry_after = ["60", "60", "Thu, 01 Jan 1970 00:00:45 GMT", "soon"]
-    assert (fetch()[0], SAVED.read_bytes(), pauses) == (0, release, [60, 60, 45, 0])
+    assert ("asks to wait over ten minutes" in fetch()[2], pauses) == (True, [])
+    server.retry_after = ["60", "60", "Thu, 01 Jan 1970 00:00:45 GMT"]
+    assert (fetch()[0], SAVED.read_bytes(), pauses) == (0, release, [60, 60, 45])
+
+
+def test_a_web_page_leaves_the_part_alone_and_an_encoded_body_is_saved_as_sent(server, release, fetch):
+    as_folder(SAVED.parent, {"imagenet-a.tar.part": release[:700]})
+    server.headers = {"Content-Type": "text/html; charset=utf-8"}
+    assert "gives a web page" in fetch()[2]
+    server.headers = {"Content-Encoding": "gzip"}
+    assert (fetch()[0], SAVED.read_bytes(), server.requests[-1][1]) == (0, release, "bytes=700-")
 
 
 def test_a_file_of_unpublished_size_must_fit_the_disk(cli, server, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub.hf_api import RepoFile
 
 from benchbench import BenchbenchError
-from benchbench._data.fetch import hub as hub_module
+from benchbench._data import hub as hub_module
 from tests.data.notices import doubts, notes
 from tests.support.containers import (
     as_dataset,

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps, features
 
 from benchbench import BenchbenchError, check, evaluate, load_result
 from benchbench._data.containers.base import UnreadableImage
-from benchbench._data.decode import deep_images
+from benchbench._data.decode import pixels as deep_images
 from benchbench._data.decode.pixels import read_facts, read_image
 from benchbench._results.image_facts import Trait
 from tests.support.containers import as_tar

@@ -164,7 +164,7 @@ def test_exif_is_left_to_the_option_whatever_holds_the_image():
 
 
 def test_changed_items_do_not_reuse_stored_rows(monkeypatch):
-    monkeypatch.setattr("benchbench._data.in_memory.torch_dataset.MAX_KEPT_BYTES", 10_000)
+    monkeypatch.setattr("benchbench._data.containers.torch_dataset.MAX_KEPT_BYTES", 10_000)
     items = [(tinted(number % 3, number), number % 3) for number in range(9)]
     assert run(items, out="run").to_dict()["custom/top1"] == 100
     items[8] = tinted(0, 8), 2
@@ -173,7 +173,7 @@ def test_changed_items_do_not_reuse_stored_rows(monkeypatch):
 
 @pytest.mark.slow
 def test_a_loaders_workers_read_the_items_and_leave_the_callers_generator(monkeypatch):
-    monkeypatch.setattr("benchbench._data.in_memory.torch_dataset.MAX_KEPT_BYTES", 10_000)
+    monkeypatch.setattr("benchbench._data.containers.torch_dataset.MAX_KEPT_BYTES", 10_000)
     items = [(tinted(number % 3, number), (number + (number < 10)) % 3) for number in range(100)]
     before = torch.get_rng_state()
     assert run(DataLoader(items, 8, num_workers=1)).to_dict()["custom/top1"] == 90

@@ -338,7 +338,7 @@ def test_tables_damaged_archives_and_other_splits_beside_loose_images():
 
 
 def test_official_archives_beside_their_images_are_read_only_at_the_start(monkeypatch):
-    monkeypatch.setattr("benchbench._data.containers.unpacked.START_BYTES", 5000)
+    monkeypatch.setattr("benchbench._data.containers.open.START_BYTES", 5000)
     files = val_files(range(20))
     whole = as_tar(as_folder("set/val", files).with_name("ILSVRC2012_img_val.tar"), flat(files))
     whole.write_bytes(whole.read_bytes()[:20_000])

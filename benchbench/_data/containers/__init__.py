@@ -1,1 +1,4 @@
-"""Readers of folders, archives and tables, behind one interface."""
+"""Readers of folders, archives, tables and Datasets, with one file for each kind.
+
+`base.py` has their interface, and `open.py` finds the containers of a data set.
+"""

@@ -14,19 +14,14 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import loosely
 from benchbench._core.user_files.text import is_wnid, refuse_failed_download, whole_number
-from benchbench._data.containers.arrow import (
-    FILE_MAGIC,
-    STATE_FILE,
-    STREAM_MAGIC,
-    Arrow,
-    is_arrow,
-    is_saved_dataset,
-)
+from benchbench._data.containers.arrow import FILE_MAGIC, STREAM_MAGIC, Arrow, is_arrow
 from benchbench._data.containers.base import (
+    STATE_FILE,
     Container,
     SetPart,
     check_regular,
     is_annotation,
+    is_saved_dataset,
     is_table_file,
     joined,
     unpacked_name,
@@ -35,7 +30,7 @@ from benchbench._data.containers.cifar import cifar_tables
 from benchbench._data.containers.folder import Folder
 from benchbench._data.containers.parquet import Parquet
 from benchbench._data.containers.tar import DECOMPRESSORS
-from benchbench._data.containers.tar_cache import decompressed, indexed
+from benchbench._data.containers.tar_cache import decompressed, indexed, tidy_cache
 from benchbench._data.containers.zip import Zip
 from benchbench._data.listing.layout import select_set, severity_named, split_named
 from benchbench._data.listing.left_out import records
@@ -83,6 +78,7 @@ def _known_kind(path: Path) -> Kind:
 def open_parts(benchmark: Benchmark, folder: Path, files: Sequence[str]) -> list[SetPart]:
     """Return the containers at these paths below `folder`, or the CIFAR tables in them."""
     kinds = {folder / file: _known_kind(folder / file) for file in files}
+    tidy_cache()
     copies = decompressed([path for path, kind in kinds.items() if kind == "compressed tar"])
     parts = []
     for file in files:

@@ -1,4 +1,4 @@
-"""A reader for Arrow files and the folders that the datasets library's `save_to_disk` writes.
+"""Readers for Hugging Face's Arrow tables: a file, a folder from `save_to_disk`, or a Dataset in memory.
 
 Images are read as the stored bytes, because the library's decoder would rotate them by their EXIF data.
 """
@@ -6,6 +6,7 @@ Images are read as the stored bytes, because the library's decoder would rotate 
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +14,25 @@ import pyarrow as pa
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.base import (
+    STATE_FILE,
     Read,
     UnreadableImage,
     already_read,
     check_untouched,
     checksum,
+    damaged_error,
     is_image,
+    is_saved_dataset,
     joined,
     path_stamp,
 )
 from benchbench._data.containers.folder import read_file
-from benchbench._data.containers.table import Table
-from benchbench._data.containers.tar import damaged_error
+from benchbench._data.containers.table import ImageTable
 
-STATE_FILE = "state.json"
-"""`save_to_disk` lists a set's Arrow files in this file, so it stands for them as the set's one table."""
-INFO_FILE = "dataset_info.json"
 FILE_MAGIC, STREAM_MAGIC = b"ARROW1", b"\xff\xff\xff\xff"
 
 _ROWS_BETWEEN_CHECKS = 64
+_ROWS_AT_ONCE = 256
 
 
 def is_arrow(name: str) -> bool:
@@ -42,11 +43,6 @@ def is_arrow(name: str) -> bool:
 def is_map_cache(file: str) -> bool:
     """Return whether a file holds a result of `Dataset.map`, which the library leaves beside the set."""
     return is_arrow(file) and file.rpartition("/")[2].startswith("cache-")
-
-
-def is_saved_dataset(folder: Path) -> bool:
-    """Return whether `save_to_disk` wrote a Dataset into this folder."""
-    return (folder / STATE_FILE).is_file() and (folder / INFO_FILE).is_file()
 
 
 def with_saved_datasets(top: Path, files: Iterable[str]) -> list[str]:
@@ -61,7 +57,7 @@ def with_saved_datasets(top: Path, files: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(tables))
 
 
-class Arrow(Table):
+class Arrow(ImageTable):
     """A memory-mapped Arrow file, or a saved Dataset given by its state file."""
 
     def __init__(self, path: Path, benchmark: Benchmark) -> None:
@@ -91,7 +87,7 @@ class Arrow(Table):
                 for file, stamp in self._stamps.items():
                     with suppress(FileNotFoundError):  # A deleted file stays mapped.
                         check_untouched(file, path_stamp(file), stamp)
-            yield self._in_mode(cell_reader(self._cells[key].as_py(), self._member_stamp(key)))
+            yield self._in_mode(_cell_reader(self._cells[key].as_py(), self._member_stamp(key)))
 
     def stamp(self, key: int) -> int | None:
         """Return the row's stamp, or that of the file that it names."""
@@ -104,7 +100,7 @@ class Arrow(Table):
             return None
 
 
-def cell_reader(cell: Any, stamp: int) -> Read:
+def _cell_reader(cell: Any, stamp: int) -> Read:
     """Return a reader of the image in a cell, or of the file that a cell without bytes names."""
     content, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
     if not content and path and is_image(path) and Path(path).is_absolute():
@@ -120,3 +116,33 @@ def _map_file(path: Path) -> pa.Table:
 
 def _values(table: pa.Table, column: str) -> list[Any]:
     return list((table if column in table.column_names else table.flatten()).column(column).to_pylist())
+
+
+class HuggingFaceDataset(ImageTable):
+    """The rows that any select, filter or shuffle has left in a `datasets.Dataset`."""
+
+    def __init__(self, dataset: Any, name: str, benchmark: Benchmark) -> None:
+        super().__init__(Path(name), stamp=0)
+        self._dataset = dataset.with_format("arrow")
+        self._list_rows(benchmark, dataset.features.arrow_schema, len(dataset), self._values)
+
+    def _values(self, column: str) -> list[Any]:
+        is_field = column not in self._dataset.column_names
+        batches = self._dataset.select_columns(column.rpartition(".")[0] if is_field else column)
+        return [
+            value
+            for batch in batches.iter(_ROWS_AT_ONCE)
+            for value in (batch.flatten() if is_field else batch)[column].to_pylist()
+        ]
+
+    def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
+        """Yield a reader of each row's image, or of the file that a row without bytes names."""
+        images, keys = self._dataset.select_columns(self._image), iter(keys)
+        while some := list(islice(keys, _ROWS_AT_ONCE)):
+            for cell in images[some][self._image].to_pylist():
+                if isinstance(cell, dict) and cell.get("path") and not cell["bytes"]:
+                    cell["path"] = str(Path(cell["path"]).absolute())
+                yield self._in_mode(_cell_reader(cell, 0))
+
+    def stamp(self, key: int) -> None:
+        """Return no stamp, so that a stored row is reused only after the bytes are compared."""

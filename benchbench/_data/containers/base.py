@@ -23,7 +23,7 @@ from typing import IO, NamedTuple
 
 import xxhash
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import Notice
 from benchbench._core.text import in_bytes
 from benchbench._data import limits
@@ -49,6 +49,8 @@ _PACKED_SUFFIX = re.compile(r"\.(tar(\.(gz|bz2|xz|zst))?|tgz|zip|parquet|arrow|r
 BOX_ANNOTATIONS = "val_annotations.txt"
 """Tiny ImageNet's label file, which has no heading and gives a bounding box after each label."""
 METADATA_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv", BOX_ANNOTATIONS)
+STATE_FILE, INFO_FILE = "state.json", "dataset_info.json"
+"""What Hugging Face's `save_to_disk` writes. The first lists the Arrow files, so it stands for them."""
 _SYSTEM_FOLDERS = {"__MACOSX", "@eaDir", "__pycache__", "lost+found"}
 
 
@@ -89,6 +91,21 @@ def is_table_file(name: str) -> bool:
 def is_metadata(name: str) -> bool:
     """Return whether a name is that of the label file in an export, such as imagefolder's."""
     return name.lower() in METADATA_NAMES
+
+
+def is_sidecar(name: str) -> bool:
+    """Return whether a name is that of a WebDataset label file."""
+    return name.lower().endswith((".cls", ".class"))
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    """Return whether `save_to_disk` wrote a Dataset into this folder."""
+    return (folder / STATE_FILE).is_file() and (folder / INFO_FILE).is_file()
+
+
+def sample_key(folder: str, name: str) -> str:
+    """Return the path without its last extension, which an image shares with its sidecar."""
+    return joined(folder, name.rpartition(".")[0])
 
 
 def unpacked_name(name: str) -> str:
@@ -141,24 +158,6 @@ def read_entries(folder: Path | str) -> FolderEntries:
             f"Cannot list {error.filename or folder}: {error.strerror}. Check the path and its permissions."
         ) from None
     return FolderEntries(sorted(folders), sorted(files), special)
-
-
-_SUFFIXES = (".cls", ".class")
-
-
-def is_sidecar(name: str) -> bool:
-    """Return whether a name is that of a WebDataset label file."""
-    return name.lower().endswith(_SUFFIXES)
-
-
-def sample_key(folder: str, name: str) -> str:
-    """Return the path without its last extension, which an image shares with its sidecar."""
-    return joined(folder, name.rpartition(".")[0])
-
-
-def sidecar_label(content: bytes) -> str:
-    """Return the label in a sidecar file."""
-    return content[:200].decode("utf-8-sig", "replace").strip()
 
 
 Read = Callable[[], tuple[bytes, int]]
@@ -286,6 +285,14 @@ def check_untouched(path: Path | str, found: int, stamp: int) -> None:
         raise BenchbenchError(f"{path} changed during the run. Run the same command again.")
 
 
+def damaged_error(path: Path, error: BaseException) -> BenchbenchError:
+    """Return the error for an archive or table that is cut off or damaged."""
+    return BenchbenchError(
+        f"{path} is cut off or damaged ({describe(error)}). Download or copy it again; "
+        "the same command then keeps any finished work."
+    )
+
+
 def too_large_error() -> UnreadableImage:
     """Return the error for an image file that is over the size limit."""
     return UnreadableImage(f"it is over the limit of {in_bytes(limits.MAX_IMAGE_BYTES)} for one file")
@@ -309,7 +316,7 @@ class Container(ABC):
     is_table = False
     """True for a table, whose paths only tell where its images were before they were packed."""
     notices: Sequence[Notice] = ()
-    """What puts its images or labels in doubt."""
+    """What was doubted or assumed about its images or labels."""
     class_names: Sequence[str] = ()
     """The order of the classes, where a table records it."""
     split: str | None = None
@@ -367,9 +374,6 @@ class Container(ABC):
     def _member_stamp(self, key: int) -> int:
         return checksum(b"%d %d" % (self._stamp, key))
 
-    def _check_untouched(self, file: IO[bytes]) -> None:
-        check_untouched(self.path, file_stamp(os.fstat(file.fileno())), self._stamp)
-
     def locate(self, key: int) -> str:
         """Return where a member is, for messages."""
         return f"{joined(self.folders[key], self.names[key])} in {self.path}"
@@ -396,7 +400,7 @@ class Container(ABC):
         labels: dict[str, str] = {}
         for key, read in zip(keys, self.fetch(keys), strict=True):
             try:
-                label = sidecar_label(read()[0])
+                label = read()[0][:200].decode("utf-8-sig", "replace").strip()
             except (OSError, UnreadableImage) as error:
                 raise BenchbenchError(
                     f"Cannot read {self.locate(key)}: {reason_of(error)}. Fix or remove it."

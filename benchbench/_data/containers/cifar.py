@@ -74,7 +74,7 @@ def _whole_numbers(values: Any) -> NDArray[np.integer]:
 
 
 class _Rows(Container):
-    """The base class for images that lie inside one member of another container."""
+    """Images that lie inside one member of another container."""
 
     def __init__(self, files: Container, key: int) -> None:
         super().__init__(files.path)
@@ -88,7 +88,6 @@ class _Rows(Container):
         return ImageColumns(range(rows), self.folders, [""] * rows, list(map(str, self._labels)))
 
     def locate(self, key: int) -> str:
-        """Return the row's number and its file."""
         return f"row {key} of {self._where}"
 
 
@@ -98,14 +97,12 @@ class CifarBatch(_Rows):
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key)
         has_coarse_labels = isinstance(benchmark, Cifar) and benchmark.has_coarse_labels
-        is_training = benchmark.split == "train"
-        most = limits.MAX_PICKLE_BYTES * (2 if is_training else 1)
-        kind = "a training" if is_training else "the test"
+        kind = "a training" if benchmark.split == "train" else "the test"
         with _explaining(self._where, f"{kind} batch of {benchmark.manifest.title}"):
             with files.open(key) as stream:
-                content = stream.read(most + 1)
-            if len(content) > most:
-                raise ValueError(f"it is over the limit of {in_bytes(most)}")
+                content = stream.read(limits.MAX_PICKLE_BYTES + 1)
+            if len(content) > limits.MAX_PICKLE_BYTES:
+                raise ValueError(f"it is over the limit of {in_bytes(limits.MAX_PICKLE_BYTES)}")
             # The binary form starts with a label, which is never that high.
             if content.startswith(b"\x80"):
                 batch = load_array_pickle(content)
@@ -120,14 +117,13 @@ class CifarBatch(_Rows):
         self.folders = [files.folders[key]] * len(self._labels)
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
-        """Yield a reader of each row as a PPM file."""
         return (
             already_read(_PPM_HEADER + self._pixels[key].tobytes(), self._member_stamp(key)) for key in keys
         )
 
 
 class _Array(_Rows):
-    """The base class for a NumPy array of images, whose labels are in another array beside it."""
+    """A NumPy array of images, whose labels are in another array beside it."""
 
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key)
@@ -155,7 +151,6 @@ class _Array(_Rows):
         raise BenchbenchError(f"There is no {file} beside {self._where}. Name the folder that holds both.")
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
-        """Yield a reader of each row as a PPM file."""
         with _explaining(self._where, self._what), self._files.open(self._key) as stream:
             for key in keys:
                 stream.seek(self._start + key * _IMAGE_BYTES)

@@ -23,7 +23,7 @@ from benchbench._data.containers.base import (
 
 
 class Folder(Container):
-    """A container of files that lie below one folder."""
+    """Files that lie below one folder."""
 
     def __init__(self, path: Path, files: Iterable[tuple[str, str]]) -> None:
         """Hold these files, each given as its folder below `path` and its name."""
@@ -43,29 +43,23 @@ class Folder(Container):
         return tree
 
     def locate(self, key: int) -> str:
-        """Return the file's path."""
         folder = self.folders[key]
         return f"{self._top}{folder}/{self.names[key]}" if folder else self._top + self.names[key]
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
-        """Yield a reader of each file."""
         return (partial(read_file, self.locate(key)) for key in keys)
 
     def span(self, key: int) -> Span:
-        """Return the whole file as a span."""
         return Span(self.locate(key))
 
     def is_broken_link(self, key: int) -> bool:
-        """Return whether the file is a broken link."""
         return not Path(self.locate(key)).exists()
 
     def open(self, key: int) -> AbstractContextManager[IO[bytes]]:
-        """Open the file, unless it is a pipe or a device."""
         check_regular(Path(self.locate(key)))
         return Path(self.locate(key)).open("rb")
 
     def stamp(self, key: int) -> int | None:
-        """Return the file's own stamp, or None if it is gone."""
         try:
             return path_stamp(self.locate(key))
         except OSError:

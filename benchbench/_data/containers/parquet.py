@@ -4,48 +4,53 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._data.containers.base import Read, UnreadableImage, already_read
-from benchbench._data.containers.table import Table
-from benchbench._data.containers.tar import damaged_error
+from benchbench._data.containers.base import (
+    Read,
+    UnreadableImage,
+    already_read,
+    check_untouched,
+    damaged_error,
+    path_stamp,
+)
+from benchbench._data.containers.table import ImageTable
 
 PACK_KEY = b"benchbench.pack"
 
 _ROWS_AT_ONCE = 64
 
 
-class Parquet(Table):
+class Parquet(ImageTable):
     """A Parquet file with one image in each row."""
 
     def __init__(self, path: Path, benchmark: Benchmark) -> None:
         super().__init__(path)
-        with self._opened() as (file, _):
+        with self._opened() as file:
             self.pack_header = (file.schema_arrow.metadata or {}).get(PACK_KEY)
             sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
             self._group_starts = np.cumsum([0, *sizes])
             self._list_rows(benchmark, file.schema_arrow, file.metadata.num_rows, partial(_values, file))
 
     @contextmanager
-    def _opened(self) -> Iterator[tuple[pq.ParquetFile, IO[bytes]]]:
+    def _opened(self) -> Iterator[pq.ParquetFile]:
         with self.path.open("rb") as stream:
             try:
                 # Without a buffer size a whole row group is read at once, and one may hold the whole set.
-                file = pq.ParquetFile(
+                yield pq.ParquetFile(
                     stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
                 )
-                yield file, stream
             except (pa.ArrowException, OSError, ValueError) as error:
                 raise damaged_error(self.path, error) from None
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         """Yield a reader of each row's image. Only a few rows are in memory at a time."""
-        with self._opened() as (file, stream):
+        with self._opened() as file:
             batches: Iterator[pa.RecordBatch] = iter(())
             start = end = group_end = 0
             for key in keys:
@@ -58,14 +63,13 @@ class Parquet(Table):
                     if (batch := next(batches, None)) is None:
                         raise ValueError("it has fewer rows than it declares")
                     cells, start, end = batch.column(0), end, end + len(batch)
-                    self._check_untouched(stream)
+                    check_untouched(self.path, path_stamp(self.path), self._stamp)
                 cell = cells[key - start].as_py()
                 content = cell["bytes"] if isinstance(cell, dict) else cell
-                yield self._in_mode(
-                    already_read(
-                        content or UnreadableImage("the row holds no bytes"), self._member_stamp(key)
-                    )
+                read = already_read(
+                    content or UnreadableImage("the row holds no bytes"), self._member_stamp(key)
                 )
+                yield self._in_mode(read)
 
 
 def _values(file: pq.ParquetFile, column: str) -> list[Any]:

@@ -1,4 +1,4 @@
-"""`Table`, which finds the images, labels and conditions among a table's columns."""
+"""`ImageTable`, which finds the images, labels and conditions among a table's columns."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import loosely, some_of
 from benchbench._core.user_files.text import leading_wnid, whole_number
 from benchbench._data.containers.base import Container, ImageColumns, Read, check_member_count, joined
-from benchbench._data.in_memory.items import in_mode
+from benchbench._data.containers.dataset_items import in_mode
 from benchbench._data.labels.columns import are_classes
 from benchbench._data.labels.descriptions import are_unknown, describe_in_order
 from benchbench._data.listing.stated_splits import find_split_column
@@ -32,7 +32,7 @@ class NoImageColumn(BenchbenchError):
     """The error for a table that holds no image bytes, and so may annotate images that lie elsewhere."""
 
 
-class Table(Container):
+class ImageTable(Container):
     """A container with one encoded image in each row. A subclass calls `_list_rows`."""
 
     is_table = True
@@ -46,7 +46,14 @@ class Table(Container):
         recorded = _recorded_classes(schema)
         self._mode = _features(schema).get(self._image, {}).get("mode")
 
-        split, self.splits = _split_column(benchmark, schema, read)
+        def cells(column: str) -> list[str | None]:
+            return _texts(read(column), recorded.get(column, []))
+
+        split = None
+        if found := find_split_column(
+            benchmark, schema.names, lambda position: [text or "" for text in cells(schema.names[position])]
+        ):
+            split, self.splits = schema.names[found[0]], found[1]
         corruption, severity = _column(schema, _CORRUPTION_COLUMNS), _column(schema, _SEVERITY_COLUMNS)
         # A shift's conditions are whichever its data names.
         is_shift = benchmark.is_custom and not benchmark.is_clean
@@ -66,16 +73,9 @@ class Table(Container):
                 f"{self.path} holds corrupted images, not {benchmark.name}. Check the name."
             )
         if severity and has_conditions:
-            kinds = (
-                _texts(read(corruption), recorded.get(corruption, []))
-                if corruption
-                else [_corruption_named(benchmark, self.path)] * rows
-            )
-            levels = _texts(read(severity), recorded.get(severity, []))
-            for row, (kind, level) in enumerate(zip(kinds, levels, strict=True)):
-                if corruption or kind:
-                    wnid = leading_wnid(folders[row].rpartition("/")[2])
-                    folders[row] = joined(f"{kind}/{level}", wnid or "")
+            kinds = cells(corruption) if corruption else [_corruption_named(benchmark, self.path)] * rows
+            if corruption or any(kinds):
+                folders = list(map(_condition_folder, folders, kinds, cells(severity)))
         names = [path.rpartition("/")[2] for path in paths]
         # CIFAR-C has no names, and pairs with the clean set by position.
         is_nameless = benchmark.is_cifar
@@ -118,23 +118,11 @@ class Table(Container):
         return ImageColumns(range(rows), self.folders, self.names, self._labels or [None] * rows)
 
     def locate(self, key: int) -> str:
-        """Return the row's number, its image's name and the file."""
         return f"row {key}{f' ({self.names[key]})' if self.names[key] else ''} in {self.path}"
 
 
 def _converted(read: Read, mode: str) -> tuple[bytes, int]:
     return in_mode(read()[0], mode), 0
-
-
-def _split_column(benchmark: Benchmark, schema: pa.Schema, read: ReadColumn) -> tuple[str | None, list[str]]:
-    recorded = _recorded_classes(schema)
-
-    def cells(position: int) -> list[str]:
-        column = schema.names[position]
-        return [text or "" for text in _texts(read(column), recorded.get(column, []))]
-
-    found = find_split_column(benchmark, schema.names, cells)
-    return (schema.names[found[0]], found[1]) if found else (None, [])
 
 
 def _label_column(
@@ -168,6 +156,11 @@ def _texts(values: Sequence[Any], names: Sequence[str]) -> list[str | None]:
 
 def _text(value: object) -> str | None:
     return None if value is None else str(value).strip()
+
+
+def _condition_folder(folder: str, corruption: str | None, severity: str | None) -> str:
+    """Return the folder in which ImageNet-C's layout would have a row."""
+    return joined(f"{corruption}/{severity}", leading_wnid(folder.rpartition("/")[2]) or "")
 
 
 def _corruption_named(benchmark: Benchmark, path: Path) -> str | None:

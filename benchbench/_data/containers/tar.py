@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple, Self, cast
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError
 from benchbench._data import limits
 from benchbench._data.containers.base import (
     Container,
@@ -25,6 +25,7 @@ from benchbench._data.containers.base import (
     already_read,
     check_member_count,
     check_untouched,
+    damaged_error,
     file_stamp,
     path_stamp,
     read_span,
@@ -81,19 +82,12 @@ class _StrictHeader(tarfile.TarInfo):
         return super()._proc_member(archive)  # type: ignore[misc]
 
 
-def damaged_error(path: Path, error: BaseException) -> BenchbenchError:
-    """Return the error for an archive or table that is cut off or damaged."""
-    return BenchbenchError(
-        f"{path} is cut off or damaged ({describe(error)}). Download or copy it again; "
-        "the same command then keeps any finished work."
-    )
-
-
 @contextmanager
 def _explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except _DAMAGE as error:
+        # An error that names a file is the system's, and not a decompressor's.
         if isinstance(error, OSError) and error.filename:
             raise
         raise damaged_error(path, error) from None
@@ -168,20 +162,22 @@ def read_index(path: Path, stream: IO[bytes]) -> TarIndex:
     return index
 
 
-class PlainTar(Container):
+class _TarFile(NamedTuple):
+    """The file that holds an archive's plain bytes, with the stamp that it must keep."""
+
+    archive: str
+    path: str
+    stamp: int
+
+
+class Tar(Container):
     """A tar whose members are read by their offsets, in the archive itself or in a decompressed copy."""
 
     def __init__(self, path: Path, stamp: int, index: TarIndex, copy: Path | None = None) -> None:
         """Take as `stamp` the one that the archive had before it was indexed."""
         super().__init__(path, stamp)
-        check_member_count(path, len(index.names))
         self.folders, self.names, self._offsets, self._sizes, self.special = index
-        self._file = str(copy or path)
-        self._read = (
-            partial(_read_from_copy, str(path), self._file, path_stamp(copy))
-            if copy
-            else partial(_read_member, self._file, stamp)
-        )
+        self._file = _TarFile(str(path), str(copy or path), path_stamp(copy) if copy else stamp)
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         """Yield a reader of each member. A link gives its target's bytes."""
@@ -190,12 +186,12 @@ class PlainTar(Container):
             if size == _LINK:
                 yield already_read(_unfollowed_link(), stamp)
             else:
-                yield partial(self._read.func, *self._read.args, self._offsets[key], size, stamp)
+                yield partial(_read_member, self._file, self._offsets[key], size, stamp)
 
     def span(self, key: int) -> Span | None:
         """Return where the member's bytes lie, or None for a broken link."""
         size = self._sizes[key]
-        return None if size == _LINK else Span(self._file, self._offsets[key], size)
+        return None if size == _LINK else Span(self._file.path, self._offsets[key], size)
 
     def is_broken_link(self, key: int) -> bool:
         """Return whether the member is a link whose target the archive lacks."""
@@ -204,30 +200,29 @@ class PlainTar(Container):
     @contextmanager
     def open(self, key: int) -> Iterator[IO[bytes]]:
         """Open the member without reading all of it."""
-        self._read(0, 0, 0)  # Raises if the file is no longer the one that was indexed.
+        _read_member(self._file, 0, 0, 0)  # Raises if the file is no longer the one that was indexed.
         header = tarfile.TarInfo()
         header.offset_data, header.size = self._offsets[key], max(self._sizes[key], 0)
-        with tarfile.TarFile(self._file) as archive, archive.extractfile(header) or io.BytesIO() as stream:
+        with (
+            tarfile.TarFile(self._file.path) as archive,
+            archive.extractfile(header) or io.BytesIO() as stream,
+        ):
             yield stream
 
 
-def _read_member(path: str, archive_stamp: int, offset: int, size: int, stamp: int) -> tuple[bytes, int]:
-    content, status = read_span(path, offset, size)
-    check_untouched(path, file_stamp(status), archive_stamp)
-    return content, stamp
-
-
-def _read_from_copy(
-    archive: str, copy: str, copy_stamp: int, offset: int, size: int, stamp: int
-) -> tuple[bytes, int]:
+def _read_member(file: _TarFile, offset: int, size: int, stamp: int) -> tuple[bytes, int]:
     try:
-        return _read_member(copy, copy_stamp, offset, size, stamp)
+        content, status = read_span(file.path, offset, size)
+        check_untouched(file.path, file_stamp(status), file.stamp)
     except (OSError, BenchbenchError):
+        if file.path == file.archive:
+            raise
         # As an OSError, this would let --skip-unreadable leave out sound images.
         raise BenchbenchError(
-            f"The decompressed copy of {archive} was removed or changed during the run. Run the same "
+            f"The decompressed copy of {file.archive} was removed or changed during the run. Run the same "
             "command again."
         ) from None
+    return content, stamp
 
 
 class TarStart(Container):
@@ -260,7 +255,6 @@ class TarStart(Container):
         return key in self._links
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
-        """Yield a reader of each member's bytes in memory."""
         return (already_read(self._contents[key], self._member_stamp(key)) for key in keys)
 
 

@@ -14,11 +14,11 @@ from benchbench._data.containers.base import (
     Container,
     Read,
     UnreadableImage,
+    damaged_error,
     is_image,
     split_member,
     too_large_error,
 )
-from benchbench._data.containers.tar import damaged_error
 
 _ENCRYPTED = 0x1
 _UTF8_NAME = 0x800
@@ -53,7 +53,6 @@ class Zip(Container):
             self._archive.open(member).close()
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
-        """Yield a reader of each member."""
         return (partial(self._read, key) for key in keys)
 
     def is_broken_link(self, key: int) -> bool:

@@ -1,10 +1,12 @@
 """Decoding of many files into the rows of given arrays. Worker processes import it, so it imports little."""
 
 import io
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +14,7 @@ from PIL import Image
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped
 from benchbench._data.containers.base import Read, UnreadableImage, checksum, reason_of
-from benchbench._data.decode.pixels import Pixels, decode, decode_for, framed
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import Pixels, UnfitImage, decode, decode_for, framed
 from benchbench._results.image_facts import ImageFacts
 
 try:
@@ -30,6 +31,28 @@ FILE_FACTS = np.dtype(
 
 File = tuple[Read, Sequence[Geometry]]
 """An image's reader, and its geometry for each array."""
+
+
+class Region(NamedTuple):
+    """Where an array of images lies in a block of memory."""
+
+    start: int
+    shape: tuple[int, ...]
+    dtype: type[np.generic]
+
+    @property
+    def end(self) -> int:
+        """The position after its last byte."""
+        return self.start + math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def image(self, position: int) -> "Region":
+        """Return the region of just one image."""
+        before = self._replace(shape=(position, *self.shape[1:]))
+        return Region(before.end, (1, *self.shape[1:]), self.dtype)
+
+    def of(self, memory: Any) -> Pixels:
+        """Return the array, as a view of the memory."""
+        return np.ndarray(self.shape, self.dtype, memory, self.start)
 
 
 @dataclass

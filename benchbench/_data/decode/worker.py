@@ -1,41 +1,14 @@
 """A process that decodes into memory which it shares with its parent. It needs Linux."""
 
-import math
 import mmap
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
-
-import numpy as np
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.subprocess_channel import Child, channel_to_parent
 from benchbench._data.containers.base import portable
-from benchbench._data.decode.batches import Decoded, File, decode_into
-from benchbench._data.decode.pixels import Pixels
-
-
-class Region(NamedTuple):
-    """Where an array of images lies in a block of memory."""
-
-    start: int
-    shape: tuple[int, ...]
-    dtype: type[np.generic]
-
-    @property
-    def end(self) -> int:
-        """The position after its last byte."""
-        return self.start + math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
-    def image(self, position: int) -> "Region":
-        """Return the region of just one image."""
-        before = self._replace(shape=(position, *self.shape[1:]))
-        return Region(before.end, (1, *self.shape[1:]), self.dtype)
-
-    def of(self, memory: Any) -> Pixels:
-        """Return the array, as a view of the memory."""
-        return np.ndarray(self.shape, self.dtype, memory, self.start)
+from benchbench._data.decode.batches import Decoded, File, Region, decode_into
 
 
 def mapped(file: int) -> mmap.mmap:

@@ -18,11 +18,11 @@ from benchbench._core.notices import Notice, assumption, doubt, note
 from benchbench._core.text import loosely, some_of
 from benchbench._core.user_files.class_lists import parse_class_list
 from benchbench._core.user_files.text import read_text
-from benchbench._data.containers.arrow import is_saved_dataset
 from benchbench._data.containers.base import (
     SetPart,
     is_annotation,
     is_packed,
+    is_saved_dataset,
     is_table_file,
     joined,
     read_entries,
@@ -30,7 +30,6 @@ from benchbench._data.containers.base import (
 )
 from benchbench._data.containers.open import open_containers
 from benchbench._data.containers.parquet import Parquet
-from benchbench._data.in_memory.preprocessing import rounding_assumptions
 from benchbench._data.index import ImageIndex, check_count, find_twins
 from benchbench._data.labels import checks as label_checks
 from benchbench._data.labels import metadata
@@ -101,7 +100,7 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     image_index = _image_index(benchmark, replace(location, split=card_split), parts, groups, given, options)
     return replace(
         image_index,
-        notices=[*notices, *of_labels, *image_index.notices, *rounding_assumptions(image_index)],
+        notices=[*notices, *of_labels, *image_index.notices],
         left_out=[*location.left_out, *unread, *image_index.left_out],
     )
 

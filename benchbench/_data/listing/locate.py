@@ -12,8 +12,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice
 from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.base import is_packed, read_entries, unpacked_name
-from benchbench._data.fetch.hub import fetch_hub_files
-from benchbench._data.fetch.hub_paths import repository_of
+from benchbench._data.hub import fetch_hub_files, repository_of
 from benchbench._data.listing.layout import select_split
 from benchbench._options import DataOptions, InMemory, user_path
 from benchbench._results.schema import LeftOut

@@ -23,8 +23,7 @@ from benchbench._core.sizes import sides
 from benchbench._core.text import counted, some_of
 from benchbench._data.containers.base import UnreadableImage, checksum, is_image
 from benchbench._data.decode.batches import Decoded
-from benchbench._data.decode.pixels import read_facts, refusing_truncated_images
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import UnfitImage, read_facts, refusing_truncated_images
 from benchbench._data.index import ImageIndex, ImageRef
 from benchbench._data.plan import unreadable
 from benchbench._eval.export.clean_set import framing, list_clean_set

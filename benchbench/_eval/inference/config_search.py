@@ -24,8 +24,7 @@ from benchbench._core.errors import log
 from benchbench._core.notices import Notice, assumption, doubt, note
 from benchbench._core.sizes import Size, size_text
 from benchbench._data.containers.base import UnreadableImage, checksum
-from benchbench._data.decode.pixels import to_pixels
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import UnfitImage, to_pixels
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._data.plan import DataPlan, geometry_for
 from benchbench._eval.inference.check_cache import cached_check

@@ -12,8 +12,7 @@ from benchbench._benchmarks.registry import DATA_SETS, find_data_set
 from benchbench._benchmarks.shift import Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._data.containers.base import UnreadableImage, checksum
-from benchbench._data.decode.pixels import Pixels, decode_for, framed
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import Pixels, UnfitImage, decode_for, framed
 from benchbench._data.index import ImageIndex, ImageRef
 from benchbench._data.listing.build_index import list_images
 from benchbench._data.listing.locate import data_root, find_under, locate_data

@@ -14,8 +14,7 @@ from benchbench._benchmarks.base import Condition
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.text import in_bytes
 from benchbench._data.containers.base import UnreadableImage, checksum, read_span, reason_of
-from benchbench._data.decode.pixels import decode
-from benchbench._data.decode.unfit import UnfitImage
+from benchbench._data.decode.pixels import UnfitImage, decode
 from benchbench._data.index import ImageIndex
 from benchbench._options import Exif
 from benchbench._results.files import atomic_file

@@ -1,4 +1,4 @@
-"""What the Datasets inside a Subset or ConcatDataset say about their items."""
+"""The classes and splits that a Dataset states, also from inside a Subset, ConcatDataset or other wrapper."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import loosely, some_of
-from benchbench._data.in_memory.items import LABEL_KEYS
+from benchbench._data.containers.dataset_items import LABEL_KEYS
 from benchbench._data.labels.columns import are_classes
 from benchbench._data.listing.stated_splits import find_split_column
 

@@ -14,9 +14,8 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warning_texts
 from benchbench._core.text import counted, some_of
 from benchbench._data.containers.base import UnreadableImage, checksum, reason_of
-from benchbench._data.decode.pixels import check_size, read_image, refusing_truncated_images
-from benchbench._data.decode.unfit import UnfitImage
-from benchbench._data.fetch.download import difference_from_official
+from benchbench._data.decode.pixels import UnfitImage, check_size, read_image, refusing_truncated_images
+from benchbench._data.download import difference_from_official
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
 from benchbench._metrics.data_checks import missing_conditions
 

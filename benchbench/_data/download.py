@@ -1,16 +1,14 @@
 """Downloading of a set's official archives. A file gets its name only once it is whole and checked."""
 
-import email.utils
 import hashlib
-import http.client
 import shutil
-import time
-import urllib.error
-import urllib.request
 from collections.abc import Callable, Iterable
+from http import HTTPStatus
 from pathlib import Path
 
 import filelock
+import requests
+import urllib3
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError, describe, log
@@ -26,8 +24,6 @@ Progress = Callable[[int, int | None], None]
 
 _CHUNK = 1 << 20
 _TIMEOUT_SECONDS = 60
-_PAUSES_IN_SECONDS = (0, 1, 4)
-_MAX_WAITS = 10
 _MAX_WAIT_SECONDS = 600
 _BUSY = (408, 429, 500, 502, 503, 504)
 
@@ -106,7 +102,7 @@ def download(archive: Archive, folder: Path, progress: Progress) -> Path:
                         f"{path} is not the official file: {difference}. Move it away and run again."
                     )
                 return path
-            _fetch_with_retries(archive, part, progress)
+            _fetch(archive, part, progress)
             if difference := difference_from_official(part, archive):
                 part.unlink()
                 raise BenchbenchError(
@@ -131,73 +127,62 @@ def _check_room(archive: Archive, part: Path, total: int | None) -> None:
         )
 
 
-def _retry_after(error: Exception) -> float | None:
-    """Return the seconds that a busy server asks us to wait, which it gives as a number or a date."""
-    if not isinstance(error, urllib.error.HTTPError) or error.code not in _BUSY:
-        return None
-    value = error.headers.get("Retry-After", "").strip()
-    if value.isdecimal():
-        return float(value)
-    date = email.utils.parsedate_tz(value)
-    return max(0, email.utils.mktime_tz(date) - time.time()) if date else None
+class _Retry(urllib3.Retry):
+    """Retries that tell the user when a server asks for a wait, and refuse a very long one."""
+
+    def get_retry_after(self, response: urllib3.BaseHTTPResponse) -> float | None:
+        if seconds := super().get_retry_after(response):
+            if seconds > _MAX_WAIT_SECONDS:
+                raise requests.RequestException("the server is busy, and asks to wait over ten minutes")
+            log.info("The server is busy. Waiting %.0f s, as it asks.", seconds)
+        return seconds
 
 
-def _fetch_with_retries(archive: Archive, part: Path, progress: Progress) -> None:
+def _fetch(archive: Archive, part: Path, progress: Progress) -> None:
+    """Complete the part. The library retries a request, and a body that breaks off is resumed here."""
     _check_room(archive, part, archive.bytes)
-    failures, waits, furthest = 0, 0, _size(part)
-    while True:
-        try:
-            return _fetch_rest(archive, part, progress)
-        except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
-            has_advanced = _size(part) > furthest
-            furthest = max(furthest, _size(part))
-            if (seconds := _retry_after(error)) is not None:
-                waits += 1
-                if seconds > _MAX_WAIT_SECONDS or waits > _MAX_WAITS:
+    retry = _Retry(
+        total=10, connect=2, read=2, other=2, status_forcelist=_BUSY, backoff_factor=1, backoff_max=4
+    )
+    with requests.Session() as session:
+        session.headers.update({"User-Agent": f"benchbench/{__version__}", "Accept-Encoding": "identity"})
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        while True:
+            before = _size(part)
+            try:
+                return _fetch_rest(session, archive, part, progress)
+            except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+                if _size(part) <= before:
                     raise BenchbenchError(
-                        f"The server of {archive.url} is busy, and asks to wait {seconds:,.0f} s. Run the "
-                        "same command later to resume, or name another source with --mirror."
+                        f"Cannot download {archive.url} ({describe(error)}). Run the same command to resume, "
+                        "or name another source with --mirror."
                     ) from None
-                log.info("The server is busy. Waiting %.0f s, as it asks.", seconds)
-                time.sleep(seconds)
-                continue
-            failures, waits = (0, 0) if has_advanced else (failures + 1, waits)
-            is_final = isinstance(error, urllib.error.HTTPError) and error.code not in _BUSY
-            if is_final or failures == len(_PAUSES_IN_SECONDS):
-                raise BenchbenchError(
-                    f"Cannot download {archive.url} ({describe(error)}). Run the same command to resume, "
-                    "or name another source with --mirror."
-                ) from None
-            time.sleep(_PAUSES_IN_SECONDS[failures])
 
 
-def _fetch_rest(archive: Archive, part: Path, progress: Progress) -> None:
+def _fetch_rest(session: requests.Session, archive: Archive, part: Path, progress: Progress) -> None:
     done = _size(part)
-    headers = {"User-Agent": f"benchbench/{__version__}", **({"Range": f"bytes={done}-"} if done else {})}
-    try:
-        response = urllib.request.urlopen(
-            urllib.request.Request(archive.url, headers=headers), timeout=_TIMEOUT_SECONDS
-        )
-    except urllib.error.HTTPError as error:
-        error.close()
-        if done and error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
+    headers = {"Range": f"bytes={done}-"} if done else {}
+    with session.get(archive.url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+        if done and response.status_code == HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
             return
-        raise
-    with response:
+        response.raise_for_status()
         # A sign-in or error page must not replace hours of download.
-        if response.headers.get_content_type() == "text/html":
+        if response.headers.get("Content-Type", "").lower().startswith("text/html"):
             raise BenchbenchError(f"{archive.url} gives a web page. Open it in a browser, or use --mirror.")
-        if response.status != http.HTTPStatus.PARTIAL_CONTENT:
+        if response.status_code != HTTPStatus.PARTIAL_CONTENT:
             done = 0
         elif not response.headers.get("Content-Range", "").startswith(f"bytes {done}-"):
-            raise http.client.HTTPException("the server sent another part than was asked for")
-        total = archive.bytes if response.length is None else done + response.length
+            raise requests.RequestException("the server sent another part than was asked for")
+        # The raw body, since some servers call a .tar.gz an encoded .tar.
+        body = response.raw
+        total = archive.bytes if body.length_remaining is None else done + body.length_remaining
         _check_room(archive, part, total)
         with part.open("ab" if done else "wb") as stream:
-            while chunk := response.read1(_CHUNK):
+            while chunk := body.read1(_CHUNK, decode_content=False):
                 done += stream.write(chunk)
                 progress(done, total)
                 if archive.bytes and done > archive.bytes:
                     return
     if total and done < total:
-        raise ConnectionError(f"the connection ended after {done:,} of {total:,} bytes")
+        raise requests.RequestException(f"the connection ended after {done:,} of {total:,} bytes")

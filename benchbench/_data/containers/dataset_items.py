@@ -90,17 +90,17 @@ def in_mode(content: bytes, mode: str) -> bytes:
     try:
         with Image.open(io.BytesIO(content)) as image:
             is_same = image.mode == mode or (mode == "RGB" and image.mode in ("L", "P", "RGBA", "CMYK"))
-            return content if is_same else _of_pillow(image.convert(mode))
+            return content if is_same else _lossless_file(image.convert(mode))
     except (OSError, ValueError, Image.DecompressionBombError) as error:
         raise UnreadableImage(f"it cannot be converted to the mode {mode}: {describe(error)}") from None
 
 
 def _encoded(image: Any, label: Any, *, is_ready: bool) -> Item:
     if isinstance(image, Image.Image):
-        return Item(_of_pillow(image), _label(label))
+        return Item(_lossless_file(image), _label(label))
     pixels = _array(image)
     if pixels.dtype == np.uint8:
-        return Item(_of_bytes(pixels), _label(label))
+        return Item(_ppm_file(pixels), _label(label))
     if pixels.dtype.kind != "f":
         raise BadItem(f"has an image of type {pixels.dtype}. Give uint8 values, or floats in 0..1.")
     low, high = float(pixels.min()), float(pixels.max())
@@ -109,7 +109,7 @@ def _encoded(image: Any, label: Any, *, is_ready: bool) -> Item:
     scaled = pixels.astype(np.float32, copy=False) * 255
     levels = scaled.round()
     is_rounded = bool(np.abs(scaled - levels).max() > _GRID_SLACK)
-    content, size = _of_bytes(levels.clip(0, 255).astype(np.uint8)), size_of(*pixels.shape[:2])
+    content, size = _ppm_file(levels.clip(0, 255).astype(np.uint8)), size_of(*pixels.shape[:2])
     return Item(content, _label(label), size, is_rounded, is_ready)
 
 
@@ -168,12 +168,12 @@ def _array(image: Any) -> NDArray[Any]:
     return image.transpose(1, 2, 0) if axes[0 if is_tensor else -1] == 0 else image
 
 
-def _of_bytes(pixels: NDArray[np.uint8]) -> bytes:
+def _ppm_file(pixels: NDArray[np.uint8]) -> bytes:
     height, width, channels = pixels.shape
     return b"P%d %d %d 255\n" % (5 if channels == 1 else 6, width, height) + pixels.tobytes()
 
 
-def _of_pillow(image: Image.Image) -> bytes:
+def _lossless_file(image: Image.Image) -> bytes:
     orientation = image.getexif().get(ExifTags.Base.Orientation, 1)
     if image.mode == "RGB" and orientation == 1 and not image.has_transparency_data:
         return b"P6 %d %d 255\n" % image.size + image.tobytes()

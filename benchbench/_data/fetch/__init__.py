@@ -1,1 +1,0 @@
-"""Downloading of data sets, and verification of copies."""
