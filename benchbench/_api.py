@@ -244,7 +244,7 @@ def evaluate(
     keywords = _keywords(locals())
     from benchbench._benchmarks.plugins import using_plugins
     from benchbench._eval.config import Config, read_config
-    from benchbench._eval.launch import evaluate_all, note_bad_options
+    from benchbench._eval.evaluate import evaluate_all, note_bad_options
 
     names = {*settings, *keywords["_given"], *([] if data is None else ["data"])} - {"_given", "config"}
     given, filed = {name: keywords[name] for name in names}, Config()

@@ -13,10 +13,9 @@ from functools import partial
 import timm
 import torch
 
-from benchbench._core.runtime.cpu import keeping_freed_memory
-from benchbench._eval.inference.device_model import DeviceModel
-from benchbench._eval.inference.runner import Runner
-from benchbench._eval.inference.speedups import Speedups
+from benchbench._core.device import keeping_freed_memory
+from benchbench._eval.device_model import DeviceModel
+from benchbench._eval.speedups import Runner, Speedups
 from perf.ratios import median_and_range
 from perf.throughput import MODELS
 from perf.tuned import tuned

@@ -99,9 +99,9 @@ def ours(task: Task) -> Timing:
 
 def bare(task: Task) -> Timing:
     """The model alone, tuned as benchbench tunes it, on one batch that is ready on the device."""
-    from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
-    from benchbench._core.runtime.device import tuned_for
-    from benchbench._eval.inference.runner import Runner
+    from benchbench._core.device import keeping_freed_memory, tuned_for
+    from benchbench._core.ranks import usable_cores
+    from benchbench._eval.speedups import Runner
     from perf.tuned import tuned
 
     options = {"device": task.device, "precision": task.precision, "compile": task.compile}

@@ -16,14 +16,14 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 import benchbench
+from benchbench._core.device import choose_device, cudnn_autotuning
 from benchbench._core.errors import log
-from benchbench._core.runtime.cpu import usable_cores
-from benchbench._core.runtime.device import choose_device, cudnn_autotuning
+from benchbench._core.ranks import usable_cores
 from benchbench._eval import evaluate as evaluation
-from benchbench._eval import loop
-from benchbench._eval.environment import describe_environment
-from benchbench._eval.inference.runner import Runner
-from benchbench._eval.inference.tuning import Choice, Tuner
+from benchbench._eval import loop, model_run
+from benchbench._eval.model_run import describe_environment
+from benchbench._eval.speedups import Runner
+from benchbench._eval.tuning import Choice, Tuner
 from perf import made_data
 from perf.contenders import SETTINGS
 from perf.gpu import SOURCES, Record, add_timing_arguments
@@ -120,7 +120,7 @@ class Timings:
 
         with (
             patch.object(evaluation, "_score", timed_score),
-            patch.object(evaluation, "_sharing_files", lambda data: [[benchmark] for benchmark in data]),
+            patch.object(model_run, "sharing_files", lambda data: [[benchmark] for benchmark in data]),
             patch.object(loop, "_take", timed_take),
             patch.object(Tuner, "choose", noted),
         ):

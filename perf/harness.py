@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import benchbench
-from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.ranks import usable_cores
 from perf import made_data
 from perf.ratios import median_and_range
 
@@ -65,11 +65,11 @@ def command_seconds(data: Path) -> float:
 
 def _main_process_seconds(data: Path) -> float:
     from benchbench._core.errors import log
-    from benchbench._eval.inference.device_model import DeviceModel
-    from benchbench._eval.readout import Readout
+    from benchbench._eval.device_model import DeviceModel
+    from benchbench._eval.predictor import LogitReader
 
     log.setLevel("ERROR")
-    logits, columns, on_gpu = 4 * torch.randn(1, 1000), Readout.columns, [0.0]
+    logits, columns, on_gpu = 4 * torch.randn(1, 1000), LogitReader.columns, [0.0]
 
     def read_out(*arguments: object) -> object:
         started = time.thread_time()
@@ -80,7 +80,7 @@ def _main_process_seconds(data: Path) -> float:
     with (
         tempfile.TemporaryDirectory() as out,
         patch.object(DeviceModel, "forward", lambda _, pixels: logits.expand(len(pixels), -1)),
-        patch.object(Readout, "columns", read_out),
+        patch.object(LogitReader, "columns", read_out),
     ):
         started = time.process_time()
         options = {"out": out, "device": "cpu", "batch_size": 256, "quiet": True}

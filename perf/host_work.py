@@ -26,7 +26,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from benchbench._core.runtime.device import to_unit_floats
+from benchbench._core.device import to_unit_floats
 from benchbench._perturb.corruptions import NAMES, SEVERITIES, codec, corrupt
 from benchbench._perturb.frequency import add_fourier_noise
 

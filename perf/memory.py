@@ -49,7 +49,7 @@ def _peak() -> float:
 
 
 def run(data: dict[str, Path], out: Path) -> str:
-    import benchbench._eval.evaluate
+    import benchbench._eval.model_run
     from benchbench._eval.recheck import Recheck
 
     log.setLevel("ERROR")

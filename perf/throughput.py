@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from benchbench._eval.environment import describe_environment
+from benchbench._eval.model_run import describe_environment
 from perf import contenders, made_data
 from perf.contenders import Task, Timing
 from perf.ratios import median_and_range

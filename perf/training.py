@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import torch
 
-from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
-from benchbench._core.runtime.device import tuned_for
-from benchbench._eval.environment import describe_environment
+from benchbench._core.device import keeping_freed_memory, tuned_for
+from benchbench._core.ranks import usable_cores
+from benchbench._eval.model_run import describe_environment
 from benchbench._train.data.loader import MicroBatch
 from benchbench._train.distributed import RankGroup
 from benchbench._train.initial_network import build_initial_network

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 import benchbench
-from benchbench._eval.inference.device_model import DeviceModel
+from benchbench._eval.device_model import DeviceModel
 from benchbench._eval.inference.prepare import count_macs, probe_images
-from benchbench._eval.inference.tuning import Choice, Tuner
+from benchbench._eval.tuning import Choice, Tuner
 from benchbench._options import RunOptions
 
 
@@ -20,6 +20,5 @@ def tuned(network: nn.Module, rows: int, **options: object) -> tuple[DeviceModel
     )
     model = DeviceModel(classifier, torch.device(run.device), run.arithmetic)
     info = classifier.info.model_copy(update={"gmacs": count_macs(model) / 1e9})
-    is_timed = model.device.type != "cpu"
-    tuner = Tuner(model, info, partial(probe_images, 224), run, is_auditable=True, is_timed=is_timed)
+    tuner = Tuner(model, info, partial(probe_images, 224), run, is_auditable=True)
     return model, tuner.choose(model, rows)

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchbench import BenchbenchError
-from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.ranks import usable_cores
 from study.held_out import hold_out
 from study.plan import STUDY, Plan, Training
 from study.publish import write_leaderboard, write_report

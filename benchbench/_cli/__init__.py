@@ -104,7 +104,7 @@ def _ahead_of_parser(arguments: Sequence[str]) -> argparse.Namespace:
 def _supersede_outputs(command: str, early: argparse.Namespace, config: Config) -> None:
     """Keep an earlier command's result or report from standing for a command line that cannot be read."""
     if command in ("eval", "gate"):
-        from benchbench._eval.launch import note_bad_options
+        from benchbench._eval.evaluate import note_bad_options
 
         note_bad_options(early.out or config.keywords.get("out"))
     if command in ("check", "gate"):

@@ -41,9 +41,9 @@ def demo_command(
         json: Print result.json and nothing else.
         options.out: Write the run to this folder. Default: reports/demo.
     """
-    from benchbench._core.runtime.distributed import Ranks
+    from benchbench._core.ranks import Ranks
     from benchbench._eval.demo import demo_data
-    from benchbench._eval.launch import evaluate_and_report
+    from benchbench._eval.evaluate import evaluate_and_report
 
     run = options or RunOptions()
     chosen = read_options({"out": run.out or _OUT, "device": run.device, **_SETTINGS})

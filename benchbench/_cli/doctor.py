@@ -10,6 +10,6 @@ def doctor_command(*, options: Annotated[RunOptions | None, flags("device", grou
 
     It needs no data and no download, takes about a minute, and exits 1 if a check fails.
     """
-    from benchbench._eval.doctor.run import run_doctor
+    from benchbench._eval.doctor import run_doctor
 
     return 0 if run_doctor((options or RunOptions()).device) else 1

@@ -55,7 +55,7 @@ def eval_command(
         details: Print each benchmark's tables instead of the summary.
         json: Print result.json and nothing else. Several models give a JSON list.
     """
-    from benchbench._eval.launch import evaluate_all, note_bad_options, with_folders_opened
+    from benchbench._eval.evaluate import evaluate_all, note_bad_options, with_folders_opened
 
     groups = [group for group in (model, data, run, settings) if group]
     given = {name: value for group in groups for name, value in vars(group).items() if name in typed}

@@ -1,29 +1,36 @@
-"""The benchmarks that need a model's gradients, and the check that it has them."""
+"""The evaluator of attacks, and the check that a model has the gradients for them."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
 from benchbench._benchmarks.display import attack_precision_note
+from benchbench._core.device import (
+    arithmetic,
+    cudnn_autotuning,
+    guard_batch_norms,
+    is_out_of_memory,
+    needs_contiguous_gradients,
+    to_unit_floats,
+)
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
 from benchbench._core.precision import Arithmetic
-from benchbench._core.runtime.device import arithmetic, cudnn_autotuning, is_out_of_memory, to_unit_floats
-from benchbench._core.runtime.mps import guard_batch_norms, needs_contiguous_gradients
-from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed
+from benchbench._eval.device_model import DeviceModel, ForwardFailed
 from benchbench._eval.inference.prepare import probe_images
-from benchbench._eval.inference.runner import Runner
-from benchbench._eval.job import BenchmarkJob
-from benchbench._eval.predictor import ModelInput
-from benchbench._eval.readout import Readout
-from benchbench._eval.row_writer import RowKeys
+from benchbench._eval.inputs import FileOrder
+from benchbench._eval.job import Evaluator, Job, ModelInput
+from benchbench._eval.predictor import LogitReader
+from benchbench._eval.speedups import Runner
+from benchbench._eval.stored_rows import RowCache, RowKeys, RowNumbers
+from benchbench._eval.tuning import Tuner
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._perturb.attacks.batch import AttackBatch
 from benchbench._perturb.attacks.pgd import gradient_of
@@ -36,26 +43,17 @@ from benchbench._stats.agreement import differing_outputs
 def for_gradients(device_model: DeviceModel) -> DeviceModel:
     """Return the model in full precision. Half precision hides gradients, which passes for robustness."""
     precision: Arithmetic = "tf32" if device_model.precision == "tf32" else "fp32"
-    return replace(in_safe_layout(device_model), precision=precision)
+    return replace(_in_safe_layout(device_model), precision=precision)
 
 
-def in_safe_layout(device_model: DeviceModel) -> DeviceModel:
+def _in_safe_layout(device_model: DeviceModel) -> DeviceModel:
     """Return the model in a memory layout in which its device's gradients are right."""
     if needs_contiguous_gradients(device_model.device):
         return replace(device_model, layout=torch.contiguous_format)
     return device_model
 
 
-def refuse_graph(loaded: LoadedModel, benchmarks: Iterable[Benchmark]) -> None:
-    """Raise if a benchmark needs gradients of an ONNX graph."""
-    if loaded.graph and (names := [item.name for item in benchmarks if item.needs_gradients]):
-        raise BenchbenchError(
-            f"{names[0]} needs gradients, and ONNX Runtime gives none for {loaded.name}. Give the PyTorch "
-            f"checkpoint that it was exported from, or leave {names[0]} out of --benchmarks."
-        )
-
-
-def check_gradients(device_model: DeviceModel, benchmark: str) -> None:
+def _check_gradients(device_model: DeviceModel, benchmark: str) -> None:
     """Raise if no gradient leads from the model's outputs to its input."""
     exact, name = for_gradients(device_model), device_model.classifier.name
     pixels = torch.from_numpy(probe_images(device_model.classifier.info.input_size)).to(device_model.device)
@@ -80,17 +78,43 @@ def check_gradients(device_model: DeviceModel, benchmark: str) -> None:
         warn(attack_precision_note(device_model.precision))
 
 
-class Attacker:
+class Attacker(Evaluator):
     """A `Predictor`'s counterpart for an attack, in which each model needs pixels of its own.
 
     Each batch's clean pass is repeated by the untouched model, which audits any speed-ups and shows whether
     the outputs are random.
     """
 
-    def __init__(self, job: BenchmarkJob, plain: Runner, fast: Runner | None) -> None:
+    # An attack's last digits depend on its batch, and it takes hundreds of passes for each decode.
+    order = FileOrder.STORED
+
+    def __init__(self, job: Job, plain: Runner, fast: Runner | None) -> None:
         assert isinstance(job.benchmark, AttackBenchmark)
         self._job, self._benchmark, self._plain, self._runner = job, job.benchmark, plain, fast or plain
-        self._readout = Readout(job.benchmark, plain.model.device)
+        self._reader = LogitReader(job.benchmark, plain.model.device)
+
+    @classmethod
+    def refuse(cls, loaded: LoadedModel, benchmark: str) -> None:
+        if loaded.graph:
+            raise BenchbenchError(
+                f"{benchmark} needs gradients, and ONNX Runtime gives none for {loaded.name}. Give the "
+                f"PyTorch checkpoint that it was exported from, or leave {benchmark} out of --benchmarks."
+            )
+
+    @classmethod
+    def prepare(cls, model: DeviceModel, benchmark: str, tuner: Tuner, rows: int) -> DeviceModel:
+        _check_gradients(model, benchmark)
+        return _in_safe_layout(model)
+
+    @classmethod
+    def start(cls, jobs: Sequence[Job], stack: ExitStack, sharing: int) -> list[Self]:
+        model, tuner = jobs[0].model, jobs[0].tuner
+        runners = stack.enter_context(tuner.runners(model, tuner.choose_for_gradients(model), pads=False))
+        return [cls(job, *runners) for job in jobs]
+
+    @classmethod
+    def changed_images(cls, stored: RowCache, rows: RowNumbers) -> NDArray[np.bool_]:
+        return stored.were_attacked(rows)
 
     def add(self, images: ModelInput) -> None:
         """Attack images that share one condition, and record their rows."""
@@ -104,13 +128,8 @@ class Attacker:
             with cudnn_autotuning(False), guard_batch_norms(model.classifier, model.device):
                 size, columns = self._plain.batch.run(len(images), attack)
             self._job.record(images.keys[:size], columns)
-            self._job.row_writer.save_if_due()
+            self._job.save_if_due()
             images = images[size:]
-
-    def finish(self) -> None:
-        """Do nothing, because each batch is recorded as soon as it is added."""
-
-    flush = finish
 
     def _columns(self, keys: RowKeys, images: Tensor) -> dict[str, NDArray[Any]]:
         runner, condition = self._runner, self._benchmark.conditions[keys["condition"][0]]
@@ -134,5 +153,5 @@ class Attacker:
         with runner.applied(), arithmetic(exact.device, exact.precision):
             self._benchmark.predict(batch)
         batch.columns["flaw"][differs] = Flaw.RANDOM_OUTPUTS.value
-        columns = self._readout.columns(logits, batch.labels)
+        columns = self._reader.columns(logits, batch.labels)
         return batch.columns | {name: item.cpu().numpy() for name, item in columns.items()}

@@ -1,256 +1,187 @@
-"""Evaluation of several models. Every check comes first, and then the hours of work."""
+"""An evaluation from start to end: its processes, its data, its passes over the files, and its reports.
 
+Every check comes before the hours of work. torch is imported late, so that a wrong path is reported at once.
+"""
+
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-
-import numpy as np
-import torch
+from typing import TYPE_CHECKING
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.settings import warn_of_unused_settings
-from benchbench._core.errors import BenchbenchError, log
-from benchbench._core.notices import settle, warn, warning_texts
-from benchbench._core.runtime.cpu import usable_cores
-from benchbench._core.runtime.device import check_precision, cudnn_autotuning, device_of_rank, tuned_for
-from benchbench._core.runtime.distributed import Ranks
-from benchbench._core.sharing import shareable
-from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
-from benchbench._data.in_memory.preprocessing import without_second_resize
-from benchbench._data.index import ImageIndex
-from benchbench._data.plan import DataPlan, Sources, geometry_for
-from benchbench._eval.attacker import (
-    check_gradients,
-    in_safe_layout,
-    refuse_graph,
-)
-from benchbench._eval.device_checks import DeviceFindings, check_device
-from benchbench._eval.environment import describe_environment
-from benchbench._eval.inference.device_check import is_cpu
-from benchbench._eval.inference.device_model import DeviceModel, explaining_lack_of_memory
-from benchbench._eval.inference.prepare import Prepared, prepare, probe_images
-from benchbench._eval.inference.trial_images import sample_pixels
-from benchbench._eval.inference.tuning import Tuner
-from benchbench._eval.job import BenchmarkJob
-from benchbench._eval.loader import Loader
-from benchbench._eval.loop import EvalContext, has_other_answers, run_jobs
-from benchbench._eval.perturbation_check import with_cpu_fallback
-from benchbench._metrics.outcomes import Outcomes
-from benchbench._metrics.score_run import RunScorer
-from benchbench._models.load import Model, announce, build_model
-from benchbench._models.loaded_model import Classifier, LoadedModel
-from benchbench._models.own_input import with_checked_transform
-from benchbench._options import Options, RunOptions, user_path
-from benchbench._report.gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
-from benchbench._results.files import RUN_FILE, check_replaceable
-from benchbench._results.folder import RunFolder
-from benchbench._results.identity import RUN_FORMAT, RunRecord
-from benchbench._results.in_memory import MemoryFolder
+from benchbench._benchmarks.plugins import using_plugins
+from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
+from benchbench._core.notices import open_doubts, settle
+from benchbench._core.ranks import Ranks, follow, local_ranks, torchrun_ranks, under_torchrun
+from benchbench._core.text import loosely
+from benchbench._data.plan import DataPlan, plan_data
+from benchbench._options import InMemory, Options, user_path
+from benchbench._report.gallery.stale import GALLERY_FILE
+from benchbench._report.run_report import write_reports
+from benchbench._report.tables import describe_reruns
+from benchbench._results.files import locked_folder
 from benchbench._results.result import Result
+from benchbench._results.schema import BenchmarkResult
+from benchbench._results.unfinished import note_attempt, read_unfinished
 
-_DEFAULT_HOME = Path("reports")
-_IMAGES_TO_COMPARE = 6
+if TYPE_CHECKING:
+    from benchbench._eval.loop import EvalContext
+    from benchbench._eval.model_run import ModelRun
+    from benchbench._models.load import Model
 
-
-class ModelRun:
-    """One model's part of an evaluation: how it runs on each benchmark, and its run folder."""
-
-    def __init__(
-        self,
-        loaded: LoadedModel,
-        data: DataPlan,
-        device: torch.device,
-        options: Options,
-        *,
-        alone: bool,
-        avoiding: Path | None = None,
-    ) -> None:
-        """Check that the data and the model fit, and check the device.
-
-        Nothing is written yet.
-        """
-        refuse_graph(loaded, data)
-        prepared = prepare(loaded, data, device, options)
-        announce(prepared.name, prepared.info, quiet=options.run.quiet)
-        self._data = data = prepared.data
-        self.device = device = prepared.probe.device_model.device
-        self.device_models: dict[str, tuple[Benchmark, DeviceModel]] = {}
-        untouched = prepared.probe.device_model
-        images = cache(partial(_some_images, prepared, data, options))
-        self._probe = prepared.probe
-        # A model that depends on its batch would fail any audit, and ONNX Runtime tunes itself.
-        is_auditable = prepared.probe.is_steady and not (prepared.probe.is_coarse or loaded.graph)
-        self.tuner = Tuner(
-            untouched,
-            prepared.info,
-            images,
-            options.run,
-            is_auditable=is_auditable,
-            is_timed=not is_cpu(device),
-        )
-        planned = {item.name: _planned_rows(item, data[item]) for item in prepared.device_models}
-        rows = sum(planned.values())
-        self._is_gate = any(image_index.trial_pool for image_index in data.values())
-        self._is_sampled = self._is_gate or bool(options.data.quick or options.data.sample)
-        self._narrowed = {
-            item.name: planned[item.name] for item in prepared.device_models if _is_narrowed(item, data[item])
-        }
-        with explaining_lack_of_memory(device):
-            findings = DeviceFindings()
-            if not is_cpu(device):
-                # cuDNN keeps the first kernels that it picks for a shape, and this is the run's shape.
-                with cudnn_autotuning(self.tuner.is_long(rows)):
-                    findings = check_device(prepared, images(), self.tuner.batch_size)
-            of_device = settle(prepared.name, findings.notices, options.accepted)
-            self._mismatches = findings.mismatches
-            for benchmark, device_model in prepared.device_models.items():
-                if benchmark.needs_gradients:
-                    check_gradients(device_model, benchmark.name)
-                    device_model = in_safe_layout(device_model)
-                elif options.run.compile:
-                    # A failure to compile comes before anything is written.
-                    self.tuner.choose(device_model, 0 if self.tuner.is_long() else rows)
-                # Under its own key, each benchmark carries the settings for this model's input size.
-                self.device_models[benchmark.name] = benchmark, device_model
-        if not is_auditable and (options.run.compile or options.run.precision == "fp16-checked"):
-            warn(f"{prepared.name} cannot be audited, so it runs without --compile or fp16-checked.")
-        for notice in of_device:
-            notice.tell(prepared.name)
-        notices = [*(prepared.info.notices or ()), *(notice for notice in of_device if notice.is_doubt)]
-        environment = describe_environment(device)
-        record = RunRecord(
-            format=RUN_FORMAT,
-            name=prepared.name,
-            model=prepared.info.with_notices(notices),
-            precision=options.run.arithmetic,
-            probe=prepared.probe.outputs,
-            environments=[
-                environment.model_copy(
-                    update={"warnings": list(map(shareable, warning_texts(of_device))) or None}
-                )
-            ],
-        )
-        out = options.run.out
-        path = out if out and alone else (out or _DEFAULT_HOME) / record.folder_name
-        if path.resolve() == avoiding or (not out and self._narrowing(RunFolder(path, record))):
-            path = path.with_name(f"{path.name}-{'gate' if self._is_gate else 'part'}")
-        self.folder = RunFolder(path, record) if options.writes_files else MemoryFolder(record)
-        self._scorer = RunScorer(self.folder)
-
-    def _narrowing(self, folder: RunFolder) -> list[str]:
-        """Return the benchmarks whose full results in a folder this run would replace by partial ones."""
-        return [
-            name
-            for name, rows in self._narrowed.items()
-            if folder.full_rows(name, of_any_conditions=self._is_sampled) > (0 if self._is_gate else rows)
-        ]
-
-    def check_folder(self, context: EvalContext) -> None:
-        """Raise unless the locked folder may be continued or replaced. A sample of its rows is rechecked."""
-        folder, overwrite = self.folder, context.options.run.overwrite
-        benchmarks = [benchmark for benchmark, _ in self.device_models.values()]
-        folder.check_other_files(
-            {
-                item.name: isinstance(item, ComputedBenchmark) or len(item.conditions) > 1
-                for item in benchmarks
-            }
-        )
-        if context.options.run.gallery:
-            check_replaceable(folder.path / GALLERY_FILE, is_gallery)
-        if not (earlier := folder.check_owner(overwrite=overwrite)):
-            return
-        if not overwrite and (names := self._narrowing(folder)):
-            raise BenchbenchError(
-                f"{folder.path} holds a full result of {' and '.join(names)}, which this partial run would "
-                "replace. Choose another folder with --out, or replace it with --overwrite."
-            )
-        if not self._probe.is_steady:
-            return
-        precision: str = "bf16" if self._probe.is_coarse else folder.record.precision
-        if precision == "fp32" and earlier.environments != folder.record.environments:
-            precision = "fp16"
-        alone = replace(context, ranks=Ranks())
-        for benchmark in benchmarks:
-            job = self.job(benchmark.name, alone, self._data[benchmark].trial_pool)
-            if has_other_answers(alone, job, precision):
-                folder.changed_benchmark = benchmark.name
-                folder.check_owner(overwrite=overwrite)
-                return
-
-    def has(self, benchmark: Benchmark) -> bool:
-        """Return whether the model runs on this benchmark."""
-        own = self.device_models.get(benchmark.name)
-        return own is not None and replace(own[0], class_subset=()) == benchmark
-
-    def job(self, name: str, context: EvalContext, images: ImageIndex | None = None) -> BenchmarkJob:
-        """Return the job of this model on one benchmark. `images` takes the place of the planned ones."""
-        benchmark, device_model = self.device_models[name]
-        image_index = self._data[benchmark]
-        if images is not None:
-            image_index = replace(images, benchmark=image_index.benchmark)
-        job = BenchmarkJob(
-            device_model,
-            self.tuner,
-            benchmark,
-            image_index,
-            self.folder,
-            context.options,
-            context.ranks,
-            self.device_models,
-            is_gate=self._is_gate,
-        )
-        if name in self._mismatches and isinstance(job.benchmark, ComputedBenchmark):
-            job.benchmark = with_cpu_fallback(job.benchmark, self._mismatches[name])
-        return job
-
-    def outcomes(self, name: str) -> Outcomes:
-        """Return the rows that a job has just finished."""
-        return self._scorer.outcomes(name)
-
-    def scored(self, benchmark: Benchmark) -> Result:
-        """Score the locked folder after a job has finished, and write nothing."""
-        return self._scorer.result_with_new_rows(benchmark)
-
-    def result_after(self, benchmark: Benchmark) -> Result:
-        """Score the locked folder after a benchmark has finished, and write result.json."""
-        return self.folder.save(self.scored(benchmark), benchmark.name)
-
-
-def _planned_rows(benchmark: Benchmark, image_index: ImageIndex) -> int:
-    if isinstance(benchmark, ComputedBenchmark):
-        return Sources(benchmark, image_index).passes
-    return len(image_index)
-
-
-def _is_narrowed(benchmark: Benchmark, image_index: ImageIndex) -> bool:
-    drawn = image_index.sample or image_index.draw or image_index.trial_pool
-    return bool(drawn or benchmark.selection or benchmark.subset)
-
-
-def _some_images(prepared: Prepared, data: DataPlan, options: Options) -> Pixels:
-    """Return a synthetic image and a few of each set of the run, on which to check a device and to tune."""
-    images, model = [probe_images(prepared.info.input_size)[1]], prepared.info
-    if model.transform:
-        images = [images[0].transpose(2, 0, 1) / np.float32(255)]
-    sets = {data[benchmark].benchmark: benchmark for benchmark in reversed(prepared.device_models)}
-    for benchmark in sets.values():
-        framing = partial(geometry_for, benchmark, model=model, options=options.data)
-        images += sample_pixels(data[benchmark], framing, max(2, _IMAGES_TO_COMPARE // len(sets)))
-    return np.stack(images)
-
-
-_MAX_WORKERS = 16
 # Models that share a decode are on the device together. This many parameters take 4 GB.
 _MAX_PARAMETERS_AT_ONCE = 1_000_000_000
 _MAX_BYTES_LOADED = 8 * 2**30
 
 
-def evaluate_models(
-    models: Sequence[Model],
+def evaluate_all(
+    models: "Sequence[Model]", options: Options, *, joins_torchrun: bool = False
+) -> list[Result]:
+    """Evaluate each model, on as many processes as the options ask for, and return the results.
+
+    Only the command joins torchrun's ranks, because a training job may call `evaluate` on one of its own.
+    """
+    if options.run.out and not (joins_torchrun and os.environ.get("RANK", "0") != "0"):
+        note_attempt(options.run.out, _named_benchmarks(options))
+    with (
+        explaining_os_errors(),
+        _ranks_for(models, options, joins_torchrun=joins_torchrun) as ranks,
+    ):
+        options = options if ranks.is_first else _silenced(options)
+        check_before_listing(models, options, ranks)
+        return evaluate_and_report(partial(plan_data, options), models, options, ranks)
+
+
+def with_folders_opened(models: Sequence[str]) -> list[str]:
+    """Return the models, with each folder that holds a training's checkpoints replaced by them."""
+    with explaining_os_errors():
+        if not any(user_path(spec).is_dir() for spec in models):
+            return list(models)
+        from benchbench._models.load import models_in
+
+        return [found for spec in models for found in models_in(spec)]
+
+
+def check_before_listing(models: "Sequence[Model]", options: Options, ranks: Ranks) -> None:
+    """Raise for the mistakes that are cheap to find, because listing millions of files takes minutes."""
+    if options.model.name and len(models) > 1:
+        raise BenchbenchError("--name names one model. Leave it out, or run the models one at a time.")
+    for flag, path in (("--labels", options.data.labels), ("--classes", options.data.classes)):
+        if isinstance(path, Path) and not path.exists():
+            raise BenchbenchError(
+                f"Cannot read {path}, the file for {flag}: it does not exist. Check the path."
+            )
+    for spec in (os.fspath(model) for model in models if isinstance(model, str | os.PathLike)):
+        if not (spec and user_path(spec).exists()):
+            from benchbench._models.load import check_model_exists
+
+            check_model_exists(spec)
+    if options.model.head_classes:
+        from benchbench._models.head_classes import read_head_classes
+
+        read_head_classes(options.model.head_classes)
+    run = options.run
+    if (run.device, run.arithmetic, ranks.local_count) != ("auto", "fp32", 1):
+        from benchbench._core.device import check_precision, device_of_rank
+
+        check_precision(device_of_rank(run.device, ranks), run.precision)
+
+
+def note_bad_options(out: object) -> None:
+    """Mark the result in --out as superseded by an eval whose options could not be read."""
+    if isinstance(out, str | os.PathLike) and out != "":
+        note_attempt(user_path(out), ())
+
+
+def _named_benchmarks(options: Options) -> list[str]:
+    """Return the benchmarks that the options show a run to be for, before any data is looked at."""
+    known = [*DATA_SETS, *COMPUTED]
+    given = set(map(loosely, options.data.benchmarks or dict(options.data.data or ()) or DATA_SETS))
+    own = [*options.data.running(options.data.shifts), *options.data.running(options.data.perturbations)]
+    return [name for name in known if loosely(name) in given] + [name for name, _ in own]
+
+
+def evaluate_and_report(
+    find_data: Callable[[], DataPlan], models: "Sequence[Model]", options: Options, ranks: Ranks
+) -> list[Result]:
+    """List the data and evaluate the models on it, rewriting each run's reports after every benchmark.
+
+    With --gallery, each run's folder also gets its gallery at the end.
+    """
+    if options.run.gallery and not options.writes_files:
+        raise BenchbenchError("--gallery writes into the run folder, and there is none. Give --out DIR.")
+    plotted: dict[tuple[Path, str], BenchmarkResult] = {}
+
+    def tell(result: Result, names: Sequence[str]) -> None:
+        _tell_notices(result, names, running, has_company=len(models) > 1)
+
+    def report(result: Result) -> None:
+        found = result.benchmarks
+        if not options.writes_files:
+            tell(result, list(found))
+            return
+        write_reports(result, [name for name in found if plotted.get((result.path, name)) != found[name]])
+        plotted.update({(result.path, name): found[name] for name in found})
+        # The folder's other figures are an earlier command's, and this one may yet change them.
+        finished = running - {*read_unfinished(result.path).benchmarks}
+        tell(result, [name for name in found if name in finished])
+
+    with explaining_os_errors(), without_repeated_warnings():
+        data = find_data()
+        running = {benchmark.name for benchmark in data}
+        results = _evaluate_models(models, data, options, report, ranks)
+        for result in results:
+            tell(result, list(result.benchmarks))
+            _log_remarks(result, running, options, has_company=len(models) > 1)
+            if options.run.gallery:
+                _write_gallery(result, data, options)
+        return results
+
+
+def _tell_notices(result: Result, names: Sequence[str], running: set[str], *, has_company: bool) -> None:
+    for name in names:
+        for notice in result.benchmarks[name].notices or ():
+            # The listing has told its assumptions, and an open doubt of this command ends it as an error.
+            if notice.kind != "assumption" and not (name in running and open_doubts([notice])):
+                notice.tell(f"{result.name}, {name}" if has_company else name)
+
+
+def _log_remarks(result: Result, running: set[str], options: Options, *, has_company: bool) -> None:
+    """Say how many rows were rerun in fp32, and which figures this command did not compute."""
+    for name, benchmark in result.benchmarks.items():
+        if (reruns := describe_reruns(benchmark)) and not options.run.quiet:
+            log.info("%s: %s.", f"{result.name}, {name}" if has_company else name, reruns)
+    if kept := [name for name in result.benchmarks if name not in running]:
+        log.info(
+            "%s: The figures of %s are kept from an earlier command into this folder, and were not "
+            "checked against the data again.",
+            result.name,
+            ", ".join(kept),
+        )
+
+
+def _write_gallery(result: Result, data: DataPlan, options: Options) -> None:
+    from benchbench._report.gallery.write import write_gallery
+
+    with locked_folder(result.path, "Once it has finished, run the same command for the gallery."):
+        written = write_gallery(
+            result,
+            data,
+            result.path / GALLERY_FILE,
+            transform=options.data.transform,
+            options=options.gallery_options,
+        )
+    if not options.run.quiet:
+        log.info("%s", written)
+
+
+def _evaluate_models(
+    models: "Sequence[Model]",
     data: DataPlan,
     options: Options,
     on_result: Callable[[Result], None],
@@ -267,7 +198,7 @@ def evaluate_models(
     ]
 
 
-def _fitting_in_memory(models: Sequence[Model]) -> list[list[Model]]:
+def _fitting_in_memory(models: "Sequence[Model]") -> "list[list[Model]]":
     """Split the models into groups that are loaded one after another, as a long training's must be."""
     groups: list[list[Model]] = [[]]
     loaded = 0
@@ -288,16 +219,18 @@ def _size_on_disk(path: Path) -> int:
 
 
 def _evaluate_group(
-    models: Sequence[Model],
+    models: "Sequence[Model]",
     data: DataPlan,
     options: Options,
     on_result: Callable[[Result], None],
     ranks: Ranks,
 ) -> list[Result]:
-    with claimed_runs(models, data, options, ranks) as (runs, context):
+    from benchbench._eval.model_run import claimed_runs, sharing_files
+
+    with claimed_runs(models, data, options, ranks, is_gate=False) as (runs, context):
         results: dict[ModelRun, Result] = {}
 
-        def run_on(benchmarks: Sequence[Benchmark], candidates: Sequence[ModelRun]) -> None:
+        def run_on(benchmarks: Sequence[Benchmark], candidates: "Sequence[ModelRun]") -> None:
             for together in _sharing_batches(candidates, benchmarks):
                 # All take the first rank's size, since shards are cut by it and devices may differ.
                 batch_size = ranks.from_first(max(run.tuner.batch_size for run in together))
@@ -313,7 +246,7 @@ def _evaluate_group(
                     subject = benchmark.name if len(runs) == 1 else f"{benchmark.name} of {results[run].name}"
                     settle(subject, notices, rows_are_saved=options.writes_files)
 
-        passes = _sharing_files(data)
+        passes = sharing_files(data)
         for number, benchmarks in enumerate(passes):
             trusted = [run for run in runs if not run.tuner.has_failed]
             run_on(benchmarks, runs)
@@ -323,83 +256,15 @@ def _evaluate_group(
         return [results[run] for run in runs if ranks.is_first]
 
 
-@contextmanager
-def claimed_runs(
-    models: Sequence[Model], data: DataPlan, options: Options, ranks: Ranks, avoiding: Path | None = None
-) -> Iterator[tuple[list[ModelRun], Callable[[ModelRun], EvalContext]]]:
-    """Prepare the models and lock their folders. Yield their runs, and a function for each one's context.
+def _score(benchmarks: Sequence[Benchmark], runs: "list[ModelRun]", context: "EvalContext") -> None:
+    from benchbench._eval.loop import run_jobs
 
-    A default run folder that would be `avoiding` gets another name.
-    """
-    _check_request(models, data, options)
-    device = device_of_rank(options.run.device, ranks)
-    check_precision(device, options.run.precision)
-    cores = max(1, usable_cores() // ranks.local_count)
-    with refusing_truncated_images(), tuned_for(device, cores, autotunes=False), ExitStack() as stack:
-        if torch.is_inference_mode_enabled():
-            # No gradient passes through a tensor that was made in the caller's inference mode.
-            stack.enter_context(torch.inference_mode(False))
-        is_live = all(
-            isinstance(model, torch.nn.Module) and not isinstance(model, Classifier) for model in models
-        )
-        options = without_second_resize(options, data.values(), is_live_module=is_live)
-        options = with_checked_transform(options, data)
-        runs = [
-            ModelRun(
-                build_model(model, options.model),
-                data,
-                device,
-                options,
-                alone=len(models) == 1,
-                avoiding=avoiding,
-            )
-            for model in models
-        ]
-        if len({run.folder.path for run in runs}) < len(runs):
-            raise BenchbenchError("The same model is given twice. Remove one.")
-        if ranks.count > 1:
-            _check_ranks_agree(runs, data, ranks)
-        workers = min(cores, _MAX_WORKERS) if options.run.workers is None else options.run.workers
-        loader = stack.enter_context(closing(Loader(workers)))
-
-        def context(run: ModelRun) -> EvalContext:
-            return EvalContext(options, run.device, loader, ranks, run.tuner.batch_size)
-
-        if ranks.is_first:
-            for run in runs:
-                stack.enter_context(run.folder.locked())
-                run.check_folder(context(run))
-            _claim_folders(runs, options.run)
-        if ranks.count > 1:
-            _check_shared_folders(runs, ranks)
-        yield runs, context
-
-
-def _check_request(models: Sequence[Model], data: DataPlan, options: Options) -> None:
-    """Raise for whatever can be refused before a model is loaded."""
-    for benchmark, image_index in data.items():
-        settle(image_index.benchmark.name, image_index.all_notices, options.accepted)
-        benchmark.check_installed()
-    warn_of_unused_settings(options.settings, [benchmark.name for benchmark in data])
-
-
-def _sharing_files(data: DataPlan) -> list[list[Benchmark]]:
-    """Group the benchmarks that are computed from one clean set, which is then decoded once for them all.
-
-    An attack stays alone, since it needs whole batches of its own and hundreds of passes for each decode.
-    """
-    groups: dict[object, list[Benchmark]] = {}
-    for benchmark in data:
-        shares = isinstance(benchmark, ComputedBenchmark) and not benchmark.needs_gradients
-        groups.setdefault(benchmark.clean if shares else benchmark, []).append(benchmark)
-    return list(groups.values())
-
-
-def _score(benchmarks: Sequence[Benchmark], runs: list[ModelRun], context: EvalContext) -> None:
     run_jobs(context, [run.job(item.name, context) for item in benchmarks for run in runs if run.has(item)])
 
 
-def _sharing_batches(runs: Sequence[ModelRun], benchmarks: Sequence[Benchmark]) -> Iterator[list[ModelRun]]:
+def _sharing_batches(
+    runs: "Sequence[ModelRun]", benchmarks: Sequence[Benchmark]
+) -> "Iterator[list[ModelRun]]":
     """Group models that can share a decoded batch: same device and classes, and few enough parameters."""
     alike: dict[object, list[ModelRun]] = {}
     for run in runs:
@@ -416,42 +281,52 @@ def _sharing_batches(runs: Sequence[ModelRun], benchmarks: Sequence[Benchmark]) 
         yield group
 
 
-def _claim_folders(runs: list[ModelRun], options: RunOptions) -> None:
-    for run in runs:
-        if (
-            not isinstance(run.folder, MemoryFolder)
-            and remove_gallery(run.folder.path)
-            and not options.gallery
-        ):
-            log.info(
-                "Removed the gallery in %s, which showed an earlier run. `eval --gallery` writes a new one.",
-                run.folder.path,
-            )
-        run.folder.claim(run.device_models, overwrite=options.overwrite)
+@contextmanager
+def _ranks_for(models: Sequence[object], options: Options, *, joins_torchrun: bool) -> Iterator[Ranks]:
+    """Start or join the processes of an evaluation, and yield this one's rank."""
+    devices = options.run.devices
+    if joins_torchrun and under_torchrun() and devices != 1:
+        if devices:
+            raise BenchbenchError("torchrun already starts the ranks. Leave --devices out.")
+        with torchrun_ranks() as ranks, ExitStack() as restore:
+            restore.callback(log.setLevel, log.level)
+            yield ranks
+    elif devices and devices > 1:
+        _check_portable(models, options)
+        with local_ranks(devices, __name__, models, options) as ranks:
+            yield ranks
+    else:
+        yield Ranks()
 
 
-def _check_ranks_agree(runs: list[ModelRun], data: DataPlan, ranks: Ranks) -> None:
-    listings = {benchmark.name: image_index.digest() for benchmark, image_index in data.items()}
-    ranks.check_alike(listings, "data", "Give every node the same copy and the same flags.")
-    ranks.check_alike(
-        [list(run.device_models) for run in runs], "models", "Give every node the same command."
-    )
-    for run in runs:
-        records = ranks.gather(run.folder.record)
-        for index, record in enumerate(records):
-            if differences := record.differences(records[0]):
-                raise BenchbenchError(
-                    f"Ranks 0 and {index} differ in the {' and '.join(differences)} of {record.name}. Give "
-                    "every node the same checkpoint, and state its preprocessing with flags."
-                )
-        settings = [item for record in records for item in record.environments]
-        distinct = [item for place, item in enumerate(settings) if item not in settings[:place]]
-        run.folder.record = run.folder.record.model_copy(update={"environments": distinct})
+def _check_portable(models: Sequence[object], options: Options) -> None:
+    """Raise unless another process can load all that the evaluation needs."""
+    data, loads = options.data, "With several devices, each process loads the"
+    if not all(isinstance(model, str | os.PathLike) for model in models):
+        raise BenchbenchError(f"{loads} model itself. Save it and give the path, or give file.py:function.")
+    given = (*(data.data or ()), *(data.shifts or ()), *(data.perturbations or ()))
+    if any(isinstance(value, InMemory) or callable(value) for _, value in given):
+        raise BenchbenchError(f"{loads} data and the perturbations itself. Give paths, and file.py:function.")
+    if not options.writes_files:
+        raise BenchbenchError("With several devices, the processes meet in the run folder. Give --out DIR.")
+    if callable(data.transform):
+        raise BenchbenchError(f"{loads} transform itself. Give it as file.py:function.")
 
 
-def _check_shared_folders(runs: list[ModelRun], ranks: Ranks) -> None:
-    ranks.gather(None)  # Until the first has claimed them.
-    is_claimed = [(run.folder.path / RUN_FILE).exists() for run in runs]
-    ranks.check_alike(
-        is_claimed, f"view of {runs[0].folder.path}", "Give --out a folder that all nodes share."
-    )
+def _silenced(options: Options) -> Options:
+    """Turn off this process's warnings and progress, which the first rank reports for all."""
+    log.setLevel(logging.ERROR)
+    return replace(options, run=replace(options.run, quiet=True))
+
+
+def _evaluate_as_follower(ranks: Ranks, models: "Sequence[Model]", options: Options) -> None:
+    """Do the share of one of the further processes that --devices starts."""
+    options = _silenced(options)
+    with explaining_os_errors(), using_plugins(options.data.plugin):
+        data = plan_data(options)
+        ranks.check()
+        _evaluate_models(models, data, options, lambda _: None, ranks)
+
+
+if __name__ == "__main__":
+    follow(_evaluate_as_follower)

@@ -1,39 +1,49 @@
-"""One model on one benchmark: its stored rows, its new ones, and the final file."""
+"""One model on one benchmark: what does its work, its stored rows, its new ones, and the final file.
 
-from collections.abc import Collection
+A job's `Inputs` make its images and its `Evaluator` answers them, so the loop knows no kind of benchmark.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from torch import Tensor
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.notices import accepting, note, settle, texts, warn, warning_texts
-from benchbench._core.runtime.distributed import Ranks
+from benchbench._core.notices import Notice, accepting, note, settle, texts, warn, warning_texts
+from benchbench._core.ranks import Ranks
 from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.index import ImageIndex
-from benchbench._data.plan import Sources, geometry_for, setup_for
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
-from benchbench._eval.inference.device_model import DeviceModel, invalid_logits
+from benchbench._eval.device_model import DeviceModel, invalid_logits
 from benchbench._eval.inference.steadiness import ADAPTS
-from benchbench._eval.inference.tuning import Tuner
-from benchbench._eval.recheck import Recheck
-from benchbench._eval.row_cache import RowCache, Uses, final_order, with_needed_columns
-from benchbench._eval.row_writer import ROW_KEY, Columns, RowKeys, RowWriter
-from benchbench._eval.schedule import RowPlan
+from benchbench._eval.inputs import FileOrder, Inputs, RowPlan
+from benchbench._eval.stored_rows import (
+    ROW_KEY,
+    Columns,
+    RowCache,
+    RowKeys,
+    RowNumbers,
+    RowUses,
+    RowWriter,
+    final_order,
+)
+from benchbench._eval.tuning import Tuner
 from benchbench._metrics.outcomes import text_codes
 from benchbench._metrics.score_run import with_plugin_metrics
+from benchbench._models.loaded_model import LoadedModel
 from benchbench._options import Options
 from benchbench._results.folder import RunFolder
 from benchbench._results.rows import (
-    ROWS_FORMAT,
     Check,
-    RowsHeader,
     data_checksum,
     join_rows,
     null_column,
@@ -43,104 +53,112 @@ from benchbench._results.rows import (
 from benchbench._results.schema import CleanReference, SkippedImage
 
 
-class _RankReport(NamedTuple):
-    """What a rank tells the first one at the end."""
+@dataclass(frozen=True)
+class ModelInput:
+    """Some images as a model sees them, with the keys of their rows."""
 
-    skipped: list[SkippedImage]
-    uses: Uses
-    files: list[str]
+    keys: RowKeys
+    pixels: Tensor
+    """uint8 N x H x W x 3, or floats N x 3 x H x W in 0..1."""
+    logits: Tensor | None = None
+    """What they gave with speed-ups, if they wait for the untouched model."""
 
+    def __len__(self) -> int:
+        return len(self.keys)
 
-class BenchmarkJob:
-    """The state of one model on one benchmark, on one rank. Call `start`, `record`, `settle` and `commit`."""
-
-    def __init__(
-        self,
-        device_model: DeviceModel,
-        tuner: Tuner,
-        benchmark: Benchmark,
-        image_index: ImageIndex,
-        folder: RunFolder,
-        options: Options,
-        ranks: Ranks,
-        running: Collection[str] = (),
-        *,
-        is_gate: bool = False,
-    ) -> None:
-        """Take as `running` the names of all the benchmarks that the model runs on."""
-        self.device_model, self.tuner, self.image_index = device_model, tuner, image_index
-        self._folder, self._options, self._ranks = folder, options.run, ranks
-        self._accepted = options.accepted
-        self.sources, sample, model = None, image_index.sample, folder.record.model
-        if isinstance(benchmark, ComputedBenchmark):
-            self.sources = Sources(benchmark, image_index)
-            sample = self.sources.sample
-            benchmark = benchmark.with_perturbation(drawn_from=self.sources.drawn_from)
-        self.benchmark, self.model = benchmark, model
-        setup = setup_for(benchmark, model, options.data)
-        setup = setup.model_copy(update={"sample": sample, "no_speedups": options.run.no_speedups or None})
-        self.framing = tuple(
-            geometry_for(benchmark, item, model, options.data) for item in image_index.benchmark.conditions
+    def __getitem__(self, part: slice) -> "ModelInput":
+        return ModelInput(
+            self.keys[part], self.pixels[part], None if self.logits is None else self.logits[part]
         )
-        """The geometry for each condition of the files."""
-        # --accept may also be for a model that shows only on real images that it adapts.
-        self.shuffles = "batch-dependent" in self._accepted
-        """Whether the model may depend on its batch, which must then hold several classes."""
-        self._header = RowsHeader(
-            format=ROWS_FORMAT,
-            model=folder.record.digest,
-            setup=setup,
-            batch_size=ranks.from_first(tuner.batch_size) if self.shuffles else None,
-            by_gate=is_gate or None,
-        )
-        self._notices = [note(f"Scored in shuffled batches of {tuner.batch_size}.")] if self.shuffles else []
-        self.recheck: Recheck | None = None
-        """Set if the job only computes some stored rows again."""
-        self._store = folder.row_store(benchmark.name, self._header)
-        # By name, since a network drive may list a folder differently for each node.
-        rows = self._store.load(ranks.from_first(self._store.cached_files()))
-        ranks.check_alike(
-            len(rows), f"stored rows in {folder.path}", "Give --out a folder that all nodes share."
-        )
-        self._stored = RowCache(benchmark, with_needed_columns(rows, benchmark, running))
+
+
+class Evaluator(ABC):
+    """What turns a job's images into rows, such as a `Predictor` or an `Attacker`.
+
+    A run calls `refuse` and `prepare` on the class before it writes anything. For each pass over the files
+    the loop calls `start`, then `add` for each batch, and then `finish`, or `flush` if it is interrupted.
+    """
+
+    order: ClassVar[FileOrder] = FileOrder.ANY
+    """With any other order, a benchmark shares no decoded file with another."""
+
+    @classmethod
+    def refuse(cls, loaded: LoadedModel, benchmark: str) -> None:
+        """Raise if a model of this kind cannot run on the benchmark."""
+        return
+
+    @classmethod
+    @abstractmethod
+    def prepare(cls, model: DeviceModel, benchmark: str, tuner: Tuner, rows: int) -> DeviceModel:
+        """Raise unless the model can compute these rows, and return it as it is to run."""
+
+    @classmethod
+    @abstractmethod
+    def start(cls, jobs: Sequence["Job"], stack: ExitStack, sharing: int) -> list[Self]:
+        """Return one for each of a model's jobs. The model is on the device until the stack is closed.
+
+        `sharing` is how many jobs, of all models, share the device's memory.
+        """
+
+    @classmethod
+    def changed_images(cls, stored: RowCache, rows: RowNumbers) -> NDArray[np.bool_]:
+        """Return which of its stored rows hold other logits than the model gives for their inputs."""
+        return np.zeros(len(rows), bool)
+
+    @abstractmethod
+    def add(self, images: ModelInput) -> None:
+        """Take some images, whose rows it gives to the job's `record` now or later."""
+
+    def finish(self) -> None:
+        """Compute and record all the rows that still wait."""
+        return
+
+    def flush(self) -> None:
+        """Record the rows that are already computed."""
+        return
+
+
+class Task(NamedTuple):
+    """What one model has to do on one benchmark, and the objects that do it."""
+
+    name: str
+    """The model's, as the run calls it."""
+    model: DeviceModel
+    tuner: Tuner
+    inputs: Inputs
+    evaluator: type[Evaluator]
+    order: FileOrder
+
+
+class Job(ABC):
+    """The rows of a task that one rank has to compute. A subclass says which, and what becomes of them."""
+
+    plan: RowPlan
+    lacking: NDArray[np.bool_]
+    """For each slot of the plan, whether its row is yet to be computed."""
+    audit: AuditLog
+
+    def __init__(self, task: Task, options: Options) -> None:
+        self.name, self.model, self.tuner, self.inputs, self.evaluator, self.order = task
+        self.benchmark, self.image_index = task.inputs.benchmark, task.inputs.index
+        self._options = options
         self._skipped: list[SkippedImage] = []
-        self.is_settling = False
-        """Whether the lacking rows are those that the audit has left in doubt."""
+        self._notices: list[Notice] = []
 
-    def start_recheck(self, plan: RowPlan, writing: Executor, precision: str) -> Recheck:
-        """Mark a sample of the stored rows as lacking, in place of `start`. Nothing is then saved."""
-        self.plan, self.lacking = plan, np.zeros(len(plan.entry), bool)
-        self.recheck = Recheck(self._stored, self.benchmark, self.image_index, plan, precision)
-        self.lacking[self.recheck.slots] = True
-        self.row_writer = RowWriter(self.benchmark, self.image_index.ids, self._store, writing)
-        return self.recheck
+    @property
+    def may_speed_up(self) -> bool:
+        """Whether the lacking rows may be computed with speed-ups."""
+        return False
 
-    def start(self, plan: RowPlan, writing: Executor) -> None:
-        """Take this rank's rows, and find those that are stored."""
-        self.plan, stored = plan, self._stored
-        found = stored.find(self.image_index, plan.entry, plan.condition)
-        slots = np.flatnonzero(found >= 0).astype(np.int32)
-        # An explicit fp32 is for the confidences too.
-        is_reused = np.isnan(stored.column("margin", found[slots], np.nan)) | (
-            self._options.precision != "fp32"
-        )
-        self._uses = stored.uses(found[slots[is_reused]], found[slots[~is_reused]])
-        slots, self.reused = slots[is_reused], len(self._uses.reused)
-        self.lacking = np.ones(len(found), bool)
-        self.lacking[slots] = False
-        self.audit = AuditLog(len(found))
-        nulls = {"check": 0, "margin": np.nan, "margin_error": np.nan}
-        self.audit.add(
-            slots, {name: stored.column(name, self._uses.reused, null) for name, null in nulls.items()}
-        )
-        self.tuner.has_failed |= self.audit.evidence().has_failed
-        self.row_writer = RowWriter(self.benchmark, self.image_index.ids, self._store, writing)
+    @property
+    def may_skip(self) -> bool:
+        """Whether a file that cannot be read is left out."""
+        return self._options.data.skip_unreadable
 
     @cached_property
     def _audited(self) -> AuditSample:
-        rows = self.sources.passes if self.sources else len(self.image_index)
         conditions = [condition.key for condition in self.benchmark.conditions]
-        return AuditSample(self._options.seed, self.image_index.ids, conditions, rows)
+        return AuditSample(self._options.run.seed, self.image_index.ids, conditions, self.inputs.rows)
 
     def lacking_between(self, first: int, last: int) -> NDArray[np.intp]:
         """Return the slots of the lacking rows of these files and those between them."""
@@ -156,12 +174,89 @@ class BenchmarkJob:
         keys[list(FILE_FACTS.names or ())] = facts
         return keys
 
+    def skip(self, slot: int, reason: str) -> None:
+        """Note that a row's image cannot be read."""
+        index, entry = self.image_index, self.plan.entry[slot]
+        condition = asdict(index.benchmark.conditions[index.condition[entry]])
+        self._skipped.append(SkippedImage(image=index.ids[index.image[entry]], reason=reason, **condition))
+
+    def note_adapting(self) -> None:
+        """Take note that scoring has changed the model, and raise unless that is accepted."""
+        self._notices += settle(self.name, [ADAPTS], self._options.accepted)
+
+    @abstractmethod
+    def record(self, keys: RowKeys, columns: Columns) -> None:
+        """Take the model's answers for some rows."""
+
+    def save_if_due(self) -> None:
+        """Start to save the recorded rows, if it is time."""
+        return
+
+    def save(self, *, has_adapted: bool = False) -> None:
+        """Save the recorded rows, and wait for that."""
+        return
+
+
+def lacking_rows(jobs: Iterable[Job]) -> int:
+    """Return how many rows the jobs have yet to compute."""
+    return sum(int(np.count_nonzero(job.lacking)) for job in jobs)
+
+
+class _RankReport(NamedTuple):
+    """What a rank tells the first one at the end."""
+
+    skipped: list[SkippedImage]
+    uses: RowUses
+    files: list[str]
+
+
+class BenchmarkJob(Job):
+    """A job for all the rows that the run folder lacks. Call `start`, `record`, `settle` and `commit`."""
+
+    def __init__(
+        self, task: Task, stored: RowCache, folder: RunFolder, options: Options, ranks: Ranks
+    ) -> None:
+        super().__init__(task, options)
+        self._stored, self._store, self._header = stored, stored.store, stored.header
+        self._folder, self._ranks = folder, ranks
+        if self.order is FileOrder.SHUFFLED:
+            self._notices.append(note(f"Scored in shuffled batches of {self.tuner.batch_size}."))
+        self._is_settling = False
+        """Whether the lacking rows are those that the audit has left in doubt."""
+
+    @property
+    def may_speed_up(self) -> bool:
+        return not self._is_settling
+
+    @property
+    def may_skip(self) -> bool:
+        # A file that has given a row before must give the one that replaces it.
+        return super().may_skip and not self._is_settling
+
+    def start(self, plan: RowPlan, writing: Executor) -> None:
+        """Take this rank's rows, and find those that are stored."""
+        self.plan, stored = plan, self._stored
+        found = stored.find(self.image_index, plan.entry, plan.condition)
+        slots = np.flatnonzero(found >= 0).astype(np.int32)
+        # An explicit fp32 is for the confidences too.
+        is_reused = np.isnan(stored.column("margin", found[slots], np.nan)) | (
+            self._options.run.precision != "fp32"
+        )
+        self._uses = stored.uses(found[slots[is_reused]], found[slots[~is_reused]])
+        slots, self.reused = slots[is_reused], len(self._uses.reused)
+        self.lacking = np.ones(len(found), bool)
+        self.lacking[slots] = False
+        self.audit = AuditLog(len(found))
+        nulls = {"check": 0, "margin": np.nan, "margin_error": np.nan}
+        self.audit.add(
+            slots, {name: stored.column(name, self._uses.reused, null) for name, null in nulls.items()}
+        )
+        self.tuner.has_failed |= self.audit.evidence().has_failed
+        self._writer = RowWriter(self.benchmark, self.image_index.ids, self._store, writing)
+
     def record(self, keys: RowKeys, columns: Columns) -> None:
         """Record rows up to the first one with invalid outputs, and raise if there is such a one."""
-        if self.recheck:
-            self.recheck.record(keys["slot"], columns)
-            return
-        if self.is_settling and not self.tuner.has_failed:
+        if self._is_settling and not self.tuner.has_failed:
             margin = self.audit.margin[keys["slot"]]
             check = np.where(np.isnan(margin), 0, Check.RERUN).astype(np.int8)
             columns = {**columns, "check": check, "margin": margin}
@@ -169,33 +264,27 @@ class BenchmarkJob:
         sound = int(is_invalid.argmax()) if is_invalid.any() else len(keys)
         columns = {name: column[:sound] for name, column in columns.items()}
         self.audit.add(keys["slot"][:sound], columns)
-        self.row_writer.record(keys[:sound], columns)
+        self._writer.record(keys[:sound], columns)
         if sound < len(keys):
             where = self.image_index.locate(int(self.plan.entry[keys["slot"][sound]]))
             if (condition := self.benchmark.conditions[keys["condition"][sound]]) != Condition():
-                where += f" under {f'{self.benchmark.name} at ' * self.benchmark.needs_gradients}{condition}"
-            raise invalid_logits(self.device_model.classifier.name, where, self.device_model.precision)
+                where += f" under {'' if condition.eps is None else f'{self.benchmark.name} at '}{condition}"
+            raise invalid_logits(self.model.classifier.name, where, self.model.precision)
 
-    def skip(self, slot: int, reason: str) -> None:
-        """Note that a row's image cannot be read."""
-        index, entry = self.image_index, self.plan.entry[slot]
-        condition = asdict(index.benchmark.conditions[index.condition[entry]])
-        self._skipped.append(SkippedImage(image=index.ids[index.image[entry]], reason=reason, **condition))
+    def save_if_due(self) -> None:
+        self._writer.save_if_due()
 
-    def discard(self) -> None:
-        """Delete the rows that it has saved, so that no later run trusts them."""
-        self._store.discard_added()
-
-    def note_adapting(self) -> None:
-        """Take note that scoring has changed the model, and raise unless that is accepted."""
-        self._notices += settle(self._folder.record.name, [ADAPTS], self._accepted)
+    def save(self, *, has_adapted: bool = False) -> None:
+        self._writer.save()
+        if has_adapted and self.order is not FileOrder.SHUFFLED:
+            self._store.discard_added()  # No later run may trust them.
 
     def settle(self) -> None:
         """Mark as lacking the rows that the audit of all ranks leaves in doubt. All ranks must call it."""
         evidence = self._ranks.gather(self.audit.evidence()._replace(has_failed=self.tuner.has_failed))
         self.tuner.has_failed = any(item.has_failed for item in evidence)
         self.lacking = self.audit.settle(evidence)
-        self.is_settling = True
+        self._is_settling = True
 
     def commit(self) -> None:
         """Gather every rank's rows, and write the benchmark's file on the first. All ranks must call it."""
@@ -235,14 +324,13 @@ class BenchmarkJob:
                     else columns[position].unify_dictionaries().take(order)
                 )
             rows = pa.table(columns, schema=schema)
-        if not self.sources and len(rows) + len(skipped) != len(image_index):
-            raise AssertionError(f"{len(rows)} rows and {len(skipped)} skipped for {len(image_index)} files")
+        self.inputs.check_count(len(rows), len(skipped))
         rows, plugin_metrics = with_plugin_metrics(benchmark, _with_partners_marked(rows, image_index))
-        of_order = image_index.class_order_notices if self.device_model.columns is None else []
-        notices = accepting([*of_order, *image_index.notices, *self._notices], self._accepted)
+        of_order = image_index.class_order_notices if self.model.columns is None else []
+        notices = accepting([*of_order, *image_index.notices, *self._notices], self._options.accepted)
         found = {
             "notices": notices or None,
-            "accepted": self._accepted or None,
+            "accepted": self._options.accepted or None,
             "data_warnings": warning_texts(notices) or None,
             "left_out": image_index.left_out or None,
             "audit": audit_record(rows, threshold),

@@ -16,9 +16,11 @@ import torch
 from torch import Tensor
 
 from benchbench._benchmarks.geometry import Geometry, Transformed
+from benchbench._core.cuda import pinned
+from benchbench._core.device import Uploader
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
-from benchbench._core.runtime.cuda import Uploader, pinned
+from benchbench._core.ranks import usable_cores
 from benchbench._core.sizes import sides
 from benchbench._data.decode.batches import FILE_FACTS, Decoded, File, decode_into
 from benchbench._data.decode.worker import DecoderProcess, Region, mapped
@@ -31,6 +33,9 @@ _MAX_RING_BYTES = 2 << 30
 # Fewer images are decoded before a process has started.
 _MIN_FOR_PROCESSES = 1000
 _SMALL_IMAGE_BYTES = 16_000
+# Shorter waits are start-up, or too brief to act on.
+_TELLING_SECONDS = 20.0
+_TELLING_SHARE = 0.25
 _CRASHES = "the process that decodes it dies each time"
 
 
@@ -240,3 +245,30 @@ def in_pieces(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
         if not piece:
             return
         yield piece
+
+
+class WaitMonitor:
+    """A measure of how long the model has waited for data, which warns once if that is long."""
+
+    def __init__(self, benchmark: str, workers: int) -> None:
+        self._benchmark, self._workers, self._has_warned = benchmark, workers, False
+        self._started = time.perf_counter()
+        self._waited = self._reading = self._loading = 0.0
+
+    def add(self, seconds: float, decoded: Decoded) -> None:
+        """Record the wait for one batch, and the time that its worker spent reading and decoding."""
+        self._waited += seconds
+        self._reading += decoded.read_seconds
+        self._loading += decoded.seconds
+        share = self._waited / (time.perf_counter() - self._started)
+        if not self._has_warned and self._waited > _TELLING_SECONDS and share > _TELLING_SHARE:
+            warn(f"The model waits for data {share:.0%} of the time. {self._remedy()}", self._benchmark)
+            self._has_warned = True
+
+    def _remedy(self) -> str:
+        workers, cores = self._workers, usable_cores()
+        if self._reading > self._loading / 2:
+            return f"Reading is slow. Copy the files to a local disk, or try --workers {max(2 * workers, 4)}."
+        if workers < cores:
+            return f"Decoding is slow, and cores are free. Try --workers {cores}."
+        return "Decoding takes every core. Use more cores, or give one command several models."

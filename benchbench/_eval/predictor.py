@@ -1,55 +1,42 @@
 """One model's passes over full batches, and the audit's second passes, without waiting for the device."""
 
+import math
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from benchbench._benchmarks.base import Benchmark
+from benchbench._core.device import Download, rows_at, to_device
 from benchbench._core.errors import log
 from benchbench._core.notices import warn
-from benchbench._core.runtime.cuda import Download
-from benchbench._core.runtime.device import to_device
 from benchbench._eval.audit import differing_logits
-from benchbench._eval.inference.device_model import ForwardFailed
-from benchbench._eval.inference.runner import Runner
-from benchbench._eval.job import BenchmarkJob
-from benchbench._eval.readout import NOT_FINITE, Readout
-from benchbench._eval.row_writer import Columns, RowKeys
+from benchbench._eval.device_model import DeviceModel, ForwardFailed
+from benchbench._eval.job import Evaluator, Job, ModelInput, lacking_rows
+from benchbench._eval.speedups import Runner
+from benchbench._eval.stored_rows import Columns, RowKeys
+from benchbench._eval.tuning import Tuner
 from benchbench._results.rows import Check
 
-# Logits are read out many batches at a time, which spreads the fixed costs of that.
-_READOUT_LOGITS = 2_000_000
-_READOUT_ROWS = 2048
-_READOUT_SECONDS = 0.5
+_NOT_FINITE = -1.0
+"""The margin of logits that overflowed. It is under any threshold."""
+
+_TOP = 5
+_WIDEST = 1e30
+# Logits are read many batches at a time, which spreads the fixed costs of that.
+_READING_LOGITS = 2_000_000
+_READING_ROWS = 2048
+_READING_SECONDS = 0.5
 # Pixels stay on the device until it is known which of them must run again.
 _MAX_HELD_BYTES = 512 << 20
-_FIRST_RECHECK = 8
-
-
-@dataclass(frozen=True)
-class ModelInput:
-    """Some images as a model sees them, with the keys of their rows."""
-
-    keys: RowKeys
-    pixels: Tensor
-    """uint8 N x H x W x 3, or floats N x 3 x H x W in 0..1."""
-    logits: Tensor | None = None
-    """What they gave with speed-ups, if they wait for the untouched model."""
-
-    def __len__(self) -> int:
-        return len(self.keys)
-
-    def __getitem__(self, part: slice) -> "ModelInput":
-        return ModelInput(
-            self.keys[part], self.pixels[part], None if self.logits is None else self.logits[part]
-        )
+_FIRST_RERUN = 8
 
 
 _Held = tuple[NDArray[np.intp], Tensor]
@@ -64,36 +51,29 @@ def _joined(parts: Sequence[ModelInput]) -> ModelInput:
     return ModelInput(keys, pixels, torch.cat(logits) if logits else None)
 
 
-def rows_at(tensor: Tensor, positions: NDArray[np.integer]) -> Tensor:
-    """Return the rows at these ascending positions, without a copy if they are adjacent."""
-    if positions[-1] - positions[0] == len(positions) - 1:
-        return tensor[positions[0] : positions[-1] + 1]
-    return tensor.index_select(0, to_device(positions, tensor.device))
-
-
-class Predictor:
+class Predictor(Evaluator):
     """A job's queue of images, which it runs in full batches and records as rows.
 
     With a `fast` runner, audited rows and near ties join a second queue, for the `plain` one.
     """
 
     def __init__(
-        self, job: BenchmarkJob, plain: Runner, fast: Runner | None, max_rerun_share: float, jobs: int = 1
+        self, job: Job, plain: Runner, fast: Runner | None, max_rerun_share: float, jobs: int = 1
     ) -> None:
         """Take as `jobs` the number that share the device's memory."""
         self._most_bytes = _MAX_HELD_BYTES // max(jobs, 2)
         self._job, self._plain, self._fast, self._max_rerun_share = job, plain, fast, max_rerun_share
         self._is_half = bool(fast and fast.speedups.half)
         self._device = plain.model.device
-        self._readout = Readout(job.benchmark, self._device)
+        self._reader = LogitReader(job.benchmark, self._device)
         outputs = len(job.benchmark.output_classes)
-        self._most_rows = min(_READOUT_ROWS, _READOUT_LOGITS // outputs)
+        self._most_rows = min(_READING_ROWS, _READING_LOGITS // outputs)
         # One buffer, since many small tensors among the activations would fragment the heap.
         rows = self._most_rows + max(plain.batch.size, fast.batch.size if fast else 0)
         self._logits = torch.empty(rows, outputs, dtype=torch.float32, device=self._device)
         self._waiting: list[ModelInput] = []
         self._doubted: list[ModelInput] = []
-        self._due = _FIRST_RECHECK
+        self._due = _FIRST_RERUN
         """How many rows the second queue needs before it runs."""
         self._unread: list[RowKeys] = []
         """The rows whose logits are in the buffer."""
@@ -101,6 +81,18 @@ class Predictor:
         self._held: list[_Held] = []
         self._read_at = time.monotonic()
         self._downloads: deque[tuple[Download, Callable[[dict[str, NDArray[Any]]], None]]] = deque()
+
+    @classmethod
+    def prepare(cls, model: DeviceModel, benchmark: str, tuner: Tuner, rows: int) -> DeviceModel:
+        tuner.compile_early(model, rows)
+        return model
+
+    @classmethod
+    def start(cls, jobs: Sequence[Job], stack: ExitStack, sharing: int) -> list[Self]:
+        model, tuner = jobs[0].model, jobs[0].tuner
+        choice = tuner.choose(model, lacking_rows(jobs)) if jobs[0].may_speed_up else tuner.plain
+        plain, fast = stack.enter_context(tuner.runners(model, choice, pads=tuner.is_long()))
+        return [cls(job, plain, fast, choice.max_rerun_share, sharing) for job in jobs]
 
     def add(self, images: ModelInput) -> None:
         """Queue some images, and run the model once they fill a batch."""
@@ -116,12 +108,12 @@ class Predictor:
         if self._waiting:
             self._run(keeping_rest=False)
         self.flush()
-        self._recheck(keeping_rest=False)
+        self._rerun(keeping_rest=False)
         self.flush()
 
     def flush(self) -> None:
         """Record what the model has answered so far."""
-        self._read_out()
+        self._read_logits()
         self._receive(leaving=0)
 
     def _kept(self, pixels: Tensor) -> Tensor:
@@ -139,8 +131,8 @@ class Predictor:
             self._unread.append(batch.keys)
             self._unread_rows += len(batch)
             is_full = self._unread_rows >= self._most_rows or self._held_bytes >= self._most_bytes
-            if is_full or time.monotonic() - self._read_at >= _READOUT_SECONDS:
-                self._read_out()
+            if is_full or time.monotonic() - self._read_at >= _READING_SECONDS:
+                self._read_logits()
                 # In a long run on a GPU, waiting for the latest would leave the device without work.
                 self._receive(leaving=int(self._plain.batch.pads))
         self._waiting = [images] if len(images) else []
@@ -171,20 +163,20 @@ class Predictor:
         return self._plain(pixels)
 
     def _go_on_plainly(self) -> None:
-        self._read_out()
+        self._read_logits()
         self._fast = None
 
     def _labels(self, keys: RowKeys) -> Tensor:
         return to_device(keys["label"].astype(np.int64), self._device)
 
-    def _read_out(self) -> None:
+    def _read_logits(self) -> None:
         """Start to bring the unread rows' columns to the host."""
         if self._unread:
             keys, logits = np.concatenate(self._unread), self._logits[: self._unread_rows]
             labels = self._labels(keys)
-            columns, then = self._readout.columns(logits, labels), partial(self._job.record, keys)
+            columns, then = self._reader.columns(logits, labels), partial(self._job.record, keys)
             if self._fast:
-                columns |= self._readout.margins(logits, labels) if self._is_half else {}
+                columns |= self._reader.margins(logits, labels) if self._is_half else {}
                 then = partial(self._sort_out, keys, logits.clone(), self._held)
             self._downloads.append((Download(columns, self._device), then))
         self._unread, self._held, self._unread_rows, self._held_bytes = [], [], 0, 0
@@ -194,7 +186,7 @@ class Predictor:
         while len(self._downloads) > leaving:
             download, then = self._downloads.popleft()
             then(download.arrived())
-        self._job.row_writer.save_if_due()
+        self._job.save_if_due()
 
     def _sort_out(self, keys: RowKeys, logits: Tensor, held: list[_Held], columns: Columns) -> None:
         """Record the rows that stand, and queue the others for the untouched model."""
@@ -212,9 +204,9 @@ class Predictor:
                 ModelInput(keys[doubted], torch.cat(parts), rows_at(logits, doubted).clone())
             )
             # A CPU loses little on a short batch, and so in fp32 it finishes whole batches in their order.
-            self._recheck(keeping_rest=self._is_half or self._plain.batch.pads)
+            self._rerun(keeping_rest=self._is_half or self._plain.batch.pads)
 
-    def _recheck(self, *, keeping_rest: bool) -> None:
+    def _rerun(self, *, keeping_rest: bool) -> None:
         if sum(map(len, self._doubted)) < (min(self._due, self._plain.batch.size) if keeping_rest else 1):
             return
         # The first batches are short, since a full one of audited rows would take 50,000 images to gather.
@@ -229,8 +221,8 @@ class Predictor:
             assert batch.logits is not None
             labels = self._labels(batch.keys)
             # In fp32 an audited row keeps its own digits, so that a resumed run ends as an unbroken one does.
-            columns = self._readout.columns(exact if self._is_half else batch.logits, labels)
-            columns |= self._readout.margins(batch.logits, labels, exact) if self._is_half else {}
+            columns = self._reader.columns(exact if self._is_half else batch.logits, labels)
+            columns |= self._reader.margins(batch.logits, labels, exact) if self._is_half else {}
             download = Download(columns | {"found": batch.logits, "expected": exact}, self._device)
             self._downloads.append((download, partial(self._judge, batch.keys)))
         self._doubted = [images] if len(images) else []
@@ -240,7 +232,7 @@ class Predictor:
         found, expected, model = columns.pop("found"), columns.pop("expected"), self._plain.model
         check = np.where(keys["is_audited"], Check.AUDITED, Check.RERUN).astype(np.int8)
         # fp16 may overflow, and only the audited rows are a fair sample of its errors.
-        is_judged = keys["is_audited"] & (columns["margin"] != NOT_FINITE) if self._is_half else check > 0
+        is_judged = keys["is_audited"] & (columns["margin"] != _NOT_FINITE) if self._is_half else check > 0
         if len(judged := np.flatnonzero(is_judged)):
             precision = "fp16" if self._is_half else model.precision
             differs = differing_logits(
@@ -249,6 +241,100 @@ class Predictor:
             check[judged[differs]] = Check.FAILED
         if (check == Check.FAILED).any():
             self._job.tuner.has_failed = True
-            exact = self._readout.columns(to_device(expected, self._device), self._labels(keys))
+            exact = self._reader.columns(to_device(expected, self._device), self._labels(keys))
             columns |= Download(exact, self._device).arrived()
         self._job.record(keys, columns | {"check": check})
+
+
+class LogitReader:
+    """A converter of logits to columns, on the device. Predictions index all classes, also under a mask."""
+
+    def __init__(self, benchmark: Benchmark, device: torch.device) -> None:
+        self._benchmark = benchmark
+        self._mask = None if (mask := benchmark.class_mask) is None else torch.tensor(mask, device=device)
+        self._groups = [torch.tensor(members, device=device) for members in benchmark.group_members]
+        self._dependants = [
+            (other, torch.tensor(other.class_mask, device=device)) for other in benchmark.dependants
+        ]
+
+    def _scores(self, logits: Tensor) -> Tensor:
+        """Return what competes: the logits in the mask, or one for each group of classes."""
+        if self._mask is not None:
+            return logits[:, self._mask]
+        if not self._groups:
+            return logits
+        if self._benchmark.pooling == "max":
+            return torch.stack([logits[:, group].amax(1) for group in self._groups], 1)
+        return torch.stack(
+            [logits[:, group].logsumexp(1) - math.log(len(group)) for group in self._groups], 1
+        )
+
+    def _target(self, label: Tensor) -> Tensor:
+        return label[:, None] if self._mask is None else torch.searchsorted(self._mask, label[:, None])
+
+    def columns(self, logits: Tensor, label: Tensor) -> dict[str, Tensor]:
+        """Return the columns. Confidence is NaN where the logits give no distribution."""
+        scores, target = self._scores(logits), self._target(label)
+        best = scores.max(1).indices
+        log_probabilities = scores.log_softmax(1)
+        own = scores.gather(1, target)
+        # Ties go to the lower index, as in argmax, so that rank 1 means a right prediction.
+        earlier = torch.arange(scores.shape[1], device=scores.device) < target
+        confidence = log_probabilities.gather(1, best[:, None])[:, 0].exp()
+        columns = {
+            "prediction": best if self._mask is None else self._mask[best],
+            "rank": ((scores > own) | ((scores == own) & earlier)).sum(1, dtype=torch.int32) + 1,
+            "confidence": confidence.masked_fill(logits.amax(1).isnan(), torch.nan),
+            "loss": -log_probabilities.gather(1, target)[:, 0],
+        }
+        columns |= self._benchmark.own_values(logits)
+        for other, mask in self._dependants:
+            is_other_class = (label[:, None] != mask).all(1)
+            for name, values in other.values_for_clean_rows(logits[:, mask], mask).items():
+                columns[name] = values.masked_fill(is_other_class, -1)
+        return columns
+
+    def margins(self, logits: Tensor, label: Tensor, exact: Tensor | None = None) -> dict[str, Tensor]:
+        """Return each row's margin, the smallest gap that decides a stored outcome.
+
+        With the `exact` logits, also return by how much that gap is off.
+        """
+        gaps = self._gaps(torch.stack([logits] if exact is None else [logits, exact]), label)
+        margin, closest = gaps[0].abs().nan_to_num(_WIDEST, _WIDEST).min(1, keepdim=True)
+        # A masked class may have a logit of minus infinity, unless it is the label.
+        own = self._scores(logits).gather(1, self._target(label))[:, 0]
+        is_finite = (logits.amax(1) + own).isfinite()
+        found = {"margin": margin[:, 0].masked_fill(~is_finite, _NOT_FINITE)}
+        if exact is not None:
+            error = (gaps[0] - gaps[1]).gather(1, closest)[:, 0].abs()
+            found["margin_error"] = error.masked_fill(~is_finite, torch.nan)
+        return found
+
+    def _gaps(self, versions: Tensor, label: Tensor) -> Tensor:
+        """Return versions x images x gaps, each between two classes that the first version picks."""
+
+        def between(scores: Tensor, pair: Tensor) -> Tensor:
+            return scores.gather(2, pair.expand(len(scores), -1, -1)).diff(dim=2)
+
+        def of_top_two(scores: Tensor) -> Tensor:
+            if scores.shape[2] < 2:
+                return torch.full_like(scores, torch.inf)
+            return between(scores, scores[0].topk(2).indices)
+
+        scores, target = torch.stack([self._scores(logits) for logits in versions]), self._target(label)
+        gaps = [of_top_two(scores)]
+        if scores.shape[2] > _TOP:
+            rival = scores[0].scatter(1, target, -torch.inf).topk(_TOP).indices[:, -1:]
+            gaps.append(between(scores, torch.cat([target, rival], 1)))
+        # A further column of integers is a prediction among the logits that it was given.
+        if _has_predictions(self._benchmark.own_values(versions[0, :1])):
+            gaps.append(of_top_two(versions))
+        for other, mask in self._dependants:
+            if _has_predictions(other.values_for_clean_rows(versions[0, :1][:, mask], mask)):
+                is_other_class = (label[:, None] != mask).all(1, keepdim=True)
+                gaps.append(of_top_two(versions[:, :, mask]).masked_fill(is_other_class, torch.inf))
+        return torch.cat(gaps, 2)
+
+
+def _has_predictions(columns: Mapping[str, Tensor]) -> bool:
+    return any(not column.is_floating_point() for column in columns.values())

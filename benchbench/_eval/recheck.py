@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark
-from benchbench._data.index import ImageIndex, evenly
-from benchbench._eval.row_cache import RowCache
-from benchbench._eval.row_writer import Columns
-from benchbench._eval.schedule import RowPlan
+from benchbench._data.index import evenly
+from benchbench._eval.inputs import RowPlan
+from benchbench._eval.job import Job, Task
+from benchbench._eval.predictor import Predictor
+from benchbench._eval.stored_rows import Columns, RowCache, RowKeys
+from benchbench._options import Options
 
 _ROWS = (64, 256)
 _ROWS_PER_CONDITION = 2
@@ -24,15 +25,17 @@ _LEAST_ERROR = 1e-4
 _ODD_SHARE = 0.05
 
 
-class Recheck:
-    """A sample of a job's stored rows, spread over conditions and classes, and how many of them changed."""
+class Recheck(Job):
+    """A job for a sample of the stored rows, spread over conditions and classes. It saves nothing."""
 
-    def __init__(
-        self, stored: RowCache, benchmark: Benchmark, index: ImageIndex, plan: RowPlan, precision: str
-    ) -> None:
+    def __init__(self, task: Task, stored: RowCache, options: Options, precision: str) -> None:
         """Take as `precision` the coarsest that may have had a part in the stored or the new rows."""
-        self._stored, self._precision, self._is_attack = stored, precision, benchmark.needs_gradients
-        self._even_loss = math.log(len(benchmark.class_mask or benchmark.classes))
+        super().__init__(task._replace(evaluator=Predictor), options)
+        self._stored, self._precision, self._stored_by = stored, precision, task.evaluator
+
+    def start(self, plan: RowPlan) -> None:
+        """Draw the sample from these rows."""
+        stored, index = self._stored, self.image_index
         known = np.flatnonzero(stored.has_rows(index, plan.entry, plan.condition))
         # Slots come in the order of storage, which may repeat itself at the sample's stride.
         known = np.random.default_rng(0).permutation(known)
@@ -47,25 +50,28 @@ class Recheck:
         rows = stored.find(index, plan.entry[slots], plan.condition[slots])
         slots, rows = slots[rows >= 0], rows[rows >= 0]
         is_kept = ~stored.is_distrusted(rows)
-        self.slots, self._rows = slots[is_kept], rows[is_kept]
-        self._loss, self._confidence, self._prediction = np.full((3, len(self.slots)), np.nan)
+        self._slots, self._rows = slots[is_kept], rows[is_kept]
+        self._loss, self._confidence, self._prediction = np.full((3, len(self._slots)), np.nan)
+        self.plan, self.lacking = plan, np.zeros(len(plan.entry), bool)
+        self.lacking[self._slots] = True
 
-    def record(self, slots: NDArray[np.integer], columns: Columns) -> None:
+    def record(self, keys: RowKeys, columns: Columns) -> None:
         """Note what the model answers now."""
-        places = self.slots.searchsorted(slots)
+        places = self._slots.searchsorted(keys["slot"])
         self._loss[places], self._confidence[places] = columns["loss"], columns["confidence"]
         self._prediction[places] = columns["prediction"]
 
     def has_failed(self) -> bool:
         """Return whether the rows differ by more than rounding can explain."""
-        if not len(self.slots):
+        if not len(self._slots):
             return False
         loss, confidence = self._column("loss"), self._column("confidence")
         before, now = (
             np.nan_to_num(np.stack(pair), posinf=1e30)
             for pair in ((loss, -np.log(confidence)), (self._loss, -np.log(self._confidence)))
         )
-        distance = np.abs(before - self._even_loss).max(0)
+        even_loss = math.log(len(self.benchmark.class_mask or self.benchmark.classes))
+        distance = np.abs(before - even_loss).max(0)
         tolerance = _TOLERANCES[self._precision]
         shares = np.where(np.isnan(self._column("margin")), tolerance, max(tolerance, _TOLERANCES["fp16"]))
         allowed = shares * np.maximum(distance, np.median(distance)) + _LEAST_ERROR
@@ -73,9 +79,8 @@ class Recheck:
         # The stored prediction led every other class by at least this much.
         lead = np.log(confidence / np.maximum(1 - confidence, _LEAST_ERROR))
         error = np.where(self._prediction == self._column("prediction"), error, np.maximum(error, lead))
-        if self._is_attack:
-            # Such a row holds the attack's logits, and shows only that the clean image was right.
-            error = np.where(self._stored.were_attacked(self._rows), now[0] - now[1], error)
+        # A row that holds an attack's logits shows only that the clean image was right.
+        error = np.where(self._stored_by.changed_images(self._stored, self._rows), now[0] - now[1], error)
         spared = 0 if self._precision == "fp32" else _ODD_SHARE * len(error)
         return bool(np.count_nonzero((error > allowed) & ~np.isnan(self._loss)) > spared)
 

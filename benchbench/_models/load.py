@@ -14,9 +14,9 @@ import torch
 import yaml
 from torch import nn
 
+from benchbench._core.device import seeded_randomness
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import note, settle, warn
-from benchbench._core.runtime.device import seeded_randomness
 from benchbench._core.sharing import shareable
 from benchbench._core.text import printable, some_of, suggestion
 from benchbench._models.checkpoint import distributed, limits, other_frameworks, producers

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 from benchbench._core.sizes import Size, sides, size_of
 
 

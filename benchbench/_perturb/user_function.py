@@ -10,8 +10,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from benchbench._core.device import to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe
-from benchbench._core.runtime.device import to_unit_floats
 from benchbench._core.sizes import Size, sides
 from benchbench._perturb.user_transform import checked_pixels, coarse_digest
 

@@ -6,8 +6,8 @@ import torch
 import xxhash
 from torch import Tensor
 
+from benchbench._core.device import is_out_of_memory, seeded_randomness, to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe
-from benchbench._core.runtime.device import is_out_of_memory, seeded_randomness, to_unit_floats
 from benchbench._core.sizes import Size, equal_side, sides
 
 # Filters and interpolation overshoot by this much through rounding alone.

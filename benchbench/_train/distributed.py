@@ -9,9 +9,9 @@ import torch
 import torch.distributed
 from torch import Tensor, nn
 
+from benchbench._core.device import device_of_rank, is_out_of_memory
 from benchbench._core.errors import BenchbenchError, describe, log
-from benchbench._core.runtime.device import device_of_rank, is_out_of_memory
-from benchbench._core.runtime.distributed import Ranks, torchrun_ranks, under_torchrun
+from benchbench._core.ranks import Ranks, torchrun_ranks, under_torchrun
 
 _LOST_PEER = ("ncclremoteerror", "remote process exited", "connection reset", "connection closed")
 

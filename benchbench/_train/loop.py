@@ -11,9 +11,9 @@ from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 
+from benchbench._core.device import is_out_of_memory
 from benchbench._core.errors import BenchbenchError, describe, handling_signals
 from benchbench._core.progress import display
-from benchbench._core.runtime.device import is_out_of_memory
 from benchbench._core.text import printable
 from benchbench._train.checkpoint import CHECKPOINT_FILE, TrainingState
 from benchbench._train.data.loader import BatchLoader, MicroBatch

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from benchbench._benchmarks.registry import find_data_set
+from benchbench._core.device import is_out_of_memory, keeping_freed_memory, tuned_for
 from benchbench._core.errors import BenchbenchError, describe, log
-from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
-from benchbench._core.runtime.device import is_out_of_memory, tuned_for
+from benchbench._core.ranks import usable_cores
 from benchbench._core.sharing import shareable
 from benchbench._data.containers.base import checksum
 from benchbench._data.index import ImageIndex, evenly

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from benchbench._core.runtime.tf32 import tf32
+from benchbench._core.device import tf32
 from benchbench._train.augment import batches
 from benchbench._train.data.loader import MicroBatch
 from benchbench._train.methods.plain import PlainTraining

@@ -10,10 +10,15 @@ from timm.utils.model_ema import ModelEmaV3
 from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 
+from benchbench._core.device import (
+    arithmetic,
+    check_precision,
+    guard_batch_norms,
+    is_out_of_memory,
+    needs_contiguous_gradients,
+)
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.precision import Arithmetic
-from benchbench._core.runtime.device import arithmetic, check_precision, is_out_of_memory
-from benchbench._core.runtime.mps import guard_batch_norms, needs_contiguous_gradients
 from benchbench._models.sources.trained import TrainingCard
 from benchbench._train.distributed import RankGroup
 from benchbench._train.recipe import Recipe

@@ -150,7 +150,7 @@ def test_a_path_after_a_flag_is_not_cut_up():
     ],
 )
 def test_cheap_mistakes_are_found_before_any_data_is_listed(monkeypatch, model, options, message):
-    monkeypatch.setattr("benchbench._eval.launch.plan_data", lambda *_: pytest.fail("The data was listed."))
+    monkeypatch.setattr("benchbench._eval.evaluate.plan_data", lambda *_: pytest.fail("The data was listed."))
     with pytest.raises(BenchbenchError, match=message):
         evaluate(model, {"imagenet": "val"}, **options)
 

@@ -3,8 +3,8 @@ from contextvars import ContextVar
 import pytest
 import torch
 
-from benchbench._eval import perturbation_check
-from benchbench._eval.inference.device_model import DeviceModel
+from benchbench._eval import inputs
+from benchbench._eval.device_model import DeviceModel
 
 # It computes as the CPU does, and the tests can tell it from the CPU.
 OTHER = torch.device("cpu", 1)
@@ -13,7 +13,8 @@ OTHER = torch.device("cpu", 1)
 @pytest.fixture
 def other_device(monkeypatch):
     """Return the name of a device that a run must check."""
-    monkeypatch.setattr("benchbench._eval.evaluate.is_cpu", lambda device: device != OTHER)
+    for module in ("model_run", "tuning"):
+        monkeypatch.setattr(f"benchbench._eval.{module}.is_cpu", lambda device: device != OTHER)
     return str(OTHER)
 
 
@@ -36,7 +37,7 @@ def plant_in_model(monkeypatch):
 @pytest.fixture
 def on_device(monkeypatch):
     """Return a function that tells whether a perturbation is being computed on the device."""
-    is_on_device, on_cpu = ContextVar("is_on_device", default=True), perturbation_check.perturb_on_cpu
+    is_on_device, on_cpu = ContextVar("is_on_device", default=True), inputs.perturb_on_cpu
 
     def noted(*arguments):
         token = is_on_device.set(False)
@@ -45,8 +46,8 @@ def on_device(monkeypatch):
         finally:
             is_on_device.reset(token)
 
-    monkeypatch.setattr(perturbation_check, "perturb_on_cpu", noted)
-    monkeypatch.setattr("benchbench._eval.doctor.perturbations.perturb_on_cpu", noted)
+    for module in ("inputs", "device_check", "doctor"):
+        monkeypatch.setattr(f"benchbench._eval.{module}.perturb_on_cpu", noted)
     return is_on_device.get
 
 

@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from benchbench._core.runtime.cuda import captured
-from benchbench._eval import loader, predictor
-from benchbench._eval.inference import runner, tuning
+from benchbench._core.cuda import captured
+from benchbench._eval import loader, predictor, speedups, tuning
 from tests.support.near_ties import as_folders, cnn, images, logits_of, outcomes, run, stored_outcomes, vit
 from tests.support.networks import Then
 
@@ -29,9 +28,9 @@ def test_a_long_run_gives_the_cpus_outcomes_and_never_waits(monkeypatch, caplog,
 
     monkeypatch.setattr(tuning, "_MIN_GMACS_TO_TIME", 0)
     monkeypatch.setattr("benchbench._eval.audit._SHARE", 0.1)  # Full batches of reruns then come early.
-    monkeypatch.setattr(predictor, "_READOUT_ROWS", 128)
+    monkeypatch.setattr(predictor, "_READING_ROWS", 128)
     monkeypatch.setattr(predictor.Predictor, "add", strictly)
-    monkeypatch.setattr(runner, "captured", lambda *given: graphs.append(captured(*given)) or graphs[-1])
+    monkeypatch.setattr(speedups, "captured", lambda *given: graphs.append(captured(*given)) or graphs[-1])
     result = run(network, device="cuda", compile=compiles, workers=2)
     assert stored_outcomes(result) == outcomes(logits_of(network, PIXELS), labels)
     assert (result.precision, next(network.parameters()).device.type) == ("fp16-checked", "cpu")

@@ -6,7 +6,7 @@ import torch
 from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
 from benchbench._benchmarks.builtin.low_pass import LowPass
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
-from benchbench._eval.doctor import run
+from benchbench._eval.doctor import all_checks
 from benchbench._perturb.attacks import pgd
 from benchbench._train.methods import METHODS
 from benchbench._train.methods.ant import ConditionalAnt
@@ -14,18 +14,17 @@ from benchbench._train.trainer import Trainer
 from tests.devices.conftest import OTHER
 from tests.support.samples import C_EXTRA, C_NAMES
 
-ALL_CHECKS = run.all_checks
-
 
 @pytest.fixture
 def doctor(cli, monkeypatch):
     """Return a function that runs the command with only the named checks, and gives its code and output."""
-    monkeypatch.setattr("benchbench._eval.doctor.checks._TIMED_SECONDS", 0)
-    monkeypatch.setattr("benchbench._eval.doctor.models._ARCHITECTURES", ("test_resnet",))
+    monkeypatch.setattr("benchbench._eval.doctor._TIMED_SECONDS", 0)
+    monkeypatch.setattr("benchbench._eval.doctor._ARCHITECTURES", ("test_resnet",))
 
     def only(*names):
         monkeypatch.setattr(
-            run, "all_checks", lambda device: [check for check in ALL_CHECKS(device) if check.name in names]
+            "benchbench._eval.doctor.all_checks",
+            lambda device: [check for check in all_checks(device) if check.name in names],
         )
         return cli("doctor", "--device", OTHER)[:2]
 
@@ -33,7 +32,7 @@ def doctor(cli, monkeypatch):
 
 
 def test_nothing_is_left_out():
-    names = {check.name.partition(",")[0] for check in ALL_CHECKS(OTHER)}
+    names = {check.name.partition(",")[0] for check in all_checks(OTHER)}
     computed = (COMPUTED.keys() & BUILTIN_NAMES) - {GeneratedCorruptions.name}
     assert names >= {*C_NAMES, *C_EXTRA, *computed, *METHODS}
 
@@ -67,7 +66,7 @@ def test_one_wrong_severity_is_found(doctor, plant_in_benchmark):
 
 
 def test_a_fault_in_a_large_batch_is_found(doctor, plant_in_benchmark, monkeypatch):
-    monkeypatch.setattr("benchbench._eval.doctor.perturbations.timed_batch_size", lambda _: 3)
+    monkeypatch.setattr("benchbench._eval.doctor._timed_batch_size", lambda _: 3)
     plant_in_benchmark(LowPass, lambda pixels, _: pixels if len(pixels) < 3 else pixels.flip(0))
     assert_found(doctor, "low-pass", "In a batch of 3")
 

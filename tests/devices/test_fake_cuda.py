@@ -20,14 +20,12 @@ from benchbench._benchmarks.builtin.low_pass import LowPass
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED, DATA_SETS
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.audit import AuditLog
-from benchbench._eval.doctor.inputs import made_benchmark
-from benchbench._eval.doctor.training import DrawingOnCpu, made_batch, made_method
-from benchbench._eval.inference.device_model import DeviceModel
-from benchbench._eval.inference.half_precision import HalfPrecision
-from benchbench._eval.inference.runner import Runner
-from benchbench._eval.inference.speedups import Speedups
-from benchbench._eval.predictor import ModelInput, Predictor
-from benchbench._eval.row_writer import ROW_KEY
+from benchbench._eval.device_model import DeviceModel
+from benchbench._eval.doctor import DrawingOnCpu, made_batch, made_benchmark, made_method
+from benchbench._eval.job import ModelInput
+from benchbench._eval.predictor import Predictor
+from benchbench._eval.speedups import HalfPrecision, Runner, Speedups
+from benchbench._eval.stored_rows import ROW_KEY
 from benchbench._perturb.attacks.batch import AttackBatch
 from benchbench._perturb.corruptions import NAMES
 from benchbench._train.methods import METHODS

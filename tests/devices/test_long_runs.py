@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchbench._eval.inference import runner, tuning
-from benchbench._eval.inference.device_model import DeviceModel
-from benchbench._eval.inference.speedups import Speedups
+from benchbench._eval import speedups, tuning
+from benchbench._eval.device_model import DeviceModel
+from benchbench._eval.speedups import Speedups
 from tests.support.near_ties import (
     as_folders,
     cnn,
@@ -29,11 +29,11 @@ SIZE = 16
 def long_run(other_device, monkeypatch):
     """Return a function that runs with `seconds(speedups, batch size)` an image, and gives the way taken."""
     labels, network, clock, used = as_folders(PIXELS), cnn(), [0.0], []
-    expected, call = outcomes(logits_of(network, PIXELS), labels), runner.Runner.__call__
+    expected, call = outcomes(logits_of(network, PIXELS), labels), speedups.Runner.__call__
     monkeypatch.setattr(tuning, "_MIN_GMACS_TO_TIME", 500)
     monkeypatch.setattr(tuning, "_CPU_BATCHES", (SIZE, SIZE))
     monkeypatch.setattr(tuning, "time", type("Clock", (), {"perf_counter": lambda: clock[0]}))
-    monkeypatch.setattr("benchbench._eval.predictor._READOUT_ROWS", 64)
+    monkeypatch.setattr("benchbench._eval.predictor._READING_ROWS", 64)
     monkeypatch.setattr(torch, "compile", lambda module, **_: module)
 
     def start(seconds, **options):
@@ -42,7 +42,7 @@ def long_run(other_device, monkeypatch):
             used.extend([(str(self.speedups), self.batch.size)] * self.batch.warns)
             return call(self, pixels)
 
-        monkeypatch.setattr(runner.Runner, "__call__", timed)
+        monkeypatch.setattr(speedups.Runner, "__call__", timed)
         result = run(network, device=other_device, **{"precision": "auto", "batch_size": None, **options})
         assert stored_outcomes(result) == expected
         assert result.precision == ("fp16-checked" if "fp16" in used[0][0] else "fp32")
@@ -118,7 +118,7 @@ def test_a_replayed_graph_whose_output_is_overwritten_gives_the_same_rows(long_r
         return (lambda x: replays.append(1) or output.copy_(forward(given.copy_(x)))) if is_captured else None
 
     monkeypatch.setattr(tuning, "can_capture", lambda _: True)
-    monkeypatch.setattr(runner, "captured", captured)
+    monkeypatch.setattr(speedups, "captured", captured)
     assert long_run(like_an_h100(0.01))[0] == "fp16, channels-last, a CUDA graph"
     assert (len(replays) > 40) == is_captured
 
@@ -140,7 +140,7 @@ def test_rows_of_a_stopped_run_are_not_trusted_without_their_audit(other_device,
     with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
         patch.setattr(tuning, "_MIN_GMACS_TO_TIME", 0)
         patch.setattr(tuning.Tuner, "_fastest", lambda *_: tuning.Choice(Speedups(channels_last=True), 16))
-        patch.setattr("benchbench._eval.predictor._READOUT_ROWS", 32)
+        patch.setattr("benchbench._eval.predictor._READING_ROWS", 32)
         run(model, **options)
     assert (
         rows_of(run(model, **options))["prediction"].tolist() == logits_of(network, PIXELS).argmax(1).tolist()

@@ -13,9 +13,8 @@ from benchbench import BenchbenchError, check, gate, load_result
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.swaps import swapped
 from benchbench._eval import audit
-from benchbench._eval.inference.bn_folding import Fold
-from benchbench._eval.inference.half_precision import HalfPrecision, rounding_offsets
-from benchbench._eval.readout import Readout
+from benchbench._eval.predictor import LogitReader
+from benchbench._eval.speedups import Fold, HalfPrecision, rounding_offsets
 from tests.support import near_ties
 from tests.support.near_ties import (
     STATED,
@@ -84,7 +83,7 @@ def test_masked_predictions_are_fp32s():
 @pytest.mark.parametrize("name", ["imagenet", "imagenet-a", "objectnet", "cue-conflict"])
 def test_no_change_of_under_half_a_margin_moves_an_outcome_and_one_of_over_half_can(name):
     benchmark, generator = DATA_SETS[name], torch.Generator().manual_seed(0)
-    readout, logits = Readout(benchmark, torch.device("cpu")), torch.randn(400, 1000, generator=generator)
+    readout, logits = LogitReader(benchmark, torch.device("cpu")), torch.randn(400, 1000, generator=generator)
     shown = torch.tensor(benchmark.class_mask or range(len(benchmark.classes)))
     labels = shown[torch.randint(len(shown), (400,), generator=generator)]
     logits[:200] = logits[:200].scatter(1, labels[:200, None], 2.5)  # Near the edge of the top five.
@@ -129,7 +128,7 @@ def test_rows_that_overflow_are_rerun(labels):
 
 
 def test_where_most_rows_overflow_the_run_goes_on_in_fp32(labels, monkeypatch):
-    monkeypatch.setattr("benchbench._eval.predictor._READOUT_ROWS", 64)
+    monkeypatch.setattr("benchbench._eval.predictor._READING_ROWS", 64)
     network = Overflowing(0.1)
     result = run(network)
     assert_fp32s_outcomes(result, network, labels)
@@ -163,7 +162,7 @@ def test_a_model_that_fails_in_fp16_gets_fp32s_rows(labels, caplog):
 
 def test_when_the_threshold_widens_the_earlier_rows_under_it_are_rerun(labels, monkeypatch):
     """The first classes are scored with a small error, and the last with a large one."""
-    monkeypatch.setattr("benchbench._eval.predictor._READOUT_ROWS", 64)
+    monkeypatch.setattr("benchbench._eval.predictor._READING_ROWS", 64)
     monkeypatch.setattr(audit, "_FEWEST_AUDITED", 200)
     batches = []
     network = in_fp16(lambda logits: batches.append(1) or logits + 0.1 * logits.sin() * (len(batches) > 30))

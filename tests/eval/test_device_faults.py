@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError
-from benchbench._core.runtime import device as devices
-from benchbench._core.runtime import distributed
-from benchbench._core.runtime.cuda import Download, Uploader
+from benchbench._core import device as devices
+from benchbench._core.device import Download, Uploader
+from benchbench._core.ranks import _GlooRanks
 from benchbench._eval import attacker
 from tests.support.attacked import Brightness, attack, grey_set
 from tests.support.networks import ColourReader, Then
@@ -104,7 +104,7 @@ class Permuting(nn.Module):
 
 @pytest.mark.parametrize("is_mps", [False, True])
 def test_an_attack_on_mps_gives_batch_norm_contiguous_inputs(monkeypatch, is_mps):
-    for module in ("_core.runtime.mps", "_eval.attacker", "_eval.inference.device_model"):
+    for module in ("_core.device", "_eval.attacker", "_eval.device_model"):
         monkeypatch.setattr(f"benchbench.{module}.needs_contiguous_gradients", lambda _: is_mps)
     grey_set()
     attack(Brightness(before=(stem := Permuting())))
@@ -143,12 +143,11 @@ def srun(monkeypatch):
     """Return a function that gives the last of four ranks on two machines, without LOCAL_WORLD_SIZE."""
 
     def last_rank(gpus, neighbours_cores=frozenset({0, 1})):
-        def gather(values, own, _):
-            values[:] = [("a", {0, 1}), ("a", {0, 1}), ("b", neighbours_cores), own]
-
-        monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+        ranks = _GlooRanks(SimpleNamespace(rank=lambda: 3, size=lambda: 4))
+        ranks.gather = lambda own: [("a", {0, 1}), ("a", {0, 1}), ("b", neighbours_cores), own]
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        return distributed._GlooRanks(SimpleNamespace(rank=lambda: 3, size=lambda: 4))
+        ranks.find_neighbours()
+        return ranks
 
     monkeypatch.setattr(platform, "node", lambda: "b")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)

@@ -14,8 +14,7 @@ import pandas as pd
 import pytest
 
 from benchbench import evaluate
-from benchbench._eval import predictor as predictor
-from benchbench._eval import row_writer
+from benchbench._eval import predictor, stored_rows
 from tests.support.networks import seeded
 from tests.support.samples import NETWORKS, noise, save, val_id
 
@@ -102,8 +101,8 @@ def killed_at_change(monkeypatch, step):
 @pytest.mark.slow
 @pytest.mark.parametrize("earlier", ["nothing", "other images", "another model"])
 def test_a_kill_before_each_change_to_the_disk(monkeypatch, earlier):
-    monkeypatch.setattr(row_writer, "_MAX_SECONDS_APART", 0)
-    monkeypatch.setattr(predictor, "_READOUT_SECONDS", 0)
+    monkeypatch.setattr(stored_rows, "_MAX_SECONDS_APART", 0)
+    monkeypatch.setattr(predictor, "_READING_SECONDS", 0)
     data = {"imagenet": "val", "imagenet-r": "val"}
 
     def run(out):

@@ -18,7 +18,7 @@ from benchbench import BenchbenchError, load_result
 from benchbench._data.containers import folder as folders
 from benchbench._data.decode import batches as decoding
 from benchbench._data.decode import pixels, worker
-from benchbench._eval import loader, stalls
+from benchbench._eval import loader
 from tests.support import troubles
 from tests.support.containers import as_folder, as_tar, as_zip, under, val_files
 from tests.support.decodes import counted_decodes
@@ -114,7 +114,7 @@ MANY = [jpeg(seed) for seed in range(20)] + KINDS
 @pytest.fixture
 def _small_pieces(monkeypatch):
     """The ring then goes round several times, and a piece is no whole number of batches."""
-    monkeypatch.setattr("benchbench._eval.loop._piece_size", lambda *_: 2)
+    monkeypatch.setattr("benchbench._eval.inputs.Inputs.piece_size", lambda *_: 2)
 
 
 @on_linux
@@ -237,8 +237,8 @@ def test_a_run_that_waits_on_its_disk_says_so(monkeypatch, caplog):
     assert "waits for data" not in caplog.text
     read = folders.read_file
     monkeypatch.setattr(folders, "read_file", lambda path: time.sleep(0.1) or read(path))
-    monkeypatch.setattr(stalls, "_TELLING_SECONDS", 0)
-    monkeypatch.setattr(stalls, "_SHARE", 0)
+    monkeypatch.setattr(loader, "_TELLING_SECONDS", 0)
+    monkeypatch.setattr(loader, "_TELLING_SHARE", 0)
     read_colours(data)
     assert "waits for data" in caplog.text
     assert "local disk" in caplog.text
@@ -248,7 +248,7 @@ def test_a_run_that_waits_on_its_disk_says_so(monkeypatch, caplog):
     ("waited", "workers", "cure"), [(90, 2, "--workers 4"), (90, 4, "more cores"), (22, 4, None)]
 )
 def test_the_advice_fits_the_cause(monkeypatch, caplog, waited, workers, cure):
-    monkeypatch.setattr(stalls, "time", type("Clock", (), {"perf_counter": iter([0, *[100] * 9]).__next__}))
-    monkeypatch.setattr(stalls, "usable_cores", lambda: 4)
-    stalls.StallMonitor("val", workers).add(waited, decoding.Decoded(None, seconds=95 * workers))
+    monkeypatch.setattr(loader, "time", type("Clock", (), {"perf_counter": iter([0, *[100] * 9]).__next__}))
+    monkeypatch.setattr(loader, "usable_cores", lambda: 4)
+    loader.WaitMonitor("val", workers).add(waited, decoding.Decoded(None, seconds=95 * workers))
     assert cure in caplog.text if cure else not caplog.text

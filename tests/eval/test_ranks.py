@@ -8,6 +8,7 @@ import sys
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -15,8 +16,9 @@ import pytest
 import torch
 
 from benchbench import BenchbenchError, evaluate
-from benchbench._core.runtime.device import device_of_rank
-from benchbench._core.runtime.distributed import Ranks, Shard, shard_size
+from benchbench._core.device import device_of_rank
+from benchbench._core.ranks import Ranks, local_ranks
+from benchbench._eval.inputs import shard
 from tests.support.containers import as_folder, as_tar, under, val_files
 from tests.support.networks import small
 from tests.support.samples import NETWORKS, val_id
@@ -143,6 +145,41 @@ def test_an_error_on_another_rank_is_the_commands_error(cli):
     assert f"Cannot read the image data/imagenet/{val_id(500, 999)}" in message
 
 
+FOLLOWER = """
+import os
+from benchbench._core.ranks import follow
+
+def work(ranks, word):
+    ranks.gather(word * ranks.index)
+    os._exit(1)
+
+follow(work)
+"""
+
+
+@pytest.mark.slow
+def test_local_ranks_exchange_values_beside_a_training_jobs_group_and_notice_a_death(monkeypatch):
+    Path("follower.py").write_text(FOLLOWER)
+    monkeypatch.syspath_prepend(Path.cwd())
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with local_ranks(2, "follower", "long") as ranks:
+            assert ranks.gather(None) == [None, "long"]
+            with pytest.raises(BenchbenchError, match=r"has stopped.*to resume"):
+                ranks.gather(None)
+        assert torch.distributed.get_world_size() == 1
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_a_rank_that_dies_while_it_starts_is_not_waited_for(monkeypatch):
+    Path("dying.py").write_text("import sys; sys.stdin.buffer.read(1)")
+    monkeypatch.syspath_prepend(Path.cwd())
+    with pytest.raises(BenchbenchError, match="Rank 1 has stopped"), local_ranks(2, "dying"):
+        pass
+
+
 @pytest.mark.slow
 @pytest.mark.usefixtures("_expected")
 def test_evaluate_stays_alone_inside_a_training_job(monkeypatch):
@@ -161,7 +198,7 @@ def test_evaluate_stays_alone_inside_a_training_job(monkeypatch):
 def test_each_rank_takes_its_own_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr("benchbench._core.runtime.device.choose_device", torch.device)
+    monkeypatch.setattr("benchbench._core.device.choose_device", torch.device)
     ranks = Ranks()
     ranks.local_index, ranks.local_count = 1, 2
     assert device_of_rank("auto", ranks) == torch.device("cuda:1")
@@ -174,7 +211,7 @@ def test_each_rank_takes_its_own_gpu(monkeypatch):
 
 def test_shards_hold_each_image_once():
     generator = np.random.default_rng(0)
-    for images, ranks, batch in generator.integers(1, [3000, 20, 70], size=(100, 3)).tolist():
-        size = shard_size(images, ranks, batch)
-        listed = np.concatenate([Shard(rank, ranks, size).of_range(images) for rank in range(ranks)])
+    for images, count, size in generator.integers(1, [3000, 20, 300], size=(100, 3)).tolist():
+        ranks = [SimpleNamespace(index=index, count=count) for index in range(count)]
+        listed = np.concatenate([shard(images, rank, size) for rank in ranks])
         assert sorted(listed) == list(range(images))

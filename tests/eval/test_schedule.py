@@ -14,7 +14,7 @@ from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorrup
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.sampling import Draw
 from benchbench._core.garbage import collecting_new_objects_only
-from benchbench._eval import schedule
+from benchbench._eval import inputs
 from benchbench._perturb import corruptions
 from tests.support.containers import as_folder, as_zip, encoded
 from tests.support.decodes import counted_decodes
@@ -52,7 +52,7 @@ def run(data, names, **options):
 def test_computed_benchmarks_share_each_decode_and_keep_their_own_rows(monkeypatch, container, sample):
     data, options = container("own.zip", FILES), {"sample": sample, "interpolation": "bicubic"}
     alone = {name: run(data, [name], out=False, batch_size=1, **options) for name in OWN}
-    monkeypatch.setattr(schedule, "_MAX_WINDOW", 16)
+    monkeypatch.setattr(inputs, "_MAX_WINDOW", 16)
     decoded = counted_decodes(monkeypatch)
     together = run(data, OWN, **options)
     for name in OWN:
@@ -99,9 +99,11 @@ def scheduled(images, rank=0, ranks=1, size=10):
         containers=[Table(size)], container=0 * numbers, key=numbers, image=numbers, ids=numbers
     )
     shown = [[condition] for condition in benchmark.conditions]
-    sources = SimpleNamespace(entries=numbers, conditions_of=lambda image: shown[image % 75])
+    sources = SimpleNamespace(conditions_of=lambda image: shown[image % 75])
     ranks = SimpleNamespace(index=rank, count=ranks, from_first=lambda value: value)
-    files, [plan] = schedule.schedule_computed([(benchmark, index, sources)], ranks, 256)
+    own = object.__new__(inputs.PerturbedInputs)
+    vars(own).update(benchmark=benchmark, index=index, entries=numbers, _sources=sources)
+    files, [plan] = own.schedule([own], ranks, 256, inputs.FileOrder.ANY)
     return files, plan
 
 

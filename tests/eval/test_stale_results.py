@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError, check, compare, load_result
-from benchbench._eval import evaluate as model_run
+from benchbench._eval import model_run
 from benchbench._stats.agreement import differing_outputs
 from tests.support.networks import ColourReader, Then
 from tests.support.own_sets import StrongestChannel, own_set, run_own, tinted

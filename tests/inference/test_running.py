@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError, evaluate, load_model
-from benchbench._core.runtime.device import choose_device
+from benchbench._core.device import choose_device
 from tests.support.networks import ColourReader, Then, seeded, small
 from tests.support.samples import class_folders, read_colours, val_id, values
 
@@ -196,7 +196,7 @@ def test_fp32_means_fp32_whatever_the_caller_has_set(data):
 
 SWITCHES = """if True:
     import torch
-    from benchbench._core.runtime.tf32 import tf32
+    from benchbench._core.device import tf32
 
     backends = torch.backends
     switches = backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul

@@ -1,5 +1,6 @@
 """What a run does for speed must change neither its answers nor the caller's process."""
 
+import platform
 import subprocess
 import sys
 from functools import partial
@@ -13,13 +14,12 @@ from torch import nn
 from torchvision.transforms.functional import to_tensor
 
 from benchbench import BenchbenchError, evaluate, load_model
-from benchbench._core.runtime import cpu as host
+from benchbench._core import ranks as host
 from benchbench._core.swaps import swapped
-from benchbench._eval.inference import bn_folding as folding
-from benchbench._eval.inference import tuning, weight_packing
-from benchbench._eval.inference.device_model import DeviceModel
+from benchbench._eval import tuning
+from benchbench._eval.device_model import DeviceModel
 from benchbench._eval.inference.prepare import probe_images
-from benchbench._eval.inference.runner import Runner
+from benchbench._eval.speedups import Runner, _PackedForward, can_pack, fuse_conv_bn_weights, packing
 from benchbench._options import RunOptions
 from tests.support.networks import ColourReader, Then, seeded, varied
 from tests.support.own_sets import own_set, run_own
@@ -70,7 +70,6 @@ def test_batch_norm_folds_where_that_is_sound(build, count):
         partial(probe_images, 32),
         RunOptions(),
         is_auditable=True,
-        is_timed=False,
     )
     speedups = tuner.choose(model, 3).speedups
     assert len(speedups.folds) == count
@@ -89,7 +88,7 @@ def test_batch_norm_folds_where_that_is_sound(build, count):
 @pytest.mark.slow
 def test_threads_follow_the_cores_and_the_models_cost_and_are_put_back(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    monkeypatch.setattr("benchbench._eval.evaluate.usable_cores", lambda: 2)
+    monkeypatch.setattr("benchbench._eval.model_run.usable_cores", lambda: 2)
     data, before, used = {"imagenet": class_folders("val", [1])}, torch.get_num_threads(), []
     torch.set_num_threads(3)
     try:
@@ -114,12 +113,12 @@ def test_a_containers_quota_limits_the_cores(monkeypatch, tmp_path, quota, cores
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(host.platform.libc_ver()[0] != "glibc", reason="sets glibc's allocator")
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="sets glibc's allocator")
 def test_freed_memory_is_kept_only_during_a_run():
     # In a new process, since holes in this one's heap would take the block and hide its release.
     script = """
 import ctypes, resource
-from benchbench._core.runtime.cpu import keeping_freed_memory
+from benchbench._core.device import keeping_freed_memory
 
 libc = ctypes.CDLL(None)
 libc.malloc.restype, size = ctypes.c_void_p, 200 << 20
@@ -143,7 +142,7 @@ def test_importing_changes_nothing_in_the_process():
         def state():
             return dict(os.environ), torch.get_num_threads(), threading.active_count(), signal.getsignal(15)
         before, ctypes.CDLL = state(), None
-        import benchbench._api, benchbench._core.runtime.cpu, benchbench._eval.launch, benchbench._eval.loader
+        import benchbench._api, benchbench._core.ranks, benchbench._eval.evaluate, benchbench._eval.loader
         assert state() == before
     """
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
@@ -227,8 +226,10 @@ def test_a_layout_that_changes_the_outputs_on_real_images_is_dropped():
 
 
 def test_folding_that_changes_the_outputs_is_dropped(monkeypatch):
-    fuse = folding.fuse_conv_bn_weights
-    monkeypatch.setattr(folding, "fuse_conv_bn_weights", lambda weight, *rest: fuse(weight * 1.01, *rest))
+    monkeypatch.setattr(
+        "benchbench._eval.speedups.fuse_conv_bn_weights",
+        lambda weight, *rest: fuse_conv_bn_weights(weight * 1.01, *rest),
+    )
     network = varied(Block(lambda self, x: self.norm(self.conv(x))))
     assert_as_the_untouched_model(run_own(own_set(each=40), network), network)
 
@@ -254,7 +255,7 @@ def test_a_run_without_speedups_does_not_reuse_rows_made_with_them(capsys):
     assert reused == [False, False, True, True]
 
 
-needs_onednn = pytest.mark.skipif(not weight_packing.can_pack(), reason="needs oneDNN on x86")
+needs_onednn = pytest.mark.skipif(not can_pack(), reason="needs oneDNN on x86")
 
 
 def packed_operators(call):
@@ -270,7 +271,7 @@ def test_packed_weights_give_the_models_outputs_for_any_batch_and_are_taken_off_
     pixels = torch.rand(3, 3, 160, 160, generator=torch.Generator().manual_seed(0))
     with torch.no_grad():
         expected = network(pixels)
-        with swapped(weight_packing.packing(network, torch.channels_last)):
+        with swapped(packing(network, torch.channels_last)):
             found, used = packed_operators(lambda: torch.cat([network(pixels[:1]), network(pixels[1:])]))
         assert torch.equal(network(pixels), expected)
     assert used == {"mkldnn::_convolution_pointwise", "mkldnn::_linear_pointwise"}
@@ -281,7 +282,7 @@ def test_packed_weights_give_the_models_outputs_for_any_batch_and_are_taken_off_
 def test_a_packed_layer_follows_an_edit_of_its_weight_and_passes_gradients():
     layer, ones = nn.Linear(4, 2, bias=False).requires_grad_(False), torch.ones(1, 4)
     layer.weight.fill_(1)
-    with swapped(weight_packing.packing(layer, torch.contiguous_format)):
+    with swapped(packing(layer, torch.contiguous_format)):
         given = ones.clone().requires_grad_()
         layer(given).sum().backward()
         assert given.grad.tolist() == [[2] * 4]
@@ -303,8 +304,8 @@ def test_a_run_packs_a_large_model_unless_that_changes_its_outputs(monkeypatch):
     plain, used = run(no_speedups=True)
     assert not used
     assert run()[1]
-    call = weight_packing._PackedForward.__call__
-    monkeypatch.setattr(weight_packing._PackedForward, "__call__", lambda *given: -call(*given))
+    call = _PackedForward.__call__
+    monkeypatch.setattr(_PackedForward, "__call__", lambda *given: -call(*given))
     faulty = run()[0]
     assert faulty.benchmarks["imagenet"].audit.failed
     assert list(faulty.predictions("imagenet")["prediction"]) == list(

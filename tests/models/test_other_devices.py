@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError, load_model
+from benchbench._eval.device_model import temporarily_on_device
 from benchbench._eval.inference import prepare
-from benchbench._eval.inference.device_model import temporarily_on_device
 from benchbench._models.load import build_model
 from benchbench._options import DataOptions, ModelOptions, Options, RunOptions
 

@@ -13,7 +13,7 @@ from PIL import Image
 from scipy import ndimage
 from torch.overrides import TorchFunctionMode
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 from benchbench._perturb.corruptions import NAMES, SEVERITIES, codec, corrupt, distort, drops, pcg, planes
 from benchbench._perturb.corruptions.blur import glass_sources
 from benchbench._perturb.corruptions.randomness import RandomStreams

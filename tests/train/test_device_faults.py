@@ -64,7 +64,7 @@ class Transposed(nn.Module):
 
 @pytest.mark.parametrize("is_mps", [False, True])
 def test_training_on_mps_gives_batch_norm_contiguous_inputs(monkeypatch, is_mps):
-    for module in ("_core.runtime.mps", "_train.trainer"):
+    for module in ("_core.device", "_train.trainer"):
         monkeypatch.setattr(f"benchbench.{module}.needs_contiguous_gradients", lambda _: is_mps)
     network, seen = toy_network().insert(1, Transposed()), []
     trainer = method_around(network, "cifar10-plain").trainer

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from benchbench import BenchbenchError
-from benchbench._core.runtime.distributed import Ranks
+from benchbench._core.ranks import Ranks
 from benchbench._train import loop, run
 from benchbench._train.data import loader
 from benchbench._train.distributed import RankGroup

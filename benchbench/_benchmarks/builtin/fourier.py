@@ -71,7 +71,7 @@ class Fourier(PixelScaleBenchmark):
         return [Condition(u=u, v=v) for u, v in sorted(set(self._cell_behind().values()))]
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
-        from benchbench._core.runtime.device import to_unit_floats
+        from benchbench._core.device import to_unit_floats
         from benchbench._perturb.frequency import add_fourier_noise
 
         u, v, eps = condition.u or 0, condition.v or 0, self.perturbation.eps or 0.0

@@ -84,7 +84,7 @@ class GeneratedCorruptions(PixelScaleBenchmark):
         return super().geometry(condition, model, preprocess)
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
-        from benchbench._core.runtime.device import to_bytes
+        from benchbench._core.device import to_bytes
         from benchbench._perturb.corruptions import corrupt
 
         return corrupt(to_bytes(pixels), str(condition.corruption), condition.severity or 0, seeds)

@@ -44,7 +44,7 @@ class LowPass(PixelScaleBenchmark):
         return [Condition(radius=radius) for radius in self.perturbation.radii or ()]
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
-        from benchbench._core.runtime.device import to_unit_floats
+        from benchbench._core.device import to_unit_floats
         from benchbench._perturb.frequency import low_pass
 
         return low_pass(to_unit_floats(pixels), condition.radius or 0.0)

@@ -25,12 +25,12 @@ from benchbench._check.gate.tracks import (
 from benchbench._check.rules import Rules
 from benchbench._check.verdict import Verdict
 from benchbench._core.errors import BenchbenchError, log, without_repeated_warnings
-from benchbench._core.runtime.distributed import Ranks
+from benchbench._core.ranks import Ranks
 from benchbench._data.index import ImageIndex, WantedRows
 from benchbench._data.listing.locate import Location
 from benchbench._data.plan import DataPlan, list_data
 from benchbench._data.row_files import entries_of, only_named_files
-from benchbench._eval.launch import check_before_listing
+from benchbench._eval.evaluate import check_before_listing
 from benchbench._metrics.comparability import protocol_differences
 from benchbench._metrics.outcomes import Outcomes
 from benchbench._metrics.paired import check_finished, stored_outcomes
@@ -41,8 +41,8 @@ from benchbench._results.schema import BenchmarkResult, Sample
 from benchbench._stats.intervals import Codes, Flags
 
 if TYPE_CHECKING:
-    from benchbench._eval.evaluate import ModelRun
     from benchbench._eval.loop import EvalContext
+    from benchbench._eval.model_run import ModelRun
     from benchbench._models.load import Model
 
 
@@ -111,10 +111,10 @@ def run_gate(
         orders = {name: item.order for name, item in stages.items()}
         tracks = tracks_for(baseline, rules, orders)
         check_budget(baseline, rules, tracks, budget)
-        from benchbench._eval.evaluate import claimed_runs
+        from benchbench._eval.model_run import claimed_runs
 
         taken = baseline._folder.resolve() if baseline._folder else None
-        with claimed_runs([model], data, options, Ranks(), avoiding=taken) as ([run], context):
+        with claimed_runs([model], data, options, Ranks(), is_gate=True, avoiding=taken) as ([run], context):
             result = _run(run, context(run), baseline, stages, tracks, budget)
             if run.tuner.has_failed:
                 # Early stages may have decided a rule on rows that the audit has since replaced.

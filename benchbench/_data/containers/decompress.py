@@ -10,7 +10,7 @@ from typing import IO, cast
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.progress import download_progress
-from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.ranks import usable_cores
 from benchbench._core.text import in_bytes
 from benchbench._data import limits
 from benchbench._data.containers.tar import TarIndex, plain_stream, read_index

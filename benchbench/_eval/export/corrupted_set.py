@@ -14,11 +14,11 @@ from PIL import Image
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import Geometry
+from benchbench._core.device import choose_device
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import doubt, note, settle, warn
 from benchbench._core.progress import progress
-from benchbench._core.runtime.cpu import usable_cores
-from benchbench._core.runtime.device import choose_device
+from benchbench._core.ranks import usable_cores
 from benchbench._core.sizes import sides
 from benchbench._core.text import counted, some_of
 from benchbench._data.containers.base import UnreadableImage, checksum, is_image

@@ -28,8 +28,8 @@ from benchbench._data.decode.pixels import to_pixels
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.index import ImageIndex, evenly
 from benchbench._data.plan import DataPlan, geometry_for
+from benchbench._eval.device_model import DeviceModel, ForwardFailed
 from benchbench._eval.inference.check_cache import cached_check
-from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed
 from benchbench._eval.inference.trial_images import LabelledImage, labelled_sample
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import (

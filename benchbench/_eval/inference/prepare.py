@@ -17,9 +17,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._core.device import choose_device, to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import Notice, assumption, doubt, note, settle, texts
-from benchbench._core.runtime.device import choose_device, to_unit_floats
 from benchbench._core.sizes import Size, sides
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
 from benchbench._data.plan import (
@@ -29,6 +29,7 @@ from benchbench._data.plan import (
     for_model,
     with_class_subsets,
 )
+from benchbench._eval.device_model import DeviceModel, ForwardFailed, invalid_logits
 from benchbench._eval.inference.check_cache import cached_check
 from benchbench._eval.inference.class_mapping import ClassMapping, map_classes
 from benchbench._eval.inference.class_order import (
@@ -39,7 +40,6 @@ from benchbench._eval.inference.class_order import (
     winning_order,
 )
 from benchbench._eval.inference.config_search import plausible_sizes, run_trials, trial_scores, with_usual
-from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed, invalid_logits
 from benchbench._eval.inference.steadiness import ADAPTS, DEPENDS_ON_BATCH, half_types_seen, state_sums
 from benchbench._models.load import Model, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel, classifier_of, has_grey_stem

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from benchbench._architectures.fastai_model import has_fastai_head
+from benchbench._core.device import seeded_randomness
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import assumption, note
-from benchbench._core.runtime.device import seeded_randomness
 from benchbench._core.sizes import Size, size_text
 from benchbench._core.text import some_of
 from benchbench._models.checkpoint.candidates import CandidateState, candidate_states

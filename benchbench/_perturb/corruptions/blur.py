@@ -9,7 +9,7 @@ from scipy import ndimage
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 from benchbench._perturb.corruptions.filters import (
     Taps,
     bell,

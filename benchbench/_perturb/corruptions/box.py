@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 
 _WEIGHT_BITS = 22
 # Where few pixels are averaged both ways, the two orders of passes often agree by chance.

@@ -13,8 +13,8 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 from torch import Tensor
 
+from benchbench._core.device import to_device
 from benchbench._core.notices import warn
-from benchbench._core.runtime.device import to_device
 from benchbench._perturb.corruptions import box, jpeg
 from benchbench._perturb.corruptions.planes import images_at_once, is_gpu
 from benchbench._perturb.corruptions.randomness import RandomStreams

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 from benchbench._perturb.corruptions.filters import gaussian
 from benchbench._perturb.corruptions.planes import to_pixels, to_planes
 from benchbench._perturb.corruptions.randomness import RandomStreams

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 
 # As numpy.pad names them: aaa|abc, cb|abc and ba|abc.
 Border = Literal["edge", "reflect", "symmetric"]

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from benchbench._core.device import to_device
 from benchbench._core.errors import BenchbenchError, describe
-from benchbench._core.runtime.device import to_device
 from benchbench._perturb.corruptions.planes import crops, truncate
 from benchbench._perturb.corruptions.randomness import RandomStreams
 

@@ -7,7 +7,7 @@ import torch
 from scipy.special import pdtr
 from torch import Tensor
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 from benchbench._perturb.corruptions.planes import truncate
 from benchbench._perturb.corruptions.randomness import LEVELS, RandomStreams, look_up
 

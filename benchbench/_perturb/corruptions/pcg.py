@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 
 _MULTIPLIER = 0x2360ED051FC65DA44385DF649FCCF645
 _MODULUS = 1 << 128

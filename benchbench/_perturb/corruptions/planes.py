@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 
 # Keeps a whole number that float32 missed by a rounding error from being truncated to the one below.
 _SLACK = 2.0**-13

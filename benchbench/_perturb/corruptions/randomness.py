@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 from torch import Tensor
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 from benchbench._perturb.corruptions import pcg
 from benchbench._perturb.corruptions.planes import is_gpu
 

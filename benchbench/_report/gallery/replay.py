@@ -16,8 +16,8 @@ from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.registry import COMPUTED
 from benchbench._benchmarks.settings import all_settings
 from benchbench._benchmarks.shift import Shift
+from benchbench._core.device import choose_device, seeded_randomness, to_bytes, to_unit_floats
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.runtime.device import choose_device, seeded_randomness, to_bytes, to_unit_floats
 from benchbench._data.decode.pixels import Pixels, each_framed
 from benchbench._data.plan import geometry_for
 from benchbench._metrics.outcomes import Outcomes

@@ -15,7 +15,7 @@ from timm.data.random_erasing import RandomErasing
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 from benchbench._train.augment.prime import PRESETS, prime
 from benchbench._train.augment.settings import Augment
 

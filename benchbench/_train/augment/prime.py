@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._core.runtime.device import to_device
+from benchbench._core.device import to_device
 
 _CHAINS = 3
 _MAX_CHAIN_LENGTH = 3

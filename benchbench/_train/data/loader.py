@@ -18,8 +18,8 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from benchbench._core.device import to_device
 from benchbench._core.errors import BenchbenchError, describe
-from benchbench._core.runtime.device import to_device
 from benchbench._train.data.random_access import RandomAccessImages
 from benchbench._train.distributed import RankGroup
 from benchbench._train.schedule import Schedule

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from benchbench._core.device import seeded_randomness, tf32
 from benchbench._core.notices import warn
-from benchbench._core.runtime.device import seeded_randomness
-from benchbench._core.runtime.tf32 import tf32
 from benchbench._train.augment import batches
 from benchbench._train.data.loader import MicroBatch
 from benchbench._train.methods.noise_generator import NoiseGenerator

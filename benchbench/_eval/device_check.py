@@ -1,23 +1,34 @@
-"""The check of a model's outputs on a device against the CPU's, and of its gradients if they are needed."""
+"""The check of a device against the CPU, before it computes any row. A run on the CPU needs none.
 
+What disagrees is computed in the plain way, and where there is none the run stops. For a perturbation that
+way is the CPU's. For speed-ups it is plain fp32, and the audit decides. The untouched model has none.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
+from benchbench._core.device import CPU, arithmetic, seeded_randomness, to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import Notice, doubt, warning
 from benchbench._core.precision import Arithmetic
-from benchbench._core.runtime.device import to_unit_floats
+from benchbench._core.text import some_of
 from benchbench._data.decode.pixels import Pixels
-from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed
+from benchbench._data.index import evenly
+from benchbench._eval.device_model import DeviceModel, ForwardFailed
+from benchbench._eval.inference.check_cache import cached_check
+from benchbench._eval.inference.prepare import Prepared, probe_images
+from benchbench._eval.inputs import perturb_on_cpu
 from benchbench._perturb.attacks.pgd import gradient_of
+from benchbench._perturb.seeds import seed_for
 from benchbench._stats.agreement import MAX_COMPETING_GAP, differing_outputs
-
-CPU = torch.device("cpu")
 
 
 class _Limit(NamedTuple):
@@ -44,19 +55,42 @@ _AMPLIFIED = _Limit(0.1, 4e-3, 0)
 _MAX_GRADIENT_ERROR = 0.5
 _GRADIENT_IMAGES = 2
 _MAX_BATCH_BYTES = 2**28
+# This takes in every corruption at every severity, and every cell of the default Fourier grid.
+_MAX_CONDITIONS = 128
+# These limit an image's mean difference, in levels of 0..255. Floats differ by 1e-4 of a level, or by 0.1
+# where a plug-in convolves in tf32. In bytes, rounding flips a level here and there, and the JPEG coding that
+# follows a corruption spreads each flip over a block: a flip in 5% of the values becomes 1.5 on average.
+_MAX_MEAN_FLOATS, _MAX_MEAN_BYTES = 0.25, 2.0
+# A fault in a small area hardly moves the mean. A few far values are allowed, since thresholds flip too.
+_FAR, _MAX_FAR_SHARE = 32, 0.002
+
+
+def check_device(
+    prepared: Prepared, pixels: Pixels, batch_size: int
+) -> tuple[list[Notice], dict[str, set[str | None]]]:
+    """Hold the model's outputs for `pixels`, and the run's perturbations, to the CPU's.
+
+    Return the notices, and by benchmark the corruptions that the CPU must compute.
+    """
+    untouched, benchmarks = prepared.probe.device_model, list(prepared.device_models)
+    needs_gradients = any(benchmark.needs_gradients for benchmark in benchmarks)
+    notice = check_model(untouched, pixels, batch_size, needs_gradients=needs_gradients)
+    notices, on_cpu = [notice] if notice else [], {}
+    for benchmark in benchmarks:
+        if not isinstance(benchmark, ComputedBenchmark) or benchmark.needs_gradients:
+            continue
+        if found := _mismatches(benchmark, untouched):
+            on_cpu[benchmark.name] = {mismatch.condition.corruption for mismatch in found}
+            notices.append(warning(_fallback_warning(benchmark, found, untouched.device)))
+    return notices, on_cpu
 
 
 class DeviceMismatch(BenchbenchError):
     """The error for a device that does not give the CPU's results, however plainly the model runs."""
 
-    def __init__(self, finding: str, advice: str = "") -> None:
-        super().__init__(f"{finding} {advice}".strip())
+    def __init__(self, finding: str, advice: str) -> None:
+        super().__init__(f"{finding} {advice}")
         self.finding = finding
-
-
-def is_cpu(device: torch.device) -> bool:
-    """Return whether the device is the one that all others are held to, and so needs no check."""
-    return device.type == "cpu"
 
 
 def check_model(
@@ -64,14 +98,14 @@ def check_model(
 ) -> Notice | None:
     """Raise if the untouched model does not give the CPU's outputs. Speed-ups are left to the audit."""
     device, name, unchecked = model.device, model.classifier.name, None
-    reference = Reference(replace(model, device=CPU), pixels, batch_size, needs_gradients)
+    reference = _Reference(replace(model, device=CPU), pixels, batch_size, needs_gradients)
     try:
         is_steady = reference.is_steady()
     except Exception as error:  # Code that was written for one device may fail in any way on another.
         cause = error.cause if isinstance(error, ForwardFailed) else describe(error, 120)
         unchecked = f"The model does not run on the CPU ({cause}), so its outputs on {device} are unchecked."
         # Its precision can still be held to plain fp32 on the device.
-        reference = Reference(model, pixels, batch_size, needs_gradients)
+        reference = _Reference(model, pixels, batch_size, needs_gradients)
         is_steady = reference.is_steady()
     if not is_steady:
         random = f"The model is random or mixes images, so its outputs on {device} are unchecked."
@@ -86,7 +120,7 @@ def check_model(
             "rounds. A model that quantises its activations does that, and so may a faulty device. Run "
             "`benchbench doctor`, and compare a sample with --device cpu.",
         )
-    is_precision = mismatch == _outputs_in(model.precision) and model.precision != "fp32"
+    is_precision = mismatch == f"{model.precision} outputs" and model.precision != "fp32"
     raise DeviceMismatch(
         f"On {device}, the {mismatch} of {name} differ from those of {basis} by more than rounding.",
         f"Use {'--precision fp32' if is_precision else '--device cpu'}, and run "
@@ -94,12 +128,8 @@ def check_model(
     )
 
 
-def _outputs_in(precision: Arithmetic) -> str:
-    return f"{precision} outputs"
-
-
 @dataclass
-class Reference:
+class _Reference:
     """A model's results in fp32 on a few images, with which other ways to run it are compared."""
 
     model: DeviceModel
@@ -122,7 +152,7 @@ class Reference:
         for precision in sorted(limits, key=lambda name: name != "fp32"):
             found = _outputs(replace(model, precision=precision), self.pixels[places], size)
             if not _agree(found, self._expected[places.tolist()], limits[precision]):
-                return _outputs_in(precision)
+                return f"{precision} outputs"
         if self.needs_gradients and (expected := self._expected_gradients) is not None:
             try:
                 error = (self._gradients(model) - expected).norm(dim=1)
@@ -172,3 +202,100 @@ def _outputs(model: DeviceModel, pixels: Pixels, batch_size: int) -> Tensor:
 
 def _agree(found: Tensor, expected: Tensor, limit: _Limit) -> bool:
     return bool(differing_outputs(found, expected, limit.tolerance, limit.rounding).mean() <= limit.share)
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """A condition under which the device does not give the CPU's pixels."""
+
+    condition: Condition
+    problem: str
+
+    def __str__(self) -> str:
+        return f"under {self.condition}, {self.problem}"
+
+
+def _mismatches(benchmark: ComputedBenchmark, model: DeviceModel) -> list[Mismatch]:
+    """Return the conditions under which the device does not give the CPU's pixels.
+
+    The images are synthetic, so that models which share their perturbed batches get the same answer.
+    """
+    info = model.classifier.info
+    pixels = probe_images(info.input_size)
+    if info.transform:
+        pixels = pixels.transpose(0, 3, 1, 2) / np.float32(255)
+    check = partial(find_mismatches, benchmark, pixels, model.device, model.precision)
+    if not benchmark.is_builtin:
+        return check()  # The user's code may change from one call to the next.
+    inputs = benchmark.perturbation, benchmark.conditions, info.transform, model.device, model.precision
+    return cached_check(model.classifier.network, f"{benchmark.name} on the device", inputs, check)
+
+
+def find_mismatches(
+    benchmark: ComputedBenchmark,
+    pixels: Pixels,
+    device: torch.device,
+    precision: Arithmetic,
+    conditions: Sequence[Condition] | None = None,
+) -> list[Mismatch]:
+    """Perturb the images on the device and on the CPU, and return each corruption's first mismatch.
+
+    The conditions that name no corruption count as one. `conditions` defaults to the benchmark's.
+    """
+    conditions = benchmark.conditions if conditions is None else conditions
+    found: dict[str | None, Mismatch] = {}
+    with torch.no_grad(), seeded_randomness(device):
+        for condition in (conditions[place] for place in evenly(len(conditions), _MAX_CONDITIONS)):
+            if condition.corruption not in found and (
+                problem := _problem(benchmark, torch.from_numpy(pixels), condition, device, precision)
+            ):
+                found[condition.corruption] = Mismatch(condition, problem)
+    return list(found.values())
+
+
+def _problem(
+    benchmark: ComputedBenchmark,
+    pixels: Tensor,
+    condition: Condition,
+    device: torch.device,
+    precision: Arithmetic,
+) -> str | None:
+    seeds = [seed_for(0, str(number), condition.key) for number in range(len(pixels))]
+    expected = perturb_on_cpu(benchmark, pixels.clone(), condition, seeds)
+    try:
+        # A run perturbs its images inside the model's precision.
+        with arithmetic(device, precision):
+            found = benchmark.perturb(pixels.to(device, copy=True), condition, seeds).cpu()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # The CPU has just run the same call, so the device is the cause.
+        return f"it fails with {describe(error.__cause__ or error, 120)}"
+    return pixel_difference(found, expected)
+
+
+def pixel_difference(found: Tensor, expected: Tensor) -> str | None:
+    """Return how two batches of perturbed images differ, or None if rounding explains it."""
+    if (found.shape, found.dtype) != (expected.shape, expected.dtype):
+        return f"it gives {found.dtype} of shape {list(found.shape)}"
+    scale, limit = (255, _MAX_MEAN_FLOATS) if expected.is_floating_point() else (1, _MAX_MEAN_BYTES)
+    levels = (found.float() - expected.float()).abs().flatten(1) * scale
+    mean, far = float(levels.mean(1).max()), float((levels > _FAR).float().mean(1).max())
+    if mean <= limit and far <= _MAX_FAR_SHARE:
+        return None
+    return f"pixels are off by {mean:.2g} of 255 levels on average, and by up to {float(levels.max()):.0f}"
+
+
+def _fallback_warning(
+    benchmark: ComputedBenchmark, mismatches: Sequence[Mismatch], device: torch.device
+) -> str:
+    """Return the warning that says what runs on the CPU, and why."""
+    names = [mismatch.condition.corruption or benchmark.name for mismatch in mismatches]
+    advice = (
+        f"Please report this with the output of `benchbench doctor --device {device}`."
+        if benchmark.is_builtin
+        else "If it is random, draw with a generator on the CPU, since each device draws other numbers."
+    )
+    return (
+        f"{device} does not give the CPU's pixels for {some_of(names, len(names))} ({mismatches[0]}), so the "
+        f"CPU computes {'those' if names[1:] else 'that'}, which is slower. {advice}"
+    )

@@ -1,17 +1,12 @@
-"""All that the evaluation loop does differently on CUDA: pinned memory, a second stream, and graphs.
-
-On other devices each of these is a plain copy that blocks, or nothing.
-"""
+"""Pinned memory and graphs, which only CUDA has."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
 from weakref import WeakSet
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from benchbench._core.errors import describe, log
@@ -20,9 +15,6 @@ from benchbench._core.errors import describe, log
 @contextmanager
 def pinned(memory: Tensor, device: torch.device) -> Iterator[None]:
     """Pin existing host memory inside the block. If the driver refuses, copies from it are only slower."""
-    if device.type != "cuda":
-        yield
-        return
     runtime = torch.cuda.cudart()
     if int(runtime.cudaHostRegister(memory.data_ptr(), memory.nbytes, 0)):
         with suppress(RuntimeError):  # The next kernel's launch reports the refusal, and so clears it.
@@ -35,57 +27,17 @@ def pinned(memory: Tensor, device: torch.device) -> Iterator[None]:
         runtime.cudaHostUnregister(memory.data_ptr())
 
 
-def _nothing() -> None:
-    return None
-
-
-class Uploader:
-    """Copies to a device, which on CUDA run beside the computing of earlier batches."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-
-    def __call__(self, tensors: list[Tensor]) -> tuple[list[Tensor], Callable[[], None]]:
-        """Return the tensors on the device, and a function that waits until their sources have been read."""
-        if self._stream is None:
-            return [tensor.to(self._device) for tensor in tensors], _nothing
-        with torch.cuda.stream(self._stream):
-            copies = [tensor.to(self._device, non_blocking=True) for tensor in tensors]
-        computing = torch.cuda.current_stream(self._device)
-        computing.wait_stream(self._stream)
-        for copy in copies:
-            # Without this, its memory could be reused for the next copy while the model still reads it.
-            copy.record_stream(computing)
-        return copies, self._stream.record_event().synchronize
-
-
-class Download:
-    """A copy of columns to the host, which on CUDA runs in the background."""
-
-    def __init__(self, columns: Mapping[str, Tensor], device: torch.device) -> None:
-        is_cuda = device.type == "cuda"
-        self._columns = {name: column.to("cpu", non_blocking=is_cuda) for name, column in columns.items()}
-        self._wait = torch.cuda.current_stream(device).record_event().synchronize if is_cuda else _nothing
-
-    def arrived(self) -> dict[str, NDArray[Any]]:
-        """Wait for the copy to finish, and return the columns as NumPy arrays."""
-        self._wait()
-        # Copied, so that pinned memory is not held until the rows are saved.
-        return {name: column.numpy().copy() for name, column in self._columns.items()}
-
-
 _GRAPHS: dict[torch.device, WeakSet[torch.cuda.CUDAGraph]] = {}
-
-
-@cache
-def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def can_capture(device: torch.device) -> bool:
     """Return whether the device has CUDA graphs."""
     return device.type == "cuda"
+
+
+@cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def captured(forward: Callable[[Tensor], Tensor], example: Tensor) -> Callable[[Tensor], Tensor] | None:

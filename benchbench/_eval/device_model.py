@@ -9,17 +9,17 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from benchbench._core.errors import BenchbenchError, describe
-from benchbench._core.notices import warn
-from benchbench._core.precision import Arithmetic
-from benchbench._core.runtime.device import (
+from benchbench._core.device import (
     arithmetic,
     is_out_of_memory,
+    needs_contiguous_gradients,
     seeded_randomness,
     to_device,
     to_unit_floats,
 )
-from benchbench._core.runtime.mps import needs_contiguous_gradients
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import warn
+from benchbench._core.precision import Arithmetic
 from benchbench._core.sizes import sides
 from benchbench._core.swaps import swapped
 from benchbench._data.decode.pixels import Pixels

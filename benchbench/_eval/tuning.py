@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -11,19 +11,25 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from benchbench._core.cuda import can_capture
+from benchbench._core.device import cudnn_autotuning, is_cpu
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
-from benchbench._core.runtime.cuda import can_capture
-from benchbench._core.runtime.device import cudnn_autotuning
 from benchbench._core.sizes import Size, area
 from benchbench._data.decode.pixels import Pixels
-from benchbench._eval.inference.bn_folding import Fold, find_folds
-from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed
-from benchbench._eval.inference.half_precision import HalfPrecision, find_head, rounding_offsets
-from benchbench._eval.inference.runner import Runner
-from benchbench._eval.inference.speedups import Speedups, may_convolve
-from benchbench._eval.inference.tracing import Trace
-from benchbench._eval.inference.weight_packing import can_pack
+from benchbench._eval.device_model import DeviceModel, ForwardFailed
+from benchbench._eval.speedups import (
+    Fold,
+    HalfPrecision,
+    Runner,
+    Speedups,
+    Trace,
+    can_pack,
+    find_folds,
+    find_head,
+    may_convolve,
+    rounding_offsets,
+)
 from benchbench._options import RunOptions
 from benchbench._results.model_info import ModelInfo
 
@@ -48,7 +54,7 @@ _MIN_GAIN = 1.03
 _USUAL_RERUN_SHARE = 0.06
 
 
-def default_batch_size(device: torch.device, size: Size) -> int:
+def _default_batch_size(device: torch.device, size: Size) -> int:
     """Return the batch size for a device, for images of this size."""
     if device.type != "cpu":
         return _DEVICE_BATCHES.get(device.type, _OTHER_BATCH)
@@ -97,12 +103,12 @@ class Tuner:
         options: RunOptions,
         *,
         is_auditable: bool,
-        is_timed: bool,
     ) -> None:
         """Take a model that is not `is_auditable`, such as a random one, to allow no speed-up."""
-        self._untouched, self._gmacs, self._read_images = untouched, info.gmacs, read_images
-        self._options, self._is_auditable, self._is_timed = options, is_auditable, is_timed
-        self.batch_size = options.batch_size or default_batch_size(untouched.device, info.input_size)
+        self.info, self._untouched, self._read_images = info, untouched, read_images
+        self._options, self._is_auditable = options, is_auditable
+        self._is_timed = not is_cpu(untouched.device)
+        self.batch_size = options.batch_size or _default_batch_size(untouched.device, info.input_size)
         """The batch size of the untouched model."""
         self.has_failed = False
         self._rows = 0
@@ -110,22 +116,56 @@ class Tuner:
 
     def is_long(self, more_rows: int = 0) -> bool:
         """Return whether the rows so far and these repay timing the choices, ours and cuDNN's."""
-        gmacs = (self._rows + more_rows) * max(self._gmacs or 4, 1)
+        gmacs = (self._rows + more_rows) * max(self.info.gmacs or 4, 1)
         return self._is_timed and self._is_auditable and gmacs >= _MIN_GMACS_TO_TIME
 
-    def keep_halved_size(self, runner: Runner, started_with: int) -> None:
+    @property
+    def plain(self) -> Choice:
+        """The choice of the untouched model."""
+        return Choice(Speedups(), self.batch_size)
+
+    @contextmanager
+    def runners(
+        self, model: DeviceModel, choice: Choice, *, pads: bool
+    ) -> Iterator[tuple[Runner, Runner | None]]:
+        """Put the model on its device, and yield its plain runner and, with speed-ups, its fast one.
+
+        With `pads` all batches have one shape, for which cuDNN times its kernels.
+        """
+        with ExitStack() as stack:
+            if pads:
+                stack.enter_context(cudnn_autotuning(True))
+            stack.enter_context(model.active())
+            chosen = Runner(model, choice.speedups, choice.batch_size, pads=pads)
+            stack.callback(self._keep_halved_size, chosen, choice.batch_size)
+            if not choice.speedups:
+                yield chosen, None
+                return
+            plain = Runner(model, Speedups(), self.batch_size, pads=pads)
+            stack.callback(self._keep_halved_size, plain, self.batch_size)
+            yield plain, chosen
+
+    def _keep_halved_size(self, runner: Runner, started_with: int) -> None:
         """Start later benchmarks with the batch size that a runner came down to."""
         if runner.batch.size < started_with:
             self.batch_size = min(self.batch_size, runner.batch.size)
 
-    def choose(self, model: DeviceModel, rows: int, *, needs_gradients: bool = False) -> Choice:
+    def compile_early(self, model: DeviceModel, rows: int) -> None:
+        """Compile the model under --compile, so that a failure comes before anything is written."""
+        if self._options.compile:
+            self.choose(model, 0 if self.is_long() else rows)
+
+    def choose_for_gradients(self, model: DeviceModel) -> Choice:
+        """Return the fastest way to run that lets gradients through."""
+        if self.has_failed or not self._is_auditable or self._is_timed or model.precision != "fp32":
+            return self.plain
+        return Choice(replace(self._usual(), packs=False), self.batch_size)
+
+    def choose(self, model: DeviceModel, rows: int) -> Choice:
         """Return the fastest way to compute so many rows. `model` is the untouched one, for some classes."""
-        options, plain = self._options, Choice(Speedups(), self.batch_size)
+        options, plain = self._options, self.plain
         if self.has_failed or not self._is_auditable:
             return plain
-        if needs_gradients:
-            is_usual = not self._is_timed and model.precision == "fp32"
-            return plain._replace(speedups=replace(self._usual(), packs=False)) if is_usual else plain
         self._rows += rows
         stated = Speedups(half=self._half if options.precision == "fp16-checked" else None)
         with cudnn_autotuning(self.is_long()):
@@ -150,7 +190,7 @@ class Tuner:
         return replace(
             speedups,
             folds=self._structure.folds if convolves else (),
-            packs=not options.compile and (self._gmacs or 0) >= _MIN_GMACS_TO_PACK and can_pack(),
+            packs=not options.compile and (self.info.gmacs or 0) >= _MIN_GMACS_TO_PACK and can_pack(),
         )
 
     def _fastest(self, model: DeviceModel, stated: Speedups, rows: int) -> Choice:

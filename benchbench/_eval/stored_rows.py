@@ -1,6 +1,11 @@
-"""The rows that earlier runs stored. One is reused only for an image with the same id, label and pixels."""
+"""A benchmark's stored rows: finding those of earlier runs, and saving new ones on a thread.
 
-from collections.abc import Collection, Iterator, Sequence
+A row is reused only for an image with the same id, label and pixels.
+"""
+
+import time
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -10,15 +15,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
 from benchbench._data.containers.base import UnreadableImage, checksum
+from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.decode.pixels import needs_its_tags, read_facts
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import distrusts_unchecked
 from benchbench._metrics.outcomes import condition_codes, text_codes
 from benchbench._results.image_facts import CHANGES_PIXELS, ImageFacts, Trait
-from benchbench._results.rows import ALREADY_WRONG, Check
+from benchbench._results.rows import ALREADY_WRONG, EXTRA_COLUMNS, ROW_SCHEMA, Check, RowsHeader, null_column
+from benchbench._results.store import RowStore
 
 # Rows that are looked up at once. Each takes some 100 bytes meanwhile.
 _BLOCK = 250_000
@@ -27,7 +34,7 @@ _UNKNOWN = -1
 RowNumbers = NDArray[np.int32]
 
 
-class Uses(NamedTuple):
+class RowUses(NamedTuple):
     """The stored rows that belong to one rank's images."""
 
     reused: RowNumbers
@@ -37,17 +44,17 @@ class Uses(NamedTuple):
 
 
 class RowCache:
-    """An index of the rows that earlier runs stored."""
+    """An index of the rows that earlier runs left in a store, under the protocol of its header."""
 
-    def __init__(self, benchmark: Benchmark, table: pa.Table) -> None:
-        self._table = table
+    def __init__(self, benchmark: Benchmark, header: RowsHeader, store: RowStore, table: pa.Table) -> None:
+        self.header, self.store, self._table, self.count = header, store, table, len(table)
         image, names = text_codes(table["image"])
         self._images = {name: code for code, name in enumerate(names)}
         codes = condition_codes(benchmark, table).astype(np.int64)
         # Rows of cells and radii that this run lacks are no copies of each other.
         codes[codes < 0] = -1 - np.flatnonzero(codes < 0)
         keys = self._key(codes, image)
-        self._labels, self._stamps = table["label"].to_numpy(), table["stamp"].to_numpy()
+        self._labels, self._file_versions = table["label"].to_numpy(), table["stamp"].to_numpy()
         checksums = table["checksum"].to_numpy()
         self._order = np.lexsort((_doubt(table), self._labels, checksums, keys)).astype(np.int32)
         self._sorted_keys = keys[self._order]
@@ -115,10 +122,12 @@ class RowCache:
         place, rows = place[has_label], rows[has_label]
 
         files, file = np.unique(entries[place], return_inverse=True)
-        stamps = [index.stamp(entry) for entry in files.tolist()]
-        has_stamp = np.array([stamp is not None for stamp in stamps], bool)
-        is_same = np.array([stamp or 0 for stamp in stamps], np.int64)[file] == self._stamps[rows]
-        is_untouched = has_stamp[file] & is_same & self._is_current[rows] & ~self._is_deep[rows]
+        versions = [index.stamp(entry) for entry in files.tolist()]
+        has_version = np.array([version is not None for version in versions], bool)
+        is_same = (
+            np.array([version or 0 for version in versions], np.int64)[file] == self._file_versions[rows]
+        )
+        is_untouched = has_version[file] & is_same & self._is_current[rows] & ~self._is_deep[rows]
         found[place[is_untouched]] = rows[is_untouched]
 
         is_open = found[place] == _UNKNOWN
@@ -163,11 +172,11 @@ class RowCache:
             [by != ALREADY_WRONG and slope is None for by, slope in zip(*found.values(), strict=True)]
         )
 
-    def uses(self, reused: RowNumbers, replaced: RowNumbers) -> Uses:
+    def uses(self, reused: RowNumbers, replaced: RowNumbers) -> RowUses:
         """Return what this rank does with stored rows, to send to the first."""
-        return Uses(reused, replaced, self._found_facts[reused if len(self._found_facts) else []])
+        return RowUses(reused, replaced, self._found_facts[reused if len(self._found_facts) else []])
 
-    def split(self, of_ranks: Sequence[Uses]) -> tuple[pa.Table, pa.Table]:
+    def split(self, of_ranks: Sequence[RowUses]) -> tuple[pa.Table, pa.Table]:
         """Return the reused rows, and those of other files, which serve again if the files come back."""
         table, is_reused, is_other = self._table, *np.zeros((2, len(self._table)), bool)
         is_other[self._order] = True
@@ -212,3 +221,100 @@ def final_order(benchmark: Benchmark, rows: pa.Table) -> NDArray[np.intp] | None
         return None
     order = np.argsort(key, kind="stable")
     return np.asarray(order[np.append(np.diff(key[order]) != 0, True)])
+
+
+_MIN_SECONDS_APART = 1.0
+_MAX_SECONDS_APART = 30.0
+_MAX_UNSAVED_ROWS = 250_000
+
+ROW_KEY = np.dtype(
+    [
+        *((name, "i4") for name in ("slot", "image", "condition", "label")),
+        *FILE_FACTS.descr,
+        ("is_audited", "?"),
+    ]
+)
+"""What a row holds before the model has answered. Its image and condition are positions in lists."""
+
+RowKeys = NDArray[np.void]
+Columns = Mapping[str, NDArray[Any]]
+
+
+class RowWriter:
+    """A writer that saves new rows often enough that a kill loses little."""
+
+    def __init__(self, benchmark: Benchmark, ids: Sequence[str], store: RowStore, thread: Executor) -> None:
+        self._benchmark, self._ids, self._store, self._thread = benchmark, ids, store, thread
+        self._unsaved: list[tuple[RowKeys, Columns]] = []
+        self._unsaved_rows = 0
+        self._saving: Future[None] | None = None
+        self._started = self._saved_at = time.monotonic()
+
+    def record(self, keys: RowKeys, columns: Columns) -> None:
+        """Add rows, with the columns that the model's answers gave."""
+        if len(keys):
+            self._unsaved.append((keys, columns))
+            self._unsaved_rows += len(keys)
+
+    def save_if_due(self) -> None:
+        """Start to save: often at first, to cover a short run, and seldom later, to make few files."""
+        now = time.monotonic()
+        pause = min(_MAX_SECONDS_APART, max(_MIN_SECONDS_APART, (now - self._started) / 10))
+        if now - self._saved_at >= pause or self._unsaved_rows >= _MAX_UNSAVED_ROWS:
+            self._start_saving()
+
+    def save(self) -> None:
+        """Write all unsaved rows to the run folder's cache, and wait for that."""
+        self._start_saving()
+        self._wait()
+
+    def _wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving:
+            saving.result()
+
+    def _start_saving(self) -> None:
+        self._wait()
+        parts, self._unsaved, self._unsaved_rows = self._unsaved, [], 0
+        if parts:
+            self._saving = self._thread.submit(lambda: self._store.add(self._table(parts)))
+        self._saved_at = time.monotonic()
+
+    def _table(self, parts: list[tuple[RowKeys, Columns]]) -> pa.Table:
+        keys = np.concatenate([keys for keys, _ in parts])
+        used, image = np.unique(keys["image"], return_inverse=True)
+        columns = {
+            "benchmark": _looked_up("benchmark", [self._benchmark.name], np.zeros(len(keys), np.int32)),
+            "image": _looked_up("image", [self._ids[code] for code in used.tolist()], image),
+            **{name: np.ascontiguousarray(keys[name]) for name in ("label", *(FILE_FACTS.names or ()))},
+        }
+        for name in CONDITION_FIELDS:
+            values = [getattr(condition, name) for condition in self._benchmark.conditions]
+            if any(value is not None for value in values):
+                columns[name] = _looked_up(name, values, keys["condition"])
+        for name in {name for _, found in parts for name in found}:
+            columns[name] = _joined(name, parts)
+        return pa.table(
+            [columns.get(field.name, null_column(len(keys), field.type)) for field in ROW_SCHEMA],
+            ROW_SCHEMA.names,
+        ).cast(ROW_SCHEMA)
+
+
+def _looked_up(name: str, values: list[Any], codes: NDArray[np.integer]) -> pa.Array:
+    return pa.array(values, ROW_SCHEMA.field(name).type).take(np.ascontiguousarray(codes))
+
+
+def _joined(name: str, parts: list[tuple[RowKeys, Columns]]) -> pa.Array:
+    """Return one column of the answers. It is null in the parts that lack it."""
+    example = next(columns[name] for _, columns in parts if name in columns)
+    values = np.concatenate(
+        [columns.get(name, np.zeros(len(keys), example.dtype)) for keys, columns in parts]
+    )
+    is_null = np.repeat([name not in columns for _, columns in parts], [len(keys) for keys, _ in parts])
+    if name in EXTRA_COLUMNS:
+        is_null |= values < 0
+    elif name in ("check", "margin", "margin_error"):
+        is_null |= values == 0 if name == "check" else np.isnan(values)
+    return pa.array(
+        values.tolist() if values.dtype == object else values, ROW_SCHEMA.field(name).type, is_null
+    )

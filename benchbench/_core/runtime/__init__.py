@@ -1,1 +1,0 @@
-"""What a run executes on: the device, the CPU and the other processes."""
