@@ -279,10 +279,7 @@ def claimed_runs(
 
     The gate's runs are always partial. A default run folder that would be `avoiding` gets another name.
     """
-    for benchmark, image_index in data.items():
-        settle(image_index.benchmark.name, image_index.all_notices, options.accepted)
-        benchmark.check_installed()
-    warn_of_unused_settings(options.settings, [benchmark.name for benchmark in data])
+    _check_request(data, options)
     device = device_of_rank(options.run.device, ranks)
     check_precision(device, options.run.precision)
     cores = max(1, usable_cores() // ranks.local_count)
@@ -295,8 +292,12 @@ def claimed_runs(
         )
         options = without_second_resize(options, data.values(), is_live_module=is_live)
         options = with_checked_transform(options, data)
-        new_run = partial(ModelRun, is_alone=len(models) == 1, is_gate=is_gate, avoiding=avoiding)
-        runs = [new_run(build_model(model, options.model), data, device, options) for model in models]
+        runs, is_alone = [], len(models) == 1
+        for model in models:
+            loaded = build_model(model, options.model)
+            runs.append(
+                ModelRun(loaded, data, device, options, is_alone=is_alone, is_gate=is_gate, avoiding=avoiding)
+            )
         if len({run.folder.path for run in runs}) < len(runs):
             raise BenchbenchError("The same model is given twice. Remove one.")
         if ranks.count > 1:
@@ -328,6 +329,14 @@ def sharing_files(data: DataPlan) -> list[list[Benchmark]]:
         files = inputs.files_of(benchmark) if evaluator.order is FileOrder.ANY else benchmark
         groups.setdefault(files, []).append(benchmark)
     return list(groups.values())
+
+
+def _check_request(data: DataPlan, options: Options) -> None:
+    """Raise for whatever can be refused before a model is loaded."""
+    for benchmark, image_index in data.items():
+        settle(image_index.benchmark.name, image_index.all_notices, options.accepted)
+        benchmark.check_installed()
+    warn_of_unused_settings(options.settings, [benchmark.name for benchmark in data])
 
 
 def _check_ranks_agree(runs: list[ModelRun], data: DataPlan, ranks: Ranks) -> None:

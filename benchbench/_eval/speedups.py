@@ -30,7 +30,7 @@ _READING_VALUES = {
 }
 
 
-def is_plain(module: nn.Module, forwards: Sequence[object]) -> bool:
+def _is_plain(module: nn.Module, forwards: Sequence[object]) -> bool:
     """Return whether a module runs one of these forwards, with no hook or parametrisation."""
     if isinstance(module, torch.jit.ScriptModule):
         return False
@@ -104,12 +104,12 @@ def find_folds(model: nn.Module, trace: Trace) -> tuple[Fold, ...]:
         id(module.weight): module
         for module in model.modules()
         if isinstance(module, nn.Conv2d)
-        and is_plain(module, _CONVOLUTIONS)
+        and _is_plain(module, _CONVOLUTIONS)
         and all(isinstance(tensor, nn.Parameter | None) for tensor in (module.weight, module.bias))
     }
     folds = []
     for norm in model.modules():
-        if not isinstance(norm, nn.BatchNorm2d) or not is_plain(norm, _NORMS) or norm.training:
+        if not isinstance(norm, nn.BatchNorm2d) or not _is_plain(norm, _NORMS) or norm.training:
             continue
         between = trace.normalised.get(id(norm.running_mean))
         weight = trace.weight_behind.get(id(between))
@@ -122,7 +122,7 @@ def find_folds(model: nn.Module, trace: Trace) -> tuple[Fold, ...]:
     return tuple(folds)
 
 
-def folding(folds: Sequence[Fold]) -> Iterator[Swap]:
+def _folding(folds: Sequence[Fold]) -> Iterator[Swap]:
     """Yield the changes that apply the folds."""
     for fold in folds:
         convolution, norm = fold.convolution, fold.norm
@@ -141,8 +141,8 @@ def folding(folds: Sequence[Fold]) -> Iterator[Swap]:
 class HalfPrecision:
     """The changes to a model that runs under autocast to fp16, which keep its errors small.
 
-    Each row that they put in doubt costs an fp32 pass, or eight in fp16. BatchNorm is not folded,
-    so its scale and bias stay in fp32. Compiling fuses it with what follows.
+    Each row that they put in doubt costs an fp32 pass, or eight in fp16. BatchNorm is not folded, so its
+    scale and bias stay in fp32. Compiling fuses it with what follows.
     """
 
     head: nn.Module | None = None
@@ -169,7 +169,7 @@ def find_head(model: nn.Module, trace: Trace, images: int) -> nn.Module | None:
     if trace.last_layer is None:
         return None
     features, weight = trace.last_layer
-    layers = (item for item in model.modules() if is_plain(item, (nn.Linear.forward, nn.Conv2d.forward)))
+    layers = (item for item in model.modules() if _is_plain(item, (nn.Linear.forward, nn.Conv2d.forward)))
     is_small = features.numel() == images * weight.shape[1]
     return next((layer for layer in layers if layer.weight is weight), None) if is_small else None
 
@@ -272,7 +272,7 @@ def _is_packable(module: nn.Module, layout: torch.memory_format) -> bool:
         is_own_code = type(module)._conv_forward is not nn.Conv2d._conv_forward
         if not is_usual or is_own_code or layout != torch.channels_last:
             return False
-    return is_plain(module, (nn.Conv2d.forward, nn.Linear.forward)) and type(module.weight) is nn.Parameter
+    return _is_plain(module, (nn.Conv2d.forward, nn.Linear.forward)) and type(module.weight) is nn.Parameter
 
 
 def packing(model: nn.Module, layout: torch.memory_format) -> Iterator[Swap]:
@@ -327,7 +327,7 @@ class Speedups:
     def swaps(self, model: nn.Module, layout: torch.memory_format) -> list[Swap]:
         """Return the changes to a model that is on its device. They are cheap to make around each pass."""
         steps: list[Callable[[], Iterable[Swap]]] = [
-            lambda: folding(self.folds),
+            lambda: _folding(self.folds),
             lambda: _in_channels_last(model) if self.channels_last else (),
             lambda: packing(model, layout) if self.packs else (),
             lambda: self.half.swaps() if self.half else (),
