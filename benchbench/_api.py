@@ -64,7 +64,7 @@ def evaluate(
     """
     from benchbench._benchmarks.plugins import using_plugins
     from benchbench._eval.config import Config, read_config
-    from benchbench._eval.launch import evaluate_all, note_bad_options
+    from benchbench._eval.evaluate import evaluate_all, note_bad_options
 
     given, filed = {**options, "data": data}, Config()
     with ExitStack() as plugins:

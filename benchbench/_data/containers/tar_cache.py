@@ -28,7 +28,7 @@ import xxhash
 
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.progress import download_progress
-from benchbench._core.runtime.cpu import usable_cores
+from benchbench._core.ranks import usable_cores
 from benchbench._core.text import in_bytes, some_of
 from benchbench._data import limits
 from benchbench._data.containers.base import check_untouched, path_stamp
