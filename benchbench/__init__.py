@@ -41,21 +41,21 @@ if TYPE_CHECKING:
     from benchbench._api import check, compare, create_model, evaluate, gate, load_model, load_result
     from benchbench._benchmarks.base import Benchmark, Condition
     from benchbench._benchmarks.computed import ComputedBenchmark
-    from benchbench._benchmarks.registry import register_benchmark
     from benchbench._check.verdict import Finding, Verdict
     from benchbench._core.errors import BenchbenchError
-    from benchbench._metrics.metrics import Metric, register_metric
+    from benchbench._metrics.base import Metric
+    from benchbench._metrics.result import Result
     from benchbench._models.loaded_model import Classifier
     from benchbench._perturb.corrupt_images import corrupt
+    from benchbench._plugins import register_benchmark, register_metric
     from benchbench._report.compare.comparison import Comparison
-    from benchbench._results.model_info import ModelInfo
-    from benchbench._results.result import Result
     from benchbench._results.schema import (
         BenchmarkResult,
         Breakdown,
         ConditionResult,
         Environment,
         MetricValue,
+        ModelInfo,
     )
     from benchbench._version import __version__
 else:
@@ -64,15 +64,14 @@ else:
         "_api": "check compare create_model evaluate gate load_model load_result",
         "_benchmarks.base": "Benchmark Condition",
         "_benchmarks.computed": "ComputedBenchmark",
-        "_benchmarks.registry": "register_benchmark",
+        "_plugins": "register_benchmark register_metric",
         "_check.verdict": "Finding Verdict",
         "_models.loaded_model": "Classifier",
         "_perturb.corrupt_images": "corrupt",
         "_report.compare.comparison": "Comparison",
-        "_results.model_info": "ModelInfo",
-        "_results.result": "Result",
-        "_results.schema": "BenchmarkResult Breakdown ConditionResult Environment MetricValue",
-        "_metrics.metrics": "Metric register_metric",
+        "_metrics.result": "Result",
+        "_results.schema": "BenchmarkResult Breakdown ConditionResult Environment MetricValue ModelInfo",
+        "_metrics.base": "Metric",
         "_core.errors": "BenchbenchError",
         "_version": "__version__",
     }
@@ -80,7 +79,6 @@ else:
     def __getattr__(name: str) -> object:
         for module, names in _NAMES_BY_MODULE.items():
             if name in names.split():
-                import_module("benchbench._api")  # It registers the built-in benchmarks and metrics.
                 return getattr(import_module(f"benchbench.{module}"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

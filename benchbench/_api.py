@@ -12,6 +12,7 @@ from benchbench._core.exits import refusing_exit_0
 from benchbench._core.extras import LazyModule
 from benchbench._core.notices import DoubtKind, warn
 from benchbench._core.precision import Precision
+from benchbench._metrics.result import Result, read_result
 from benchbench._options import (
     AttackName,
     Channels,
@@ -28,7 +29,6 @@ from benchbench._options import (
     user_path,
 )
 from benchbench._report.compare.comparison import Comparison
-from benchbench._results.result import Result, read_result
 
 if TYPE_CHECKING:
     import torch
@@ -242,9 +242,9 @@ def evaluate(
         BenchbenchError: On bad input. The rows that were finished are kept, and the same call resumes.
     """
     keywords = _keywords(locals())
-    from benchbench._benchmarks.plugins import using_plugins
     from benchbench._eval.config import Config, read_config
     from benchbench._eval.launch import evaluate_all, note_bad_options
+    from benchbench._plugins import using_plugins
 
     names = {*settings, *keywords["_given"], *([] if data is None else ["data"])} - {"_given", "config"}
     given, filed = {name: keywords[name] for name in names}, Config()
@@ -348,10 +348,8 @@ def load_result(path: _Path) -> Result:
 
     A run that was stored without ReaL top-1 or effective robustness gets them here. No file is changed.
     """
-    from benchbench._metrics.added_metrics import with_added_metrics
-
     with explaining_os_errors():
-        return with_added_metrics(read_result(user_path(path)), with_reasons=False)
+        return read_result(user_path(path))
 
 
 @naming_keywords
@@ -434,8 +432,8 @@ def gate(
     Raises:
         BenchbenchError: On bad input, or if the data or the settings are not those of the baseline.
     """
-    from benchbench._benchmarks.plugins import using_plugins
     from benchbench._eval.config import Config, read_config
+    from benchbench._plugins import using_plugins
 
     given = {name: value for name, value in {**options, "data": data}.items() if value is not None}
     if given.get("quick") or given.get("sample"):

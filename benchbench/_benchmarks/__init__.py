@@ -1,1 +1,1 @@
-"""The benchmarks, their registry, and the loading of plug-ins."""
+"""The benchmarks: which images a model sees, under which conditions, and the names of its metrics."""

@@ -24,11 +24,11 @@ from benchbench._core.sizes import Size
 from benchbench._core.text import eps_text
 from benchbench._manifests import Manifest, read_manifest, subset_manifest
 from benchbench._options import Exif, Preprocess
-from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import (
     BenchmarkResult,
     BenchmarkSetup,
     ConditionRecord,
+    ModelInfo,
     PluginRecord,
     Selection,
     Subset,

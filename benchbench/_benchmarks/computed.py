@@ -35,11 +35,11 @@ from benchbench._core.sizes import Size
 from benchbench._core.text import counted
 from benchbench._manifests import Manifest, read_manifest
 from benchbench._options import Preprocess
-from benchbench._results.model_info import ModelInfo
 from benchbench._results.schema import (
     BenchmarkResult,
     BenchmarkSetup,
     ConditionRecord,
+    ModelInfo,
     Perturbation,
     PluginRecord,
 )
@@ -237,18 +237,6 @@ class ComputedBenchmark(Benchmark):
             return None
         rows = [{"value": value, **condition_row(points[value], "top1")} for value in sorted(points)]
         return Curve(rows, "value", parameters.pop(), self.title, clean=clean_line(result))
-
-
-@dataclass(frozen=True, kw_only=True)
-class PixelScaleBenchmark(ComputedBenchmark):
-    """A perturbation whose strength is defined on an image's own pixels, so that enlarging comes after it."""
-
-    keeps_small_images = True
-
-    @property
-    def protocol(self) -> int:  # type: ignore[override]
-        """Version 1 resized small images first."""
-        return 2 if self.perturbation.resized_afterwards else 1
 
 
 def _check_conditions(name: str, conditions: list[Condition]) -> None:

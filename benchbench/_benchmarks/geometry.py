@@ -15,7 +15,7 @@ from benchbench._core.sizes import Size, sides, sides_text, size_of, size_text
 
 if TYPE_CHECKING:  # The workers that decode would spend a third of a second on these.
     from benchbench._options import Exif, Interpolation, Preprocess
-    from benchbench._results.model_info import ModelInfo
+    from benchbench._results.schema import ModelInfo
 
 STANDARD_SIZE = 224
 _STANDARD_RESIZE = 256

@@ -1,27 +1,17 @@
-"""The registry of benchmarks by name: the built-in ones, and those that plug-ins add."""
+"""The benchmarks by name: those built in, those of plug-ins, and those that stored results describe."""
 
-import inspect
-import re
-from collections.abc import Iterable, Mapping
-from dataclasses import fields, is_dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
-from benchbench._benchmarks.builtin import cifar10_1, clean_sets, corruption_sets, shifted_sets, tiny_imagenet
-from benchbench._benchmarks.builtin.attacks.autoattack import AutoAttack
-from benchbench._benchmarks.builtin.attacks.lipschitz import Lipschitz
-from benchbench._benchmarks.builtin.attacks.pgd import Pgd
-from benchbench._benchmarks.builtin.cue_conflict import CueConflict
-from benchbench._benchmarks.builtin.fourier import Fourier
-from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
-from benchbench._benchmarks.builtin.imagenet_o import ImageNetO
-from benchbench._benchmarks.builtin.low_pass import LowPass
-from benchbench._benchmarks.builtin.objectnet import ObjectNet
+from benchbench._benchmarks.builtin import data_sets as sets
+from benchbench._benchmarks.builtin.attacks import AutoAttack, Lipschitz, Pgd
+from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, shift_named
+from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, shift_named
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.text import loosely, some_of, suggestion
-from benchbench._metrics.metrics import BUILTIN_METRICS, check_name_is_free
+from benchbench._core.text import loosely, suggestion
 from benchbench._options import OWN_NAME
 from benchbench._results.schema import BenchmarkSetup, PluginRecord
 
@@ -31,18 +21,11 @@ _Class = TypeVar("_Class", bound=type[Benchmark])
 DATA_SETS: dict[str, Benchmark] = {
     benchmark.name: benchmark()
     for benchmark in (
-        *(clean_sets.ImageNet, clean_sets.Cifar10, clean_sets.Cifar100),
-        *(tiny_imagenet.TinyImageNet, clean_sets.Custom),
-        *(corruption_sets.ImageNetC, corruption_sets.ImageNet3DCC),
-        *(
-            shifted_sets.ImageNetR,
-            shifted_sets.ImageNetA,
-            shifted_sets.ImageNetSketch,
-            shifted_sets.ImageNetV2,
-        ),
-        *(ObjectNet, CueConflict, ImageNetO),
-        *(corruption_sets.ImageNetCBar, corruption_sets.Cifar10C, corruption_sets.Cifar100C),
-        *(cifar10_1.Cifar10Point1, tiny_imagenet.TinyImageNetC),
+        *(sets.ImageNet, sets.Cifar10, sets.Cifar100, sets.TinyImageNet, sets.Custom),
+        *(sets.ImageNetC, sets.ImageNet3DCC),
+        *(sets.ImageNetR, sets.ImageNetA, sets.ImageNetSketch, sets.ImageNetV2),
+        *(sets.ObjectNet, sets.CueConflict, sets.ImageNetO),
+        *(sets.ImageNetCBar, sets.Cifar10C, sets.Cifar100C, sets.Cifar10Point1, sets.TinyImageNetC),
     )
 }
 COMPUTED: dict[str, type[ComputedBenchmark]] = {
@@ -50,94 +33,16 @@ COMPUTED: dict[str, type[ComputedBenchmark]] = {
     for benchmark in (GeneratedCorruptions, Fourier, LowPass, Pgd, AutoAttack, Lipschitz)
 }
 BUILTIN_NAMES = (*DATA_SETS, *COMPUTED)
-# A name is also a file name, part of a flag, and the text before the first dot of a rule.
-_VALID_NAME = re.compile(r"[a-z][a-z0-9]{0,29}(-[a-z0-9]{1,20}){0,3}")
 
 
-def register_benchmark(benchmark: _Class) -> _Class:
-    """Make a subclass of `Benchmark` or `ComputedBenchmark` available by its name. Use it as a decorator.
-
-    Raises:
-        BenchbenchError: If the class is incomplete, or another benchmark has its name.
-    """
-    if not (isinstance(benchmark, type) and issubclass(benchmark, Benchmark)):
-        raise BenchbenchError(f"register_benchmark takes a subclass of Benchmark, not {benchmark!r:.80}.")
-    if problem := _problem_with(benchmark):
-        raise BenchbenchError(f"Cannot register the benchmark {benchmark.__name__}: {problem}")
-    owners = {name: type(found) for name, found in DATA_SETS.items()} | COMPUTED
-    check_name_is_free("benchmark", benchmark.name, benchmark, owners)
+def add_benchmark(benchmark: type[Benchmark]) -> None:
+    """Add a plug-in's class, in place of any earlier one of its name."""
     DATA_SETS.pop(benchmark.name, None)
     COMPUTED.pop(benchmark.name, None)
     if issubclass(benchmark, ComputedBenchmark):
         COMPUTED[benchmark.name] = benchmark
     else:
         DATA_SETS[benchmark.name] = _with_traits_of_clean_set(benchmark)()
-    return benchmark
-
-
-def _problem_with(benchmark: type[Benchmark]) -> str | None:
-    if not isinstance(benchmark.name, str) or not _VALID_NAME.fullmatch(benchmark.name):
-        return f"its name is {benchmark.name!r:.80}. Set one such as 'my-test', in a-z, digits and hyphens."
-    if not isinstance(benchmark.title, str) or not isinstance(benchmark.protocol, int):
-        return "its title must be text, and its protocol a whole number."
-    offered = [name for name, metric in BUILTIN_METRICS.items() if metric.suits_any_benchmark]
-    if unknown := [name for name in benchmark.metrics if name not in offered]:
-        return f"it lists the metric {unknown[0]!r}. Choose among {', '.join(offered)}."
-    if "top1" not in benchmark.metrics:
-        return "its metrics must include 'top1'."
-    if not issubclass(benchmark, ComputedBenchmark):
-        return _problem_with_data_set(benchmark)
-    if benchmark.transform is ComputedBenchmark.transform or not inspect.isfunction(benchmark.transform):
-        return "it has no method transform(self, pixels, condition, seeds)."
-    if benchmark.class_names or benchmark.images or benchmark.class_groups or benchmark.border:
-        return "it takes its classes and images from the clean set, so leave class_names and images out."
-    if not is_dataclass(benchmark.Settings):
-        return "its Settings must be a dataclass. Put @dataclass(frozen=True) above it."
-    values = {name for name, value in vars(benchmark.Settings).items() if not hasattr(value, "__get__")}
-    if untyped := sorted(
-        name for name in values - {item.name for item in fields(benchmark.Settings)} if name[0] != "_"
-    ):
-        return f"its setting {untyped[0]} has no type. Give it one, as in `{untyped[0]}: float = 0.5`."
-    return None
-
-
-def _problem_with_data_set(benchmark: type[Benchmark]) -> str | None:
-    if any(hasattr(benchmark, name) for name in ("transform", "list_conditions", "Settings")):
-        return "only a subclass of ComputedBenchmark can have Settings, list_conditions or transform."
-    if "retention" in benchmark.metrics:
-        return "retention needs the same images clean and perturbed, so a data set cannot list it."
-    clean_sets = [name for name, found in DATA_SETS.items() if found.is_clean and found.classes]
-    if benchmark.clean not in clean_sets:
-        return f"its clean set is {benchmark.clean!r}. Choose among {', '.join(clean_sets)}."
-    if problem := _problem_with_groups(benchmark):
-        return problem
-    classes, shown = DATA_SETS[benchmark.clean].classes, benchmark.class_names
-    if foreign := [name for name in shown if name not in classes]:
-        return (
-            f"{some_of(foreign, 3)} in its class_names are not classes of {benchmark.clean}, whose names "
-            f"look like {classes[0]}. If they are another set's, name it with clean = 'cifar10' or the like."
-        )
-    if len(set(shown)) < len(shown) or len(shown) == 1:
-        return "its class_names must be two or more different classes."
-    if benchmark.images is not None and not (isinstance(benchmark.images, int) and benchmark.images > 0):
-        return "its images must be the number of images in the whole set, or None."
-    return None
-
-
-def _problem_with_groups(benchmark: type[Benchmark]) -> str | None:
-    if not (isinstance(benchmark.border, int) and benchmark.border >= 0):
-        return "its border must be a number of pixels."
-    if not (groups := benchmark.class_groups):
-        return None
-    classes = set(DATA_SETS[benchmark.clean].classes)
-    are_lists = isinstance(groups, Mapping) and all(
-        isinstance(item, list | tuple) for item in groups.values()
-    )
-    if not are_lists or len(groups) < 2 or not all(item and classes >= set(item) for item in groups.values()):
-        return f"its class_groups must map two or more names to lists of the classes of {benchmark.clean}."
-    if benchmark.class_names or benchmark.pooling not in ("max", "mean"):
-        return "with class_groups, leave class_names out, and set pooling to 'max' or 'mean'."
-    return None
 
 
 def _with_traits_of_clean_set(benchmark: _Class) -> _Class:
@@ -179,7 +84,7 @@ def benchmark_name(name: str, stored: Iterable[str] = ()) -> str:
             return known
     raise BenchbenchError(
         f"There is no benchmark or data set '{name}'.{suggestion(name, names)} The names are "
-        f"{', '.join(names)}. Data with your own classes goes by the name {clean_sets.Custom.name}. To run "
+        f"{', '.join(names)}. Data with your own classes goes by the name {sets.Custom.name}. To run "
         "one from a plug-in, load its file with --plugin."
     )
 
@@ -199,12 +104,12 @@ def recorded_benchmark(name: str, setup: BenchmarkSetup) -> Benchmark:
     benchmark = _unselected(name, setup)
     if classes := setup.class_subset:
         if not set(classes) <= set(benchmark.shown_classes):
-            raise BenchbenchError(f"The stored {name} result does not fit that benchmark. Run it again.")
+            raise _does_not_fit(name)
         benchmark = replace(benchmark, class_subset=tuple(classes))
     if not (selection := setup.selection):
         return benchmark
     if not set(selection.corruptions) <= benchmark.manifest.corruptions.keys():
-        raise BenchbenchError(f"The stored {name} result does not fit that benchmark. Run it again.")
+        raise _does_not_fit(name)
     return replace(benchmark, selection=selection)
 
 
@@ -225,7 +130,7 @@ def _unselected(name: str, setup: BenchmarkSetup) -> Benchmark:
             return DATA_SETS[name].as_recorded(setup)
     elif computed := _stand_in(name, plugin, ComputedBenchmark) if plugin else COMPUTED.get(name):
         return computed.of(clean.as_recorded(setup), perturbation=settings)
-    raise BenchbenchError(f"The stored {name} result does not fit that benchmark. Run it again.")
+    raise _does_not_fit(name)
 
 
 def _stand_in(name: str, record: PluginRecord, base: _Class) -> _Class:
@@ -235,3 +140,7 @@ def _stand_in(name: str, record: PluginRecord, base: _Class) -> _Class:
     own = {"name": name, "class_names": record.class_names or (), "list_conditions": lambda _: conditions}
     groups = {"class_groups": record.class_groups or {}, "pooling": record.pooling}
     return type(name, (base,), declared | own | groups)  # type: ignore[return-value]
+
+
+def _does_not_fit(name: str) -> BenchbenchError:
+    return BenchbenchError(f"The stored {name} result does not fit that benchmark. Run it again.")

@@ -10,9 +10,8 @@ from benchbench._check.rules import Rules
 from benchbench._check.verdict import Finding
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts
-from benchbench._metrics.chance import near_chance
-from benchbench._metrics.left_out import left_out_notices
-from benchbench._results.result import Result
+from benchbench._metrics.checks import near_chance
+from benchbench._metrics.result import Result
 
 # Means and stds that are this close, as CIFAR's and ImageNet's means are, repair nothing.
 _SIMILAR = 0.05
@@ -22,10 +21,7 @@ def notices_of(result: Result, names: Iterable[str], rules: Rules) -> list[Notic
     """Return the notices of a model and of these benchmarks. Under --strict, what eval accepted is open."""
     found = list(result.model.notices or ())
     for stored in (result.benchmarks[name] for name in names if name in result.benchmarks):
-        # An earlier release doubted every stray file.
-        images = stored.sample.drawn_from if stored.sample else stored.images
-        harmless = texts(left_out_notices(stored.left_out or (), images), "note")
-        found += [notice for notice in stored.notices or () if notice.text not in harmless]
+        found += stored.notices or ()
     found = [replace(notice, accepted=False) for notice in found] if rules.strict else found
     return accepting(found, rules.accept)
 

@@ -20,14 +20,14 @@ from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warning_texts
 from benchbench._core.text import counted, some_of, suggestion
-from benchbench._metrics.added_metrics import with_added_metrics
-from benchbench._metrics.metrics import Metric, figures_of, headline_metrics, metric_of
+from benchbench._metrics.base import Metric
+from benchbench._metrics.metrics import figures_of, headline_metrics, metric_of
+from benchbench._metrics.migration import migrated
 from benchbench._metrics.paired import Pair, check_finished, is_defined_differently, pair_runs
-from benchbench._metrics.per_class import ClassFigure, class_figures
-from benchbench._results.files import CACHE_FOLDER
-from benchbench._results.result import Result
+from benchbench._metrics.result import ClassFigure, Result, class_figures
+from benchbench._results.files import CACHE_FOLDER, UNFINISHED_FILE
+from benchbench._results.folder import read_unfinished
 from benchbench._results.schema import BenchmarkResult, MetricValue
-from benchbench._results.unfinished import UNFINISHED_FILE, read_unfinished
 from benchbench._stats.paired import Change
 
 
@@ -56,8 +56,8 @@ def judge(
     if run._folder and not knows_stops:
         _check_up_to_date(run, rules)
     named = {figure.key for figure in (*rules.tolerances, *(rule.figure for rule in rules.requirements))}
-    run = with_added_metrics(run, named=named)
-    baseline = baseline and with_added_metrics(baseline)
+    run = migrated(run, named=named)
+    baseline = baseline and migrated(baseline)
     names = list(
         dict.fromkeys(rules.benchmarks or [*(baseline.benchmarks if baseline else ()), *run.benchmarks])
     )

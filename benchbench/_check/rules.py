@@ -18,9 +18,9 @@ from benchbench._core.text import eps_text, loosely, printable, read_eps, sugges
 from benchbench._core.user_files.project import named_table, project_table, table_beside_settings
 from benchbench._core.user_files.toml import validated
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, metrics_of
+from benchbench._metrics.result import Result
 from benchbench._options import split_commas, user_path
 from benchbench._results.files import check_format
-from benchbench._results.result import Result
 
 RULES_FORMAT = 1
 DEFAULT_TOLERANCE = 0.5

@@ -16,7 +16,6 @@ from contextlib import ExitStack, suppress
 import pydantic
 from cyclopts import App, CycloptsError, Parameter
 
-from benchbench._benchmarks.plugins import using_plugins
 from benchbench._cli.check import check_command, publish_failure, withdraw_reports
 from benchbench._cli.compare import compare_command
 from benchbench._cli.data import data_app
@@ -40,6 +39,7 @@ from benchbench._core.garbage import collecting_seldom_until_exit
 from benchbench._core.text import printable
 from benchbench._eval.config import Config, read_config
 from benchbench._options import DataOptions, fill, invalid_option, user_path
+from benchbench._plugins import using_plugins
 from benchbench._version import __version__
 
 _ERROR = 2

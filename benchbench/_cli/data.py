@@ -9,7 +9,7 @@ from typing import Annotated
 from cyclopts import App, Parameter
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
+from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
 from benchbench._core.errors import BenchbenchError, without_repeated_warnings

@@ -12,7 +12,7 @@ from benchbench._core.sizes import size_text
 from benchbench._core.text import printable
 from benchbench._options import DATA, MODEL, DataOptions, ModelOptions, Options, RunOptions, flags
 from benchbench._report.formats import plain_console
-from benchbench._results.model_info import Inspection
+from benchbench._results.schema import Inspection
 
 _HOW_SURE = {
     "user": "Certain: you named it.",

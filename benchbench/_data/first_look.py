@@ -15,7 +15,7 @@ from benchbench._data.decode.pixels import read_facts, unread_layers
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.in_memory.preprocessing import holds_tensors
 from benchbench._data.index import ImageIndex, evenly
-from benchbench._metrics.pixel_checks import range_doubts
+from benchbench._metrics.checks import range_doubts
 from benchbench._options import DataOptions
 from benchbench._results.image_facts import ImageFacts, Trait
 

@@ -22,11 +22,10 @@ from benchbench._data.containers.parquet import PACK_KEY, Parquet
 from benchbench._data.containers.tar import damaged_error
 from benchbench._data.decode.pixels import decode
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
-from benchbench._metrics.outcomes import condition_codes
-from benchbench._results.earlier_notices import with_kinds
+from benchbench._metrics.base import condition_codes
+from benchbench._metrics.migration import with_kinds
 from benchbench._results.files import check_format, output_file
-from benchbench._results.record import Record
-from benchbench._results.schema import LeftOut, Sample, Subset
+from benchbench._results.schema import LeftOut, Record, Sample, Subset
 
 PACK_FORMAT: Final = 1
 

@@ -8,11 +8,10 @@ import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.function_perturbation import perturbation_named
 from benchbench._benchmarks.geometry import Geometry, Transformed
+from benchbench._benchmarks.own_tests import Shift, perturbation_named
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, check_own_names, computed_name, find_data_set
 from benchbench._benchmarks.settings import settings_for
-from benchbench._benchmarks.shift import Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import note, warn
 from benchbench._data.class_subset import of_classes
@@ -27,11 +26,10 @@ from benchbench._data.precropped_shifts import check_same_framing, with_orientat
 from benchbench._data.sampling import drawn, on_subset, planned_sources, sampled
 from benchbench._data.selection import needed_corruptions, selected
 from benchbench._data.shifts import list_set_or_corruptions, list_shifts
-from benchbench._metrics.data_checks import incomplete_warning, missing_conditions
+from benchbench._metrics.checks import incomplete_warning, missing_conditions
 from benchbench._metrics.metrics import BUILTIN_METRICS
 from benchbench._options import DataOptions, Options
-from benchbench._results.model_info import ModelInfo
-from benchbench._results.schema import BenchmarkSetup
+from benchbench._results.schema import BenchmarkSetup, ModelInfo
 
 DataPlan = dict[Benchmark, ImageIndex]
 """The benchmarks of a run in their order, each with the images that it reads."""

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import ResizeAndCrop
-from benchbench._benchmarks.shift import Shift
+from benchbench._benchmarks.own_tests import Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import doubt
 from benchbench._core.sizes import sides
 from benchbench._data.index import ImageIndex
 from benchbench._options import DataOptions
 from benchbench._results.made_set import MadeSet, read_made_set
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 
 
 def check_same_framing(shift: Benchmark, model: ModelInfo, options: DataOptions) -> None:

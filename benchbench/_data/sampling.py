@@ -14,7 +14,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
 from benchbench._core.user_files.text import content_lines, read_text
 from benchbench._data.index import ImageIndex, evenly
-from benchbench._metrics.data_checks import is_official_set
+from benchbench._metrics.checks import is_official_set
 from benchbench._results.schema import Sample, Subset
 from benchbench._stats.intervals import Codes
 

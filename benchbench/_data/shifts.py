@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, Shift, shift_named
+from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, Shift, shift_named
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import size_of

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.display import attack_precision_note
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
@@ -28,7 +28,7 @@ from benchbench._models.loaded_model import LoadedModel
 from benchbench._perturb.attacks.batch import AttackBatch
 from benchbench._perturb.attacks.pgd import gradient_of
 from benchbench._perturb.seeds import seed_for
-from benchbench._results.identity import PROBE_TOLERANCE
+from benchbench._results.folder import PROBE_TOLERANCE
 from benchbench._results.rows import Flaw
 from benchbench._stats.agreement import differing_outputs
 

@@ -8,10 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchbench._benchmarks.builtin.clean_sets import ImageNet
-from benchbench._benchmarks.builtin.fourier import Fourier
-from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
-from benchbench._benchmarks.builtin.low_pass import LowPass
+from benchbench._benchmarks.builtin.data_sets import ImageNet
+from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import assumption

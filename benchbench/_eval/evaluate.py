@@ -39,7 +39,8 @@ from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Loader
 from benchbench._eval.loop import EvalContext, has_other_answers, run_jobs
 from benchbench._eval.perturbation_check import with_cpu_fallback
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
+from benchbench._metrics.result import Result
 from benchbench._metrics.score_run import RunScorer
 from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
@@ -47,10 +48,8 @@ from benchbench._models.own_input import with_checked_transform
 from benchbench._options import Options, RunOptions, user_path
 from benchbench._report.gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._results.files import RUN_FILE, check_replaceable
-from benchbench._results.folder import RunFolder
-from benchbench._results.identity import RUN_FORMAT, RunRecord
+from benchbench._results.folder import RUN_FORMAT, RunFolder, RunRecord
 from benchbench._results.in_memory import MemoryFolder
-from benchbench._results.result import Result
 
 _DEFAULT_HOME = Path("reports")
 _IMAGES_TO_COMPARE = 6

@@ -26,9 +26,9 @@ from benchbench._eval.recheck import Recheck
 from benchbench._eval.row_cache import RowCache, Uses, final_order, with_needed_columns
 from benchbench._eval.row_writer import ROW_KEY, Columns, RowKeys, RowWriter
 from benchbench._eval.schedule import RowPlan
-from benchbench._metrics.outcomes import text_codes
-from benchbench._metrics.score_run import with_plugin_metrics
+from benchbench._metrics.base import text_codes
 from benchbench._options import Options
+from benchbench._plugins import with_plugin_metrics
 from benchbench._results.folder import RunFolder
 from benchbench._results.rows import (
     ROWS_FORMAT,

@@ -12,7 +12,6 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchbench._benchmarks.plugins import using_plugins
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
 from benchbench._core.errors import BenchbenchError, explaining_os_errors, log, without_repeated_warnings
 from benchbench._core.notices import open_doubts
@@ -21,14 +20,15 @@ from benchbench._core.runtime.distributed import PipedRanks, Ranks, torchrun_ran
 from benchbench._core.subprocess_channel import Child, channel_to_parent
 from benchbench._core.text import loosely
 from benchbench._data.plan import DataPlan, plan_data
+from benchbench._metrics.result import Result
 from benchbench._options import InMemory, Options, user_path
+from benchbench._plugins import using_plugins
 from benchbench._report.gallery.stale import GALLERY_FILE
 from benchbench._report.run_report import write_reports
 from benchbench._report.tables import describe_reruns
 from benchbench._results.files import locked_folder
-from benchbench._results.result import Result
+from benchbench._results.folder import note_attempt, read_unfinished
 from benchbench._results.schema import BenchmarkResult
-from benchbench._results.unfinished import note_attempt, read_unfinished
 
 if TYPE_CHECKING:
     from benchbench._models.load import Model

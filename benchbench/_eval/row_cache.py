@@ -16,7 +16,7 @@ from benchbench._data.decode.pixels import needs_its_tags, read_facts
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import distrusts_unchecked
-from benchbench._metrics.outcomes import condition_codes, text_codes
+from benchbench._metrics.base import condition_codes, text_codes
 from benchbench._results.image_facts import CHANGES_PIXELS, ImageFacts, Trait
 from benchbench._results.rows import ALREADY_WRONG, Check
 

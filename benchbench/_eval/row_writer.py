@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
 from benchbench._data.decode.batches import FILE_FACTS
-from benchbench._results.rows import EXTRA_COLUMNS, ROW_SCHEMA, null_column
-from benchbench._results.store import RowStore
+from benchbench._results.rows import EXTRA_COLUMNS, ROW_SCHEMA, RowStore, null_column
 
 _MIN_SECONDS_APART = 1.0
 _MAX_SECONDS_APART = 30.0

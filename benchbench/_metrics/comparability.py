@@ -7,7 +7,7 @@ from benchbench._benchmarks.display import describe_attack
 from benchbench._benchmarks.geometry import CUT
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted, some_of
-from benchbench._results.result import Result
+from benchbench._metrics.result import Result
 from benchbench._results.schema import BenchmarkResult
 
 

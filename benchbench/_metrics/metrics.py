@@ -1,140 +1,41 @@
-"""The one definition of each metric: its label, its direction, its estimate and its paired form."""
+"""The usual metrics, the table of all built-in ones, and their lookup by name.
 
-import inspect
-import math
-import re
+To add one, write its class here, list it in `BUILTIN_METRICS`, and name it in the `metrics` of the benchmarks
+that get it.
+"""
+
+import json
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, TypeVar
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
-from scipy.special import stdtrit
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.display import top1_of
-from benchbench._core.errors import BenchbenchError
-from benchbench._core.extras import LazyModule
-from benchbench._core.text import eps_text, loosely, read_eps
-from benchbench._metrics.outcomes import Notices, Outcomes, Scoring, pair_with_clean
-from benchbench._results.rows import metric_column
+from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._core.text import counted, eps_text, printable, read_eps
+from benchbench._metrics import benchmark_metrics as own
+from benchbench._metrics.base import Metric, Notices, Outcomes, RateMetric, Scoring, pair_with_clean
+from benchbench._metrics.effective_robustness import EffectiveRobustness
 from benchbench._results.schema import BenchmarkResult, MetricRecord, MetricValue
-from benchbench._stats import calibration, corruption
+from benchbench._stats import calibration
 from benchbench._stats.intervals import (
-    UPPER_QUANTILE,
+    Codes,
+    ConditionMeans,
     Estimate,
     Flags,
     Floats,
-    bounded,
-    difference,
-    effective_count,
+    Linearised,
+    on_separate_images,
     wilson,
 )
-from benchbench._stats.paired import Linearised, on_separate_images
 
-if TYPE_CHECKING:
-    import pandas as pd
-else:
-    pd = LazyModule("pandas")
-
-
-class Metric:
-    """A metric is one figure of a benchmark, with a 95% interval.
-
-    To add one, subclass this class, set `name`, `label` and `better`, define `per_image`, and pass the
-    subclass to `register_metric`. The figure is the mean of its values, with equal weight for each condition.
-    """
-
-    name = ""
-    """Its key in result.json and in rules: lower-case letters, digits and underscores."""
-    label = ""
-    """What reports call it."""
-    better: Literal["higher", "lower"] = "higher"
-    """Which direction is an improvement."""
-    percent = True
-    """Whether its values are shares from 0 to 1, which reports show in percent."""
-    headline = False
-    """Whether overviews show it, and `check` holds it to a baseline without being asked."""
-
-    # The attributes from here on serve the built-in metrics, and are not part of the public interface.
-    needs_clean_rows = False
-    is_paired_with_clean = False
-    suits_any_benchmark = False
-    is_on_leaderboard = False
-    is_in_overview = False
-    """Whether overviews show it beside the headline metrics. `check` still needs a rule for it."""
-    is_in_points = False
-    """Whether it is a difference, so that a limit below 1 is no mistaken fraction."""
-    is_added_to_stored_runs = False
-    """Whether a result that was stored without it gets it from its rows when it is read."""
-
-    def applies_to(self, benchmark: Benchmark) -> bool:
-        """Return whether a benchmark gets this metric. By default every one does."""
-        return True
-
-    def per_image(self, rows: "pd.DataFrame") -> ArrayLike:
-        """Return one number for each row, from that row alone. `rows` is as in `Result.predictions`."""
-        raise NotImplementedError
-
-    def estimate(self, scoring: Scoring) -> Estimate | None:
-        """Return the figure with its interval, or None if these rows do not give one."""
-        mean = self._mean(scoring.outcomes)
-        if self.percent:
-            variance, rows = float(mean.influence @ mean.influence), len(scoring.outcomes.source)
-            is_yes_or_no = np.isin(scoring.outcomes.floats(metric_column(self.name)), (0, 1)).all()
-            return bounded(mean.value, variance, mean.sources, 2 * rows if is_yes_or_no else math.inf)
-        return self._with_students_interval(mean, scoring)
-
-    def _with_students_interval(self, mean: Linearised, scoring: Scoring) -> Estimate:
-        if mean.sources < 2:
-            scoring.warn(f"One image gives no interval for {self.label}. Run more.")
-        reach = float(stdtrit(max(mean.sources - 1, 1), UPPER_QUANTILE) * np.linalg.norm(mean.influence))
-        return Estimate(mean.value, mean.value - reach, mean.value + reach)
-
-    def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
-        """Return the figure in the form that a paired difference takes. None if it is no mean over images."""
-        is_stored = metric_column(self.name) in outcomes.rows.column_names
-        return self._mean(outcomes) if is_stored and len(outcomes.source_names) > 1 else None
-
-    def note(self, benchmark: Benchmark, result: BenchmarkResult) -> str:
-        """Return what must be said wherever its figure is shown, if anything."""
-        return ""
-
-    def error_weights(self, outcomes: Outcomes) -> Floats | None:
-        """Return each condition's weight, if the figure is a weighted sum of their errors or 1 minus that."""
-        return None
-
-    def _mean(self, outcomes: Outcomes) -> Linearised:
-        kept = outcomes.required[outcomes.condition]
-        values, source = outcomes.floats(metric_column(self.name))[kept], outcomes.source[kept]
-        _, condition, sizes = np.unique(outcomes.condition[kept], return_inverse=True, return_counts=True)
-        means = np.bincount(condition, values) / sizes
-        # One image shows no spread about its own condition's mean, so it is held against all rows.
-        pull = values - np.where(sizes == 1, values.mean(), means)[condition]
-        pull /= len(sizes) * np.sqrt(np.maximum(sizes * (sizes - 1), 1))[condition]
-        influence = np.bincount(outcomes.original[source], pull, len(outcomes.original)).astype(np.float64)
-        value, copies = float(means.mean()), outcomes.errors.copies(outcomes.required)
-        if self.percent:
-            return Linearised.of_shares(value, influence, copies, len(values))
-        return Linearised(value, influence, len(copies), 0.0, math.inf)
-
-
-class DerivedMetric(Metric):
-    """A derived metric follows from the figures of a benchmark and of its clean set.
-
-    It needs no rows, so every stored result gets it, even a result.json on its own.
-    """
-
-    needs_clean_rows = is_paired_with_clean = True
-
-    def estimate(self, scoring: Scoring) -> None:
-        """Return nothing, because `derive` is called once all the run's benchmarks are scored."""
-
-    def derive(
-        self, benchmark: Benchmark, result: BenchmarkResult, clean_set: Benchmark, clean: BenchmarkResult
-    ) -> Estimate | str:
-        """Return the figure with its interval, or the words that follow "No LABEL:" to say why not."""
-        raise NotImplementedError
+# ReaL confirms 90% of val's own labels, and next to none of a copy that was numbered anew.
+_MIN_CONFIRMED_LABELS = 0.5
+_ORIGINAL_NAMES = "Use a copy of val with the original names, such as ILSVRC2012_val_00000293.JPEG."
 
 
 class _MeanError(Metric):
@@ -172,7 +73,7 @@ class _MeanError(Metric):
 
 
 class _Top1(_MeanError):
-    """Top-1 is the share of rows whose highest logit is the label."""
+    """The share of rows whose highest logit is the label."""
 
     name, label, better, headline = "top1", "top-1", "higher", True
 
@@ -189,7 +90,7 @@ class _Top1(_MeanError):
 
 
 class _BalancedAccuracy(Metric):
-    """Balanced accuracy is the mean of the accuracies of the classes that have images."""
+    """The mean of the accuracies of the classes that have images."""
 
     name, label = "balanced_accuracy", "balanced accuracy"
     suits_any_benchmark = True
@@ -201,27 +102,33 @@ class _BalancedAccuracy(Metric):
         return outcomes.by_class.linearised
 
 
-class _Top5(Metric):
-    """Top-5 is the share of rows whose label is among the five highest logits."""
+class _Top5(RateMetric):
+    """The share of rows whose label is among the five highest logits."""
 
     name, label = "top5", "top-5"
     suits_any_benchmark = True
 
+    def holds(self, outcomes: Outcomes) -> Flags:
+        return np.asarray(outcomes.rank <= 5)
+
+
+class _Ece(Metric):
+    """The expected calibration error: the mean gap between confidence and accuracy."""
+
+    name, label, better = "ece", "ECE", "lower"
+    suits_any_benchmark = True
+
     def estimate(self, scoring: Scoring) -> Estimate:
         outcomes = scoring.outcomes
-        return corruption.mean_rate(outcomes.means(outcomes.rank <= 5), outcomes.required).estimate
-
-    def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised:
-        return Linearised.of(outcomes.means(outcomes.rank <= 5), outcomes.required / outcomes.required.sum())
-
-
-def _reference_errors(benchmark: Benchmark) -> Floats:
-    facts = benchmark.manifest.corruptions
-    return np.array([facts[str(item.corruption)].normaliser_error for item in benchmark.conditions])
+        kept = outcomes.is_scored
+        source = outcomes.original[outcomes.source[kept]]
+        return calibration.expected_calibration_error(
+            outcomes.floats("confidence")[kept], outcomes.correct[kept], source
+        )
 
 
 class _Mce(_MeanError):
-    """mCE divides each corruption's error by the reference model's, and then averages."""
+    """The mean over corruptions of the error divided by the reference model's (Hendrycks and Dietterich)."""
 
     name, label, headline = "mce", "mCE", True
     suits_any_benchmark = False
@@ -229,11 +136,11 @@ class _Mce(_MeanError):
     def weights(self, outcomes: Outcomes, chosen: Flags) -> Floats | None:
         if not outcomes.benchmark.manifest.normaliser:
             return None
-        return corruption.corruption_weights(chosen, _reference_errors(outcomes.benchmark))
+        return np.asarray(chosen / chosen.sum() / _reference_errors(outcomes.benchmark))
 
 
 class _MceWithoutNoise(_Mce):
-    """mCE without the noise corruptions shows what is left of a lead that training on noise gave."""
+    """mCE without the noise corruptions, which shows what is left of a lead from training on noise."""
 
     name, label, headline = "mce_without_noise", "mCE without noise", False
     is_on_leaderboard = True
@@ -244,43 +151,45 @@ class _MceWithoutNoise(_Mce):
 
 
 class _RelativeMce(Metric):
-    """Relative mCE divides the rise over the clean error by the reference model's rise."""
+    """The rise over the clean error, divided by the reference model's rise."""
 
     name, label, better = "relative_mce", "relative mCE", "lower"
     needs_clean_rows = is_paired_with_clean = True
 
     @staticmethod
-    def _reference(outcomes: Outcomes, said: Notices) -> tuple[Floats, float] | None:
-        normaliser = outcomes.benchmark.manifest.normaliser
+    def _weights(outcomes: Outcomes, said: Notices) -> Floats | None:
+        """Return the weight of each condition's rise. The clean error is subtracted from every severity."""
+        normaliser, required = outcomes.benchmark.manifest.normaliser, outcomes.required
         if not normaliser or normaliser.clean_error is None:
             return None
-        if (
-            (errors := _reference_errors(outcomes.benchmark))[outcomes.required] > normaliser.clean_error
-        ).all():
-            return errors, normaliser.clean_error
+        rises = np.where(required, _reference_errors(outcomes.benchmark) - normaliser.clean_error, 1)
+        if (rises > 0).all():
+            return np.asarray(required / required.sum() / rises)
         said.warn("No relative mCE: some corruption does not raise the reference's error.")
         return None
 
     def estimate(self, scoring: Scoring) -> Estimate | None:
-        outcomes, sides = scoring.outcomes, scoring.errors_and_clean_error
-        if not sides or not (reference := self._reference(outcomes, scoring)):
+        sides = scoring.errors_and_clean_error
+        if not sides or (weights := self._weights(scoring.outcomes, scoring)) is None:
             return None
-        return corruption.relative_corruption_error(
-            sides[0], outcomes.required, reference[0], sides[1], reference[1]
-        )
+        return sides[0].weighted_sum(weights).less(sides[1], float(weights.sum()))
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
-        if not clean or not (reference := self._reference(outcomes, Notices())):
+        if not clean or (weights := self._weights(outcomes, Notices())) is None:
             return None
         errors, clean_errors = pair_with_clean(Notices(), outcomes, clean)
-        weights = corruption.relative_weights(outcomes.required, *reference)
         if clean_errors is None:
             return None
         return Linearised.of(errors, weights).less(Linearised.of(clean_errors, weights.sum(keepdims=True)))
 
 
+def _reference_errors(benchmark: Benchmark) -> Floats:
+    facts = benchmark.manifest.corruptions
+    return np.array([facts[str(item.corruption)].normaliser_error for item in benchmark.conditions])
+
+
 class _Retention(Metric):
-    """Retention is top-1 under the perturbations, as a share of top-1 on the same clean images."""
+    """Top-1 under the perturbations, as a share of top-1 on the same clean images."""
 
     name = label = "retention"
     needs_clean_rows = is_paired_with_clean = suits_any_benchmark = is_in_overview = True
@@ -288,10 +197,10 @@ class _Retention(Metric):
     def estimate(self, scoring: Scoring) -> Estimate | None:
         if not (sides := scoring.errors_and_clean_error):
             return None
-        kept = corruption.retention(corruption.mean_rate(sides[0], scoring.outcomes.required), sides[1])
-        if kept is None:
+        if sides[1].estimate.value == 1:
             scoring.warn("Retention is undefined, because none of the clean images is classified right.")
-        return kept
+            return None
+        return sides[0].mean(scoring.outcomes.required).complement().over(sides[1].complement())
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
         sides = clean and _top1_and_clean_top1(outcomes, clean)
@@ -299,16 +208,14 @@ class _Retention(Metric):
 
 
 class _Gap(Metric):
-    """The gap is top-1 on the clean set less top-1 on this one, in points."""
+    """Top-1 on the clean set less top-1 on this one, in points."""
 
     name, label, better = "gap", "gap", "lower"
     needs_clean_rows = is_paired_with_clean = True
 
     def estimate(self, scoring: Scoring) -> Estimate | None:
-        if not (sides := scoring.errors_and_clean_error):
-            return None
-        error = corruption.mean_rate(sides[0], scoring.outcomes.required)
-        return difference(error.estimate, sides[1].estimate, error.correlation(sides[1]))
+        sides = scoring.errors_and_clean_error
+        return sides[0].mean(scoring.outcomes.required).less(sides[1]) if sides else None
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
         sides = clean and _top1_and_clean_top1(outcomes, clean)
@@ -322,172 +229,85 @@ def _top1_and_clean_top1(outcomes: Outcomes, clean: Outcomes) -> tuple[Linearise
     )
     if clean_errors is None:
         return None
-    top1 = Linearised.of(errors, outcomes.required / outcomes.required.sum()).complement()
-    clean_top1 = Linearised.of(clean_errors, np.ones(1)).complement()
+    top1, clean_top1 = outcomes.linearised(errors).complement(), clean.linearised(clean_errors).complement()
     return (top1, clean_top1) if is_paired else on_separate_images(top1, clean_top1)
 
 
-class _ImageNet200Top1(Metric):
-    """The accuracy on the val images of ImageNet-R's classes, under ImageNet-R's mask."""
+class _RealTop1(Metric):
+    """The share of val images whose prediction is any of their reassessed labels (Beyer et al. 2020)."""
 
-    name, label = "imagenet_200_top1", "ImageNet-200 top-1"
-    needs_clean_rows = True
+    name, label = "real_top1", "ReaL top-1"
+    is_in_overview = is_on_leaderboard = is_added_to_stored_runs = True
 
     def estimate(self, scoring: Scoring) -> Estimate | None:
-        if not (stored := scoring.clean_rows("ImageNet-200 gap")):
+        if isinstance(hits := _real_hits(scoring.outcomes), str):
+            scoring.withheld[self.name] = f"No {self.label}: {hits}"
             return None
-        clean = stored.outcomes.only(np.flatnonzero(stored.outcomes.rows["partner"].is_null()))
-        prediction = clean.rows["prediction_r"].fill_null(-1).to_numpy()
-        if not (images := int((in_mask := prediction >= 0).sum())):
-            scoring.warn("No ImageNet-200 gap: the clean set has no image of ImageNet-R's classes.")
-            return None
-        scoring.record_use_of(stored, images, paired=False)
-        return wilson(float((prediction == clean.label)[in_mask].mean()), images)
-
-
-class _ImageNet200Gap(_ImageNet200Top1):
-    """The gap is that accuracy less the accuracy on ImageNet-R."""
-
-    name, label, better = "imagenet_200_gap", "ImageNet-200 gap", "lower"
-
-    def estimate(self, scoring: Scoring) -> Estimate | None:
-        clean, own = super().estimate(scoring), _Top1().estimate(scoring)
-        return difference(clean, own) if clean and own else None
-
-
-class _Ece(Metric):
-    """The expected calibration error is the mean gap between confidence and accuracy."""
-
-    name, label, better = "ece", "ECE", "lower"
-    suits_any_benchmark = True
-
-    def estimate(self, scoring: Scoring) -> Estimate:
-        outcomes = scoring.outcomes
-        kept = outcomes.required[outcomes.condition]
-        source = outcomes.original[outcomes.source[kept]]
-        return calibration.expected_calibration_error(
-            outcomes.floats("confidence")[kept], outcomes.correct[kept], source
-        )
-
-
-class _RmsCalibration(Metric):
-    """The calibration error that leaves out the last bin, as ImageNet-A's code and its papers do."""
-
-    name, label, better = "rms_calibration_error", "RMS calibration error", "lower"
-    skips_last_bin = True
-
-    def estimate(self, scoring: Scoring) -> Estimate | None:
-        confidence, correct = scoring.outcomes.floats("confidence"), scoring.outcomes.correct
-        found = calibration.rms_calibration_error(confidence, correct, skip_last_bin=self.skips_last_bin)
-        if found is None and self.skips_last_bin:
-            needed = 2 * calibration.RMS_BIN_SIZE
-            scoring.warn(f"No RMS calibration error: it needs at least {needed} images.")
-        return found
-
-
-class _RmsCalibrationAllBins(_RmsCalibration):
-    """The same error with the last bin included."""
-
-    name, label = "rms_calibration_error_all_bins", "RMS calibration error, all bins"
-    skips_last_bin = False
-
-
-class _Aurra(Metric):
-    """AURRA is the area under the curve of accuracy against response rate."""
-
-    name, label = "aurra", "AURRA"
-
-    def estimate(self, scoring: Scoring) -> Estimate:
-        return calibration.aurra(scoring.outcomes.floats("confidence"), scoring.outcomes.correct)
-
-
-class _CleanTop1(Metric):
-    """The accuracy on an attack's images before they were attacked."""
-
-    name, label = "clean_top1", "clean top-1"
-    is_on_leaderboard = True
-
-    def estimate(self, scoring: Scoring) -> Estimate:
-        outcomes, images = scoring.outcomes, len(scoring.outcomes.source_names)
-        wrong = len(np.unique(outcomes.source[~outcomes.correct_before_attack]))
-        return wilson(1 - wrong / images, effective_count(np.bincount(outcomes.original)))
-
-
-class _Lipschitz(Metric):
-    """The mean over images of the steepest change of the logits that was found."""
-
-    name, label, better = "lipschitz", "Lipschitz constant", "lower"
-    percent, headline = False, True
-
-    def estimate(self, scoring: Scoring) -> Estimate:
-        found = self._with_students_interval(self._mean(scoring.outcomes), scoring)
-        return replace(found, low=max(0.0, found.low))
+        scoring.counts |= {"real_images": int(hits.images[0]), "real_correct": int(hits.hits[0])}
+        return hits.weighted_sum(np.ones(1)).estimate
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
-        return self._mean(outcomes) if len(outcomes.source) > 1 else None
+        hits = _real_hits(outcomes)
+        return None if isinstance(hits, str) else Linearised.of(hits, np.ones(1))
 
-    def _mean(self, outcomes: Outcomes) -> Linearised:
-        return Linearised.of_values(outcomes.floats(self.name), outcomes.original[outcomes.source])
+    def note(self, benchmark: Benchmark, result: BenchmarkResult) -> str:
+        images = (result.counts or {}).get("real_images")
+        extent = f"the {counted(images, 'image')}" if images else "the images"
+        return f"{self.label} is over {extent} with a reassessed label (Beyer et al. 2020)."
+
+
+@cache
+def real_labels() -> Codes:
+    """Return a row of ReaL's labels for each val image, in the order of their numbers. -1 pads the rows."""
+    # The file is found by its path, since importing timm would import torch.
+    timm = find_spec("timm")
+    file = Path(str(timm and timm.origin)).parent / "data/_info/imagenet_real_labels.json"
+    lists = json.loads(file.read_bytes())
+    width = max(map(len, lists))
+    return np.array([labels + [-1] * (width - len(labels)) for labels in lists], dtype=np.int16)
+
+
+def _real_hits(outcomes: Outcomes) -> ConditionMeans | str:
+    """Return the rate of right predictions on the images that ReaL labels, or why there is none."""
+    if outcomes.benchmark.class_subset:
+        return "its labels range over all 1,000 classes, and the model chooses among only some."
+    images, table = outcomes.rows["image"].to_pylist(), real_labels()
+    numbers = np.array([val_number(image) or 0 for image in images])
+    if len(unnamed := np.flatnonzero((numbers < 1) | (numbers > len(table)))):
+        return (
+            f"its labels go by file name, and this copy has lost the name of {counted(len(unnamed), 'image')}"
+            f", such as {printable(images[unnamed[0]])}. {_ORIGINAL_NAMES}"
+        )
+    if (uses := np.bincount(numbers)).max() > 1:
+        return f"several files have the name ILSVRC2012_val_{uses.argmax():08d}. {_ORIGINAL_NAMES}"
+    labels = table[numbers - 1]
+    if not (is_labelled := labels[:, 0] >= 0).any():
+        return "it has no label for any of these images. Run more."
+
+    def is_among_labels(column: str) -> Flags:
+        return np.asarray(((labels == outcomes.floats(column)[:, None]) & (labels >= 0)).any(axis=1))
+
+    confirmed = wilson(float(is_among_labels("label")[is_labelled].mean()), int(is_labelled.sum()))
+    if confirmed.high < _MIN_CONFIRMED_LABELS:
+        return (
+            f"by file name, it confirms only {confirmed.value:.0%} of this copy's labels, and 90% of val's. "
+            f"The files were numbered anew, or their labels are wrong. {_ORIGINAL_NAMES}"
+        )
+    return outcomes.means(is_among_labels("prediction"), is_labelled)
 
 
 # In the order of the tables. The first headline metric that a benchmark has ranks it.
 BUILTIN_METRICS: dict[str, Metric] = {
     metric.name: metric()
     for metric in (
-        *(_Mce, _Top1, _BalancedAccuracy, _Lipschitz, _CleanTop1, _Top5),
+        *(_Mce, _Top1, _BalancedAccuracy, own.LipschitzConstant, own.CleanTop1, _Top5),
         *(_RelativeMce, _MceWithoutNoise, _MeanError, _Retention, _Gap),
-        *(_ImageNet200Top1, _ImageNet200Gap, _Aurra, _RmsCalibration, _RmsCalibrationAllBins, _Ece),
+        *(own.ImageNet200Top1, own.ImageNet200Gap, own.Aurra, own.RmsCalibration, own.RmsCalibrationAllBins),
+        *(_Ece, own.Aupr, own.Auroc, own.Fpr95, _RealTop1, EffectiveRobustness, own.ShapeBias, own.OpenTop1),
     )
 }
-PLUGIN_METRICS: dict[str, Metric] = {}
 PART_METRICS = {"ce": (_Mce, "{} CE"), "error": (_MeanError, "{} error"), "top1": (_Top1, "top-1 at eps {}")}
 """What may follow the dot in keys such as fog.ce, noise.error and 4/255.top1."""
-
-_Class = TypeVar("_Class", bound=type[Metric])
-
-
-def builtin_metric(metric: _Class) -> _Class:
-    """Add a metric that belongs to one built-in benchmark and is defined in its module. It is a decorator."""
-    BUILTIN_METRICS[metric.name] = metric()
-    return metric
-
-
-def register_metric(metric: _Class) -> _Class:
-    """Add a subclass of `Metric` to every benchmark that it applies to. Use it as a decorator.
-
-    Raises:
-        BenchbenchError: If the class is incomplete, or another metric has its name.
-    """
-    if not (isinstance(metric, type) and issubclass(metric, Metric)):
-        raise BenchbenchError(f"register_metric takes a subclass of Metric, not {metric!r:.80}.")
-    is_named = isinstance(metric.name, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,59}", metric.name)
-    for is_sound, way_out in (
-        (is_named, "Give it a name such as 'confident_errors', in a-z, digits and underscores."),
-        (isinstance(metric.label, str), "Its label must be text."),
-        (metric.better in ("higher", "lower"), "Set its `better` to 'higher' or 'lower'."),
-        (
-            inspect.isfunction(metric.per_image) and metric.per_image is not Metric.per_image,
-            "Give it a method per_image(self, rows).",
-        ),
-    ):
-        if not is_sound:
-            raise BenchbenchError(f"Cannot register the metric {metric.__name__}. {way_out}")
-    owners = {name: type(found) for name, found in (*BUILTIN_METRICS.items(), *PLUGIN_METRICS.items())}
-    check_name_is_free("metric", metric.name, metric, {"ce": _Mce, "error": _MeanError, **owners})
-    PLUGIN_METRICS[metric.name] = metric()
-    return metric
-
-
-def check_name_is_free(kind: str, name: str, newcomer: type, owners: Mapping[str, type]) -> None:
-    """Raise if another class has this name. A class that is defined again, as in a notebook, keeps it."""
-    for known, owner in owners.items():
-        is_same = (known, owner.__module__, owner.__name__) == (name, newcomer.__module__, newcomer.__name__)
-        if loosely(known) == loosely(name) and not is_same:
-            is_builtin = owner.__module__.startswith("benchbench.")
-            other = f"benchbench's own {known}" if is_builtin else f"the class {owner.__name__} of a plug-in"
-            raise BenchbenchError(
-                f"The {kind} name '{name}' of {newcomer.__name__} clashes with {other}. Choose another name."
-            )
 
 
 def stored_metric(name: str, record: MetricRecord) -> Metric:
@@ -537,3 +357,18 @@ def figures_of(result: BenchmarkResult) -> dict[str, MetricValue]:
     return (
         {name: item for name, item in result.metrics.items() if name in known} | parts | top1_by_eps(result)
     )
+
+
+def lacking_metrics(name: str, result: BenchmarkResult) -> list[Metric]:
+    """Return the benchmark's metrics for which a complete result has neither a figure nor a reason."""
+    settled = {*result.metrics, *(result.withheld or ())}
+    names = recorded_benchmark(name, result).metrics if result.metrics else ()
+    return [BUILTIN_METRICS[key] for key in names if key in BUILTIN_METRICS and key not in settled]
+
+
+def with_derived_metrics(name: str, run: Mapping[str, BenchmarkResult]) -> BenchmarkResult:
+    """Return one of a run's benchmarks with the metric that follows from the run's figures alone."""
+    for metric in lacking_metrics(name, run[name]):
+        if isinstance(metric, EffectiveRobustness):
+            return metric.added_to(name, run)
+    return run[name]

@@ -1,28 +1,24 @@
 """The image-by-image comparison of two runs of one benchmark."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import CONDITION_FIELDS, Condition
-from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._benchmarks.base import Condition
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import counted
+from benchbench._metrics.base import Outcomes
 from benchbench._metrics.comparability import describe_images, protocol_differences
 from benchbench._metrics.metrics import metric_of
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.result import Result
 from benchbench._results.image_facts import CHANGES_PIXELS
-from benchbench._results.result import Result
-from benchbench._results.rows import PUBLIC_COLUMNS
 from benchbench._results.schema import BenchmarkResult
-from benchbench._stats.classes import collapsed_classes
 from benchbench._stats.intervals import Codes
-from benchbench._stats.paired import Change, change, changes_by_group
-
-_COLUMNS = ("image", *CONDITION_FIELDS, "label", "rank", "lipschitz", "checksum")
+from benchbench._stats.paired import Change, change, changes_by_group, collapsed_classes
 
 
 class NotComparable(BenchbenchError):
@@ -83,7 +79,7 @@ class Pair:
 
     def collapsed_classes(self, risk: float) -> list[str]:
         """Return the classes that lost over half of their top-1, with this risk of naming any by chance."""
-        first, kept = self.first, self.first.required[self.first.condition]
+        first, kept = self.first, self.first.is_scored
         before, after = first.correct[kept], self.second.correct[kept]
         labels = collapsed_classes(before, after, first.label[kept], first.source[kept], risk)
         return [first.benchmark.classes[label] for label in labels]
@@ -118,34 +114,24 @@ def pair_runs(
             "Run both with the same settings, plug-ins and release. After an intended change, that means "
             "making the baseline again."
         )
+    results = first.benchmarks[name], second.benchmarks[name]
     ours, theirs = (stored_outcomes(result, name, with_partners=as_partner) for result in (first, second))
     try:
-        shared = _on_shared_rows(ours, theirs, first.benchmarks[name], second.benchmarks[name])
+        shared = _on_shared_rows(ours, theirs, *results)
     except NotComparable as error:
-        are_samples = first.benchmarks[name].sample and second.benchmarks[name].sample
+        are_samples = all(result.sample for result in results)
         cut = " If `benchbench baseline` cut one from a sampled run, use that run's --sample."
         raise NotComparable(
             f"The {name} runs of {runs} are on different images: {error}. Run both on one copy of the data, "
             f"with one --seed, --split and --exif.{cut if are_samples else ''}"
         ) from None
-    pair = Pair(
-        *shared,
-        [first.benchmarks[name], second.benchmarks[name]],
-        is_one_model=first.identity == second.identity,
-    )
+    pair = Pair(*shared, results, is_one_model=first.identity == second.identity)
     pair.is_narrowed = _scored_rows(ours) != _scored_rows(theirs)
     pair.covers_first = _scored_rows(ours) <= _scored_rows(theirs)
-    if with_clean and first.benchmarks[name].clean and second.benchmarks[name].clean:
-        try:
-            pair.clean = pair_runs(
-                first,
-                second,
-                ours.benchmark.clean,
-                as_partner=ours.benchmark.shows_clean_images,
-                knows_stops=knows_stops,
-            )
-        except NotComparable:
-            pair.clean = None
+    if with_clean and all(result.clean for result in results):
+        clean, is_paired = ours.benchmark.clean, ours.benchmark.shows_clean_images
+        with suppress(NotComparable):
+            pair.clean = pair_runs(first, second, clean, as_partner=is_paired, knows_stops=knows_stops)
     return pair
 
 
@@ -181,20 +167,15 @@ def stored_outcomes(result: Result, name: str, *, with_partners: bool = False) -
             f"Pairing needs the rows of {result.name}, and {result.path} has no predictions/{name}.parquet. "
             "Keep the whole run folder, not just its result.json."
         )
-    benchmark = recorded_benchmark(name, result.benchmarks[name])
-    # Only a benchmark of many conditions has so many rows that their other columns would cost memory.
-    columns = _COLUMNS if benchmark.conditions[1:] else PUBLIC_COLUMNS
-    return Outcomes.of(
-        benchmark, result._rows(name, columns, with_partners=with_partners), result.benchmarks[name].sample
-    )
+    return Outcomes.of_result(result, name, with_partners=with_partners)
 
 
 def _scored_rows(outcomes: Outcomes) -> int:
-    return int(outcomes.required[outcomes.condition].sum())
+    return int(outcomes.is_scored.sum())
 
 
 def _pool(benchmark: BenchmarkResult, outcomes: Outcomes) -> int:
-    """How many source images the run had to choose from."""
+    """Return how many source images the run had to choose from."""
     return benchmark.sample.drawn_from if benchmark.sample else outcomes.errors.sources(outcomes.required)
 
 
@@ -216,7 +197,7 @@ def _on_shared_rows(
         lacking, (ours, theirs), (second, first), shared[::-1], strict=True
     ):
         if lacks and (all(lacking) or not benchmark.sample or benchmark.skipped):
-            alone = other.required[other.condition]
+            alone = other.is_scored
             alone[rows] = False
             raise NotComparable(f"{extent}, and only one has {_row_name(other, int(alone.argmax()))}")
     if any(lacking) and _pool(ours, first) != _pool(theirs, second):

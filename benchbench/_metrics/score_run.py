@@ -3,29 +3,17 @@
 from collections.abc import Callable, Iterable
 from dataclasses import asdict
 
-import numpy as np
-import pyarrow as pa
-
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.computed import code_digest
 from benchbench._benchmarks.registry import BUILTIN_NAMES, in_order, recorded_benchmark
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import accepting, doubt, warning, warning_texts
-from benchbench._metrics.added_metrics import with_derived_metrics
-from benchbench._metrics.chance import near_chance
-from benchbench._metrics.data_checks import (
-    assess_coverage,
-    check_images,
-    incomplete_warning,
-    missing_conditions,
-    subset_warnings,
-)
-from benchbench._metrics.imbalance import imbalance_notes
-from benchbench._metrics.metrics import BUILTIN_METRICS, PLUGIN_METRICS, Metric, metric_of, stored_metric
-from benchbench._metrics.outcomes import Outcomes, Scoring, StoredBenchmark
-from benchbench._results.folder import RunFolder
-from benchbench._results.result import RESULT_FORMAT, Result
-from benchbench._results.rows import PUBLIC_COLUMNS, data_checksum, metric_column, without_partners
+from benchbench._metrics import checks, migration
+from benchbench._metrics.base import Outcomes, Scoring, StoredBenchmark
+from benchbench._metrics.masked_gradients import check_attack
+from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, stored_metric, with_derived_metrics
+from benchbench._metrics.result import Result
+from benchbench._results.folder import RESULT_FORMAT, RunFolder
+from benchbench._results.rows import data_checksum, without_partners
 from benchbench._results.schema import (
     BenchmarkResult,
     BenchmarkSetup,
@@ -33,13 +21,8 @@ from benchbench._results.schema import (
     ConditionRecord,
     ConditionResult,
     Coverage,
-    MetricRecord,
     MetricValue,
 )
-from benchbench._stats.intervals import Floats
-
-_MAX_METRIC_VALUE = 1e100
-_RECHECKED_ROWS = 1000
 
 
 class RunScorer:
@@ -72,7 +55,7 @@ class RunScorer:
             identity=record.digest,
             model=record.model,
             precision="fp16-checked" if has_fp16 else record.precision,
-            benchmarks=with_derived_metrics(scored),
+            benchmarks={name: with_derived_metrics(name, scored) for name in scored},
             environments=record.environments,
         )
 
@@ -101,6 +84,8 @@ def score(
     outcomes: Outcomes, setup: BenchmarkSetup, rows_of: Callable[[str], StoredBenchmark | None]
 ) -> BenchmarkResult:
     """Return a benchmark's entry in result.json. `rows_of` gives the run's other benchmarks by name."""
+    if not setup.notices and (setup.assumptions or setup.data_warnings):
+        setup = migration.with_notices(setup)
     benchmark, errors = outcomes.benchmark, outcomes.errors
     scoring, metrics = Scoring(outcomes, setup, rows_of), {}
     present = {
@@ -109,12 +94,12 @@ def score(
         if images
     }
     coverage: Coverage = "incomplete"
-    if missing := missing_conditions(benchmark, set(present)):
-        scoring.warn(incomplete_warning(benchmark, missing))
+    if missing := checks.missing_conditions(benchmark, set(present)):
+        scoring.warn(checks.incomplete_warning(benchmark, missing))
     else:
-        coverage, metrics = assess_coverage(scoring), _metrics(scoring)
-    scoring.warn(*subset_warnings(setup, len(outcomes.source_names)))
-    if not check_images(scoring, coverage) and not missing:
+        coverage, metrics = checks.assess_coverage(scoring), _metrics(scoring)
+    scoring.warn(*checks.subset_warnings(setup, len(outcomes.source_names)))
+    if not checks.check_images(scoring, coverage) and not missing:
         coverage = "subset"
     if setup.sample and setup.sample.stopped_early and not missing:
         coverage = "stopped early"
@@ -133,7 +118,7 @@ def score(
         # A sample differs from its reference's whole set by design.
         scoring.notices.append(warning(text) if setup.sample else doubt("unpaired", text))
 
-    manifest, is_scored = benchmark.manifest, outcomes.required[outcomes.condition]
+    manifest, is_scored = benchmark.manifest, outcomes.is_scored
     headline_rows = None if is_scored.all() else outcomes.rows.select(["checksum", "label"]).filter(is_scored)
     notices = accepting(scoring.notices, setup.accepted or ())
     return BenchmarkResult(
@@ -155,82 +140,29 @@ def score(
     )
 
 
-def _figure(metric: Metric, scoring: Scoring) -> MetricValue | None:
-    estimate = metric.estimate(scoring)
-    return MetricValue.of(estimate, 100 if metric.percent else 1) if estimate else None
-
-
 def _metrics(scoring: Scoring) -> dict[str, MetricValue]:
-    benchmark, from_plugins = scoring.outcomes.benchmark, scoring.setup.plugin_metrics or {}
+    """Return the figures, and add what they show to the notices."""
+    benchmark, setup = scoring.outcomes.benchmark, scoring.setup
     metrics = [BUILTIN_METRICS[name] for name in benchmark.metrics]
-    metrics += [stored_metric(name, record) for name, record in from_plugins.items()]
+    metrics += [stored_metric(name, record) for name, record in (setup.plugin_metrics or {}).items()]
     figures = {
-        metric.name: figure.model_copy(update={"label": metric.label, "better": metric.better})
-        for metric in metrics
-        if (figure := _figure(metric, scoring))
+        metric.name: metric._stored(found) for metric in metrics if (found := metric.estimate(scoring))
     }
-    scoring.note(*imbalance_notes(scoring, figures))
-    for check in benchmark.row_checks:
-        check(scoring)
-    scoring.warn(*near_chance(benchmark, figures))
+    scoring.note(*checks.imbalance_notes(scoring, figures))
+    checks.check_class_order(scoring)
+    if (settings := setup.perturbation) and settings.attack:
+        check_attack(scoring, settings.attack, settings.size or 1)
+    scoring.warn(*checks.near_chance(benchmark, figures))
     return figures
 
 
 def _breakdowns(scoring: Scoring, parts: Iterable[tuple[str, str | None]]) -> dict[str, Breakdown]:
+    def figure(key: str) -> MetricValue | None:
+        estimate = metric_of(key).estimate(scoring)
+        return MetricValue.of(estimate, 100) if estimate else None
+
     return {
-        part: Breakdown(error=error, ce=_figure(metric_of(f"{part}.ce"), scoring), group=group)
+        part: Breakdown(error=error, ce=figure(f"{part}.ce"), group=group)
         for part, group in parts
-        if (error := _figure(metric_of(f"{part}.error"), scoring))
+        if (error := figure(f"{part}.error"))
     }
-
-
-def with_plugin_metrics(benchmark: Benchmark, rows: pa.Table) -> tuple[pa.Table, dict[str, MetricRecord]]:
-    """Add a column for each plug-in metric, so that scoring and pairing do not need the plug-in."""
-    records = {}
-    for name, metric in PLUGIN_METRICS.items():
-        try:
-            if not metric.applies_to(benchmark):
-                continue
-            values, some = (
-                _values(metric, rows),
-                _values(metric, rows[: min(_RECHECKED_ROWS, len(rows) // 3 + 1)]),
-            )
-        except Exception as error:
-            raise _bad_metric(name, benchmark, f"failed ({describe(error)}). Fix it") from error
-        if values.shape != (len(rows),):
-            problem = (
-                f"returned shape {list(values.shape)} for {len(rows):,} rows. Return one number for each"
-            )
-            raise _bad_metric(name, benchmark, problem)
-        if not (np.abs(values) < _MAX_METRIC_VALUE).all():
-            raise _bad_metric(name, benchmark, "returned NaN or an infinite value. Return finite numbers")
-        if some.ndim != 1 or not np.allclose(values[: len(some)], some):
-            problem = "gives a row another value among other rows. Compute each from its own row alone"
-            raise _bad_metric(name, benchmark, problem)
-        if metric.percent and not 0 <= values.min() <= values.max() <= 1:
-            problem = f"returned values from {values.min():g} to {values.max():g}"
-            raise _bad_metric(name, benchmark, f"{problem}. Return shares in 0..1, or set percent = False")
-        rows = rows.append_column(metric_column(name), pa.array(values))
-        records[name] = MetricRecord(
-            label=metric.label or name,
-            better=metric.better,
-            percent=metric.percent,
-            headline=metric.headline,
-            code=code_digest(type(metric).per_image),
-        )
-    return rows, records
-
-
-def _values(metric: Metric, rows: pa.Table) -> Floats:
-    import pandas as pd
-
-    frame = rows.select(PUBLIC_COLUMNS).to_pandas()
-    order, values = frame.index, metric.per_image(frame)
-    # A Series that was sorted or grouped still says which row each value belongs to.
-    return np.asarray(values.reindex(order) if isinstance(values, pd.Series) else values, dtype=np.float64)
-
-
-def _bad_metric(name: str, benchmark: Benchmark, problem: str) -> BenchbenchError:
-    return BenchbenchError(
-        f"On {benchmark.name}, the metric {name} {problem}, and run the same command. The rows are saved."
-    )

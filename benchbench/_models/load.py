@@ -50,7 +50,7 @@ from benchbench._models.sources import (
 )
 from benchbench._models.sources.state_dicts import from_checkpoint
 from benchbench._options import ModelOptions, user_path
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 
 Model = str | os.PathLike[str] | nn.Module
 

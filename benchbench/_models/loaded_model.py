@@ -22,7 +22,7 @@ from benchbench._models.outputs import chosen_output
 from benchbench._models.packed_weights import packed_weights
 from benchbench._models.preprocessing import UNCHANGED, PreprocessingHints, resolve_preprocessing, with_flags
 from benchbench._options import ModelOptions, Weights
-from benchbench._results.model_info import Identification, ModelInfo
+from benchbench._results.schema import Identification, ModelInfo
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """The tables of a run's report that say where the model fails."""
 
+from benchbench._metrics.result import Result
 from benchbench._report.classes import ClassFindings, Part, class_findings, has_classes
 from benchbench._report.document import Cell, Grid, Section
 from benchbench._report.headlines import extent_of, short_title
 from benchbench._report.tables import interval_of, title_of
 from benchbench._report.weakest import Weakest, weakest_parts
-from benchbench._results.result import Result
 
 _IN_OPENING = 5
 # The first benchmark is usually the clean set, and the second the main test of robustness.

@@ -10,9 +10,9 @@ from benchbench._benchmarks.base import CONDITION_FIELDS
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._data.labels.descriptions import class_name
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
+from benchbench._metrics.result import Result
 from benchbench._results.files import predictions_path
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, MetricValue
 
 _MAX_CLASSES = 20

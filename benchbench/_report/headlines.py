@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from benchbench._benchmarks.display import attack_of, describe_attack
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.text import counted
-from benchbench._metrics.imbalance import is_top1_misleading
-from benchbench._metrics.metrics import BUILTIN_METRICS, Metric, headline_metrics, metric_of, top1_by_eps
+from benchbench._metrics.base import Metric
+from benchbench._metrics.checks import is_top1_misleading
+from benchbench._metrics.metrics import BUILTIN_METRICS, headline_metrics, metric_of, top1_by_eps
 from benchbench._report.tables import list_of
 from benchbench._results.schema import BenchmarkResult
 

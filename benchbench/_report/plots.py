@@ -5,10 +5,10 @@ from functools import partial
 from benchbench._benchmarks.display import Plot, SeverityPanels, describe_settings
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.text import printable
+from benchbench._metrics.result import Result
 from benchbench._report.csv_text import csv_text
 from benchbench._report.tables import title_of
 from benchbench._results.files import PLOT_KINDS, atomic_file, plot_path, write_text
-from benchbench._results.result import Result
 
 # Drawing takes about a second, so each benchmark's latest plot is kept for later calls.
 _LATEST: dict[str, tuple[object, dict[str, bytes]]] = {}

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from benchbench._benchmarks.display import NOT_RELEASED
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._metrics.result import Result
 from benchbench._report.headlines import overview_keys, short_title
 from benchbench._report.tables import clean_set_hint, metric_notes, units_of
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
 
 

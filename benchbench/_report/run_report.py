@@ -6,6 +6,7 @@ from dataclasses import replace
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.text import counted, printable
 from benchbench._metrics.metrics import figures_of, metric_of
+from benchbench._metrics.result import Result
 from benchbench._report.breakdowns import class_grids, weakest_section
 from benchbench._report.document import Card, Document, Grid, Picture, Section
 from benchbench._report.formats import as_html, as_markdown, plain_console, print_document
@@ -36,7 +37,6 @@ from benchbench._report.tables import (
     warnings_of,
 )
 from benchbench._results.files import PAGE_FILE, REPORT_FILE, plot_path, write_text
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
 
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.text import counted
 from benchbench._metrics.metrics import metric_of
+from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Grid, Section
 from benchbench._report.headlines import extent_of, short_title, titled, with_arrow
 from benchbench._report.tables import interval_of, list_of
-from benchbench._results.result import Result
 
 _TITLE = "Against published models"
 _NONE = "benchbench holds no published figures that compare with this run's benchmarks."

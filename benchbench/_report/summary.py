@@ -13,6 +13,7 @@ from rich.console import Console
 from benchbench._core.text import counted, printable
 from benchbench._metrics.comparability import images_of, protocol_of
 from benchbench._metrics.metrics import figures_of, metric_of
+from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Grid
 from benchbench._report.formats import plain_console, print_cells
 from benchbench._report.headlines import ARROWS, extent_of, overview_keys, short_title, titled, with_arrow
@@ -20,7 +21,6 @@ from benchbench._report.reading_notes import reading_notes, said_once
 from benchbench._report.tables import assumptions_of, describe_model, interval_of, warnings_of
 from benchbench._report.weakest import Weakest, weakest_parts
 from benchbench._results.files import PAGE_FILE
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
 
 _LEGEND = "Figures are in percent, with 95% intervals."

@@ -14,9 +14,9 @@ from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted
 from benchbench._manifests import EXTRA_GROUP, Manifest
-from benchbench._metrics.imbalance import is_top1_misleading
+from benchbench._metrics.checks import is_top1_misleading
 from benchbench._metrics.metrics import metrics_of
-from benchbench._results.result import Result
+from benchbench._metrics.result import Result
 from benchbench._results.schema import BenchmarkResult, Breakdown, MetricValue, Subset
 
 LEGEND = "Figures are in percent, with 95% intervals over source images."

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.display import attack_of, top1_of
 from benchbench._manifests import EXTRA_GROUP
+from benchbench._metrics.result import Result
 from benchbench._report.classes import Part, class_findings
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, MetricValue
 
 

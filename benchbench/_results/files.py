@@ -1,4 +1,4 @@
-"""The names of a run folder's files, atomic writes, and the reading of JSON within limits."""
+"""Atomic writes, folder locks, the reading of JSON within limits, and the names of a run folder's files."""
 
 import errno
 import json
@@ -11,11 +11,12 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from benchbench._core.errors import BenchbenchError, describe, link_loop
+from benchbench._core.errors import BenchbenchError, link_loop
 from benchbench._core.text import in_bytes
 
 RESULT_FILE = "result.json"
 RUN_FILE = "run.json"
+UNFINISHED_FILE = "unfinished.json"
 REPORT_FILE = "report.md"
 PAGE_FILE = "report.html"
 PREDICTIONS_FOLDER = "predictions"
@@ -111,15 +112,28 @@ def write_text(path: Path, text: str) -> None:
         stream.write(text.encode())
 
 
+def has_content(path: Path) -> bool:
+    """Return whether writing to a path would lose anything."""
+    return path.is_file() and path.stat().st_size > 0
+
+
+def read_start(path: Path) -> str:
+    """Return enough of a file's text to tell who wrote it."""
+    with explaining_write_errors(path), path.open(encoding="utf-8", errors="replace") as stream:
+        return stream.read(MAX_JSON_BYTES)
+
+
+def not_ours(path: Path, flag: str = "--out") -> BenchbenchError:
+    """Return the error for a file of the user's that stands where benchbench would write."""
+    return BenchbenchError(
+        f"{path} exists, and is not as benchbench wrote it. Delete it, or give {flag} another place."
+    )
+
+
 def check_replaceable(path: Path, is_ours: Callable[[str], object], flag: str = "--out") -> None:
     """Raise if `path` is a file with content, unless `is_ours` knows its text as benchbench's own."""
-    if not (path.is_file() and path.stat().st_size):
-        return
-    with explaining_write_errors(path), path.open(encoding="utf-8", errors="replace") as stream:
-        if not is_ours(stream.read(MAX_JSON_BYTES)):
-            raise BenchbenchError(
-                f"{path} exists, and is not as benchbench wrote it. Delete it, or give {flag} another place."
-            )
+    if has_content(path) and not is_ours(read_start(path)):
+        raise not_ours(path, flag)
 
 
 @contextmanager
@@ -171,17 +185,3 @@ def _bounded_int(text: str) -> int:
     if len(text.lstrip("-")) > _MAX_JSON_DIGITS:
         raise ValueError(f"a number has more than {_MAX_JSON_DIGITS} digits")
     return int(text)
-
-
-def read_versioned_json(path: Path, supported: int, way_out: str) -> Any:
-    """Return a JSON file's content after checking its format version.
-
-    `way_out` is the advice that ends the error message if the file cannot be read.
-    """
-    try:
-        content = read_json(path)
-    except (OSError, ValueError) as error:
-        raise BenchbenchError(f"Cannot read {path} as JSON ({describe(error)}). {way_out}") from None
-    if isinstance(content, dict):
-        check_format(path, content.get("format"), supported)
-    return content

@@ -1,34 +1,267 @@
-"""Guards that keep a run folder to one model's results and to one writer at a time."""
+"""A run folder: whose it is, its result, what is unfinished in it, and which files there may be replaced."""
 
+import hashlib
+import json
+import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
+from typing import Final, Literal, Self, TypeVar
 
-from pydantic import ValidationError
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pydantic import Field, PrivateAttr
 
 from benchbench._core.errors import BenchbenchError
+from benchbench._core.precision import Arithmetic
 from benchbench._results.files import (
     CACHE_FOLDER,
     PAGE_FILE,
+    PLOT_KINDS,
+    PLOTS_FOLDER,
     PREDICTIONS_FOLDER,
     REPORT_FILE,
     RESULT_FILE,
     RUN_FILE,
+    UNFINISHED_FILE,
     explaining_write_errors,
+    has_content,
     locked_folder,
+    not_ours,
+    plot_path,
     predictions_path,
-    read_versioned_json,
+    read_start,
     write_text,
 )
-from benchbench._results.identity import RUN_FORMAT, RunRecord
-from benchbench._results.ownership import check_no_other_files, own_plots
-from benchbench._results.result import Result, write_result
-from benchbench._results.rows import RowFile, RowsHeader, is_row_file, read_rows, read_rows_if_sound
-from benchbench._results.store import RowStore
-from benchbench._results.unfinished import UNFINISHED_FILE, note_finished, note_start
+from benchbench._results.rows import (
+    RowFile,
+    RowsHeader,
+    RowStore,
+    is_row_file,
+    read_rows,
+    read_rows_if_sound,
+    without_partners,
+)
+from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, Environment, ModelInfo, Record
+from benchbench._stats.agreement import differing_outputs
+
+RUN_FORMAT: Final = 1
+RESULT_FORMAT: Final = 1
+UNFINISHED_FORMAT: Final = 1
+
+# The tolerance for `differing_outputs`. It is well above fp32 rounding, which differs between devices.
+PROBE_TOLERANCE = 1e-3
 
 _REPLACE_IT = "Choose another folder with --out, or replace its run with --overwrite."
+# Every release has begun its records like this. One that was cut short may end sooner.
+_START_OF_RECORD = re.compile(r'\{\s*(\Z|"format":\s*\d+\s*(\Z|,\s*"(name|benchmarks)"))')
+_IN_EVERY_REPORT = "SHA-256 of the tensors"
+
+
+class RunRecord(Record):
+    """The content of run.json, which names a folder's model. It is written before any row.
+
+    The model's identity covers what can change a prediction, and leaves out paths, batch size and the like.
+    """
+
+    format: Literal[1]
+    name: str
+    model: ModelInfo
+    precision: Arithmetic
+    """The run's arithmetic. fp16-checked counts as fp32, whose predictions it gives."""
+    probe: list[float]
+    """Outputs on two fixed synthetic images. They expose changes of code that leave the weights alone."""
+    environments: list[Environment]
+
+    def _identity(self) -> dict[str, object]:
+        # These keys and values are hashed into stored rows: changing them needs a migration.
+        model = self.model
+        return {
+            "weights": model.sha256,
+            "architecture": [model.arch, model.code_sha256],
+            "normalisation": [model.mean, model.std],
+            "interpolation": model.interpolation,
+            "input size": model.input_size,
+            "precision": self.precision,
+            **({"transform": model.transform} if model.transform else {}),
+            **({"output": model.output} if model.output else {}),
+            **({"order of classes": model.classes_sha256} if model.classes_sha256 else {}),
+            **({"order of channels": model.channels} if model.channels not in (None, "rgb") else {}),
+        }
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the identity, which results and files of rows store."""
+        return hashlib.sha256(json.dumps(self._identity(), sort_keys=True).encode()).hexdigest()
+
+    @property
+    def folder_name(self) -> str:
+        """The default name of the run folder: the model's name and the start of the digest."""
+        safe_name = re.sub(r"[^\w.]+", "-", self.name).strip("-.")[:50]
+        return f"{safe_name or 'model'}-{self.digest[:10]}"
+
+    def differences(self, other: "RunRecord") -> list[str]:
+        """Return the ways in which another run's model differs from this one, such as "weights"."""
+        ours, theirs = self._identity(), other._identity()
+        named = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
+        return named or ([] if self._behaves_like(other) else ["outputs for the same weights and input"])
+
+    def _behaves_like(self, other: "RunRecord") -> bool:
+        if self.probe == other.probe:
+            return True
+        if len(self.probe) != len(other.probe) or len(self.probe) % 2:
+            return False
+        ours, theirs = (np.reshape(record.probe, (2, -1)) for record in (self, other))
+        return not differing_outputs(ours, theirs, PROBE_TOLERANCE).any()
+
+
+class ResultRecord(Record):
+    """The content of result.json, with the way to its rows. The public `Result` adds views of both."""
+
+    format: Literal[1]
+    name: str
+    identity: str
+    """Digest of the weights, architecture, preprocessing and precision."""
+    model: ModelInfo
+    precision: Literal[Arithmetic, "fp16-checked"]
+    """The run's precision: fp16-checked if any row was computed so.
+
+    Such a run has the identity of one in fp32.
+    """
+    benchmarks: dict[str, BenchmarkResult]
+    environments: list[Environment] = Field(min_length=1)
+    """More than one when the run was resumed or extended elsewhere."""
+
+    _folder: Path | None = PrivateAttr(default_factory=Path)
+    _held: Mapping[str, RowFile] = PrivateAttr(default_factory=dict)
+    """The rows of a result that has no folder."""
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        """Read a run folder's result, or a JSON file, exactly as it is stored."""
+        file = path / RESULT_FILE if path.is_dir() else path
+        if not file.exists():
+            raise BenchbenchError(
+                f"{file} does not exist. Name a run folder in which a benchmark has finished."
+            )
+        way_out = "Run its eval command again to rewrite it from the stored rows."
+        return cls.read(file, RESULT_FORMAT, "result", way_out)._kept_in(file.parent)
+
+    @property
+    def path(self) -> Path:
+        """The path of the run folder. A result of `out=False` has none, and raises an error."""
+        if self._folder is None:
+            raise BenchbenchError("This result has no run folder, because of out=False. Give `out` a path.")
+        return self._folder
+
+    def to_json(self) -> str:
+        """Return the text of result.json."""
+        return self.model_dump_json(indent=1, exclude_none=True, ensure_ascii=True) + "\n"
+
+    def _has_rows(self, benchmark: str) -> bool:
+        return benchmark in self._held or predictions_path(self.path, benchmark).exists()
+
+    def _rows(self, benchmark: str, columns: Sequence[str], *, with_partners: bool = False) -> pa.Table:
+        table = self._row_file(benchmark, [*columns, "partner"]).table
+        return (table if with_partners else without_partners(table)).drop_columns("partner")
+
+    def _row_file(self, benchmark: str, columns: Sequence[str]) -> RowFile:
+        if benchmark not in self.benchmarks:
+            raise BenchbenchError(f"This run has no {benchmark}. It has {', '.join(self.benchmarks)}.")
+        if held := self._held.get(benchmark):
+            file = held.with_columns(columns)
+        else:
+            file = read_rows(predictions_path(self.path, benchmark), columns)
+        scored = self.benchmarks[benchmark].model_dump(
+            include=BenchmarkSetup.model_fields.keys() - {"notices"}
+        )
+        if file.header.model != self.identity or not scored.items() <= file.header.setup.model_dump().items():
+            raise BenchbenchError(
+                f"A later run replaced the {benchmark} rows in {self._folder}. "
+                "Let that run finish, and read its result with load_result."
+            )
+        return file
+
+    def _kept_in(self, folder: Path) -> Self:
+        self._folder = folder.absolute()
+        return self
+
+    def _holding(self, rows: Mapping[str, RowFile]) -> Self:
+        self._folder, self._held = None, dict(rows)
+        return self
+
+
+AnyResult = TypeVar("AnyResult", bound=ResultRecord)
+
+
+def write_result(result: AnyResult, folder: Path) -> AnyResult:
+    """Write result.json to a folder, and return the result with its `path` set to that folder."""
+    write_text(folder / RESULT_FILE, result.to_json())
+    return result._kept_in(folder)
+
+
+class Unfinished(Record):
+    """The content of unfinished.json, which exists only while some work is unfinished.
+
+    Without it, the result of an earlier command could be mistaken for that of a later one that failed.
+    """
+
+    format: Literal[1]
+    benchmarks: list[str] = []
+    """The benchmarks that an eval meant to score, and that no eval has finished since."""
+    failed_to_start: bool = False
+    """Whether the latest eval stopped before it had accepted the folder, so its model may be another one."""
+
+    def explain(self, folder: Path | str, among: Iterable[str] | None = None) -> str | None:
+        """Return why the folder's result, or these benchmarks in it, may be out of date. None if not."""
+        names = sorted(set(self.benchmarks).intersection(self.benchmarks if among is None else among))
+        if self.failed_to_start:
+            return (
+                f"The latest eval into {folder} failed or was stopped before it scored anything, so the "
+                "result there is an earlier command's."
+            )
+        if names:
+            return (
+                f"The run in {folder} is incomplete: its latest eval of {' and '.join(names)} stopped part "
+                "way, failed or is still running."
+            )
+        return None
+
+
+def read_unfinished(folder: Path) -> Unfinished:
+    """Return what is unfinished in a run folder, which is nothing if it has no such file."""
+    if not (file := folder / UNFINISHED_FILE).exists():
+        return Unfinished(format=UNFINISHED_FORMAT)
+    if not file.stat().st_size:
+        return Unfinished(format=UNFINISHED_FORMAT, failed_to_start=True)
+    way_out = "Delete it, and run the folder's eval command again."
+    return Unfinished.read(file, UNFINISHED_FORMAT, "record of an unfinished eval", way_out)
+
+
+def note_attempt(folder: Path, benchmarks: Iterable[str]) -> None:
+    """Mark a folder's result as superseded, before anything that can fail is tried."""
+    # A folder that is locked or cannot be written to gets its own error once the run claims it.
+    with suppress(BenchbenchError, OSError):
+        if (folder / RUN_FILE).exists() and (folder / RESULT_FILE).exists():
+            with locked_folder(folder, ""):
+                held = [name for name in benchmarks if predictions_path(folder, name).exists()]
+                earlier = read_unfinished(folder).benchmarks
+                (folder / UNFINISHED_FILE).touch()  # This much works on a full disk too.
+                _write_unfinished(folder, [*earlier, *held], failed_to_start=True)
+
+
+def _write_unfinished(folder: Path, benchmarks: Iterable[str], *, failed_to_start: bool = False) -> None:
+    record = Unfinished(
+        format=UNFINISHED_FORMAT, benchmarks=sorted(set(benchmarks)), failed_to_start=failed_to_start
+    )
+    file = folder / UNFINISHED_FILE
+    if record.benchmarks or failed_to_start:
+        write_text(file, record.model_dump_json(indent=1) + "\n")
+    else:
+        with explaining_write_errors(file):
+            file.unlink(missing_ok=True)
 
 
 class RunFolder:
@@ -82,10 +315,7 @@ class RunFolder:
                     f"{found[0]} exists, and no {RUN_FILE} says whose run it is. {_REPLACE_IT}"
                 )
             return None
-        try:
-            earlier = RunRecord.model_validate(read_versioned_json(file, RUN_FORMAT, _REPLACE_IT))
-        except ValidationError:
-            raise BenchbenchError(f"{file} does not describe a benchbench run. {_REPLACE_IT}") from None
+        earlier = RunRecord.read(file, RUN_FORMAT, "record of a run", _REPLACE_IT)
         changed = [f"its answers for the same {self.changed_benchmark} images, as when code has changed"]
         if differences := self.record.differences(earlier) or (self.changed_benchmark and changed):
             raise BenchbenchError(
@@ -95,11 +325,9 @@ class RunFolder:
         return earlier
 
     def _outputs(self) -> list[Path]:
-        """Return the files here that a run wrote. The folder may hold the user's own files too."""
-        files = [self.path / name for name in (RESULT_FILE, REPORT_FILE, PAGE_FILE)]
-        for rows in self._row_files():
-            files += [*own_plots(self.path, rows.stem), rows]
-        return [file for file in files if file.exists()]
+        """Return the results, reports, plots and rows here. The folder may hold the user's own files too."""
+        names = self.benchmark_names()
+        return [file for file in _output_paths(self.path, names, names) if _is_ours(self.path, file)]
 
     def claim(self, benchmarks: Iterable[str], *, overwrite: bool) -> None:
         """Write run.json and note the benchmarks to come. An earlier run is continued or overwritten."""
@@ -119,26 +347,67 @@ class RunFolder:
                 if (cache := self.path / CACHE_FOLDER).exists():
                     shutil.rmtree(cache)
         write_text(self.path / RUN_FILE, self.record.model_dump_json(exclude_none=True) + "\n")
-        note_start(self.path, benchmarks)
+        _write_unfinished(self.path, [*read_unfinished(self.path).benchmarks, *benchmarks])
 
     def row_store(self, benchmark: str, header: RowsHeader) -> RowStore:
         """Return the store of one benchmark's rows."""
         return RowStore(self.path, benchmark, header)
 
-    def save(self, result: Result, finished: str) -> Result:
+    def save(self, result: AnyResult, finished: str) -> AnyResult:
         """Write result.json once a benchmark has finished, and return the result with its folder."""
         result = write_result(result, self.path)
-        note_finished(self.path, finished)
+        _write_unfinished(self.path, set(read_unfinished(self.path).benchmarks) - {finished})
         return result
 
     def benchmark_names(self) -> list[str]:
         """Return the benchmarks that have a file of rows here."""
-        return [file.stem for file in self._row_files()]
-
-    def _row_files(self) -> list[Path]:
-        return list(filter(is_row_file, sorted((self.path / PREDICTIONS_FOLDER).glob("*.parquet"))))
+        files = sorted((self.path / PREDICTIONS_FOLDER).glob("*.parquet"))
+        return [file.stem for file in files if is_row_file(file)]
 
     def finished(self, benchmark: str) -> RowFile | None:
         """Return this model's stored rows of a benchmark, or None if they are absent or damaged."""
         file = read_rows_if_sound(predictions_path(self.path, benchmark))
         return file if file and file.header.model == self.record.digest else None
+
+
+def check_no_other_files(folder: Path, benchmarks: Iterable[str], plotted: Iterable[str]) -> None:
+    """Raise if a run of these benchmarks would write where someone else's file is."""
+    for file in (folder / RUN_FILE, folder / UNFINISHED_FILE, *_output_paths(folder, benchmarks, plotted)):
+        if has_content(file) and not _is_ours(folder, file):
+            raise not_ours(file)
+
+
+def _output_paths(folder: Path, benchmarks: Iterable[str], plotted: Iterable[str]) -> list[Path]:
+    # Plots are known by their rows and their numbers, so a deletion that is cut short must leave those.
+    return [
+        *(folder / name for name in (RESULT_FILE, REPORT_FILE, PAGE_FILE)),
+        *(plot_path(folder, name, kind) for name in plotted for kind in reversed(PLOT_KINDS)),
+        *(predictions_path(folder, name) for name in benchmarks),
+    ]
+
+
+def _is_ours(folder: Path, file: Path) -> bool:
+    """Return whether a run wrote this file of its folder. No other file is ever replaced or deleted."""
+    if not file.is_file():
+        return False
+    if file.parent == folder / PREDICTIONS_FOLDER:
+        try:
+            with file.open("rb") as stream:
+                pq.read_metadata(stream)
+        except (OSError, pa.ArrowException):
+            return (folder / RUN_FILE).exists()  # It is no table of the user's, so a run's rows were damaged.
+        return is_row_file(file)
+    if file.parent == folder / PLOTS_FOLDER:
+        # The numbers are written after the rows, and before the pictures.
+        rows = predictions_path(folder, file.stem)
+        return file.with_suffix(".csv").exists() and _is_ours(folder, rows) and _have_a_plot(rows)
+    text = read_start(file)
+    return bool(_START_OF_RECORD.match(text)) if file.suffix == ".json" else _IN_EVERY_REPORT in text
+
+
+def _have_a_plot(rows: Path) -> bool:
+    try:
+        file = read_rows(rows, ["corruption"])
+    except BenchbenchError:
+        return True
+    return bool(file.header.setup.perturbation) or file.table["corruption"].null_count < len(file.table)

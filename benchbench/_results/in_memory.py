@@ -6,11 +6,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from benchbench._results.folder import RunFolder
-from benchbench._results.identity import RunRecord
-from benchbench._results.result import Result
-from benchbench._results.rows import RowFile, RowsHeader, join_rows
-from benchbench._results.store import RowStore
+from benchbench._results.folder import AnyResult, RunFolder, RunRecord
+from benchbench._results.rows import RowFile, RowsHeader, RowStore, join_rows
 
 
 class MemoryFolder(RunFolder):
@@ -44,7 +41,7 @@ class MemoryFolder(RunFolder):
     def finished(self, benchmark: str) -> RowFile | None:
         return self._rows.get(benchmark)
 
-    def save(self, result: Result, finished: str) -> Result:
+    def save(self, result: AnyResult, finished: str) -> AnyResult:
         return result._holding(self._rows)
 
 

@@ -2,11 +2,7 @@
 
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from benchbench._core.errors import BenchbenchError
-from benchbench._results.files import read_versioned_json
-from benchbench._results.record import Record
+from benchbench._results.schema import Record
 
 MADE_SET_FILE = "benchbench-corruptions.json"
 MADE_SET_FORMAT = 1
@@ -39,10 +35,5 @@ class MadeSet(Record):
 def read_made_set(folder: Path) -> MadeSet | None:
     """Return a folder's record, or None if `data corrupt` did not generate the folder."""
     file = folder / MADE_SET_FILE
-    if not file.exists():
-        return None
     way_out = "Make the set again in another folder."
-    try:
-        return MadeSet.model_validate(read_versioned_json(file, MADE_SET_FORMAT, way_out))
-    except ValidationError:
-        raise BenchbenchError(f"{file} does not describe a set of `data corrupt`. {way_out}") from None
+    return MadeSet.read(file, MADE_SET_FORMAT, "record of `data corrupt`", way_out) if file.exists() else None

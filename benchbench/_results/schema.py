@@ -1,32 +1,136 @@
-"""The records that describe one benchmark in result.json, and in the header of its rows.
+"""The records that describe a model and its benchmarks in result.json, and in the headers of rows.
 
-docs/result.schema.json is generated from them and from `Result`.
+docs/result.schema.json is generated from them. A new field needs a default, so that stored files still open.
 """
 
-from collections.abc import Collection
-from dataclasses import astuple
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from collections.abc import Collection, Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from benchbench._core.extras import LazyModule
-from benchbench._core.notices import Notice
+from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.notices import Notice, texts, warning_texts
+from benchbench._core.sharing import shareable
 from benchbench._core.sizes import Size
 from benchbench._core.text import counted, printable, some_of
-from benchbench._options import PREPROCESS_PATTERN, Exif, Norm
-from benchbench._results.earlier_notices import with_kinds
-from benchbench._results.record import Record
+from benchbench._options import PREPROCESS_PATTERN, Channels, Exif, Interpolation, Norm, Weights
+from benchbench._results.files import check_format, read_json
 from benchbench._stats.intervals import Estimate
-
-if TYPE_CHECKING:
-    import pandas as pd
-else:
-    pd = LazyModule("pandas")
 
 _MAX_NAMED_FILES = 1000
 _DECIMALS = 6
 
 Coverage = Literal["full", "sample", "subset", "stopped early", "incomplete"]
+Identification = Literal["user", "file", "metadata", "shapes"]
+
+
+class Record(BaseModel):
+    """An immutable pydantic model whose attribute docstrings go into the JSON Schema."""
+
+    # Fields added by a later release of the same format are kept, not dropped.
+    model_config = ConfigDict(frozen=True, extra="allow", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def read(cls, file: Path, supported: int, what: str, way_out: str) -> Self:
+        """Read a JSON file of a format up to `supported`. An error calls it `what`, and ends in `way_out`."""
+        try:
+            content = read_json(file)
+        except (OSError, ValueError) as error:
+            raise BenchbenchError(f"Cannot read {file} as JSON ({describe(error)}). {way_out}") from None
+        if isinstance(content, dict):
+            check_format(file, content.get("format"), supported)
+        try:
+            return cls.model_validate(content)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"])) or "top level"
+            raise BenchbenchError(
+                f"{file} is not a valid {what} ({where}: {first['msg']}). {way_out}"
+            ) from None
+
+
+class ModelInfo(Record):
+    """A model's description: its architecture, its weights and the preprocessing that it expects."""
+
+    arch: str
+    sha256: str
+    """A hash of the tensors' names, shapes, types and values, whatever file they came from."""
+    file_sha256: str | None = None
+    """A hash of the checkpoint file, when there is one."""
+    code_sha256: str | None = None
+    """A hash of the module tree and the user's Python file, when no timm name gives the architecture."""
+    classes_sha256: str | None = None
+    """A hash of the names of the model's outputs, when the checkpoint or --head-classes gives them."""
+    file_format: str | None = None
+    entry: str | None = None
+    """Where in the checkpoint the weights were."""
+    output: str | None = None
+    """The output that --output chose."""
+    identified_by: Identification | None = None
+    """What gave the architecture: the user, a file that is a program, its metadata or its shapes."""
+    candidates: list[str] | None = None
+    """Every architecture that the weights fit, when there are several."""
+    parameters: int
+    gmacs: float | None = None
+    """Billions of multiply-accumulates per image, in convolutions and matrix products."""
+    weights: Weights = "raw"
+    other_weights: Weights | None = None
+    """The other set of weights in the checkpoint, which was not used."""
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+    channels: Channels | None = None
+    """The input channels, if they were stated or found out. Otherwise they are RGB."""
+    interpolation: Interpolation
+    input_size: Size
+    """The side of a square input, or its height and width."""
+    transform: str | None = None
+    """A hash of the user's own validation transform, which takes the place of resizing and cropping."""
+    crop_pct: float | None = None
+    """The model's own crop, which the user's own sets get. Official sets get it only on request."""
+    crop_mode: str | None = None
+    crop_is_usual: bool | None = None
+    """True if that crop is only the architecture's usual one, which images of the model's size do not get."""
+    trained_on: list[str] | None = None
+    """Noise and augmentations in its training, as --trained-on or its checkpoint states them."""
+    epoch: int | float | None = None
+    """The training epoch that the checkpoint records, counted as its training script counts."""
+    assumptions: list[str] = []
+    """A sentence for each setting that was not stated, giving the value that was assumed."""
+    warnings: list[str] | None = None
+    """The doubts about every figure of this model."""
+    notes: list[str] | None = None
+    """What was changed between the file and the network, and what trials showed."""
+    notices: list[Notice] | None = None
+    """The assumptions, warnings and notes, each with its kind."""
+
+    def with_notices(self, notices: Sequence[Notice]) -> Self:
+        """Return a copy that holds these notices, and lists their texts without any full path."""
+        notices = [replace(notice, text=shareable(notice.text)) for notice in notices]
+        found = {
+            "assumptions": texts(notices, "assumption"),
+            "warnings": warning_texts(notices) or None,
+            "notes": texts(notices, "note") or None,
+            "notices": list(dict.fromkeys(notices)) or None,
+        }
+        return self.model_copy(update=found)
+
+    def which_weights(self) -> str:
+        """Return a message that says whether the raw or EMA weights are used, and how to get the others."""
+        names = {"raw": "raw", "ema": "EMA"}
+        ran = f"Using the {names[self.weights]} weights{f' under {self.entry}' if self.entry else ''}."
+        if other := self.other_weights:
+            return f"{ran} The file also has {names[other]} weights: --weights {other} runs those."
+        return ran
+
+
+class Inspection(ModelInfo):
+    """The output of `benchbench inspect --json`: the model's description, name and output count."""
+
+    name: str
+    outputs: int | None
+    """None for a zero-shot model, which takes each benchmark's classes."""
 
 
 class MetricValue(Record):
@@ -344,12 +448,6 @@ class BenchmarkSetup(Record):
     skipped: list[SkippedImage] = []
     data_checksum: str = ""
     """A hash of the scored files' bytes and labels, in row order. Copies of one data set share it."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _with_kinds(cls, fields: Any) -> Any:
-        earlier = dict.fromkeys(("doubts", "data_warnings"), "earlier-release")
-        return with_kinds(fields, assumptions="assumption", **earlier, warnings="warning")
 
     @property
     def is_non_standard(self) -> bool:

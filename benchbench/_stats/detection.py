@@ -5,8 +5,7 @@ import math
 import numpy as np
 from scipy.special import bdtr
 
-from benchbench._stats.intervals import UPPER_QUANTILE, Estimate, Floats, wilson
-from benchbench._stats.paired import Linearised
+from benchbench._stats.intervals import UPPER_QUANTILE, Estimate, Floats, Linearised, wilson
 
 
 def _at_least(scores: Floats, thresholds: Floats) -> Floats:

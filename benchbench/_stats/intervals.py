@@ -1,18 +1,26 @@
-"""Means with 95% intervals that stay valid on few images and near 0 or 1.
+"""One model's means, with 95% intervals that stay valid on few images and near 0 or 1.
 
 Conditions show the same photographs, so their rows are not independent. The unit of sampling is therefore the
 source image: the photograph that a row was made from. Byte-identical files are one photograph.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtri, stdtrit
 
+Floats = NDArray[np.float64]
+Codes = NDArray[np.integer]
+Flags = NDArray[np.bool_]
+
 UPPER_QUANTILE = 0.975
 Z = float(ndtri(UPPER_QUANTILE))
+# An image's rows go wrong together, and a small class may happen to hold no hard image. So the variances
+# allow for one more image that differs from the rest in this share of its rows.
+_UNSEEN_IMAGE = 0.5
 
 
 @dataclass(frozen=True)
@@ -99,19 +107,9 @@ def ratio(top: Estimate, bottom: Estimate, correlation: float = 0.0) -> Estimate
     return Estimate(value, min(low, value), max(high, value))
 
 
-Floats = NDArray[np.float64]
-Codes = NDArray[np.integer]
-Flags = NDArray[np.bool_]
-
-
 def effective_count(copies: Codes) -> float:
     """Return how many independent images are worth as much as images with these numbers of files (Kish)."""
     return float(copies.sum()) ** 2 / float(np.square(copies, dtype=np.float64).sum())
-
-
-def by_original(original: Codes, terms: Floats) -> Floats:
-    """Return each source image's term, with those of its copies moved to the first of them."""
-    return np.bincount(original, terms, len(original)).astype(np.float64)
 
 
 @dataclass(frozen=True)
@@ -122,8 +120,19 @@ class Mean:
     influence: Floats
     """Each source image's contribution to the value. The squares sum to its variance."""
 
-    def correlation(self, other: "Mean") -> float:
-        """Return the correlation of two means over the same source images."""
+    def complement(self) -> "Mean":
+        """Return one minus the mean."""
+        return Mean(self.estimate.complement(), -self.influence)
+
+    def less(self, other: "Mean", factor: float = 1) -> Estimate:
+        """Return this mean minus `factor` times another over the same source images."""
+        return difference(self.estimate, other.estimate.scaled(factor), self._correlation(other))
+
+    def over(self, other: "Mean") -> Estimate:
+        """Return this mean divided by another over the same source images, which must not be zero."""
+        return ratio(self.estimate, other.estimate, self._correlation(other))
+
+    def _correlation(self, other: "Mean") -> float:
         norms = float(np.linalg.norm(self.influence) * np.linalg.norm(other.influence))
         return float(self.influence @ other.influence) / norms if norms > 1e-18 else 0.0
 
@@ -168,6 +177,10 @@ class ConditionMeans:
         copies = np.bincount(self._original[is_shown])
         return copies[copies > 0]
 
+    def mean(self, chosen: Flags) -> Mean:
+        """Return the mean over the chosen conditions. Each counts equally, however many images it has."""
+        return self.weighted_sum(chosen / chosen.sum())
+
     def weighted_sum(self, weights: Floats) -> Mean:
         """Return the sum of the conditions' rates, each multiplied by its weight."""
         used = weights > 0
@@ -175,7 +188,7 @@ class ConditionMeans:
             raise ValueError("a condition without images cannot be averaged")
         total = float(weights.sum())
         share = float(weights @ self._rates) / total
-        influence = by_original(self._original, weights @ self._influence)
+        influence = np.bincount(self._original, weights @ self._influence, len(self._original)).astype(float)
         rows, copies = int(self.images[used].sum()), self.copies(used)
         if used.sum() == 1:
             estimate = wilson(share, effective_count(copies))
@@ -184,3 +197,157 @@ class ConditionMeans:
             # Stratifying by condition beats as many independent trials, but not by more than a factor of two.
             estimate = bounded(share, variance, len(copies), most_trials=2 * rows)
         return Mean(estimate.scaled(total), influence)
+
+
+@dataclass(frozen=True)
+class Linearised:
+    """One model's metric, approximated as a sum of one term for each source image.
+
+    Subtracting two models' terms gives the variance of their difference (the delta method).
+    """
+
+    value: float
+    influence: Floats
+    """Each source image's term. The squares sum to the metric's variance."""
+    sources: int
+    step: float
+    """How far the metric moves if one row changes."""
+    span: float
+    """The most that two models can differ by."""
+    image_step: float = 0.0
+    """How far the metric moves if all the rows of one source image change, where that exceeds `step`."""
+
+    @property
+    def largest_step(self) -> float:
+        """The most that one source image moves the metric."""
+        return max(self.step, self.image_step)
+
+    @classmethod
+    def of(cls, means: ConditionMeans, weights: Floats) -> "Linearised":
+        """Linearise a weighted sum of the conditions' rates."""
+        mean, used, total = means.weighted_sum(weights), weights > 0, float(weights.sum())
+        rows = int(means.images[used].sum())
+        return cls.of_shares(mean.estimate.value, mean.influence, means.copies(used), rows, total)
+
+    @classmethod
+    def of_shares(
+        cls, value: float, influence: Floats, copies: Codes, rows: int, span: float = 1.0
+    ) -> "Linearised":
+        """Linearise a mean of rows from 0 to `span`. `copies` counts the files of each distinct image."""
+        image_step = span / effective_count(copies)
+        return cls(value, influence, len(copies), image_step * (int(copies.sum()) / rows), span, image_step)
+
+    def complement(self) -> "Linearised":
+        """Return one minus the metric."""
+        return replace(self, value=1 - self.value, influence=-self.influence)
+
+    def less(self, other: "Linearised") -> "Linearised":
+        """Return this metric minus another of the same model."""
+        influence, step = self.influence - other.influence, math.hypot(self.step, other.step)
+        span, image_step = self.span + other.span, math.hypot(self.largest_step, other.largest_step)
+        return Linearised(self.value - other.value, influence, self.sources, step, span, image_step)
+
+    def over(self, other: "Linearised") -> "Linearised":
+        """Return this metric divided by another of the same model."""
+        value = self.value / other.value
+        influence = (self.influence - value * other.influence) / other.value
+        step = math.hypot(self.step, value * other.step) / other.value
+        image_step = math.hypot(self.largest_step, value * other.largest_step) / other.value
+        return Linearised(value, influence, self.sources, step, self.span / other.value, image_step)
+
+
+def on_separate_images(first: Linearised, second: Linearised) -> tuple[Linearised, Linearised]:
+    """Return two metrics of different sets as terms over the images of both, so that they can be combined."""
+    before, after, sources = len(first.influence), len(second.influence), min(first.sources, second.sources)
+    return (
+        replace(first, influence=np.pad(first.influence, (0, after)), sources=sources),
+        replace(second, influence=np.pad(second.influence, (before, 0)), sources=sources),
+    )
+
+
+class ClassAccuracies:
+    """The share of correct rows in each class that has rows, and their mean: the balanced accuracy.
+
+    `label` and `source` give each row's class and source image as numbers from 0. `sources` is the number of
+    source images, including any that have no row here. `original` is as in `ConditionMeans`.
+    The number of images in each class is taken as fixed.
+    """
+
+    def __init__(
+        self, correct: Flags, label: Codes, source: Codes, sources: int, original: Codes | None = None
+    ) -> None:
+        label_of_source = np.zeros(sources, dtype=np.int64)
+        label_of_source[source] = label
+        files = np.bincount(label_of_source[np.bincount(source, minlength=sources) > 0])
+        if original is not None:
+            # Copies in different classes stay apart.
+            key = label_of_source * sources + original
+            _, first, copy = np.unique(key, return_index=True, return_inverse=True)
+            source = first[copy][source]
+        rows, hits = np.bincount(source, minlength=sources), np.bincount(source[correct], minlength=sources)
+        self._is_shown = rows > 0
+        self._rows, self._hits = rows[self._is_shown], hits[self._is_shown]
+        self.labels, self._class, self._distinct = np.unique(
+            label_of_source[self._is_shown], return_inverse=True, return_counts=True
+        )
+        self.images = files[self.labels]
+        """Each class's number of source images, counting every copy."""
+        self._class_rows = np.bincount(self._class, self._rows)
+        self.rates = np.bincount(self._class, self._hits) / self._class_rows
+
+    @cached_property
+    def _influence(self) -> Floats:
+        """Each source image's term. Within a class, the squares sum to the variance of its accuracy."""
+        # A lone image has no spread about its class's accuracy, so it is held against the mean of all.
+        centres = np.where(self._distinct == 1, self.rates.mean(), self.rates)
+        scale = np.sqrt(self._distinct / np.maximum(self._distinct - 1, 1)) / self._class_rows
+        return np.asarray((self._hits - self._rows * centres[self._class]) * scale[self._class])
+
+    @cached_property
+    def estimates(self) -> list[Estimate]:
+        """Each class's accuracy with its interval, in the order of `labels`."""
+        variances = np.bincount(self._class, self._influence**2)
+        columns = (item.tolist() for item in (self.rates, variances, self._distinct, self._class_rows))
+        return [_class_estimate(*values) for values in zip(*columns, strict=True)]
+
+    @property
+    def balanced(self) -> Estimate:
+        """The mean of the classes' accuracies.
+
+        Each side of the interval is the wider of two. Combining the classes' own intervals (Zou and Donner's
+        MOVER) holds when a few small classes decide the figure, even if they show no error. Wilson's interval
+        at the effective sample size holds when there are many small classes.
+        """
+        value, classes = float(self.rates.mean()), len(self.rates)
+        below = math.hypot(*(item.below for item in self.estimates)) / classes
+        above = math.hypot(*(item.above for item in self.estimates)) / classes
+        pooled = bounded(value, float(self._influence @ self._influence) / classes**2, len(self._rows))
+        return Estimate(value, min(value - below, pooled.low), max(value + above, pooled.high))
+
+    @property
+    def linearised(self) -> Linearised:
+        """The balanced accuracy in the form that a paired difference takes."""
+        classes, influence = len(self.rates), np.zeros(len(self._is_shown))
+        influence[self._is_shown] = self._influence / classes
+        step = float(self._steps.max()) / classes
+        image_step = 1 / int(self._distinct.min()) / classes
+        return Linearised(float(self.rates.mean()), influence, len(self._rows), step, 1.0, image_step)
+
+    def linearised_class(self, place: int) -> Linearised:
+        """Return the accuracy of the class at this place in `labels`, as a paired difference takes it."""
+        influence, step = self._influence[self._class == place], float(self._steps[place])
+        return Linearised(float(self.rates[place]), influence, len(influence), step, 1.0, 1 / len(influence))
+
+    @cached_property
+    def _steps(self) -> Floats:
+        """How far one more disagreement would move each class's accuracy."""
+        return np.asarray(np.maximum(1 / self._class_rows, _UNSEEN_IMAGE / self._distinct))
+
+
+def _class_estimate(rate: float, variance: float, images: int, rows: float) -> Estimate:
+    once = wilson(rate, images)
+    if rows == images:
+        return once
+    # An image under several conditions tells at least as much as under one.
+    found = bounded(rate, variance + (_UNSEEN_IMAGE / images) ** 2, images, most_trials=rows)
+    return Estimate(rate, max(found.low, once.low), min(found.high, once.high))

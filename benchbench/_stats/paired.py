@@ -1,91 +1,18 @@
-"""The comparison of two models image by image, which cancels out how hard each image is."""
+"""The comparison of two models, or two groups of them, image by image, which cancels how hard each one is."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy.special import stdtrit
+from scipy.special import bdtr, stdtrit
 
-from benchbench._stats.intervals import Codes, ConditionMeans, Floats, by_original, effective_count
+from benchbench._stats.intervals import Codes, Flags, Floats, Linearised
 
 CONFIDENCE = 0.95
 # Few disagreements make a variance that is too small, and none make it zero. As Bonett and Price
 # do, count one more in each direction.
 _UNSEEN_DISAGREEMENTS = 2
-
-
-@dataclass(frozen=True)
-class Linearised:
-    """One model's metric, approximated as a sum of one term for each source image.
-
-    Subtracting two models' terms gives the variance of their difference (the delta method).
-    """
-
-    value: float
-    influence: Floats
-    """Each source image's term. The squares sum to the metric's variance."""
-    sources: int
-    step: float
-    """How far the metric moves if one row changes."""
-    span: float
-    """The most that two models can differ by."""
-    image_step: float = 0.0
-    """How far the metric moves if all the rows of one source image change, where that exceeds `step`."""
-
-    @property
-    def largest_step(self) -> float:
-        """The most that one source image moves the metric."""
-        return max(self.step, self.image_step)
-
-    @classmethod
-    def of(cls, means: ConditionMeans, weights: Floats) -> "Linearised":
-        """Linearise a weighted sum of the conditions' rates."""
-        mean, used, total = means.weighted_sum(weights), weights > 0, float(weights.sum())
-        rows = int(means.images[used].sum())
-        return cls.of_shares(mean.estimate.value, mean.influence, means.copies(used), rows, total)
-
-    @classmethod
-    def of_shares(
-        cls, value: float, influence: Floats, copies: Codes, rows: int, span: float = 1.0
-    ) -> "Linearised":
-        """Linearise a mean of rows from 0 to `span`. `copies` counts the files of each distinct image."""
-        image_step = span / effective_count(copies)
-        return cls(value, influence, len(copies), image_step * (int(copies.sum()) / rows), span, image_step)
-
-    @classmethod
-    def of_values(cls, values: Floats, original: Codes | None = None) -> "Linearised":
-        """Linearise the mean of one unbounded value for each image."""
-        mean, count = float(values.mean()), len(values)
-        original = np.arange(count) if original is None else original
-        influence = by_original(original, (values - mean) / math.sqrt(max(count * (count - 1), 1)))
-        return cls(mean, influence, len(np.unique(original)), 0.0, math.inf)
-
-    def complement(self) -> "Linearised":
-        """Return one minus the metric."""
-        return replace(self, value=1 - self.value, influence=-self.influence)
-
-    def less(self, other: "Linearised") -> "Linearised":
-        """Return this metric minus another of the same model."""
-        influence, step = self.influence - other.influence, math.hypot(self.step, other.step)
-        span, image_step = self.span + other.span, math.hypot(self.largest_step, other.largest_step)
-        return Linearised(self.value - other.value, influence, self.sources, step, span, image_step)
-
-    def over(self, other: "Linearised") -> "Linearised":
-        """Return this metric divided by another of the same model."""
-        value = self.value / other.value
-        influence = (self.influence - value * other.influence) / other.value
-        step = math.hypot(self.step, value * other.step) / other.value
-        image_step = math.hypot(self.largest_step, value * other.largest_step) / other.value
-        return Linearised(value, influence, self.sources, step, self.span / other.value, image_step)
-
-
-def on_separate_images(first: Linearised, second: Linearised) -> tuple[Linearised, Linearised]:
-    """Return two metrics of different sets as terms over the images of both, so that they can be combined."""
-    before, after, sources = len(first.influence), len(second.influence), min(first.sources, second.sources)
-    return (
-        replace(first, influence=np.pad(first.influence, (0, after)), sources=sources),
-        replace(second, influence=np.pad(second.influence, (before, 0)), sources=sources),
-    )
 
 
 @dataclass(frozen=True)
@@ -168,3 +95,94 @@ def changes_by_group(
         code: Change(float(before[code]), float(after[code]), float(errors[code]), int(sources[code]), 1.0)
         for code in np.flatnonzero(sources).tolist()
     }
+
+
+@dataclass(frozen=True)
+class GroupChange(Change):
+    """The difference between the means of two groups of models, such as training seeds.
+
+    It varies with the seeds that were trained and with the images that were drawn. The interval counts both,
+    and `standard_error` only the images.
+    """
+
+    shared_error: float
+    """The part of `standard_error` that the spread between seeds does not already contain."""
+    seed_errors: tuple[tuple[float, int], ...]
+    """For each group of several models, the standard error of its mean and its size."""
+
+    def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float]:
+        """Return the confidence interval. It is never narrower than that over the images alone."""
+        quantile = (1 + confidence) / 2
+        images = float(stdtrit(self.sources - 1, quantile)) if self.sources > 1 else math.inf
+        shared = images * self.shared_error if self.shared_error else 0.0
+        reach = math.hypot(shared, self._reach_of_seeds(quantile))
+        low, high = super().interval(confidence)
+        return max(-self.span, min(low, self.value - reach)), min(self.span, max(high, self.value + reach))
+
+    def in_percent(self) -> "GroupChange":
+        """Return the change with its fractions converted to percent."""
+        seeds = tuple((100 * error, size) for error, size in self.seed_errors)
+        return GroupChange(
+            **vars(super().in_percent()), shared_error=100 * self.shared_error, seed_errors=seeds
+        )
+
+    def _reach_of_seeds(self, quantile: float) -> float:
+        variance = sum(error**2 for error, _ in self.seed_errors)
+        if variance > 1e-24 and len({size for _, size in self.seed_errors}) == 1:
+            freedom = variance**2 / sum(error**4 / (size - 1) for error, size in self.seed_errors)
+            return float(stdtrit(freedom, quantile)) * math.sqrt(variance)
+        # Welch's interval, above, covers as little as 89% when one group is smaller. Banerjee's always holds.
+        return math.hypot(*(float(stdtrit(size - 1, quantile)) * error for error, size in self.seed_errors))
+
+
+def _mean(members: Sequence[Linearised]) -> Linearised:
+    return replace(
+        members[0],
+        value=float(np.mean([member.value for member in members])),
+        influence=np.mean([member.influence for member in members], axis=0),
+        step=max(member.step for member in members) / len(members),
+        image_step=max(member.image_step for member in members) / len(members),
+        span=max(member.span for member in members),
+    )
+
+
+def group_change(first: Sequence[Linearised], second: Sequence[Linearised]) -> GroupChange:
+    """Return the second group's mean minus the first's. All members' terms are over the same images.
+
+    A group of one is taken as a fixed model, with no spread between seeds.
+    """
+    means = _mean(first), _mean(second)
+    over_images = change(*means)
+    variance, seed_errors = over_images.standard_error**2, []
+    for members, mean in zip((first, second), means, strict=True):
+        if (size := len(members)) > 1:
+            spread = float(np.std([member.value for member in members], ddof=1))
+            seed_errors.append((spread / math.sqrt(size), size))
+            # Seeds also disagree on single images. That is part of both variances, and must count only once.
+            squares = sum(float(np.square(member.influence - mean.influence).sum()) for member in members)
+            variance -= squares / (size * (size - 1))
+    return GroupChange(
+        **vars(over_images), shared_error=math.sqrt(max(variance, 0)), seed_errors=tuple(seed_errors)
+    )
+
+
+def has_halved(before: Flags, after: Flags, label: Codes) -> Flags:
+    """Return, for each label, whether it kept under half as many correct rows as it had."""
+    had, has = (np.bincount(label, side) for side in (before, after))
+    return np.asarray(2 * has < had)
+
+
+def collapsed_classes(before: Flags, after: Flags, label: Codes, source: Codes, risk: float) -> Codes:
+    """Return the labels that lost over half of their accuracy, and more images than chance explains.
+
+    That is a sign test over source images. The classes share `risk`, except for those in which too few
+    images changed to ever reach their share (Tarone, 1990).
+    """
+    label_of_source = np.zeros(source.max() + 1, dtype=np.int64)
+    label_of_source[source] = label
+    gain = np.bincount(source, after) - np.bincount(source, before)
+    better, worse = (np.bincount(label_of_source, side).astype(np.int64) for side in (gain > 0, gain < 0))
+    least, shares = np.sort(0.5 ** (better + worse)), np.arange(1, len(worse) + 1)
+    share = shares[np.argmax(least.searchsorted(risk / shares, side="right") <= shares)]
+    is_beyond_chance = bdtr(better, better + worse, 0.5) <= risk / share
+    return np.flatnonzero(has_halved(before, after, label) & is_beyond_chance)

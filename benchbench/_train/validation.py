@@ -14,7 +14,7 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._data.decode.pixels import framed
 from benchbench._models.sources.trained import TrainingCard
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 from benchbench._stats.intervals import wilson
 from benchbench._train.data.loader import BatchLoader, BatchRequest, Views
 from benchbench._train.metrics_log import MetricsRow

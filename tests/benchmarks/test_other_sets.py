@@ -17,8 +17,7 @@ from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.user_files.class_lists import read_class_list
 from benchbench._data import limits
 from benchbench._metrics.score_run import RunScorer
-from benchbench._results.folder import RunFolder
-from benchbench._results.identity import RunRecord
+from benchbench._results.folder import RunFolder, RunRecord
 from tests.support.containers import as_folder, as_parquet, as_tar, as_zip, encoded, listed, under
 from tests.support.samples import (
     C_NAMES,

@@ -16,7 +16,7 @@ from scipy import stats
 
 import benchbench
 from benchbench import BenchbenchError, check, compare, load_result
-from benchbench._benchmarks import plugins
+from benchbench import _plugins as plugins
 from benchbench._benchmarks.registry import COMPUTED
 from tests.support.own_sets import StrongestChannel, own_set, run_own
 from tests.support.paths import REPOSITORY

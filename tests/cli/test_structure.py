@@ -24,8 +24,6 @@ def test_no_modules_import_each_other_in_a_circle():
         }
         for name, tree in MODULES.items()
     }
-    # Result.per_class is public, and imports the scoring code when it is called.
-    imports["benchbench._results.result"].remove("benchbench._metrics.per_class")
     assert set(TopologicalSorter(imports).static_order()) >= MODULES.keys()
 
 

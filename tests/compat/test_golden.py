@@ -1,4 +1,7 @@
-"""The figures and rows of commit 9813a0a must come out again, and its run folders must resume."""
+"""A program that follows the docs keeps getting an earlier release's figures, rows and verdicts.
+
+The files in golden/ are those of commit 9813a0a, and its run folders must also resume. Never rewrite them.
+"""
 
 import json
 import shutil
@@ -18,7 +21,7 @@ MANY_CONDITIONS = ("corruptions", "fourier", "low-pass", "pgd")
 
 
 def assert_holds(found, golden, where=""):
-    """Fields may be added to a format, but none may go or change."""
+    """Every stored field keeps its value. New ones may stand beside them."""
     if isinstance(golden, dict):
         for key in golden.keys() - PROSE:
             assert_holds(found[key], golden[key], f"{where}/{key}")

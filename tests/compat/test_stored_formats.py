@@ -1,4 +1,4 @@
-"""Run folders written by earlier releases must open and resume. Never rewrite the files in stored/."""
+"""What users have stored opens whole in every later release. Never rewrite the files in stored/."""
 
 import json
 import shutil
@@ -8,8 +8,8 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from benchbench import BenchbenchError, evaluate, load_result
-from benchbench._results.result import json_schema
+from benchbench import BenchbenchError, check, evaluate, load_result
+from benchbench._metrics.result import json_schema
 from tests.support.paths import REPOSITORY, STORED
 from tests.support.samples import val_id
 
@@ -26,8 +26,8 @@ def evaluate_stored_model(out):
 
 def test_a_format_1_result_opens_whole():
     result = load_result(STORED / "format-1")
-    # Reading gives each stored sentence a kind, and changes nothing else.
-    added = {"model": {"notices"}, "benchmarks": {"__all__": {"notices"}}}
+    # Reading gives each stored sentence a kind, says why a later metric is absent, and changes nothing else.
+    added = {"model": {"notices"}, "benchmarks": {"__all__": {"notices", "withheld"}}}
     assert [
         notice.text for notice in result.model.notices if notice.kind == "assumption"
     ] == result.model.assumptions
@@ -35,6 +35,19 @@ def test_a_format_1_result_opens_whole():
         (STORED / "format-1/result.json").read_text()
     )
     assert result.predictions("imagenet-c")["image"].tolist() == [val_id(0, 0), val_id(30, 30)]
+
+
+@pytest.mark.parametrize(("strays", "kind"), [(1, "note"), (9, "left-out")])
+def test_an_earlier_doubt_gets_todays_kind_and_verdict(strays, kind):
+    file = Path(shutil.copytree(STORED / "baseline-1/baseline", "old"), "result.json")
+    text = file.read_text().replace('"count": 1,', f'"count": {strays},')
+    if strays > 1:
+        text = text.replace("1 file (a/stray.xyz)", f"{strays} files (a/stray.xyz and {strays - 1} more)")
+    file.write_text(text)
+    stored = load_result("old").benchmarks["custom"]
+    kinds = {notice.text: notice.kind for notice in stored.notices}
+    assert [kinds[text] for text in stored.doubts] == ["note", "note", kind, "note"]
+    assert bool(check("old", require="custom.top1>=2")) == (kind == "note")
 
 
 def test_a_format_1_run_resumes_without_a_forward_pass(capsys):

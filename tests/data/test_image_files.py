@@ -380,7 +380,7 @@ def test_a_resized_copy_of_an_official_set_is_in_doubt_once_it_is_large(monkeypa
     warnings = read_colours({"imagenet": "val"}, ColourReader(), input_size=8).benchmarks["imagenet"].warnings
     assert sign in warnings[0] if sign else not warnings
     if sign:
-        monkeypatch.setattr("benchbench._metrics.pixel_checks._MIN_IMAGES_TO_QUOTE", 24)
+        monkeypatch.setattr("benchbench._metrics.checks._MIN_IMAGES_TO_QUOTE", 24)
         with pytest.raises(BenchbenchError, match=f"{sign}.*accept='resized'"):
             read_colours({"imagenet": "val"}, ColourReader(), input_size=8)
 

@@ -3,8 +3,7 @@
 import pytest
 import torch
 
-from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
-from benchbench._benchmarks.builtin.low_pass import LowPass
+from benchbench._benchmarks.builtin.perturbations import GeneratedCorruptions, LowPass
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
 from benchbench._eval.doctor import run
 from benchbench._perturb.attacks import pgd

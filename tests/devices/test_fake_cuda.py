@@ -11,12 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchbench import load_model
 from benchbench._benchmarks.base import Condition
-from benchbench._benchmarks.builtin.attacks.autoattack import AutoAttack
-from benchbench._benchmarks.builtin.attacks.lipschitz import Lipschitz
-from benchbench._benchmarks.builtin.attacks.pgd import Pgd
-from benchbench._benchmarks.builtin.fourier import Fourier
-from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
-from benchbench._benchmarks.builtin.low_pass import LowPass
+from benchbench._benchmarks.builtin.attacks import AutoAttack, Lipschitz, Pgd
+from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED, DATA_SETS
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.audit import AuditLog

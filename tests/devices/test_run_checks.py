@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 
 from benchbench import BenchbenchError, ComputedBenchmark, evaluate, gate
-from benchbench._benchmarks.builtin.fourier import Fourier
-from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
+from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions
 from benchbench._benchmarks.registry import COMPUTED
 from benchbench._eval.doctor.inputs import made_images, seeded_network, smooth_network
 from benchbench._eval.inference.device_model import DeviceModel

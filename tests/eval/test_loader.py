@@ -189,7 +189,7 @@ def test_a_failure_to_save_rows_ends_the_run(monkeypatch):
     def refuse(*_):
         raise BenchbenchError("The disk is full.")
 
-    monkeypatch.setattr("benchbench._results.store.RowStore.add", refuse)
+    monkeypatch.setattr("benchbench._results.rows.RowStore.add", refuse)
     with pytest.raises(BenchbenchError, match="disk is full"):
         seen(KINDS)
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from benchbench import BenchbenchError, evaluate, gate, load_model, load_result
-from benchbench._benchmarks.builtin.clean_sets import ImageNet
+from benchbench._benchmarks.builtin.data_sets import ImageNet
 from tests.support.networks import ColourReader, Then, seeded
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, own_set, run_own
 from tests.support.samples import (

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchbench import evaluate
-from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
+from benchbench._benchmarks.builtin.perturbations import GeneratedCorruptions
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.sampling import Draw
 from benchbench._core.garbage import collecting_new_objects_only

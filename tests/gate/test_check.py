@@ -18,8 +18,8 @@ from benchbench import BenchbenchError, check, evaluate
 from benchbench._check.regression import Regression
 from benchbench._metrics.paired import pair_runs
 from benchbench._results.schema import Sample
-from benchbench._stats.intervals import ConditionMeans
-from benchbench._stats.paired import Linearised, change
+from benchbench._stats.intervals import ConditionMeans, Linearised
+from benchbench._stats.paired import change
 from tests.support import simulation
 from tests.support.made_runs import chances, made_run
 from tests.support.networks import ColourReader, Then

@@ -10,7 +10,7 @@ import torch
 from scipy import stats
 
 from benchbench import BenchbenchError, check
-from benchbench._stats.classes import collapsed_classes
+from benchbench._stats.paired import collapsed_classes
 from tests.support.imbalanced import SIZES, imbalanced_run
 from tests.support.made_runs import made_run
 from tests.support.own_sets import StrongestChannel, run_own, tinted

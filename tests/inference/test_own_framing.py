@@ -19,7 +19,7 @@ from benchbench._models.sources.transformers import _preprocessing
 from benchbench._options import ModelOptions
 from benchbench._perturb.corruptions import corrupt
 from benchbench._perturb.seeds import seed_for
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 from tests.inference.test_own_input import Fussy, assert_as_plain_loop, photographs
 from tests.support.galleries import Recorder
 from tests.support.own_sets import STATED, run_own

@@ -13,8 +13,8 @@ from scipy.stats import ttest_ind, ttest_rel
 
 from benchbench import BenchbenchError, compare
 from benchbench._results.schema import Sample
-from benchbench._stats.paired import Linearised
-from benchbench._stats.seeds import group_change
+from benchbench._stats.intervals import Linearised
+from benchbench._stats.paired import group_change
 from tests.report.test_compare import ALEXNET, ONE_EACH, figures, mce_by_image
 from tests.report.test_plots import texts
 from tests.support.made_runs import chances, made_run
@@ -41,7 +41,9 @@ def groups(tmp_path_factory):
 
 
 def terms(rows):
-    return [Linearised.of_values(row.astype(float)) for row in rows]
+    images = len(rows[0])
+    scale = np.sqrt(images * (images - 1))
+    return [Linearised(row.mean(), (row - row.mean()) / scale, images, 0.0, np.inf) for row in rows]
 
 
 def test_a_group_is_one_row_with_mean_and_spread_in_every_format(cli, groups):

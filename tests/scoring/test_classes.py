@@ -10,7 +10,7 @@ from scipy import stats
 from benchbench import BenchbenchError, compare, load_result
 from benchbench._core.notices import texts
 from benchbench._report.run_report import print_result
-from benchbench._stats.classes import ClassAccuracies
+from benchbench._stats.intervals import ClassAccuracies
 from benchbench._stats.paired import change
 from tests.support.imbalanced import imbalanced_run
 from tests.support.made_runs import chances, made_run

@@ -8,7 +8,7 @@ import pytest
 from scipy.special import expit, logit
 
 from benchbench import BenchbenchError, check, compare, load_result
-from benchbench._metrics.added_metrics import with_derived_metrics
+from benchbench._metrics.metrics import with_derived_metrics
 from benchbench._results.schema import MetricValue, Sample, SkippedImage, Subset
 from tests.support.made_rows import with_accuracy
 from tests.support.made_runs import as_stored_earlier, made_run
@@ -38,7 +38,7 @@ def derived(template):
 
     def derive(name, val, top1, clean=None, **own):
         own = {"variant": "matched-frequency" if name == SETS[0] else None} | own
-        return with_derived_metrics({"imagenet": entry(val, **clean or {}), name: entry(top1, **own)})[name]
+        return with_derived_metrics(name, {"imagenet": entry(val, **clean or {}), name: entry(top1, **own)})
 
     return derive
 

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchbench._stats.corruption import corruption_error, mean_rate, relative_corruption_error, retention
 from benchbench._stats.intervals import ConditionMeans, Estimate, difference, ratio, wilson
 
 
@@ -13,7 +12,7 @@ def means_of(matrix):
 
 @pytest.mark.parametrize(("right", "images"), [(81, 100), (0, 12), (12, 12), (1, 1), (38_065, 50_000)])
 def test_accuracy_has_scipys_wilson_interval(right, images):
-    estimate = mean_rate(means_of(np.arange(images)[None] < right), np.array([True])).estimate
+    estimate = means_of(np.arange(images)[None] < right).mean(np.array([True])).estimate
     expected = stats.binomtest(right, images).proportion_ci(method="wilson")
     assert (estimate.low, estimate.high) == pytest.approx(tuple(expected), abs=1e-12)
 
@@ -34,7 +33,7 @@ def test_a_ratios_limits_are_where_the_difference_stops_holding_zero(correlation
 
 def test_showing_the_same_photographs_again_adds_no_certainty():
     once = np.arange(1000) < 400
-    repeated = mean_rate(means_of(np.tile(once, (75, 1))), np.ones(75, bool)).estimate
+    repeated = means_of(np.tile(once, (75, 1))).mean(np.ones(75, bool)).estimate
     expected = stats.binomtest(400, 1000).proportion_ci(method="wilson")
     assert (repeated.low, repeated.high) == pytest.approx(tuple(expected), abs=1e-4)
 
@@ -47,6 +46,7 @@ def test_intervals_cover_the_truth_about_95_times_in_100(images):
     thresholds = np.r_[-0.7, np.linspace(-0.5, 0.9, 20)]
     clean_error, *errors = stats.norm.cdf(thresholds)
     chosen, normaliser = np.ones(20, bool), np.linspace(0.6, 0.9, 20)
+    relative = 1 / 20 / (normaliser - 0.43)
     truth = [
         np.mean(errors / normaliser),
         np.mean((errors - clean_error) / (normaliser - 0.43)),
@@ -58,11 +58,11 @@ def test_intervals_cover_the_truth_about_95_times_in_100(images):
             0.8 * generator.normal(size=images) + 0.6 * generator.normal(size=(21, images))
             < thresholds[:, None]
         )
-        clean, corrupted = mean_rate(means_of(wrong[:1]), np.array([True])), means_of(wrong[1:])
+        clean, corrupted = means_of(wrong[:1]).mean(np.array([True])), means_of(wrong[1:])
         estimates = [
-            corruption_error(corrupted, chosen, normaliser),
-            relative_corruption_error(corrupted, chosen, normaliser, clean, 0.43),
-            retention(mean_rate(corrupted, chosen), clean),
+            corrupted.weighted_sum(1 / 20 / normaliser).estimate,
+            corrupted.weighted_sum(relative).less(clean, relative.sum()),
+            corrupted.mean(chosen).complement().over(clean.complement()),
         ]
         covered.append(
             [found.low <= true <= found.high for found, true in zip(estimates, truth, strict=True)]

@@ -14,10 +14,9 @@ from benchbench._check.gate.order import Order, order_of
 from benchbench._check.gate.stopping import EarlyRule, Track, has_failed, run_tracks
 from benchbench._check.regression import Regression, confidence_for
 from benchbench._check.rules import Figure
-from benchbench._metrics.outcomes import Outcomes
-from benchbench._stats.classes import collapsed_classes
-from benchbench._stats.intervals import ConditionMeans
-from benchbench._stats.paired import Linearised, change
+from benchbench._metrics.base import Outcomes
+from benchbench._stats.intervals import ConditionMeans, Linearised
+from benchbench._stats.paired import change, collapsed_classes
 from tests.support.simulation import BENCHMARK, NORMALISER
 
 WEIGHTS = {"mce": np.pad(1 / 75 / NORMALISER, (0, 20)), "top1": np.pad(np.full(75, 1 / 75), (0, 20))}

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._metrics.outcomes import Outcomes, StoredBenchmark
+from benchbench._metrics.base import Outcomes, StoredBenchmark
 from benchbench._metrics.score_run import score
 from benchbench._results.schema import BenchmarkSetup
 from tests.support.samples import val_id

@@ -11,12 +11,9 @@ from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._manifests import read_manifest
 from benchbench._metrics.score_run import RunScorer
 from benchbench._results.files import predictions_path
-from benchbench._results.folder import RunFolder
-from benchbench._results.identity import RunRecord
-from benchbench._results.model_info import ModelInfo
-from benchbench._results.result import write_result
+from benchbench._results.folder import RunFolder, RunRecord, write_result
 from benchbench._results.rows import ROW_SCHEMA, RowsHeader, data_checksum, write_rows
-from benchbench._results.schema import Environment
+from benchbench._results.schema import Environment, ModelInfo
 
 FIRST_CHECKSUM = 0
 

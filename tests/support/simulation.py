@@ -8,9 +8,8 @@ import pandas as pd
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.sampling import Draw
 from benchbench._check.regression import Regression, confidence_for
-from benchbench._stats.corruption import corruption_error
-from benchbench._stats.intervals import ConditionMeans
-from benchbench._stats.paired import Linearised, change
+from benchbench._stats.intervals import ConditionMeans, Linearised
+from benchbench._stats.paired import change
 from tests.scoring.test_published_figures import ALEXNET
 from tests.support.samples import C_NAMES
 
@@ -44,7 +43,9 @@ def planned(ids, seed, budget):
 
 
 def mce_of(wrong, rows, images):
-    return corruption_error(ConditionMeans(wrong, *rows, (75, images)), _EVERY, NORMALISER).scaled(100)
+    return (
+        ConditionMeans(wrong, *rows, (75, images)).weighted_sum(_EVERY / 75 / NORMALISER).estimate.scaled(100)
+    )
 
 
 def changes(first, second, rows, images):

@@ -9,15 +9,14 @@ import pyarrow as pa
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._check.gate.order import order_of
 from benchbench._core.errors import BenchbenchError
-from benchbench._metrics.outcomes import Outcomes, StoredBenchmark
+from benchbench._metrics.base import Outcomes, StoredBenchmark
 from benchbench._metrics.paired import check_finished
+from benchbench._metrics.result import Result
 from benchbench._metrics.score_run import score
 from benchbench._results.files import PREDICTIONS_FOLDER, RESULT_FILE, RUN_FILE, predictions_path
-from benchbench._results.ownership import check_no_other_files
-from benchbench._results.result import Result, write_result
+from benchbench._results.folder import check_no_other_files, read_unfinished, write_result
 from benchbench._results.rows import ROW_SCHEMA, RowFile, data_checksum, is_row_file, write_rows
 from benchbench._results.schema import Sample
-from benchbench._results.unfinished import read_unfinished
 
 
 def write_baseline(run: Result, out: Path, most: int) -> Result:

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from benchbench._benchmarks.sampling import Draw, Plan
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
 from benchbench._stats.intervals import Codes
 
 _MIN_BLOCK = 32

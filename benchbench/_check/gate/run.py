@@ -31,12 +31,12 @@ from benchbench._data.listing.locate import Location
 from benchbench._data.plan import DataPlan, list_data
 from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._eval.launch import check_before_listing
+from benchbench._metrics.base import Outcomes
 from benchbench._metrics.comparability import protocol_differences
-from benchbench._metrics.outcomes import Outcomes
 from benchbench._metrics.paired import check_finished, stored_outcomes
+from benchbench._metrics.result import Result
 from benchbench._options import Options
 from benchbench._report.run_report import write_reports
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, Sample
 from benchbench._stats.intervals import Codes, Flags
 

@@ -8,7 +8,7 @@ from benchbench._check.gate.order import Order
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import counted
 from benchbench._data.index import ImageIndex
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
 from benchbench._results.schema import BenchmarkResult
 from benchbench._stats.intervals import Codes
 

@@ -8,19 +8,19 @@ from typing import Any
 
 from pydantic.dataclasses import dataclass
 
-from benchbench._benchmarks.builtin.clean_sets import Custom
+from benchbench._benchmarks.builtin.data_sets import Custom
+from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, benchmark_name, recorded_benchmark
-from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
 from benchbench._check.gate.tracks import benchmarks_for
 from benchbench._check.rules import Rules
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
 from benchbench._eval.config import Config
+from benchbench._metrics.result import Result
 from benchbench._options import DataOptions, ModelOptions, Options
 from benchbench._results.files import predictions_path
-from benchbench._results.result import Result
+from benchbench._results.folder import note_attempt
 from benchbench._results.rows import read_rows
-from benchbench._results.unfinished import note_attempt
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,9 +17,8 @@ from benchbench._check.regression import PASS_RISK
 from benchbench._check.rules import Figure
 from benchbench._check.verdict import Status
 from benchbench._stats import betting
-from benchbench._stats.classes import has_halved
-from benchbench._stats.intervals import ConditionMeans, Flags, Floats, effective_count
-from benchbench._stats.paired import Linearised, change
+from benchbench._stats.intervals import ConditionMeans, Flags, Floats, Linearised, effective_count
+from benchbench._stats.paired import change, has_halved
 
 _FAIL_RISK = 0.025
 # The share of each risk for the looks at a set whose images come again.

@@ -13,8 +13,9 @@ from benchbench._check.rules import Figure, Rules
 from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import counted
-from benchbench._metrics.metrics import Metric, metric_of
-from benchbench._results.result import Result
+from benchbench._metrics.base import Metric
+from benchbench._metrics.metrics import metric_of
+from benchbench._metrics.result import Result
 
 
 def _metric(baseline: Result, figure: Figure) -> Metric:

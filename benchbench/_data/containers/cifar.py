@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.builtin.clean_sets import Cifar, Cifar10, Cifar100
+from benchbench._benchmarks.builtin.data_sets import Cifar, Cifar10, Cifar100
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.text import in_bytes, loosely
 from benchbench._data import limits

@@ -37,7 +37,7 @@ from benchbench._data.listing.layout import (
     split_named,
 )
 from benchbench._data.listing.left_out import FEW_IMAGES, records
-from benchbench._metrics.left_out import Reason
+from benchbench._metrics.checks import Reason
 from benchbench._options import DataOptions
 from benchbench._results.schema import LeftOut
 

@@ -18,7 +18,7 @@ from benchbench._data.decode.pixels import check_size, read_image, refusing_trun
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.fetch.download import difference_from_official
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
-from benchbench._metrics.data_checks import missing_conditions
+from benchbench._metrics.checks import missing_conditions
 
 _IMAGES_AT_ONCE = 256
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, Shift
 from benchbench._benchmarks.registry import find_data_set
-from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import composed, loosely, some_of

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._benchmarks.builtin.corruption_sets import ImageNetC
+from benchbench._benchmarks.builtin.data_sets import ImageNetC
+from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._benchmarks.shift import Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, assumption, doubt, note
 from benchbench._core.text import loosely, some_of

@@ -11,10 +11,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from benchbench._benchmarks.builtin.attacks.autoattack import AutoAttack
-from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
-from benchbench._benchmarks.builtin.attacks.lipschitz import Lipschitz
-from benchbench._benchmarks.builtin.attacks.pgd import Pgd
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark, AutoAttack, Lipschitz, Pgd
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.runtime.device import to_unit_floats
 from benchbench._eval.doctor.checks import Check, Finding

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from benchbench._benchmarks.builtin.clean_sets import Cifar10
+from benchbench._benchmarks.builtin.data_sets import Cifar10
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.runtime.device import seeded_randomness
 from benchbench._data.decode.pixels import Pixels

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, Condition, val_number
-from benchbench._benchmarks.builtin.clean_sets import Custom, ImageNet
-from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorruptions
+from benchbench._benchmarks.builtin.data_sets import Custom, ImageNet
+from benchbench._benchmarks.builtin.perturbations import GeneratedCorruptions
 from benchbench._benchmarks.geometry import Geometry, PreCropped
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
 from benchbench._core.errors import BenchbenchError
@@ -19,7 +19,7 @@ from benchbench._data.listing.locate import Location, locate_data
 from benchbench._manifests import imagenet_indices
 from benchbench._options import DataOptions, ModelOptions, Preprocess, fill, user_path
 from benchbench._perturb.corruptions import CIFAR_SIDE
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 
 _CLEAN_SETS = {name: benchmark for name, benchmark in DATA_SETS.items() if benchmark.is_clean}
 

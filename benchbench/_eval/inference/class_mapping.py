@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from timm.data.imagenet_info import ImageNetInfo
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.builtin.clean_sets import Custom, ImageNet
+from benchbench._benchmarks.builtin.data_sets import Custom, ImageNet
+from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET
 from benchbench._benchmarks.registry import computed_name, find_data_set
-from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
 from benchbench._core.text import counted, loosely, some_of

@@ -49,8 +49,8 @@ from benchbench._models.preprocessing import with_flags
 from benchbench._models.sources.clip import ZeroShot
 from benchbench._models.sources.onnx import device_for
 from benchbench._options import Options
-from benchbench._results.identity import PROBE_TOLERANCE
-from benchbench._results.model_info import Inspection, ModelInfo
+from benchbench._results.folder import PROBE_TOLERANCE
+from benchbench._results.schema import Inspection, ModelInfo
 from benchbench._stats.agreement import differing_outputs
 
 # The tolerance and rounding of `differing_outputs` for a model that computes in 16 bits or fewer.

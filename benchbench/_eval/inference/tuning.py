@@ -25,7 +25,7 @@ from benchbench._eval.inference.speedups import Speedups, may_convolve
 from benchbench._eval.inference.tracing import Trace
 from benchbench._eval.inference.weight_packing import can_pack
 from benchbench._options import RunOptions
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 
 # A CPU is fastest while a batch's activations fit its cache, which takes about four images a thread.
 _CPU_PIXELS_PER_THREAD = 4 * 224 * 224

@@ -27,7 +27,7 @@ from benchbench._models.loaded_model import LoadedModel, weights_digest
 from benchbench._models.preprocessing import HALVES, PreprocessingHints, crop_settings, from_timm_config
 from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions
-from benchbench._results.model_info import Identification
+from benchbench._results.schema import Identification
 
 PREFIX = "open_clip:"
 CONFIG = "open_clip_config.json"

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import JsonValue, ValidationError
 
 from benchbench._architectures.factory import create_model
-from benchbench._benchmarks.builtin.clean_sets import Custom
+from benchbench._benchmarks.builtin.data_sets import Custom
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import note
 from benchbench._models.checkpoint.entries import choose_entry, find_entries
@@ -20,7 +20,7 @@ from benchbench._models.sources.user_code import names_a_function
 from benchbench._models.strict_loading import load_strictly
 from benchbench._options import Exif, Interpolation, ModelOptions
 from benchbench._results.files import check_format
-from benchbench._results.record import Record
+from benchbench._results.schema import Record
 
 FORMAT = 1
 FORMAT_KEY = "benchbench_training"

@@ -7,7 +7,7 @@ from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.comparability import images_of, protocol_of
 from benchbench._metrics.metrics import metric_of
-from benchbench._results.result import Result
+from benchbench._metrics.result import Result
 
 
 def _setup(run: Result, name: str) -> dict[str, object]:

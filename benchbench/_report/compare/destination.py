@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from benchbench._core.errors import BenchbenchError
+from benchbench._metrics.result import read_result
 from benchbench._report.compare.seal import is_comparison
 from benchbench._results.files import (
     PAGE_FILE,
@@ -19,7 +20,6 @@ from benchbench._results.files import (
     read_json,
     resolved,
 )
-from benchbench._results.result import read_result
 
 Format = Literal["table", "markdown", "csv", "latex", "html", "json", "model-card"]
 

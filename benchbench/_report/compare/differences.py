@@ -7,10 +7,11 @@ import math
 from dataclasses import dataclass
 
 from benchbench._benchmarks.base import Condition
-from benchbench._metrics.metrics import Metric, figures_of, metric_of
+from benchbench._metrics.base import Metric
+from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._metrics.paired import pair_runs
+from benchbench._metrics.result import Result
 from benchbench._report.document import Mark
-from benchbench._results.result import Result
 from benchbench._stats.paired import Change
 
 # result.json rounds to six decimals.

@@ -10,9 +10,9 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchbench._benchmarks.builtin.effective_robustness import line_at, predicted_top1
 from benchbench._benchmarks.display import Curve, Row
 from benchbench._manifests import Trend
+from benchbench._metrics.effective_robustness import line_at, predicted_top1
 from benchbench._report.figures import ACROSS, DOWN, MARKERS, curve, heatmap, label_curve
 from benchbench._results.schema import MetricValue
 

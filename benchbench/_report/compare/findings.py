@@ -4,15 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from benchbench._core.text import counted
+from benchbench._metrics.base import Metric
 from benchbench._metrics.comparability import images_of, protocol_differences
-from benchbench._metrics.metrics import BUILTIN_METRICS, Metric, figures_of, metric_of
+from benchbench._metrics.metrics import BUILTIN_METRICS, figures_of, metric_of
 from benchbench._metrics.paired import NotComparable, is_defined_differently
+from benchbench._metrics.result import Result
 from benchbench._report.compare.differences import Difference, Paired, paired
 from benchbench._report.headlines import short_title
 from benchbench._report.tables import assumptions_of
-from benchbench._results.result import Result
+from benchbench._results.folder import read_unfinished
 from benchbench._results.schema import BenchmarkResult
-from benchbench._results.unfinished import read_unfinished
 
 ALL_RUNS = "All runs: "
 

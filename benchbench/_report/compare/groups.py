@@ -8,11 +8,11 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._metrics.comparability import describe_images, protocol_differences
 from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._metrics.paired import NotComparable, check_finished, pair_runs
+from benchbench._metrics.result import Result
 from benchbench._report.compare.basis import basis_of
 from benchbench._report.compare.differences import ROUNDING, Difference
-from benchbench._results.result import Result
-from benchbench._stats.paired import Linearised
-from benchbench._stats.seeds import group_change
+from benchbench._stats.intervals import Linearised
+from benchbench._stats.paired import group_change
 
 _WAY_OUT = "Run its members with the same settings and data, narrow its pattern, or choose with --benchmarks."
 

@@ -9,9 +9,11 @@ from typing import NamedTuple
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.precision import arithmetic_of
 from benchbench._core.text import some_of
-from benchbench._metrics.added_metrics import with_added_metrics
-from benchbench._metrics.metrics import Metric, figures_of
+from benchbench._metrics.base import Metric
+from benchbench._metrics.metrics import figures_of
+from benchbench._metrics.migration import migrated
 from benchbench._metrics.paired import NotComparable
+from benchbench._metrics.result import Result
 from benchbench._report.compare.basis import basis_of
 from benchbench._report.compare.differences import Difference
 from benchbench._report.compare.findings import Findings, examine, obstacle
@@ -19,7 +21,6 @@ from benchbench._report.compare.groups import check_members, group_differences
 from benchbench._report.compare.runs import chosen_benchmarks, chosen_names, with_distinct_names
 from benchbench._report.compare.sources import Sources
 from benchbench._report.headlines import overview_keys
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, MetricValue
 
 
@@ -170,7 +171,7 @@ def _renamed(run: Result, name: str) -> Result:
 
 def _entries(sources: Sources, names: str | Iterable[str] | None) -> list[Entry]:
     members = [run for runs in sources.groups.values() for run in runs]
-    runs = iter(with_distinct_names([with_added_metrics(run) for run in (*sources.single, *members)]))
+    runs = iter(with_distinct_names([migrated(run) for run in (*sources.single, *members)]))
     entries = [Entry(run.name, [run]) for run in (next(runs) for _ in sources.single)]
     entries += [Entry(name, [next(runs) for _ in found]) for name, found in sources.groups.items()]
     chosen = chosen_names([entry.name for entry in entries], len(sources.single), names)

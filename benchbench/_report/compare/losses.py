@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from benchbench._data.labels.descriptions import imagenet_descriptions
+from benchbench._metrics.result import Result
 from benchbench._report.compare.findings import Findings
 from benchbench._report.compare.tables import NARROWED, NARROWED_NOTE, paired_interval, signed
 from benchbench._report.document import Cell, Grid
 from benchbench._report.headlines import coverage_of
-from benchbench._results.result import Result
 from benchbench._stats.paired import Change
 
 Kind = Literal["class", "condition"]

@@ -7,6 +7,7 @@ import yaml
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import printable
 from benchbench._metrics.metrics import figures_of, metric_of
+from benchbench._metrics.result import Result
 from benchbench._report.compare.basis import clean_set_of
 from benchbench._report.compare.lineup import Lineup
 from benchbench._report.compare.paper_columns import ERROR, Column
@@ -14,7 +15,6 @@ from benchbench._report.compare.paper_formats import as_markdown
 from benchbench._report.compare.paper_table import PaperTable, how_it_ran
 from benchbench._report.headlines import coverage_of
 from benchbench._report.tables import manifest_of
-from benchbench._results.result import Result
 
 _TASK = {"type": "image-classification", "name": "Image Classification"}
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from benchbench._benchmarks.display import describe_settings
 from benchbench._core.errors import BenchbenchError
+from benchbench._metrics.result import Result
 from benchbench._report.compare.basis import clean_set_of
 from benchbench._report.compare.definitions import definitions
 from benchbench._report.compare.lineup import Entry, Lineup
@@ -18,7 +19,6 @@ from benchbench._report.compare.paper_options import CitedTable, PaperOptions
 from benchbench._report.compare.tables import caveat_of
 from benchbench._report.headlines import ARROWS, coverage_of
 from benchbench._report.tables import metric_notes, title_of
-from benchbench._results.result import Result
 
 _UNLIKE = "Measured on other images or by another protocol than the rest of its column, so not comparable."
 _DERIVED = "Computed as 100 minus the published figure."

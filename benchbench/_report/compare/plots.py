@@ -5,10 +5,11 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from benchbench._benchmarks.builtin.effective_robustness import EffectiveRobustness, why_trend_does_not_apply
 from benchbench._benchmarks.display import Curve, Heatmap, Row
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.text import counted
+from benchbench._metrics.effective_robustness import EffectiveRobustness, why_trend_does_not_apply
+from benchbench._metrics.result import Result
 from benchbench._report.compare import figures
 from benchbench._report.compare.destination import TRAINING_PLOT
 from benchbench._report.compare.findings import Findings
@@ -20,7 +21,6 @@ from benchbench._report.compare.tables import NARROWED, NARROWED_NOTE, UNPAIRED,
 from benchbench._report.document import Picture
 from benchbench._report.figures import render
 from benchbench._report.headlines import coverage_of
-from benchbench._results.result import Result
 from benchbench._results.schema import MetricValue
 
 _UNPAIRED_NOTE = f"{UNPAIRED} Not paired with the first run, so it may not be comparable."

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from benchbench._benchmarks.registry import benchmark_name, in_order
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import composed, counted, some_of
-from benchbench._results.result import Result
+from benchbench._metrics.result import Result
 
 _HASH = re.compile(r"[-_. ](?=[0-9]*[a-f])(?=[a-f]*[0-9])[0-9a-f]{8,}(?![^\W_])")
 # The name of a default run folder ends with this many digits of the identity.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import composed, natural_key
+from benchbench._metrics.result import Result, read_result
 from benchbench._options import user_path
 from benchbench._results.files import RESULT_FILE, RUN_FILE
-from benchbench._results.result import Result, read_result
 
 Run = str | os.PathLike[str] | Result
 Groups = Mapping[str, Run | Iterable[Run]] | str | Iterable[str]

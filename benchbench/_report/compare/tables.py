@@ -6,6 +6,7 @@ from benchbench._benchmarks.display import NOT_RELEASED, describe_settings
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.metrics import figures_of, metric_of
+from benchbench._metrics.result import Result
 from benchbench._report.compare.definitions import definitions
 from benchbench._report.compare.differences import Difference
 from benchbench._report.compare.findings import Findings
@@ -19,7 +20,6 @@ from benchbench._report.tables import (
     title_of,
     units_of,
 )
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
 from benchbench._stats.paired import Change
 

@@ -12,7 +12,7 @@ from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import counted
 from benchbench._data.decode.pixels import Pixels
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
 from benchbench._report.gallery.failures import Failures
 from benchbench._report.gallery.files import Frames, flags_for
 from benchbench._report.gallery.page import Card, Figure

@@ -12,11 +12,11 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import area
 from benchbench._core.text import loosely, some_of, suggestion
 from benchbench._data.labels.descriptions import class_name
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
 from benchbench._metrics.paired import pair_runs
+from benchbench._metrics.result import Result
 from benchbench._options import GalleryOptions
 from benchbench._report.gallery.rows import CleanRows, clean_rows, positions_in, read_outcomes
-from benchbench._results.result import Result
 from benchbench._stats.intervals import Codes, Flags
 
 MAX_FAILURES = 300

@@ -8,8 +8,8 @@ import numpy as np
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry
+from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
-from benchbench._benchmarks.shift import Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import Pixels, decode_for, framed
@@ -20,7 +20,7 @@ from benchbench._data.listing.locate import data_root, find_under, locate_data
 from benchbench._data.plan import DataPlan
 from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._data.shifts import list_set_or_corruptions, list_shifts
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
 from benchbench._options import DataOptions
 from benchbench._report.gallery.failures import Failures
 from benchbench._report.gallery.rows import row_at

@@ -11,21 +11,20 @@ from pydantic import TypeAdapter, ValidationError
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.function_perturbation import FunctionPerturbation, perturbation_named
 from benchbench._benchmarks.geometry import Geometry, Transformed
+from benchbench._benchmarks.own_tests import FunctionPerturbation, Shift, perturbation_named
 from benchbench._benchmarks.registry import COMPUTED
 from benchbench._benchmarks.settings import all_settings
-from benchbench._benchmarks.shift import Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.runtime.device import choose_device, seeded_randomness, to_bytes, to_unit_floats
 from benchbench._data.decode.pixels import Pixels, each_framed
 from benchbench._data.plan import geometry_for
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
+from benchbench._metrics.result import Result
 from benchbench._models.own_input import with_checked_transform
 from benchbench._options import DataOptions, ModelOptions, Options, RunOptions, UserFunction
 from benchbench._perturb.seeds import seed_for
 from benchbench._report.gallery.files import Frames, Sets, index_for, read_frames
-from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
 
 _CPU = torch.device("cpu")

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from benchbench._core.sizes import sides_text
 from benchbench._core.text import counted
+from benchbench._metrics.result import Result
 from benchbench._options import GalleryOptions
 from benchbench._report.gallery.failures import MAX_FAILURES, Failures
 from benchbench._report.gallery.page import Card
 from benchbench._report.headlines import coverage_of
-from benchbench._results.result import Result
-from benchbench._results.unfinished import read_unfinished
+from benchbench._results.folder import read_unfinished
 
 
 def title(result: Result, baseline: Result | None) -> str:

@@ -15,6 +15,7 @@ from benchbench._core.sizes import sides
 from benchbench._core.text import counted, in_bytes
 from benchbench._data.decode.pixels import refusing_truncated_images
 from benchbench._data.plan import DataPlan
+from benchbench._metrics.result import Result
 from benchbench._options import DataOptions, GalleryOptions, UserFunction
 from benchbench._report.gallery import wording
 from benchbench._report.gallery.cards import Cards
@@ -24,7 +25,6 @@ from benchbench._report.gallery.page import Card, Page, Section, render
 from benchbench._report.gallery.replay import Replay
 from benchbench._report.gallery.stale import is_gallery
 from benchbench._results.files import check_replaceable, output_file
-from benchbench._results.result import Result
 
 # The examples come first, and may take this share of the page.
 _EXAMPLES_SHARE = 0.7

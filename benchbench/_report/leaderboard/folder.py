@@ -13,13 +13,13 @@ from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
 from benchbench._core.user_files.toml import MAX_TOML_BYTES
-from benchbench._metrics.added_metrics import with_added_metrics
 from benchbench._metrics.metrics import headline_metrics
+from benchbench._metrics.migration import migrated
+from benchbench._metrics.result import Result
 from benchbench._report.leaderboard.published import Source, read_source
 from benchbench._report.leaderboard.seed_groups import SEED_GROUPS_FILE, SeedGroup, read_seed_groups
 from benchbench._results.files import RESULT_FILE, RUN_FILE, check_format, read_json
-from benchbench._results.result import RESULT_FORMAT, Result
-from benchbench._results.unfinished import read_unfinished
+from benchbench._results.folder import RESULT_FORMAT, read_unfinished
 
 PUBLISHED_FOLDER = "published"
 
@@ -155,4 +155,4 @@ def _checked(file: Path, content: Any) -> Result:
             raise invalid(f"a figure of {name} lies outside its own interval")
         if not benchmark.data_checksum:
             raise invalid(f"{name} does not say which images it ran on")
-    return with_added_metrics(result._kept_in(file.parent))
+    return migrated(result._kept_in(file.parent))

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from benchbench._core.precision import arithmetic_of
 from benchbench._core.text import composed
+from benchbench._metrics.result import Result
 from benchbench._report.leaderboard.folder import ResultFile
 from benchbench._report.leaderboard.training import DeclaredTraining
-from benchbench._results.model_info import ModelInfo
-from benchbench._results.result import Result
+from benchbench._results.schema import ModelInfo
 
 # The name of a default run folder ends with this many digits of the identity.
 DIGEST_DIGITS = 10

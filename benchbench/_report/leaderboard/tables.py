@@ -4,21 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import groupby
 
-from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.display import describe_settings
 from benchbench._benchmarks.registry import DATA_SETS, recorded_benchmark
 from benchbench._core.precision import arithmetic_of
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted
+from benchbench._metrics.base import Metric
 from benchbench._metrics.comparability import describe_images, images_of, protocol_differences
-from benchbench._metrics.metrics import (
-    BUILTIN_METRICS,
-    Metric,
-    figures_of,
-    metric_of,
-    metrics_of,
-    top1_by_eps,
-)
+from benchbench._metrics.metrics import BUILTIN_METRICS, figures_of, metric_of, metrics_of, top1_by_eps
 from benchbench._metrics.paired import is_defined_differently
 from benchbench._report.leaderboard.group_means import GroupRow
 from benchbench._report.leaderboard.models import DIGEST_DIGITS, ListedModel
@@ -26,8 +20,7 @@ from benchbench._report.leaderboard.published import COSTS, MEANINGS, PublishedT
 from benchbench._report.leaderboard.ranking import Ranking, Row
 from benchbench._report.leaderboard.training import DeclaredTraining, effects_tested_by
 from benchbench._report.tables import Table, manifest_of, metric_notes, title_of, units_of
-from benchbench._results.model_info import ModelInfo
-from benchbench._results.schema import BenchmarkResult, MetricValue
+from benchbench._results.schema import BenchmarkResult, MetricValue, ModelInfo
 
 OVERLAP = "Training overlap"
 _FRAMINGS = {

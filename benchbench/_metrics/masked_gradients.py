@@ -1,20 +1,20 @@
 """Checks of an attack's rows for signs that it failed for a reason other than robustness."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import pairwise
 
 import numpy as np
 
-from benchbench._benchmarks.builtin.attacks.base import step_size_at, unit_length
+from benchbench._benchmarks.builtin.attacks import AutoAttack, Pgd, step_size_at, unit_length
 from benchbench._core.sizes import Size
 from benchbench._core.text import counted, eps_text
-from benchbench._metrics.outcomes import Outcomes, Scoring
+from benchbench._metrics.base import Outcomes, Scoring
 from benchbench._results.rows import Flaw
-from benchbench._results.schema import Attack
+from benchbench._results.schema import Attack, BenchmarkSetup
 from benchbench._stats.intervals import Flags
 
-SIGN = "Sign of masked gradients:"
+_SIGN = "Sign of masked gradients:"
 
 _FLAWS = {
     Flaw.RANDOM_OUTPUTS: "the model gives other outputs each time for",
@@ -28,46 +28,37 @@ _NEGLIGIBLE = 0.002
 # Images times grey levels of eps. If each level breaks 3% of the images, none break one time in 400.
 _MIN_EXPOSURE, _MAX_LEVELS = 200, 8
 _NEARLY = 0.9
+# How far PGD may stay above AutoAttack, as a share of the images and as a count.
+_MAX_SHARE_APART, _MIN_IMAGES_APART = 0.1, 5
 
 
-def _attack(scoring: Scoring) -> Attack:
-    settings = scoring.setup.perturbation
-    assert settings
-    assert settings.attack
-    return settings.attack
-
-
-def warn_of_masking(consequence: str) -> Callable[[Scoring], None]:
-    """Return a check that reports each sign of masked gradients, followed by what it means for the figure."""
-
-    def check(scoring: Scoring) -> None:
-        outcomes, attack = scoring.outcomes, _attack(scoring)
-        signs = list(_flaws(outcomes, attack))
-        if "top1" in outcomes.benchmark.metrics:
-            size = scoring.setup.perturbation and scoring.setup.perturbation.size
-            signs += _accuracy_does_not_fall(outcomes, attack, size or 1)
-        scoring.doubt("masked-gradients", *(f"{SIGN} {sign}. {consequence}" for sign in signs))
-
-    return check
-
-
-def check_steps(scoring: Scoring) -> None:
-    """Warn if the steps are too short to reach the bound."""
-    attack, name = _attack(scoring), scoring.outcomes.benchmark.name
-    if attack.steps * step_size_at(attack, attack.eps[-1]) < _NEARLY * attack.eps[-1]:
-        scoring.warn(
-            f"The steps add up to less than eps {eps_text(attack.eps[-1])}, so the search is weaker than "
-            f"that bound allows. Raise --{name}-steps or --{name}-step-size."
+def check_attack(scoring: Scoring, attack: Attack, size: Size) -> None:
+    """Add a doubt for each sign of masked gradients, and a warning if the steps cannot reach the bound."""
+    outcomes, benchmark = scoring.outcomes, scoring.outcomes.benchmark
+    signs, consequence = list(_flaws(outcomes, attack)), "The constant may be far too low"
+    if "top1" in benchmark.metrics:
+        signs += _accuracy_does_not_fall(outcomes, attack, size)
+        consequence = "Top-1 may be far too high" + "; hold it against autoattack" * isinstance(
+            benchmark, Pgd
         )
+    scoring.doubt("masked-gradients", *(f"{_SIGN} {sign}. {consequence}." for sign in signs))
+    eps = attack.eps[-1]
+    if attack.steps * step_size_at(attack, eps) < _NEARLY * eps:
+        scoring.warn(
+            f"The steps add up to less than eps {eps_text(eps)}, so the search is weaker than that bound "
+            f"allows. Raise --{benchmark.name}-steps or --{benchmark.name}-step-size."
+        )
+    if isinstance(benchmark, Pgd):
+        _check_against_autoattack(scoring)
 
 
-def correct_at(outcomes: Outcomes, eps: float) -> dict[str, bool]:
+def _correct_at(outcomes: Outcomes, eps: float) -> dict[str, bool]:
     """Return whether each source image is still classified correctly at one eps."""
     rows = np.flatnonzero(outcomes.rows["eps"].to_numpy() == eps)
     return {outcomes.source_names[outcomes.source[row]]: bool(outcomes.correct[row]) for row in rows}
 
 
-def compare_on_shared(first: dict[str, bool], second: dict[str, bool]) -> tuple[Flags, Flags]:
+def _on_shared_images(first: dict[str, bool], second: dict[str, bool]) -> tuple[Flags, Flags]:
     """Return both sides' outcomes on the images that both have, in one order."""
     shared = sorted(first.keys() & second.keys())
     return np.array([first[name] for name in shared], bool), np.array([second[name] for name in shared], bool)
@@ -87,9 +78,9 @@ def _accuracy_does_not_fall(outcomes: Outcomes, attack: Attack, size: Size) -> I
     """Either it rises by more than chance, or it stays level where some of many images should have gone."""
     names = (outcomes.source_names[source] for source in outcomes.source)
     levels = {0.0: dict(zip(names, outcomes.correct_before_attack.tolist(), strict=True))}
-    levels |= {eps: correct_at(outcomes, eps) for eps in attack.eps}
+    levels |= {eps: _correct_at(outcomes, eps) for eps in attack.eps}
     for lower, higher in pairwise(levels):
-        before, after = compare_on_shared(levels[lower], levels[higher])
+        before, after = _on_shared_images(levels[lower], levels[higher])
         lost, gained = int((before & ~after).sum()), int((after & ~before).sum())
         grey_levels = min(_MAX_LEVELS, 255 * (higher - lower) / unit_length(attack.norm, size))
         is_level = gained >= lost and grey_levels * before.sum() >= _MIN_EXPOSURE
@@ -98,3 +89,25 @@ def _accuracy_does_not_fall(outcomes: Outcomes, attack: Attack, size: Size) -> I
                 f"top-1 does not fall from eps {eps_text(lower)} ({before.mean():.1%}) to eps "
                 f"{eps_text(higher)} ({after.mean():.1%})"
             )
+
+
+def _check_against_autoattack(scoring: Scoring) -> None:
+    if not (theirs := scoring.rows_of(AutoAttack.name)):
+        return
+    pgd, autoattack = scoring.outcomes, theirs.outcomes
+    share_files = np.isin(pgd.rows["checksum"], autoattack.rows["checksum"]).any()
+    if _threat_model(scoring.setup) != _threat_model(theirs.setup) or not share_files:
+        return
+    for eps in np.unique(pgd.rows["eps"].to_numpy()).tolist():
+        weak, strong = _on_shared_images(_correct_at(pgd, eps), _correct_at(autoattack, eps))
+        if weak.sum() - strong.sum() >= max(_MIN_IMAGES_APART, _MAX_SHARE_APART * len(weak)):
+            scoring.doubt(
+                "masked-gradients",
+                f"{_SIGN} at eps {eps_text(eps)}, AutoAttack leaves {strong.mean():.1%} of "
+                f"{counted(len(weak), 'image')} and PGD {weak.mean():.1%}. Report AutoAttack's figure.",
+            )
+
+
+def _threat_model(setup: BenchmarkSetup) -> tuple[object, ...]:
+    settings = setup.perturbation
+    return setup.geometry, settings and settings.source, settings and settings.attack and settings.attack.norm

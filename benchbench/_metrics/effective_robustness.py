@@ -1,17 +1,17 @@
 """Effective robustness (Taori et al. 2020): top-1 on a shifted set beyond what clean top-1 predicts."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import expit, logit
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._manifests import Trend, TrendLine
-from benchbench._metrics.metrics import DerivedMetric, builtin_metric, metric_of
-from benchbench._metrics.outcomes import Outcomes
-from benchbench._results.schema import BenchmarkResult
-from benchbench._stats.intervals import Estimate, difference
-from benchbench._stats.paired import Linearised, on_separate_images
+from benchbench._metrics.base import Metric, Outcomes, Scoring
+from benchbench._results.schema import BenchmarkResult, CleanReference
+from benchbench._stats.intervals import Estimate, Linearised, difference, on_separate_images
 
 # So few unreadable images move top-1 by 0.1 points at most, which is well within any trend's scatter.
 _MAX_SKIPPED_SHARE = 0.001
@@ -73,14 +73,35 @@ def why_trend_does_not_apply(
     return None
 
 
-@builtin_metric
-class EffectiveRobustness(DerivedMetric):
-    """Effective robustness is top-1 less that of an ordinary model with the same clean top-1, in points."""
+class EffectiveRobustness(Metric):
+    """Top-1 less that of an ordinary model with the same clean top-1, in points.
+
+    It follows from two figures and needs no rows, so even a result.json on its own gets it.
+    """
 
     name, label = "effective_robustness", "effective robustness"
     is_in_overview = is_on_leaderboard = is_in_points = True
+    needs_clean_rows = is_paired_with_clean = True
 
-    def derive(
+    def estimate(self, scoring: Scoring) -> None:
+        """Return nothing, because `added_to` is called once all the run's benchmarks are scored."""
+
+    def added_to(self, name: str, run: Mapping[str, BenchmarkResult]) -> BenchmarkResult:
+        """Return one of a run's benchmarks with this figure, or with the reason that it has none."""
+        result = run[name]
+        benchmark = recorded_benchmark(name, result)
+        if not ((clean := run.get(benchmark.clean)) and clean.metrics):
+            reason = f"For {self.label}, run it together with the {benchmark.clean} set."
+            return self._added(result, reason)
+        found = self._derive(benchmark, result, recorded_benchmark(benchmark.clean, clean), clean)
+        if isinstance(found, str):
+            return self._added(result, f"No {self.label}: {found}")
+        reference = result.clean or CleanReference(
+            images=clean.images, paired=False, data_checksum=clean.data_checksum, geometry=clean.geometry
+        )
+        return self._added(result, found).model_copy(update={"clean": reference})
+
+    def _derive(
         self, benchmark: Benchmark, result: BenchmarkResult, clean_set: Benchmark, clean: BenchmarkResult
     ) -> Estimate | str:
         """Return the figure, whose interval covers the sampling of both sets, or why there is none."""
@@ -102,9 +123,10 @@ class EffectiveRobustness(DerivedMetric):
 
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
         """Return the figure as terms over the images of both sets, by the trend's slope at the run."""
-        top1, trend = metric_of("top1"), outcomes.benchmark.manifest.trend
-        own, val = top1.paired(outcomes, None), clean and top1.paired(clean, None)
-        if not (trend and own and val and _is_fitted(trend, val.value)):
+        if not (clean and (trend := outcomes.benchmark.manifest.trend)):
+            return None
+        own, val = (side.linearised(side.errors).complement() for side in (outcomes, clean))
+        if not _is_fitted(trend, val.value):
             return None
         value = predicted_top1(trend, val.value)
         slope = line_at(trend, val.value).slope * value * (1 - value) / (val.value * (1 - val.value))

@@ -1,30 +1,47 @@
-"""Stored rows as plain arrays for the metrics, together with the clean rows they may use."""
+"""The base classes of metrics, and what they are given: a benchmark's rows as arrays, and the clean rows."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
 
 from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
+from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.extras import LazyModule
 from benchbench._core.notices import DoubtKind, Notice, doubt, note, warning
 from benchbench._core.text import counted
-from benchbench._results.rows import ALREADY_WRONG
-from benchbench._results.schema import BenchmarkSetup, CleanReference, Sample
-from benchbench._stats.classes import ClassAccuracies
-from benchbench._stats.intervals import Codes, ConditionMeans, Flags, Floats, Mean
+from benchbench._results.folder import ResultRecord
+from benchbench._results.rows import ALREADY_WRONG, PUBLIC_COLUMNS, metric_column
+from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, CleanReference, MetricValue, Sample
+from benchbench._stats.intervals import (
+    UPPER_QUANTILE,
+    ClassAccuracies,
+    Codes,
+    ConditionMeans,
+    Estimate,
+    Flags,
+    Floats,
+    Linearised,
+    Mean,
+    bounded,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
 else:
-    pd = LazyModule("pandas")  # The registry imports this module, and --help should not wait for pandas.
+    pd = LazyModule("pandas")  # --help should not wait for pandas.
 
+
+_MAIN_COLUMNS = ("image", *CONDITION_FIELDS, "label", "rank", "checksum")
 _TELLING_CLASS_MIX = 0.02
 
 
@@ -81,6 +98,15 @@ class Outcomes:
             benchmark, rows, condition_codes(benchmark, rows), source_of_image[image], list(sources), pool
         )
 
+    @classmethod
+    def of_result(cls, result: ResultRecord, name: str, *, with_partners: bool = False) -> "Outcomes":
+        """Read the rows of one of a result's benchmarks."""
+        benchmark = recorded_benchmark(name, result.benchmarks[name])
+        # Only a benchmark of many conditions has so many rows that their other columns would cost memory.
+        columns = _MAIN_COLUMNS if benchmark.conditions[1:] else PUBLIC_COLUMNS
+        rows = result._rows(name, columns, with_partners=with_partners)
+        return cls.of(benchmark, rows, result.benchmarks[name].sample)
+
     def only(self, rows: Codes) -> "Outcomes":
         """Return the outcomes of these rows, in this order."""
         if len(rows) == len(self.source) and (np.diff(rows) == 1).all():
@@ -90,11 +116,15 @@ class Outcomes:
         names = list(compress(self.source_names, is_kept))
         return Outcomes(self.benchmark, self.rows.take(rows), self.condition[rows], source, names, self.pool)
 
+    def without_partners(self) -> "Outcomes":
+        """Return a clean set's own sample, without the rows that were scored only to pair with others."""
+        has_column = "partner" in self.rows.column_names
+        return self.only(np.flatnonzero(self.rows["partner"].is_null())) if has_column else self
+
     @property
     def weight(self) -> float:
         """How many of the pool's images each drawn one stands for."""
-        partners = self.rows["partner"].is_valid() if "partner" in self.rows.column_names else []
-        return self.pool / (len(self.source_names) - int(np.sum(np.asarray(partners))))
+        return self.pool / len(self.without_partners().source_names)
 
     def floats(self, column: str) -> Floats:
         """Return a column of numbers."""
@@ -151,6 +181,11 @@ class Outcomes:
         needed = set(self.benchmark.required_conditions)
         return np.array([condition in needed for condition in self.benchmark.conditions])
 
+    @property
+    def is_scored(self) -> Flags:
+        """Which rows are under a condition that the metrics average over."""
+        return np.asarray(self.required[self.condition])
+
     def under(self, corruptions: Collection[str]) -> Flags:
         """Return which of the benchmark's conditions belong to these corruptions."""
         return np.array([condition.corruption in corruptions for condition in self.benchmark.conditions])
@@ -163,7 +198,7 @@ class Outcomes:
     @cached_property
     def by_class(self) -> ClassAccuracies:
         """The accuracy of each class, over the conditions that the metrics average."""
-        kept = self.required[self.condition]
+        kept = self.is_scored
         return ClassAccuracies(
             self.correct[kept], self.label[kept], self.source[kept], len(self.source_names), self.original
         )
@@ -172,6 +207,10 @@ class Outcomes:
         """Return the rate of a yes-or-no outcome under each condition."""
         shape = len(self.benchmark.conditions), len(self.source_names)
         return ConditionMeans(outcome[keep], self.condition[keep], self.source[keep], shape, self.original)
+
+    def linearised(self, rates: ConditionMeans) -> Linearised:
+        """Return the mean of these rates over the required conditions, as a paired difference takes it."""
+        return Linearised.of(rates, self.required / self.required.sum())
 
 
 class StoredBenchmark(NamedTuple):
@@ -289,7 +328,7 @@ class Scoring(Notices):
             if not self._accepts_unpaired(stored):
                 return None
         else:
-            clean = clean.only(np.flatnonzero(clean.rows["partner"].is_null()))
+            clean = clean.without_partners()
             self.note(*_class_mix_note(self.outcomes, clean))
         self.record_use_of(stored, len(clean.source_names), paired=False)
         clean_error = clean.errors.weighted_sum(np.ones(1)).estimate
@@ -347,7 +386,7 @@ def pair_with_clean(
     If those are too few, the perturbed errors are over all rows, and the clean ones are None.
     """
     sources = len(outcomes.source_names)
-    in_use = np.bincount(outcomes.source[outcomes.required[outcomes.condition]], minlength=sources) > 0
+    in_use = np.bincount(outcomes.source[outcomes.is_scored], minlength=sources) > 0
     position = pd.Index(outcomes.source_names).get_indexer(pd.Index(clean.source_names))[clean.source]
     matched = (position >= 0) & in_use[position]
     ours, theirs = _class_by_file_name(outcomes), _class_by_file_name(clean)
@@ -373,3 +412,111 @@ def pair_with_clean(
         ~clean.correct[matched], clean.condition[matched], position[matched], (1, sources), outcomes.original
     )
     return errors, clean_errors
+
+
+class Metric:
+    """One figure of a benchmark, with a 95% interval.
+
+    To add one, subclass this class, set `name`, `label` and `better`, define `per_image`, and pass the
+    subclass to `register_metric`. The figure is the mean of its values, with equal weight for each condition.
+    """
+
+    name = ""
+    """Its key in result.json and in rules: lower-case letters, digits and underscores."""
+    label = ""
+    """What reports call it."""
+    better: Literal["higher", "lower"] = "higher"
+    """Which direction is an improvement."""
+    percent = True
+    """Whether its values are shares from 0 to 1, which reports show in percent."""
+    headline = False
+    """Whether overviews show it, and `check` holds it to a baseline without being asked."""
+
+    # The attributes from here on serve the built-in metrics, and are not part of the public interface.
+    needs_clean_rows = False
+    is_paired_with_clean = False
+    suits_any_benchmark = False
+    is_on_leaderboard = False
+    is_in_overview = False
+    """Whether overviews show it beside the headline metrics. `check` still needs a rule for it."""
+    is_in_points = False
+    """Whether it is a difference, so that a limit below 1 is no mistaken fraction."""
+    is_added_to_stored_runs = False
+    """Whether a result that was stored without it gets it from its rows when it is read."""
+
+    def applies_to(self, benchmark: Benchmark) -> bool:
+        """Return whether a benchmark gets this metric. By default every one does."""
+        return True
+
+    def per_image(self, rows: "pd.DataFrame") -> ArrayLike:
+        """Return one number for each row, from that row alone. `rows` is as in `Result.predictions`."""
+        raise NotImplementedError
+
+    def estimate(self, scoring: Scoring) -> Estimate | None:
+        """Return the figure with its interval, or None if these rows do not give one."""
+        mean = self._mean(scoring.outcomes)
+        if self.percent:
+            variance, rows = float(mean.influence @ mean.influence), len(scoring.outcomes.source)
+            is_yes_or_no = np.isin(scoring.outcomes.floats(self._column), (0, 1)).all()
+            return bounded(mean.value, variance, mean.sources, 2 * rows if is_yes_or_no else math.inf)
+        if mean.sources < 2:
+            scoring.warn(f"One image gives no interval for {self.label}. Run more.")
+        reach = float(stdtrit(max(mean.sources - 1, 1), UPPER_QUANTILE) * np.linalg.norm(mean.influence))
+        return Estimate(mean.value, mean.value - reach, mean.value + reach)
+
+    def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised | None:
+        """Return the figure in the form that a paired difference takes. None if it is no mean over images."""
+        is_stored = self._column in outcomes.rows.column_names
+        return self._mean(outcomes) if is_stored and len(outcomes.source_names) > 1 else None
+
+    def note(self, benchmark: Benchmark, result: BenchmarkResult) -> str:
+        """Return what must be said wherever its figure is shown, if anything."""
+        return ""
+
+    def error_weights(self, outcomes: Outcomes) -> Floats | None:
+        """Return each condition's weight, if the figure is a weighted sum of their errors or 1 minus that."""
+        return None
+
+    def _stored(self, estimate: Estimate) -> MetricValue:
+        """Return an estimate as result.json holds it."""
+        figure = MetricValue.of(estimate, 100 if self.percent else 1)
+        return figure.model_copy(update={"label": self.label, "better": self.better})
+
+    def _added(self, result: BenchmarkResult, found: Estimate | str) -> BenchmarkResult:
+        """Return a scored benchmark with this metric's figure, or with the reason that it has none."""
+        if isinstance(found, str):
+            return result.model_copy(update={"withheld": {**(result.withheld or {}), self.name: found}})
+        return result.model_copy(update={"metrics": {**result.metrics, self.name: self._stored(found)}})
+
+    @property
+    def _column(self) -> str:
+        return metric_column(self.name)
+
+    def _mean(self, outcomes: Outcomes) -> Linearised:
+        kept = outcomes.is_scored
+        values, source = outcomes.floats(self._column)[kept], outcomes.source[kept]
+        _, condition, sizes = np.unique(outcomes.condition[kept], return_inverse=True, return_counts=True)
+        means = np.bincount(condition, values) / sizes
+        # One image shows no spread about its own condition's mean, so it is held against all rows.
+        pull = values - np.where(sizes == 1, values.mean(), means)[condition]
+        pull /= len(sizes) * np.sqrt(np.maximum(sizes * (sizes - 1), 1))[condition]
+        influence = np.bincount(outcomes.original[source], pull, len(outcomes.original)).astype(np.float64)
+        value, copies = float(means.mean()), outcomes.errors.copies(outcomes.required)
+        if self.percent:
+            return Linearised.of_shares(value, influence, copies, len(values))
+        return Linearised(value, influence, len(copies), 0.0, math.inf)
+
+
+class RateMetric(Metric):
+    """A built-in metric that is the share of rows for which something holds."""
+
+    def holds(self, outcomes: Outcomes) -> Flags:
+        """Return for which rows it holds."""
+        raise NotImplementedError
+
+    def estimate(self, scoring: Scoring) -> Estimate:
+        outcomes = scoring.outcomes
+        return outcomes.means(self.holds(outcomes)).mean(outcomes.required).estimate
+
+    def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised:
+        return outcomes.linearised(outcomes.means(self.holds(outcomes)))

@@ -1,1 +1,0 @@
-"""Benchmarks that use the model's gradients to search for the worst perturbation of each image."""
