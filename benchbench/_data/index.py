@@ -17,8 +17,7 @@ from benchbench._core.notices import Notice, assumption
 from benchbench._core.text import some_of
 from benchbench._data.containers.base import Container, Read, checksum
 from benchbench._data.labels.label_files import LabelUse
-from benchbench._metrics.checks import are_missing, left_out_notices
-from benchbench._results.schema import LeftOut, Sample
+from benchbench._results.schema import LeftOut, Sample, are_missing, left_out_notices
 from benchbench._stats.intervals import Codes
 
 

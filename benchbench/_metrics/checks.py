@@ -1,7 +1,6 @@
 """What a benchmark's rows show about its data and model: coverage, files, pixels, classes and guessing."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from enum import StrEnum
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,30 +11,8 @@ from benchbench._core.notices import Notice, doubt, note, texts, warning
 from benchbench._core.text import counted, printable, some_of
 from benchbench._metrics.base import Outcomes, Scoring
 from benchbench._results.image_facts import NARROW_BITS, Trait
-from benchbench._results.schema import BenchmarkSetup, Coverage, LeftOut, MetricValue
+from benchbench._results.schema import BenchmarkSetup, Coverage, MetricValue, left_out_notices
 from benchbench._stats.intervals import Codes, Flags
-
-
-class Reason(StrEnum):
-    """Why a file is not scored. The user reads the value, and results store it, so it is never reworded."""
-
-    NO_IMAGE_FORMAT = "They have no known image extension. Convert or rename any images, and move the rest."
-    NESTED = "An archive inside an archive is not opened. Unpack them."
-    BROKEN_LINK = "They are links that cannot be followed. Fix or remove them."
-    SPECIAL = "They are pipes, sockets or devices. Replace them with regular files, or remove them."
-    UNFINISHED = "They are unfinished downloads. Finish or remove them."
-    STRAY = "They lie outside any class folder. Move them into one, or out of the set."
-    NO_CONDITION = "Their folders name no corruption and severity of this set. Rename or move them."
-    MISSING_SHARD = (
-        "These shards are missing, judging by the others' names. Get every shard, and name them all."
-    )
-    NOT_CACHED = "The Hub cannot be reached, and its cache lacks them. Run the same command online."
-
-
-# Each of these files is one image at most, while an archive or a link may stand for any number.
-_SINGLE_FILES = (Reason.NO_IMAGE_FORMAT, Reason.SPECIAL, Reason.STRAY, Reason.NO_CONDITION)
-_MISSING = (Reason.MISSING_SHARD, Reason.NOT_CACHED, Reason.UNFINISHED)
-_FEW_FILES, _SMALL_SHARE, _LARGE_SHARE = 5, 0.02, 0.25
 
 # The official sets hold some copies themselves, but val only a few.
 _MAX_SHARE_OF_COPIES_IN_VAL = 0.01
@@ -81,8 +58,7 @@ def subset_warnings(setup: BenchmarkSetup, images: int) -> list[str]:
     """Return the warnings about the list of --subset."""
     if not (subset := setup.subset):
         return []
-    settings, warnings = setup.perturbation, []
-    found = (settings and settings.drawn_from) or (setup.sample.drawn_from if setup.sample else images)
+    found, warnings = _images_found(setup, images), []
     if not subset.official:
         warnings.append(
             f"The list of {counted(subset.listed, 'image')} is not the one that {subset.name} publishes, so "
@@ -91,6 +67,12 @@ def subset_warnings(setup: BenchmarkSetup, images: int) -> list[str]:
     if found < subset.listed:
         warnings.append(f"The data has only {found:,} of the {subset.listed:,} images on the list.")
     return warnings
+
+
+def _images_found(setup: BenchmarkSetup, scored: int) -> int:
+    """Return how many images the data had, before a sample or a benchmark's limit chose among them."""
+    drawn_from = setup.perturbation and setup.perturbation.drawn_from
+    return drawn_from or (setup.sample.drawn_from if setup.sample else scored)
 
 
 def _has_official_classes(benchmark: Benchmark, class_sizes: Codes) -> bool:
@@ -166,8 +148,7 @@ def check_images(scoring: Scoring, coverage: Coverage) -> bool:
     scoring.notices += [*(setup.notices or ()), *_pixel_notices(outcomes, setup)]
     # When every official image is there, other files are no part of the set.
     is_whole = bool(outcomes.benchmark.manifest.images) and coverage in ("full", "sample")
-    drawn_from = setup.perturbation and setup.perturbation.drawn_from
-    images = drawn_from or (setup.sample.drawn_from if setup.sample else len(outcomes.source_names))
+    images = _images_found(setup, len(outcomes.source_names))
     found = left_out_notices(setup.left_out or (), images, is_whole=is_whole)
     if setup.skipped:
         skipped = f"Skipped {counted(len(setup.skipped), 'unreadable image')}; result.json names each one."
@@ -175,27 +156,6 @@ def check_images(scoring: Scoring, coverage: Coverage) -> bool:
     found += _copies_notices(outcomes, is_whole_official_set=is_whole)
     scoring.notices += found
     return not any(notice.is_doubt for notice in found)
-
-
-def left_out_notices(left_out: Iterable[LeftOut], images: int, *, is_whole: bool = False) -> list[Notice]:
-    """Return a notice for each group of files beside `images` scored ones. A few strays are only a note.
-
-    When every image of an official set is there, other files are no part of it.
-    """
-    few = max(_SMALL_SHARE * images, min(_FEW_FILES, _LARGE_SHARE * images), 1)
-    return [
-        note(files.warning)
-        if is_whole or (files.reason in _SINGLE_FILES and files.count <= few)
-        else doubt(
-            "missing-files" if files.named_in or files.reason in _MISSING else "left-out", files.warning
-        )
-        for files in left_out
-    ]
-
-
-def are_missing(files: LeftOut) -> bool:
-    """Return whether these are parts of the set that are known to be absent, before any row shows it."""
-    return files.reason in (Reason.MISSING_SHARD, Reason.NOT_CACHED)
 
 
 def _copies_notices(outcomes: Outcomes, *, is_whole_official_set: bool) -> list[Notice]:
@@ -360,15 +320,15 @@ def near_chance(benchmark: Benchmark, figures: Mapping[str, MetricValue]) -> Ite
 
 
 def check_class_order(scoring: Scoring) -> None:
-    """Doubt the figures if the predictions fit another usual order of the classes better.
+    """Doubt the figures if the predictions fit another usual order of Tiny ImageNet's classes better.
 
     The Hub's order begins as the sorted one does, so a mix-up need not score near chance.
     """
     outcomes = scoring.outcomes
-    benchmark, right = outcomes.benchmark, outcomes.correct.mean()
-    orders = benchmark.clean_manifest.other_orders if isinstance(benchmark, Tiny) else {}
-    for name, order in orders.items():
-        predicted = outcomes.rows["prediction"].to_numpy()
+    if not isinstance(benchmark := outcomes.benchmark, Tiny):
+        return
+    right, predicted = outcomes.correct.mean(), outcomes.rows["prediction"].to_numpy()
+    for name, order in benchmark.clean_manifest.other_orders.items():
         fits = np.array([benchmark.classes.index(wnid) for wnid in order])[predicted] == outcomes.label
         if (
             fits.mean() >= max(2 * right, _TELLING_TOP1)

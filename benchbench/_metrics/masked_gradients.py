@@ -35,12 +35,11 @@ _MAX_SHARE_APART, _MIN_IMAGES_APART = 0.1, 5
 def check_attack(scoring: Scoring, attack: Attack, size: Size) -> None:
     """Add a doubt for each sign of masked gradients, and a warning if the steps cannot reach the bound."""
     outcomes, benchmark = scoring.outcomes, scoring.outcomes.benchmark
+    is_pgd = isinstance(benchmark, Pgd)
     signs, consequence = list(_flaws(outcomes, attack)), "The constant may be far too low"
     if "top1" in benchmark.metrics:
         signs += _accuracy_does_not_fall(outcomes, attack, size)
-        consequence = "Top-1 may be far too high" + "; hold it against autoattack" * isinstance(
-            benchmark, Pgd
-        )
+        consequence = f"Top-1 may be far too high{'; hold it against autoattack' if is_pgd else ''}"
     scoring.doubt("masked-gradients", *(f"{_SIGN} {sign}. {consequence}." for sign in signs))
     eps = attack.eps[-1]
     if attack.steps * step_size_at(attack, eps) < _NEARLY * eps:
@@ -48,7 +47,7 @@ def check_attack(scoring: Scoring, attack: Attack, size: Size) -> None:
             f"The steps add up to less than eps {eps_text(eps)}, so the search is weaker than that bound "
             f"allows. Raise --{benchmark.name}-steps or --{benchmark.name}-step-size."
         )
-    if isinstance(benchmark, Pgd):
+    if is_pgd:
         _check_against_autoattack(scoring)
 
 
@@ -75,7 +74,7 @@ def _flaws(outcomes: Outcomes, attack: Attack) -> Iterator[str]:
 
 
 def _accuracy_does_not_fall(outcomes: Outcomes, attack: Attack, size: Size) -> Iterator[str]:
-    """Either it rises by more than chance, or it stays level where some of many images should have gone."""
+    """Yield a sign where top-1 rises with eps beyond chance, or stays level on many images."""
     names = (outcomes.source_names[source] for source in outcomes.source)
     levels = {0.0: dict(zip(names, outcomes.correct_before_attack.tolist(), strict=True))}
     levels |= {eps: _correct_at(outcomes, eps) for eps in attack.eps}

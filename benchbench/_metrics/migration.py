@@ -11,10 +11,9 @@ from typing import Any, TypeVar
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, note, texts
 from benchbench._metrics.base import Metric, Outcomes, Scoring
-from benchbench._metrics.checks import left_out_notices
 from benchbench._metrics.metrics import lacking_metrics, with_derived_metrics
 from benchbench._results.folder import AnyResult, ResultRecord
-from benchbench._results.schema import BenchmarkResult, BenchmarkSetup
+from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, left_out_notices
 
 _Setup = TypeVar("_Setup", bound=BenchmarkSetup)
 

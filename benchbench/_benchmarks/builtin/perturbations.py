@@ -207,7 +207,7 @@ class Fourier(PixelScaleBenchmark):
         return {"seed": seed, "eps": self.settings.eps or usual, "frequencies": frequencies}
 
     def _cell_behind(self) -> dict[tuple[int, int], tuple[int, int]]:
-        """A cell and its mirror are one real image, so only the first of the two runs."""
+        """Map each cell to the one that runs for it. A cell and its mirror are one real image."""
         frequencies = self.perturbation.frequencies or ()
         down, across = (
             {frequency: frequency if 2 * frequency == -side else -frequency for frequency in frequencies}

@@ -39,8 +39,7 @@ from benchbench._data.containers.tar_cache import decompressed, indexed
 from benchbench._data.containers.zip import Zip
 from benchbench._data.listing.layout import select_set, severity_named, split_named
 from benchbench._data.listing.left_out import records
-from benchbench._metrics.checks import Reason
-from benchbench._results.schema import LeftOut
+from benchbench._results.schema import LeftOut, Reason
 
 Kind = Literal["tar", "compressed tar", "zip", "parquet", "arrow"]
 

@@ -24,10 +24,9 @@ from benchbench._data.fetch.hub_paths import data_files, parts_of, repository_of
 from benchbench._data.listing.hub_card import CARD, follows_card
 from benchbench._data.listing.layout import split_named
 from benchbench._data.listing.left_out import records
-from benchbench._metrics.checks import Reason
 from benchbench._options import DataOptions
 from benchbench._results.files import write_text
-from benchbench._results.schema import LeftOut
+from benchbench._results.schema import LeftOut, Reason
 
 _CUT_SHORT = doubt(
     "missing-files",

@@ -37,9 +37,8 @@ from benchbench._data.listing.layout import (
     split_named,
 )
 from benchbench._data.listing.left_out import FEW_IMAGES, records
-from benchbench._metrics.checks import Reason
 from benchbench._options import DataOptions
-from benchbench._results.schema import LeftOut
+from benchbench._results.schema import LeftOut, Reason
 
 _NAME = re.compile(
     r"hf:/?(?:datasets/)?(?P<repo>[\w.-]+/[\w.-]+)"

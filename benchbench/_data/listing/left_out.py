@@ -9,8 +9,7 @@ from itertools import accumulate
 from benchbench._benchmarks.base import Benchmark
 from benchbench._data.containers.base import is_annotation, is_image, is_packed, joined, sample_key
 from benchbench._data.listing.layout import FolderLayout, select_split
-from benchbench._metrics.checks import Reason
-from benchbench._results.schema import LeftOut
+from benchbench._results.schema import LeftOut, Reason
 
 FEW_IMAGES = 16
 """Up to this many pictures beside an archive are illustrations, not a set."""

@@ -16,8 +16,8 @@ from benchbench._data.labels.checks import absent_files
 from benchbench._data.listing.build_index import SPLITS_NEEDED, list_images
 from benchbench._data.listing.locate import named_location
 from benchbench._data.overlap import count_copies, is_more_than_a_few
-from benchbench._metrics.checks import left_out_notices
 from benchbench._options import DataOptions, TrainOptions
+from benchbench._results.schema import left_out_notices
 
 
 class Splits(NamedTuple):
