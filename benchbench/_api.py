@@ -10,16 +10,9 @@ from benchbench._core.errors import BenchbenchError, explaining_os_errors, refus
 from benchbench._core.extras import LazyModule
 from benchbench._core.notices import warn
 from benchbench._keywords import CheckKeywords, EvaluateKeywords, GateKeywords, ModelKeywords, StrPath
-from benchbench._options import (
-    CheckOptions,
-    ModelOptions,
-    field_names,
-    fill,
-    reject_unknown,
-    user_path,
-)
+from benchbench._metrics.result import Result, read_result
+from benchbench._options import CheckOptions, ModelOptions, field_names, fill, reject_unknown, user_path
 from benchbench._report.compare.comparison import Comparison
-from benchbench._results.result import Result, read_result
 
 if TYPE_CHECKING:
     import torch
@@ -62,9 +55,9 @@ def evaluate(
     Raises:
         BenchbenchError: On bad input. The rows that were finished are kept, and the same call resumes.
     """
-    from benchbench._benchmarks.plugins import using_plugins
     from benchbench._eval.config import Config, read_config
     from benchbench._eval.evaluate import evaluate_all, note_bad_options
+    from benchbench._plugins import using_plugins
 
     given, filed = {**options, "data": data}, Config()
     with ExitStack() as plugins:
@@ -125,10 +118,8 @@ def load_result(path: StrPath) -> Result:
 
     A run that was stored without ReaL top-1 or effective robustness gets them here. No file is changed.
     """
-    from benchbench._metrics.added_metrics import with_added_metrics
-
     with explaining_os_errors():
-        return with_added_metrics(read_result(user_path(path)), with_reasons=False)
+        return read_result(user_path(path))
 
 
 def check(run: _Run, baseline: _Run | None = None, **options: Unpack[CheckKeywords]) -> Verdict:
@@ -184,8 +175,8 @@ def gate(
     Raises:
         BenchbenchError: On bad input, or if the data or the settings are not those of the baseline.
     """
-    from benchbench._benchmarks.plugins import using_plugins
     from benchbench._eval.config import Config, read_config
+    from benchbench._plugins import using_plugins
 
     given = {name: value for name, value in {**options, "data": data}.items() if value is not None}
     if given.get("quick") or given.get("sample"):

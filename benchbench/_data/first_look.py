@@ -14,7 +14,7 @@ from benchbench._data.containers.base import UnreadableImage
 from benchbench._data.containers.torch_dataset import holds_tensors
 from benchbench._data.decode.pixels import UnfitImage, read_facts, unread_layers
 from benchbench._data.index import ImageIndex, evenly
-from benchbench._metrics.pixel_checks import range_doubts
+from benchbench._metrics.checks import range_doubts
 from benchbench._options import DataOptions
 from benchbench._results.image_facts import ImageFacts, Trait
 

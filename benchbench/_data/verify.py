@@ -17,7 +17,7 @@ from benchbench._data.containers.base import UnreadableImage, checksum, reason_o
 from benchbench._data.decode.pixels import UnfitImage, check_size, read_image, refusing_truncated_images
 from benchbench._data.download import difference_from_official
 from benchbench._data.index import ImageIndex, ImageRef, find_twins
-from benchbench._metrics.data_checks import missing_conditions
+from benchbench._metrics.checks import missing_conditions
 
 _IMAGES_AT_ONCE = 256
 

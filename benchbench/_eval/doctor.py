@@ -14,11 +14,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from benchbench._benchmarks.base import Condition
-from benchbench._benchmarks.builtin.attacks.autoattack import AutoAttack
-from benchbench._benchmarks.builtin.attacks.base import AttackBenchmark
-from benchbench._benchmarks.builtin.attacks.lipschitz import Lipschitz
-from benchbench._benchmarks.builtin.attacks.pgd import Pgd
-from benchbench._benchmarks.builtin.clean_sets import Cifar10
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark, AutoAttack, Lipschitz, Pgd
+from benchbench._benchmarks.builtin.data_sets import Cifar10
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
 from benchbench._core.device import (

@@ -22,7 +22,7 @@ from benchbench._data.index import ImageIndex
 from benchbench._data.plan import Sources, geometry_for
 from benchbench._options import DataOptions
 from benchbench._perturb.seeds import seeds_for
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 
 Positions = NDArray[np.int32]
 

@@ -37,10 +37,10 @@ from benchbench._eval.stored_rows import (
     final_order,
 )
 from benchbench._eval.tuning import Tuner
-from benchbench._metrics.outcomes import text_codes
-from benchbench._metrics.score_run import with_plugin_metrics
+from benchbench._metrics.base import text_codes
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._options import Options
+from benchbench._plugins import with_plugin_metrics
 from benchbench._results.folder import RunFolder
 from benchbench._results.rows import (
     Check,

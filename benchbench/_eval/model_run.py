@@ -37,7 +37,8 @@ from benchbench._eval.predictor import Predictor
 from benchbench._eval.recheck import Recheck
 from benchbench._eval.stored_rows import RowCache, with_needed_columns
 from benchbench._eval.tuning import Tuner
-from benchbench._metrics.outcomes import Outcomes
+from benchbench._metrics.base import Outcomes
+from benchbench._metrics.result import Result
 from benchbench._metrics.score_run import RunScorer
 from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
@@ -45,10 +46,8 @@ from benchbench._models.own_input import with_checked_transform
 from benchbench._options import Options, RunOptions
 from benchbench._report.gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._results.files import RUN_FILE, check_replaceable
-from benchbench._results.folder import RunFolder
-from benchbench._results.identity import RUN_FORMAT, RunRecord
+from benchbench._results.folder import RUN_FORMAT, RunFolder, RunRecord
 from benchbench._results.in_memory import MemoryFolder
-from benchbench._results.result import Result
 from benchbench._results.rows import ROWS_FORMAT, RowsHeader
 from benchbench._results.schema import Environment
 from benchbench._version import __version__

@@ -21,10 +21,17 @@ from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.decode.pixels import UnfitImage, needs_its_tags, read_facts
 from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import distrusts_unchecked
-from benchbench._metrics.outcomes import condition_codes, text_codes
+from benchbench._metrics.base import condition_codes, text_codes
 from benchbench._results.image_facts import CHANGES_PIXELS, ImageFacts, Trait
-from benchbench._results.rows import ALREADY_WRONG, EXTRA_COLUMNS, ROW_SCHEMA, Check, RowsHeader, null_column
-from benchbench._results.store import RowStore
+from benchbench._results.rows import (
+    ALREADY_WRONG,
+    EXTRA_COLUMNS,
+    ROW_SCHEMA,
+    Check,
+    RowsHeader,
+    RowStore,
+    null_column,
+)
 
 # Rows that are looked up at once. Each takes some 100 bytes meanwhile.
 _BLOCK = 250_000

@@ -31,7 +31,7 @@ from benchbench._eval.speedups import (
     rounding_offsets,
 )
 from benchbench._options import RunOptions
-from benchbench._results.model_info import ModelInfo
+from benchbench._results.schema import ModelInfo
 
 # A CPU is fastest while a batch's activations fit its cache, which takes about four images a thread.
 _CPU_PIXELS_PER_THREAD = 4 * 224 * 224

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 from benchbench import BenchbenchError, gate, load_result
-from benchbench._results.store import RowStore
+from benchbench._results.rows import RowStore
 from tests.support.containers import as_parquet
 from tests.support.networks import Then, seeded, small
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, own_set, run_own, tinted

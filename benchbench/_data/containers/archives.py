@@ -34,8 +34,7 @@ from benchbench._data.containers.tar_cache import decompressed, indexed, tidy_ca
 from benchbench._data.containers.zip import Zip
 from benchbench._data.listing.layout import select_set, severity_named, split_named
 from benchbench._data.listing.left_out import records
-from benchbench._metrics.left_out import Reason
-from benchbench._results.schema import LeftOut
+from benchbench._results.schema import LeftOut, Reason
 
 Kind = Literal["tar", "compressed tar", "zip", "parquet", "arrow"]
 
