@@ -13,9 +13,9 @@ import torch
 from benchbench._core.runtime.cpu import keeping_freed_memory, usable_cores
 from benchbench._core.runtime.device import tuned_for
 from benchbench._eval.environment import describe_environment
-from benchbench._train.data.loader import MicroBatch
 from benchbench._train.distributed import RankGroup
 from benchbench._train.initial_network import build_initial_network
+from benchbench._train.loader import MicroBatch
 from benchbench._train.methods import METHODS
 from benchbench._train.recipe_files import load_recipe
 from benchbench._train.schedule import Schedule

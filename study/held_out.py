@@ -7,8 +7,8 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from benchbench._options import TrainOptions
-from benchbench._train.data.random_access import copy_if_needed, open_random_access
-from benchbench._train.data.splits import list_splits
+from benchbench._train.images import copy_if_needed, open_random_access
+from benchbench._train.splits import list_splits
 
 _ONE_IN = 10
 

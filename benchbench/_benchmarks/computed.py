@@ -138,7 +138,7 @@ class ComputedBenchmark(Benchmark):
         return sized if self.is_builtin else sized.with_perturbation(fingerprint=sized._fingerprint(size))
 
     def _fingerprint(self, size: Size) -> str:
-        from benchbench._perturb.user_transform import fingerprint
+        from benchbench._perturb.user_code import fingerprint
 
         def under(condition: Condition) -> str:
             subject = f"The transform of {self.name}, under {condition},"
@@ -153,7 +153,7 @@ class ComputedBenchmark(Benchmark):
 
     def perturb(self, pixels: "torch.Tensor", condition: Condition, seeds: Sequence[int]) -> "torch.Tensor":
         """Apply `transform` to uint8 N x H x W x 3 pixels, and check what it returns."""
-        from benchbench._perturb.user_transform import apply_checked
+        from benchbench._perturb.user_code import apply_checked
 
         where = f"The transform of {self.name}, under {condition},"
         return apply_checked(lambda images: self.transform(images, condition, seeds), pixels, where)

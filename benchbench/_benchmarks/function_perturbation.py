@@ -19,7 +19,7 @@ from benchbench._results.schema import ConditionRecord, PluginRecord
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from benchbench._perturb.user_function import FunctionDigests
+    from benchbench._perturb.user_code import FunctionDigests
 
 _SEVERITIES = (1, 2, 3, 4, 5)
 
@@ -36,7 +36,7 @@ class FunctionPerturbation(ComputedBenchmark):
         return [Condition(severity=level, parameter="severity", value=level) for level in severities]
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
-        from benchbench._perturb.user_function import apply_to_each
+        from benchbench._perturb.user_code import apply_to_each
 
         return apply_to_each(self.function, self.name, pixels, condition.severity or 0, seeds)
 
@@ -45,7 +45,7 @@ class FunctionPerturbation(ComputedBenchmark):
 
     @cached_property
     def _digests(self) -> "FunctionDigests":
-        from benchbench._perturb.user_function import examine
+        from benchbench._perturb.user_code import examine
 
         severities = [condition.severity or 0 for condition in self.conditions]
         return examine(self.function, self.name, self.perturbation.size or 0, severities)

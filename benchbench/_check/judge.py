@@ -1,34 +1,40 @@
-"""The application of rules to a run. A rule that cannot be checked is an error, never a pass."""
+"""The verdict on a run: which rules apply, and the doubts that keep one from passing.
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+A rule that cannot be checked is an error, never a pass.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 
-from benchbench._benchmarks.display import attack_of, describe_attack
+import numpy as np
+
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._check.classes import (
+from benchbench._check.findings import (
     COLLAPSE_RISK,
-    ClassFinding,
-    class_label,
-    classes_named,
+    against_baseline,
+    against_limit,
     collapse,
-    joined,
+    confidence_for,
 )
-from benchbench._check.doubts import check_baseline, notices_of, notices_of_baseline, repairs, unless_in_doubt
-from benchbench._check.regression import Regression, confidence_for
-from benchbench._check.rules import DEFAULT_TOLERANCE, EVERY_CLASS, Figure, Requirement, Rules
+from benchbench._check.rules import DEFAULT_TOLERANCE, EVERY_CLASS, FigureName, Rules
 from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.notices import warning_texts
-from benchbench._core.text import counted, some_of, suggestion
+from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts, warning_texts
+from benchbench._core.text import some_of, suggestion
 from benchbench._metrics.added_metrics import with_added_metrics
-from benchbench._metrics.metrics import Metric, figures_of, headline_metrics, metric_of
-from benchbench._metrics.paired import Pair, check_finished, is_defined_differently, pair_runs
-from benchbench._metrics.per_class import ClassFigure, class_figures
+from benchbench._metrics.chance import near_chance
+from benchbench._metrics.left_out import left_out_notices
+from benchbench._metrics.metrics import figures_of, headline_metrics
+from benchbench._metrics.paired import check_finished, pair_runs
+from benchbench._metrics.per_class import class_figures
 from benchbench._results.files import CACHE_FOLDER
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, MetricValue
 from benchbench._results.unfinished import UNFINISHED_FILE, read_unfinished
-from benchbench._stats.paired import Change
+
+# Means and stds that are this close, as CIFAR's and ImageNet's means are, repair nothing.
+_SIMILAR = 0.05
 
 
 def judge(
@@ -36,7 +42,7 @@ def judge(
     baseline: Result | None,
     rules: Rules,
     *,
-    only: Collection[Figure] | None = None,
+    only: Collection[FigureName] | None = None,
     knows_stops: bool = False,
     revise: Callable[[Finding], Finding] = lambda finding: finding,
 ) -> Verdict:
@@ -65,42 +71,37 @@ def judge(
     for name in read if only is None else ():
         check_finished(run, name, knows_stops=knows_stops)
     classes_of = cache(partial(class_figures, run))
-    repaired = repairs(run, baseline, rules) if baseline else []
+    repaired = _repairs(run, baseline, rules) if baseline else []
 
-    def settled(figure: Figure, finding: Finding, against: Result | None = None) -> Finding:
-        behind = _benchmarks_behind(run, figure)
-        notices = notices_of(run, behind, rules)
+    def settled(figure: FigureName, finding: Finding, against: Result | None = None) -> Finding:
+        behind = figure.benchmarks_behind(run)
+        notices = _notices_of(run, behind, rules)
         if against:
             notices += [*notices_of_baseline(against, behind, rules), *repaired]
-        return unless_in_doubt(revise(finding), notices)
+        return _unless_in_doubt(revise(finding), notices)
+
+    def is_wanted(figure: FigureName) -> bool:
+        return only is None or figure in only
 
     findings = [
-        settled(requirement.figure, _absolute(run, requirement, classes_of))
-        for requirement in rules.requirements
-        if only is None or requirement.figure in only
+        settled(rule.figure, against_limit(run, rule, stored_figure(run, rule.figure), classes_of))
+        for rule in rules.requirements
+        if is_wanted(rule.figure)
     ]
     notes = [f"Rules from {file}." for file in rules.files]
     if baseline:
         # A benchmark that is new since the baseline is still checked when a requirement names it.
-        required = {finding.benchmark for finding in findings} - {
-            *baseline.benchmarks,
-            *(rules.benchmarks or ()),
-        }
+        expected = {*baseline.benchmarks, *(rules.benchmarks or ())}
+        required = {finding.benchmark for finding in findings} - expected
         notes += [
             f"The baseline has no {name}, so only its requirements are checked." for name in sorted(required)
         ]
         compared = [name for name in names if name not in required]
         tolerances = tolerances_for(baseline if knows_stops else run, compared, rules)
-        tolerances = {
-            figure: points for figure, points in tolerances.items() if only is None or figure in only
-        }
+        tolerances = {figure: points for figure, points in tolerances.items() if is_wanted(figure)}
         if tolerances or only is None:
             found = _regressions(run, baseline, tolerances, notes, knows_stops)
-            findings += [
-                settled(figure, finding, baseline)
-                for figure, finding in found
-                if only is None or figure in only
-            ]
+            findings += [settled(figure, item, baseline) for figure, item in found if is_wanted(figure)]
         held = list(dict.fromkeys(figure.benchmark for figure in tolerances))
         doubts = [*check_baseline(baseline, held, rules), *notices_of_baseline(baseline, held, rules)]
         notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]
@@ -110,12 +111,12 @@ def judge(
 
 
 def _notes_on(run: Result, names: Iterable[str], rules: Rules) -> Iterator[str]:
-    of_model = warning_texts(notices_of(run, (), rules))
+    of_model = warning_texts(_notices_of(run, (), rules))
     yield from (f"{run.name}: {text}" for text in of_model)
     for name in names:
         if selection := run.benchmarks[name].selection:
             yield f"{name}: The run covers only {selection}."
-        said = warning_texts(notices_of(run, [name], rules))
+        said = warning_texts(_notices_of(run, [name], rules))
         yield from (f"{name}: {text}" for text in said if text not in of_model)
 
 
@@ -123,14 +124,13 @@ def _check_up_to_date(run: Result, rules: Rules) -> None:
     """Raise if a later eval meant to replace figures that the rules read."""
     unfinished, read = read_unfinished(run.path), None
     # Before there was a record of it, only saved rows showed that a benchmark had been begun.
-    begun = {
-        file.parent.name for file in (run.path / CACHE_FOLDER).glob("*/*.parquet")
-    } - run.benchmarks.keys()
+    saved = {file.parent.name for file in (run.path / CACHE_FOLDER).glob("*/*.parquet")}
+    begun = saved - run.benchmarks.keys()
     unfinished = unfinished.model_copy(update={"benchmarks": [*unfinished.benchmarks, *begun]})
     if rules.benchmarks is not None:
         figures = [rule.figure for rule in rules.requirements]
         figures += [figure for figure in rules.tolerances if figure.benchmark in rules.benchmarks]
-        read = [*rules.benchmarks, *(name for figure in figures for name in _benchmarks_behind(run, figure))]
+        read = [*rules.benchmarks, *(name for figure in figures for name in figure.benchmarks_behind(run))]
     if reason := unfinished.explain(run.path, read):
         rest = "" if read else ", or check the rest with --benchmarks"
         advice = f"Run that eval again, which reuses all finished work{rest}."
@@ -142,87 +142,25 @@ def _check_up_to_date(run: Result, rules: Rules) -> None:
         raise BenchbenchError(f"{reason} {advice}")
 
 
-def _benchmarks_behind(result: Result, figure: Figure) -> list[str]:
-    """Return the figure's benchmark, and the clean set if the figure rests on that as well."""
-    name = figure.benchmark
-    if name in result.benchmarks and _metric(result, figure).needs_clean_rows:
-        return [name, recorded_benchmark(name, result.benchmarks[name]).clean]
-    return [name]
-
-
-def _metric(result: Result, figure: Figure) -> Metric:
-    return metric_of(figure.key, *result.benchmarks.values())
-
-
-def stored_figure(result: Result, figure: Figure) -> MetricValue:
+def stored_figure(result: Result, figure: FigureName) -> MetricValue:
     """Return a run's figure, or raise an error that says why it has none."""
     check_finished(result, figure.benchmark, knows_stops=True)
-    figures = figures_of(result.benchmarks[figure.benchmark])
-    if figure.key not in figures:
-        definition = recorded_benchmark(figure.benchmark, result.benchmarks[figure.benchmark])
-        hint = suggestion(figure.key, figures) or f" It has {some_of(figures, 10)}."
-        if reason := (result.benchmarks[figure.benchmark].withheld or {}).get(figure.key):
-            hint = f" {reason}"
-        elif _metric(result, figure).needs_clean_rows and figure.key in definition.metrics:
-            warnings = result.benchmarks[figure.benchmark].warnings
-            is_there = definition.clean in result.benchmarks and warnings
-            hint = " ".join(["" if is_there else " That needs the clean set in the same run.", *warnings])
-        elif definition.selection:
-            hint = f" It covers only {definition.selection}, so it has {some_of(figures, 10)}."
-        raise BenchbenchError(f"The run of {result.name} has no {figure}.{hint}")
-    return figures[figure.key]
+    stored = result.benchmarks[figure.benchmark]
+    if figure.key in (figures := figures_of(stored)):
+        return figures[figure.key]
+    definition = recorded_benchmark(figure.benchmark, stored)
+    hint = suggestion(figure.key, figures) or f" It has {some_of(figures, 10)}."
+    if reason := (stored.withheld or {}).get(figure.key):
+        hint = f" {reason}"
+    elif figure.metric(result).needs_clean_rows and figure.key in definition.metrics:
+        is_there = definition.clean in result.benchmarks and stored.warnings
+        hint = " ".join(["" if is_there else " That needs the clean set in the same run.", *stored.warnings])
+    elif definition.selection:
+        hint = f" It covers only {definition.selection}, so it has {some_of(figures, 10)}."
+    raise BenchbenchError(f"The run of {result.name} has no {figure}.{hint}")
 
 
-def _attack(benchmark: BenchmarkResult) -> str | None:
-    return describe_attack(attack) if (attack := attack_of(benchmark)) else None
-
-
-def _absolute(
-    run: Result, rule: Requirement, classes_of: Callable[[str], Mapping[str, ClassFigure]]
-) -> Finding:
-    figure = rule.figure
-    whole, benchmark = stored_figure(run, figure), run.benchmarks[figure.benchmark]
-    if figure.classes is None:
-        return _against_limit(rule, benchmark, _metric(run, figure).label, benchmark.images, whole)
-    scored, known = (
-        classes_of(figure.benchmark),
-        recorded_benchmark(figure.benchmark, benchmark).shown_classes,
-    )
-    found = {
-        name: ClassFinding(
-            _against_limit(rule, benchmark, class_label(name), *scored[name]),
-            scored[name].top1.value * (1 if rule.is_floor else -1),
-        )
-        for name in classes_named(figure, known, scored)
-    }
-    return joined(figure, found, known, is_whole=not benchmark.sample)
-
-
-def _against_limit(
-    rule: Requirement, benchmark: BenchmarkResult, label: str, images: int, metric: MetricValue
-) -> Finding:
-    holds = rule.holds(metric.value)
-    # 55.004 against a limit of 55 must not read as 55.00.
-    is_close = metric.value != rule.limit and round(metric.value, 2) == round(rule.limit, 2)
-    message = f"{label} is {metric.value:.{6 if is_close else 2}f} ({metric.low:.2f} to {metric.high:.2f})."
-    if rule.holds(metric.low) != rule.holds(metric.high):
-        message += " The limit lies inside that interval."
-    return Finding(
-        rule=str(rule),
-        status="pass" if holds else "fail",
-        benchmark=rule.figure.benchmark,
-        coverage=benchmark.coverage,
-        images=images,
-        value=metric.value,
-        baseline=None,
-        low=metric.low,
-        high=metric.high,
-        message=message,
-        attack=_attack(benchmark),
-    )
-
-
-def tolerances_for(run: Result, names: list[str], rules: Rules) -> dict[Figure, float]:
+def tolerances_for(run: Result, names: list[str], rules: Rules) -> dict[FigureName, float]:
     """Return the figures that are held to the baseline, with the loss that each may have."""
     usual = DEFAULT_TOLERANCE if rules.tolerance is None else rules.tolerance
     for name in names:
@@ -233,7 +171,7 @@ def tolerances_for(run: Result, names: list[str], rules: Rules) -> dict[Figure, 
                 f"{' '.join(run.benchmarks[name].warnings)} Or leave it out with --benchmarks."
             )
     tolerances = {
-        Figure(name, key): usual for name in names for key in headline_metrics(run.benchmarks[name])
+        FigureName(name, key): usual for name in names for key in headline_metrics(run.benchmarks[name])
     }
     tolerances |= {
         figure: points
@@ -243,18 +181,10 @@ def tolerances_for(run: Result, names: list[str], rules: Rules) -> dict[Figure, 
     return tolerances
 
 
-def loss_rule_text(figure: Figure, allowed: str) -> str:
-    """Return what a verdict calls the rule that holds a figure to the baseline."""
-    return f"{figure} loses at most {allowed}"
-
-
 def _regressions(
-    run: Result,
-    baseline: Result,
-    tolerances: dict[Figure, float],
-    notes: list[str],
-    knows_stops: bool,
-) -> Iterator[tuple[Figure, Finding]]:
+    run: Result, baseline: Result, tolerances: dict[FigureName, float], notes: list[str], knows_stops: bool
+) -> Iterator[tuple[FigureName, Finding]]:
+    """Yield each figure's finding against the baseline, and add to `notes` how they were reached."""
     if not tolerances:
         raise BenchbenchError(
             f"{run.name} and its baseline {baseline.name} share no benchmark. Run both on the same data."
@@ -272,128 +202,91 @@ def _regressions(
     names = dict.fromkeys(figure.benchmark for figure in tolerances)
     for name in names:
         figures = [figure for figure in tolerances if figure.benchmark == name]
-        pair = pair_runs(
-            baseline,
-            run,
-            name,
-            with_clean=any(_metric(run, figure).is_paired_with_clean for figure in figures),
-            knows_stops=knows_stops,
-        )
+        with_clean = any(figure.metric(run).is_paired_with_clean for figure in figures)
+        pair = pair_runs(baseline, run, name, with_clean=with_clean, knows_stops=knows_stops)
         if pair.is_narrowed:
             notes.append(
                 f"{name}: one run is a sample of the other, so both are scored on the rows they share."
             )
-        smaller = min(run.benchmarks[name], baseline.benchmarks[name], key=_rows)
+        both = run.benchmarks[name], baseline.benchmarks[name]
+        smaller = min(both, key=lambda stored: sum(condition.images for condition in stored.conditions))
         for figure in figures:
-            yield figure, _against_baseline(pair, smaller, figure, tolerances[figure], confidence)
-        if guards_classes(smaller, figures) and (
-            found := collapse(pair, smaller, COLLAPSE_RISK / len(names))
-        ):
-            yield Figure(name, "top1", EVERY_CLASS), found
+            yield figure, against_baseline(pair, smaller, figure, tolerances[figure], confidence)
+        risk = COLLAPSE_RISK / len(names)
+        if guards_classes(smaller, figures) and (found := collapse(pair, smaller, risk)):
+            yield FigureName(name, "top1", EVERY_CLASS), found
 
 
-def guards_classes(benchmark: BenchmarkResult, figures: Collection[Figure]) -> bool:
+def guards_classes(benchmark: BenchmarkResult, figures: Collection[FigureName]) -> bool:
     """Return whether a collapsed class fails a benchmark. A tolerance for every class replaces that rule."""
     return "top1" in benchmark.metrics and not any(figure.classes == EVERY_CLASS for figure in figures)
 
 
-def _rows(benchmark: BenchmarkResult) -> int:
-    return sum(condition.images for condition in benchmark.conditions)
+def _notices_of(result: Result, names: Iterable[str], rules: Rules) -> list[Notice]:
+    """Return the notices of a model and of these benchmarks. Under --strict, what eval accepted is open."""
+    found = list(result.model.notices or ())
+    for stored in (result.benchmarks[name] for name in names if name in result.benchmarks):
+        # An earlier release doubted every stray file.
+        images = stored.sample.drawn_from if stored.sample else stored.images
+        harmless = texts(left_out_notices(stored.left_out or (), images), "note")
+        found += [notice for notice in stored.notices or () if notice.text not in harmless]
+    found = [replace(notice, accepted=False) for notice in found] if rules.strict else found
+    return accepting(found, rules.accept)
 
 
-def _against_baseline(
-    pair: Pair, benchmark: BenchmarkResult, figure: Figure, tolerance: float, confidence: float
-) -> Finding:
-    meaning = metric_of(figure.key, *pair.results)
-    if figure.classes is not None:
-        return _classes_against_baseline(pair, benchmark, figure, tolerance, confidence)
-    if is_defined_differently(figure.key, *pair.results):
-        raise BenchbenchError(
-            f"{figure} is missing from the baseline, or its plug-in was changed since. Run both again "
-            "with the same plug-in, which reuses their rows."
-        )
-    if (change := pair.change(figure.key)) is None:
-        cause = (
-            "needs the same clean images in both runs"
-            if meaning.is_paired_with_clean
-            else "has no paired interval"
-        )
-        raise BenchbenchError(f"{figure} {cause}. Drop its tolerance, or set a limit on it with require.")
-    return _judge_change(pair, benchmark, figure, meaning.label, change, tolerance, confidence)
+def notices_of_baseline(baseline: Result, names: Iterable[str], rules: Rules) -> list[Notice]:
+    """Return a baseline's notices, except the doubt about training images.
+
+    The run is on the same images, so it raises that doubt itself unless the user has since settled it.
+    """
+    return [notice for notice in _notices_of(baseline, names, rules) if notice.kind != "training-images"]
 
 
-def _classes_against_baseline(
-    pair: Pair, benchmark: BenchmarkResult, figure: Figure, tolerance: float, confidence: float
-) -> Finding:
-    changes, known = pair.top1_by_class, pair.first.benchmark.shown_classes
-    names = classes_named(figure, known, changes)
-    # The classes share their rule's chance of a false alarm, so the other rules stay as sharp as they were.
-    confidence = 1 - (1 - confidence) / len(names)
-    found = {
-        name: ClassFinding(
-            _judge_change(pair, benchmark, figure, class_label(name), changes[name], tolerance, confidence),
-            changes[name].value,
-        )
-        for name in names
-    }
-    return joined(figure, found, known, is_whole=pair.covers_first)
-
-
-def _judge_change(
-    pair: Pair,
-    benchmark: BenchmarkResult,
-    figure: Figure,
-    label: str,
-    change: Change,
-    tolerance: float,
-    confidence: float,
-) -> Finding:
-    meaning = metric_of(figure.key, *pair.results)
-    allowed = f"{tolerance:g}"
-    if not meaning.percent:
-        # It has no scale of its own, so its tolerance is a share of the baseline's.
-        allowed, tolerance = f"{allowed}%", tolerance / 100 * abs(change.first)
-    regression = Regression(change, meaning.better == "higher", tolerance, confidence)
-    low, high = change.interval(confidence)
-    direction = "worse" if regression.loss > 0 else "better" if regression.loss < 0 else "unchanged"
-    message = (
-        f"{label} went from {change.first:.2f} to {change.second:.2f}: {direction}, "
-        f"{change.value:+.2f} ({low:+.2f} to {high:+.2f})."
+def _repairs(run: Result, baseline: Result, rules: Rules) -> list[Notice]:
+    """Return a doubt if a trial set the run up otherwise than the baseline, which can hide a fault."""
+    ours, theirs = run.model, baseline.model
+    is_alike = (ours.channels == "bgr") == (theirs.channels == "bgr") and np.allclose(
+        [ours.mean, ours.std], [theirs.mean, theirs.std], atol=_SIMILAR
     )
-    needed, is_open = None, regression.status == "inconclusive"
-    if is_open:
-        needed, images = regression.images_needed, counted(change.sources, "image")
-        if not regression.is_within:
-            message += f" That loss is over {allowed}, though on {images} it could be chance. "
-        else:
-            message += f" On {images}, a loss of up to {regression.largest_loss:.2f} is not ruled out"
-            message += ". " if pair.covers_first else ", and the baseline has rows that this run lacks. "
-        official = pair.first.benchmark.manifest.images if figure.classes is None else None
-        message += _advice(needed, benchmark, official)
-    return Finding(
-        rule=loss_rule_text(figure, allowed),
-        status=regression.status,
-        benchmark=figure.benchmark,
-        coverage=benchmark.coverage,
-        images=change.sources,
-        value=change.second,
-        baseline=change.first,
-        low=low,
-        high=high,
-        message=message,
-        images_needed=needed,
-        tolerated=is_open and regression.is_within and pair.covers_first,
-        attack=_attack(benchmark),
+    chosen = [
+        text
+        for text in texts(ours.notices or (), "assumption")
+        if "after a trial" in text
+        and not (ours.classes_sha256 == theirs.classes_sha256 if "class order" in text else is_alike)
+    ]
+    if not chosen:
+        return []
+    text = (
+        f"A trial set this model up otherwise than the baseline. {' '.join(chosen)} State what it will be "
+        "served with, by --mean, --std, --channels or --classes."
     )
+    return accepting([doubt("preprocessing", text)], rules.accept)
 
 
-def _advice(needed: int | None, benchmark: BenchmarkResult, official: int | None) -> str:
-    if needed is None:
-        return "No number of images would tell at this tolerance: raise it."
-    advice = f"About {needed:,} images would tell."
-    if official and needed > official:
-        more_passes = (
-            "try a larger --sample, or " if benchmark.sample and len(benchmark.conditions) > 1 else ""
-        )
-        advice += f" The set has {official:,}, so {more_passes}raise the tolerance."
-    return advice
+def _unless_in_doubt(finding: Finding, notices: Iterable[Notice]) -> Finding:
+    """Return the finding, made inconclusive if it would let the run pass on a figure with an open doubt."""
+    if not (doubts := open_doubts(notices)) or finding.status == "fail":
+        return finding
+    message = f"{finding.message} The figure is in doubt. {explained(doubts)}"
+    return replace(finding, status="inconclusive", tolerated=False, message=message)
+
+
+def check_baseline(baseline: Result, names: Iterable[str], rules: Rules) -> list[Notice]:
+    """Raise if a baseline is at chance, since any model would pass. Return that doubt if it is accepted."""
+    found = []
+    for name in filter(baseline.benchmarks.__contains__, names):
+        stored = baseline.benchmarks[name]
+        # A computed benchmark has its clean set's labels, so only that set shows a broken model.
+        if stored.perturbation and stored.perturbation.source in baseline.benchmarks:
+            name, stored = stored.perturbation.source, baseline.benchmarks[stored.perturbation.source]
+        signs = near_chance(recorded_benchmark(name, stored), stored.metrics)
+        kinds = [*rules.accept, *(() if rules.strict else stored.accepted or ())]
+        found += accepting([doubt("chance", f"On {name}: {text}") for text in signs], kinds)
+    refuse_baseline(baseline, found)
+    return list(dict.fromkeys(found))
+
+
+def refuse_baseline(baseline: Result, notices: Iterable[Notice]) -> None:
+    """Raise if any of a baseline's notices is an open doubt."""
+    if doubts := open_doubts(notices):
+        raise BenchbenchError(f"{baseline.name} cannot serve as a baseline. {explained(doubts)}")

@@ -1,20 +1,29 @@
-"""A verdict for the terminal, and as Markdown, JUnit XML and JSON."""
+"""A verdict for the terminal and as JSON, and its reports for CI in Markdown and JUnit XML."""
 
 import json
+import os
 import re
+from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
 from xml.etree import ElementTree
+from xml.etree.ElementTree import Element, SubElement
 
 from benchbench._check.verdict import Finding, Verdict
+from benchbench._core.errors import BenchbenchError, explaining_os_errors
 from benchbench._core.sharing import shareable
 from benchbench._core.text import counted, printable
+from benchbench._options import user_path
 from benchbench._report.document import Grid
 from benchbench._report.formats import bullets, escaped, grid_blocks, plain_console
 from benchbench._report.tables import Table
+from benchbench._results.files import check_replaceable, write_output
 
 VERDICT_FORMAT = 1
 
 _SUITE = "benchbench"
+_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 _STYLES = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 _NOT_MADE = "### The robustness check could not be made"
 _OUR_JUNIT = re.compile(rf'<\?xml [^>]*>\s*<testsuites>\s*<testsuite [^>]*name="{_SUITE}[:"]')
@@ -25,9 +34,8 @@ _NOT_IN_XML = re.compile("[\ufffe\uffff]")
 
 
 def _extent(finding: Finding) -> str:
-    return f"{finding.coverage}, {counted(finding.images, 'image')}" + (
-        f"; {finding.attack}" if finding.attack else ""
-    )
+    attack = f"; {finding.attack}" if finding.attack else ""
+    return f"{finding.coverage}, {counted(finding.images, 'image')}{attack}"
 
 
 def print_verdict(verdict: Verdict) -> None:
@@ -54,16 +62,6 @@ def _shared(verdict: Verdict) -> Verdict:
     )
 
 
-def is_junit(text: str) -> bool:
-    """Return whether a file's text is JUnit XML that benchbench wrote."""
-    return bool(_OUR_JUNIT.match(text)) and text.count("<testsuite ") == 1
-
-
-def is_summary(text: str) -> bool:
-    """Return whether a file's text is a summary that benchbench wrote, with no prose added."""
-    return bool(_OUR_SUMMARY.fullmatch(text))
-
-
 def to_json(verdict: Verdict) -> str:
     """Return the verdict as the JSON that `check --json` prints."""
     verdict = _shared(verdict)
@@ -85,57 +83,96 @@ def to_markdown(verdict: Verdict) -> str:
         return [finding.rule, status, *against, interval, _extent(finding)]
 
     columns = ["Rule", "Outcome", "Baseline", "Run", "Change", "Interval", "Coverage"]
-    blocks = list(
-        grid_blocks(Grid.of(Table(verdict.headline, columns, list(map(row, verdict.findings)), [])), 3)
-    )
+    blocks = grid_blocks(Grid.of(Table(verdict.headline, columns, list(map(row, verdict.findings)), [])), 3)
     remarks = [
         f"{finding.rule}: {finding.message}" for finding in verdict.findings if finding.status != "pass"
     ]
     return "\n\n".join(filter(None, [*blocks, bullets([*remarks, *verdict.notes])])) + "\n"
 
 
-def error_markdown(message: str) -> str:
-    """Return the CI summary of a check that could not be made."""
-    return f"{_NOT_MADE}\n\n{escaped(' '.join(shareable(message).split()))}\n"
-
-
 def to_junit(verdict: Verdict) -> str:
     """Return JUnit XML with a test for each rule. One that is tolerated without proof is skipped."""
     verdict, cases = _shared(verdict), []
     for finding in verdict.findings:
-        case = ElementTree.Element(
-            "testcase", classname=f"{_SUITE}.{finding.benchmark}", name=_xml_text(finding.rule)
-        )
+        case = Element("testcase", classname=f"{_SUITE}.{finding.benchmark}", name=_xml_text(finding.rule))
         text = _xml_text(f"{finding.status}: {finding.message} ({_extent(finding)})")
         if finding.status != "pass":
-            ElementTree.SubElement(
-                case, "failure" if verdict.fails(finding) else "skipped", message=text
-            ).text = text
-        ElementTree.SubElement(case, "system-out").text = text
+            tag = "failure" if verdict.fails(finding) else "skipped"
+            SubElement(case, tag, message=text).text = text
+        SubElement(case, "system-out").text = text
         cases.append(case)
     return _suite(f"{_SUITE}: {verdict.name}", cases)
-
-
-def error_junit(message: str) -> str:
-    """Return JUnit XML with one error, for a check that could not be made."""
-    case = ElementTree.Element("testcase", classname=_SUITE, name="the runs can be checked")
-    text = _xml_text(shareable(message))
-    ElementTree.SubElement(case, "error", message=text).text = text
-    return _suite(_SUITE, [case])
 
 
 def _xml_text(text: str) -> str:
     return _NOT_IN_XML.sub("\ufffd", printable(text))
 
 
-def _suite(name: str, cases: list[ElementTree.Element]) -> str:
+def _suite(name: str, cases: list[Element]) -> str:
     totals = {
         total: str(sum(case.find(tag) is not None for case in cases))
         for total, tag in (("failures", "failure"), ("errors", "error"), ("skipped", "skipped"))
     }
-    root = ElementTree.Element("testsuites")
-    ElementTree.SubElement(root, "testsuite", totals, name=_xml_text(name), tests=str(len(cases))).extend(
-        cases
-    )
+    root = Element("testsuites")
+    SubElement(root, "testsuite", totals, name=_xml_text(name), tests=str(len(cases))).extend(cases)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
+
+
+class CiReports(NamedTuple):
+    """The texts of --junit and --summary."""
+
+    junit: str
+    summary: str
+
+    @classmethod
+    def of_error(cls, message: str) -> "CiReports":
+        """Return the reports of a check that could not be made."""
+        message = shareable(message)
+        case = Element("testcase", classname=_SUITE, name="the runs can be checked")
+        SubElement(case, "error", message=_xml_text(message)).text = _xml_text(message)
+        return cls(_suite(_SUITE, [case]), f"{_NOT_MADE}\n\n{escaped(' '.join(message.split()))}\n")
+
+    def write(self, junit: str | None, summary: str | None, *, is_final: bool = True) -> list[str]:
+        """Write every report that can be written, and return a message for each of the others.
+
+        Only final reports make new files, and are added to the CI job's summary.
+        """
+        failures, of_job = [], os.environ.get(_SUMMARY_VARIABLE)
+
+        def replace_file(path: Path, text: str, is_ours: Callable[[str], bool], flag: str) -> None:
+            if is_final or os.path.isfile(path):  # noqa: PTH113
+                check_replaceable(path, is_ours, flag)
+                write_output(path, text)
+
+        def append(path: Path) -> None:
+            with path.open("a", encoding="utf-8") as stream:
+                stream.write(f"\n{self.summary}")
+
+        writes: list[tuple[str | None, Callable[[Path], None]]] = [
+            (junit, lambda path: replace_file(path, self.junit, _is_junit, "--junit")),
+            # The job's own summary holds what other steps wrote, and is only ever added to.
+            (
+                None if summary == of_job else summary,
+                lambda path: replace_file(path, self.summary, _is_summary, "--summary"),
+            ),
+            (of_job if is_final else None, append),
+        ]
+        for name, write in writes:
+            try:
+                with explaining_os_errors():
+                    if name:
+                        write(user_path(name))
+            except BenchbenchError as error:
+                failures.append(str(error))
+        return failures
+
+
+def _is_junit(text: str) -> bool:
+    """Return whether a file's text is JUnit XML that benchbench wrote."""
+    return bool(_OUR_JUNIT.match(text)) and text.count("<testsuite ") == 1
+
+
+def _is_summary(text: str) -> bool:
+    """Return whether a file's text is a summary that benchbench wrote, with no prose added."""
+    return bool(_OUR_SUMMARY.fullmatch(text))

@@ -11,13 +11,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
 
-from benchbench._benchmarks.registry import COMPUTED, benchmark_name, computed_name
+from benchbench._benchmarks.registry import COMPUTED, benchmark_name, computed_name, recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import DoubtKind
 from benchbench._core.text import eps_text, loosely, printable, read_eps, suggestion
 from benchbench._core.user_files.project import named_table, project_table, table_beside_settings
 from benchbench._core.user_files.toml import validated
-from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, metrics_of
+from benchbench._metrics.metrics import BUILTIN_METRICS, Metric, metric_of, metrics_of
 from benchbench._options import split_commas, user_path
 from benchbench._results.files import check_format
 from benchbench._results.result import Result
@@ -34,7 +34,7 @@ _OF_CLASS = re.compile(r"([^\[]*)\[(.*)\]\s*", re.DOTALL)
 _EXAMPLE = "'imagenet-c.mce<=55'"
 
 
-class Figure(NamedTuple):
+class FigureName(NamedTuple):
     """The name of one figure of a run, such as imagenet-c.mce, imagenet-c.fog.error or custom.top1[cat]."""
 
     benchmark: str
@@ -47,8 +47,19 @@ class Figure(NamedTuple):
         brackets = "" if self.classes is None else f"[{printable(self.classes)}]"
         return f"{self.benchmark}.{self.key}{brackets}"
 
+    def metric(self, result: Result) -> Metric:
+        """Return what the figure means. A plug-in's metric is looked up in the result."""
+        return metric_of(self.key, *result.benchmarks.values())
+
+    def benchmarks_behind(self, result: Result) -> list[str]:
+        """Return the figure's benchmark, and the clean set if the figure rests on that as well."""
+        name = self.benchmark
+        if name in result.benchmarks and self.metric(result).needs_clean_rows:
+            return [name, recorded_benchmark(name, result.benchmarks[name]).clean]
+        return [name]
+
     @classmethod
-    def named(cls, text: str, run: Result) -> "Figure":
+    def named(cls, text: str, run: Result) -> "FigureName":
         """Parse a figure's name as a user typed it. `run` supplies the names that plug-ins added."""
         if of_class := _OF_CLASS.fullmatch(text):
             whole = cls.named(of_class[1].strip(), run)
@@ -80,7 +91,7 @@ class Figure(NamedTuple):
         return cls(name, ".".join([*corruption, known[loosely(metric)]]))
 
     @classmethod
-    def _at_eps(cls, text: str, benchmark: str, eps: str, metric: str) -> "Figure":
+    def _at_eps(cls, text: str, benchmark: str, eps: str, metric: str) -> "FigureName":
         with suppress(ValueError):
             if loosely(metric) == "top1":
                 return cls(benchmark_name(benchmark), f"{eps_text(read_eps(eps))}.top1")
@@ -91,7 +102,7 @@ class Figure(NamedTuple):
 class Requirement:
     """A fixed limit on one figure, such as imagenet-c.mce <= 55."""
 
-    figure: Figure
+    figure: FigureName
     comparison: str
     limit: float
 
@@ -123,13 +134,13 @@ class Requirement:
                 "so that the shell leaves it alone."
             )
         rule = cls(
-            Figure.named((start + bracket + found[1]).strip(), run),
+            FigureName.named((start + bracket + found[1]).strip(), run),
             found[2],
             float(found[3].replace(",", ".")),
         )
         if not math.isfinite(rule.limit):
             raise BenchbenchError(f"The limit for {rule.figure} is too large a number. Write a smaller one.")
-        meaning = metric_of(rule.figure.key, *run.benchmarks.values())
+        meaning = rule.figure.metric(run)
         is_fraction = 0 < rule.limit <= 1 and not found[4] and meaning.percent and not meaning.is_in_points
         if rule.is_floor and is_fraction:
             raise BenchbenchError(
@@ -141,7 +152,7 @@ class Requirement:
 
 def _check_directions(requirements: Sequence[Requirement], run: Result) -> None:
     """Raise for a limit that every worse model would meet, unless it is one end of a range."""
-    metrics = {rule: metric_of(rule.figure.key, *run.benchmarks.values()) for rule in requirements}
+    metrics = {rule: rule.figure.metric(run) for rule in requirements}
     bounded = {rule.figure for rule in requirements if rule.is_floor == (metrics[rule].better == "higher")}
     for rule, metric in metrics.items():
         if rule.figure not in bounded:
@@ -174,7 +185,7 @@ def _flattened(value: Any) -> Any:
 _Points = Annotated[FiniteFloat, Field(ge=0, strict=True)]
 
 
-class _Written(BaseModel):
+class _RuleSettings(BaseModel):
     """The settings as the user wrote them, before the names of figures are resolved."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
@@ -196,7 +207,7 @@ class Rules:
     benchmarks: list[str] | None
     requirements: list[Requirement]
     tolerance: float | None
-    tolerances: dict[Figure, float]
+    tolerances: dict[FigureName, float]
     strict: bool
     accept: list[DoubtKind]
     files: list[Path]
@@ -206,18 +217,18 @@ class Rules:
 class RuleFiles:
     """The files that hold rules, each with its settings. A later one overrides an earlier one."""
 
-    written: Mapping[Path, _Written]
+    written: Mapping[Path, _RuleSettings]
 
     @classmethod
     def read(cls, rules: Path | None, config: Path | None = None) -> "RuleFiles":
         """Read the file of --rules, or else the project's, and the [check] table beside eval's settings."""
         beside = config, table_beside_settings(config, "check") if config else None
         named = rules and (rules, named_table(rules, "check", "rules file"))
-        written: dict[Path, _Written] = {}
+        written: dict[Path, _RuleSettings] = {}
         for file, table in (beside, named) if named else (project_table("check"), beside):
             if file and table is not None and not any(map(file.samefile, written)):
                 check_format(file, table.get("format"), RULES_FORMAT)
-                written[file] = validated(_Written, table, str(file))
+                written[file] = validated(_RuleSettings, table, str(file))
         return cls(written)
 
     @property
@@ -237,14 +248,14 @@ class RuleFiles:
                 rules = _merged(rules, written, run)
             except BenchbenchError as error:
                 raise BenchbenchError(f"In {file}: {error}") from None
-        rules = _merged(rules, validated(_Written, stated, "the options"), run)
+        rules = _merged(rules, validated(_RuleSettings, stated, "the options"), run)
         _check_directions(rules.requirements, run)
         return rules
 
 
-def _merged(rules: Rules, written: _Written, run: Result) -> Rules:
+def _merged(rules: Rules, written: _RuleSettings, run: Result) -> Rules:
     limits = [Requirement.parse(text, run) for text in written.require]
-    own = {Figure.named(key, run): points for key, points in written.tolerances.items()}
+    own = {FigureName.named(key, run): points for key, points in written.tolerances.items()}
     names = [benchmark_name(name, run.benchmarks) for name in written.benchmarks or ()]
     return replace(
         rules,

@@ -1,23 +1,18 @@
-"""`benchbench check` tests a run against limits and a baseline, and writes reports for CI."""
+"""`benchbench check`, which tests a run against limits and a baseline, and writes reports for CI."""
 
-import os
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from benchbench._api import check
 from benchbench._check.verdict import Verdict
-from benchbench._core.errors import BenchbenchError, command_line_message, describe, explaining_os_errors
+from benchbench._core.errors import BenchbenchError, command_line_message, describe
 from benchbench._core.notices import warn
-from benchbench._options import user_path
-from benchbench._results.files import check_replaceable, write_output
 
 _CHECK_FAILED = 1
 _UNFINISHED = "The command is still running, or was killed before it had a verdict."
-_SUMMARY_VARIABLE = "GITHUB_STEP_SUMMARY"
 
 
 def check_command(
@@ -64,7 +59,7 @@ def report_verdict(
     reports = None
     try:
         verdict = decide()
-        reports = outputs.to_junit(verdict), outputs.to_markdown(verdict)
+        reports = outputs.CiReports(outputs.to_junit(verdict), outputs.to_markdown(verdict))
         if as_json:
             print(outputs.to_json(verdict), end="")
         else:
@@ -74,20 +69,20 @@ def report_verdict(
         # verdict still holds.
         if not (reports and isinstance(error, OSError | SystemExit)):
             cause = command_line_message(error) if isinstance(error, BenchbenchError) else describe(error)
-            reports = outputs.error_junit(cause), outputs.error_markdown(cause)
-        for failure in _publish(*reports, junit, summary):
+            reports = outputs.CiReports.of_error(cause)
+        for failure in reports.write(junit, summary):
             warn(str(failure))
         raise
-    if failures := _publish(*reports, junit, summary):
+    if failures := reports.write(junit, summary):
         raise BenchbenchError(" ".join(failures))
     return 0 if verdict.passed else _CHECK_FAILED
 
 
 def publish_failure(cause: str, junit: str | None, summary: str | None) -> None:
     """Replace the reports with ones that say that the check could not be made."""
-    from benchbench._check import outputs
+    from benchbench._check.outputs import CiReports
 
-    _publish(outputs.error_junit(cause), outputs.error_markdown(cause), junit, summary)
+    CiReports.of_error(cause).write(junit, summary)
 
 
 def withdraw_reports(junit: str | None, summary: str | None) -> None:
@@ -95,52 +90,7 @@ def withdraw_reports(junit: str | None, summary: str | None) -> None:
 
     Raise if either path holds a file that benchbench did not write.
     """
-    from benchbench._check import outputs
+    from benchbench._check.outputs import CiReports
 
-    reports = _reports(outputs.error_junit(_UNFINISHED), outputs.error_markdown(_UNFINISHED), junit, summary)
-    if failures := _written([(path, write) for path, write in reports if os.path.isfile(path)]):  # noqa: PTH113
+    if failures := CiReports.of_error(_UNFINISHED).write(junit, summary, is_final=False):
         raise BenchbenchError(" ".join(failures))
-
-
-_Writes = list[tuple[Path, Callable[[Path], None]]]
-
-
-def _reports(xml: str, markdown: str, junit: str | None, summary: str | None) -> _Writes:
-    """Return each report's path with a function that writes it, unless the file there is another's."""
-    from benchbench._check import outputs
-
-    def replacing(text: str, is_ours: Callable[[str], bool], flag: str, path: Path) -> None:
-        check_replaceable(path, is_ours, flag)
-        write_output(path, text)
-
-    writes: _Writes = []
-    if junit:
-        writes.append((user_path(junit), partial(replacing, xml, outputs.is_junit, "--junit")))
-    # The job's own summary holds what other steps wrote, and is only ever added to.
-    if summary and summary != os.environ.get(_SUMMARY_VARIABLE):
-        writes.append((user_path(summary), partial(replacing, markdown, outputs.is_summary, "--summary")))
-    return writes
-
-
-def _publish(xml: str, markdown: str, junit: str | None, summary: str | None) -> list[str]:
-    writes = _reports(xml, markdown, junit, summary)
-    if of_job := os.environ.get(_SUMMARY_VARIABLE):
-        writes.append((user_path(of_job), partial(_append, text=markdown)))
-    return _written(writes)
-
-
-def _written(writes: _Writes) -> list[str]:
-    """Write every report that can be written, and return a message for each of the others."""
-    failures = []
-    for path, write in writes:
-        try:
-            with explaining_os_errors():
-                write(path)
-        except BenchbenchError as error:
-            failures.append(str(error))
-    return failures
-
-
-def _append(path: Path, text: str) -> None:
-    with path.open("a", encoding="utf-8") as stream:
-        stream.write(f"\n{text}")

@@ -227,7 +227,7 @@ def corrupt_command(
     conditions = [Condition(name, int(level)) for name in names for level in levels]
     run = fill(RunOptions, vars(run_options) | {"out": out})
 
-    from benchbench._eval.export.corrupted_set import corrupt_set
+    from benchbench._eval.export import corrupt_set
 
     with without_repeated_warnings():
         written = corrupt_set(source, conditions, model_options, options, run)

@@ -11,7 +11,7 @@ from benchbench._benchmarks.settings import read_options
 from benchbench._cli.run_log import watched_log
 from benchbench._core.text import printable
 from benchbench._options import RUNNING, GalleryOptions, RunOptions, flags
-from benchbench._report.gallery.stale import GALLERY_FILE
+from benchbench._report.gallery import GALLERY_FILE
 from benchbench._report.run_report import print_result
 from benchbench._report.summary import print_summary
 

@@ -1,4 +1,4 @@
-"""`benchbench gallery` writes one HTML page of a run's failures, as the model saw them."""
+"""`benchbench gallery`, which writes one HTML page of a run's failures, as the model saw them."""
 
 import sys
 from collections.abc import Collection

@@ -25,8 +25,7 @@ from benchbench._eval.predictor import ModelInput
 from benchbench._eval.readout import Readout
 from benchbench._eval.row_writer import RowKeys
 from benchbench._models.loaded_model import LoadedModel
-from benchbench._perturb.attacks.batch import AttackBatch
-from benchbench._perturb.attacks.pgd import gradient_of
+from benchbench._perturb.attacks import AttackBatch, gradient_of
 from benchbench._perturb.seeds import seed_for
 from benchbench._results.identity import PROBE_TOLERANCE
 from benchbench._results.rows import Flaw

@@ -45,7 +45,7 @@ from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._models.own_input import with_checked_transform
 from benchbench._options import Options, RunOptions, user_path
-from benchbench._report.gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
+from benchbench._report.gallery import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._results.files import RUN_FILE, check_replaceable
 from benchbench._results.folder import RunFolder
 from benchbench._results.identity import RUN_FORMAT, RunRecord
@@ -420,6 +420,7 @@ def _claim_folders(runs: list[ModelRun], options: RunOptions) -> None:
     for run in runs:
         if (
             not isinstance(run.folder, MemoryFolder)
+            and (run.folder.path / GALLERY_FILE).exists()
             and remove_gallery(run.folder.path)
             and not options.gallery
         ):

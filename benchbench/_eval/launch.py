@@ -22,7 +22,7 @@ from benchbench._core.subprocess_channel import Child, channel_to_parent
 from benchbench._core.text import loosely
 from benchbench._data.plan import DataPlan, plan_data
 from benchbench._options import InMemory, Options, user_path
-from benchbench._report.gallery.stale import GALLERY_FILE
+from benchbench._report.gallery import GALLERY_FILE
 from benchbench._report.run_report import write_reports
 from benchbench._report.tables import describe_reruns
 from benchbench._results.files import locked_folder

@@ -31,7 +31,7 @@ from benchbench._data.in_memory.items import MODEL_INPUT
 from benchbench._models.preprocessing import UNCHANGED, Normalisation
 from benchbench._models.transform_digest import IMAGE_LIBRARIES, transform_digest
 from benchbench._options import UserFunction
-from benchbench._perturb.user_function import restoring_generators
+from benchbench._perturb.user_code import restoring_generators
 
 _Step = Callable[[Any], Any]
 

@@ -22,8 +22,6 @@ class MadeSet(Record):
     seed: int
     version: int
     """The version of the corruption code."""
-    matching_names: bool = False
-    """Whether each file's extension is that of its format. The first release kept the source's extension."""
     preprocess: str | None = None
     """The value of --preprocess that gives `geometry`. Earlier releases left it out."""
     exif: str | None = None

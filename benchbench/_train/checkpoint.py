@@ -30,12 +30,11 @@ from benchbench._models.sources.trained import (
     is_ours,
 )
 from benchbench._results.files import atomic_file
-from benchbench._train.data.image_checksums import ImageChecksums, was_undecodable
-from benchbench._train.data.splits import Splits
-from benchbench._train.methods.plain import PlainTraining
+from benchbench._train.images import ImageChecksums, was_undecodable
 from benchbench._train.metrics_log import MetricsLog
 from benchbench._train.recipe import Recipe
-from benchbench._train.step import Diverged
+from benchbench._train.splits import Splits
+from benchbench._train.step import Diverged, PlainTraining
 from benchbench._train.trainer import Trainer
 
 CHECKPOINT_FILE = "last.pt"
@@ -100,7 +99,9 @@ class TrainingState:
             self.method.restore(content["method"])
             self.metrics_log.restore(content["log"])
         except (KeyError, RuntimeError, TypeError, ValueError) as error:
-            raise saved.unusable(error) from error
+            raise BenchbenchError(
+                f"Cannot resume from {saved.file} ({describe(error)}). {START_AGAIN}"
+            ) from error
         self.step = saved.card.step
 
 
@@ -112,17 +113,9 @@ class SavedCheckpoint:
     content: dict[str, Any]
     card: TrainingCard
 
-    def unusable(self, error: Exception) -> BenchbenchError:
-        """Return the error to raise when the checkpoint's content is damaged."""
-        return BenchbenchError(f"Cannot resume from {self.file} ({describe(error)}). {START_AGAIN}")
-
     def check_same_run(self, recipe: Recipe, data_digest: int) -> None:
         """Refuse to resume if the recipe, the images' names or their labels have changed."""
-        try:
-            content = json.loads(self.content.get("recipe", "{}"))
-        except (RecursionError, TypeError, ValueError) as error:
-            raise self.unusable(error) from error
-        stored = validated(Recipe, content, f"the recipe in {self.file}")
+        stored = validated(Recipe, json.loads(self.content.get("recipe", "{}")), f"the recipe in {self.file}")
         before, now = (item.with_paths(_disguised).fixed_settings() for item in (stored, recipe))
         changes = [
             f"{key} was {before.get(key, 'unset')!r}, not {now.get(key, 'unset')!r}"
@@ -136,12 +129,9 @@ class SavedCheckpoint:
 
     def checksums(self) -> dict[str, ImageChecksums]:
         """Return the images' checksums by split, or nothing for a checkpoint that has none."""
-        if (stored := self.content.get(_CHECKSUMS)) is None:
-            return {}
-        try:
-            return {split: ImageChecksums.restored(stored[split]) for split in Splits._fields}
-        except (AttributeError, IndexError, KeyError, TypeError) as error:
-            raise self.unusable(error) from error
+        return {
+            split: ImageChecksums.restored(state) for split, state in self.content.get(_CHECKSUMS, {}).items()
+        }
 
     def check_same_images(self, splits: Splits, now: dict[str, ImageChecksums]) -> None:
         """Refuse to resume if a training image's bytes have changed. Call it after `check_same_run`."""
@@ -152,8 +142,6 @@ class SavedCheckpoint:
             )
             return
         old, new = before["train"].contents, now["train"].contents
-        if old.shape != new.shape:
-            raise self.unusable(ValueError("its checksums are not those of its images"))
         differing = np.flatnonzero(old != new).tolist()
         if changed := [entry for entry in differing if not was_undecodable(self.file.parent, old[entry])]:
             places = some_of(map(splits.train.locate, changed), 3)

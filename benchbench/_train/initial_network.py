@@ -1,26 +1,17 @@
 """The network that training starts from, and the card that describes it."""
 
-import os
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import timm
-import torch
-from torch import Tensor, nn
-from torch.nn.modules import module
+from torch import nn
 
 from benchbench._architectures.design import OPTIONS, VariantOptions, redesign
 from benchbench._architectures.factory import create_model
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import warn
 from benchbench._core.sharing import shareable
-from benchbench._core.text import in_bytes
 from benchbench._models.identify.architecture import Architecture
-from benchbench._models.identify.blank import without_weights
 from benchbench._models.load import build_model
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import IMAGENET, resolve_preprocessing
@@ -29,19 +20,10 @@ from benchbench._models.sources.trained import TrainingCard
 from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions, user_path
 from benchbench._train.recipe import ModelSettings, Recipe
-from benchbench._train.seeds import reseed, seed_at
+from benchbench._train.schedule import reseed, seed_at
 
 # The leaderboard does not know this word, so it shows that part of the training as unjudged.
 _UNKNOWN_PRETRAINING = "pretraining"
-
-
-@dataclass(frozen=True)
-class _Pretraining:
-    """The normalisation, name and training flags that the initial weights imply."""
-
-    normalisation: dict[str, Any]
-    name: str | None = None
-    trained_on: list[str] = field(default_factory=list)
 
 
 def build_network(arch: str, arguments: dict[str, Any], classes: int) -> nn.Module:
@@ -58,12 +40,10 @@ def build_initial_network(
 ) -> tuple[nn.Module, TrainingCard]:
     """Return the recipe's network and its card, starting from `weights` unless that is empty."""
     model, arguments = recipe.model, _arguments(recipe.model)
-    if arguments:
-        check_network_size(model.arch, partial(build_network, model.arch, arguments, len(classes)))
     source = _load_initial_weights(weights, model, arguments) if weights else None
     reseed(seed_at(recipe.seed, "weights"))
     network = build_network(model.arch, arguments, len(classes))
-    pretraining = _Pretraining({**IMAGENET, **getattr(network, "pretrained_cfg", {})})
+    values, trained_on = {**IMAGENET, **getattr(network, "pretrained_cfg", {})}, recipe.trained_on()
     if source:
         network = _with_weights(network, source, model.arch, arguments, classes)
         values, assumed = resolve_preprocessing(source.hints)
@@ -74,20 +54,20 @@ def build_initial_network(
             raise BenchbenchError(
                 f"{weights} holds weights that are not finite. Start from an earlier checkpoint."
             )
-        pretraining = _Pretraining(values, source.name, list(source.trained_on) or [_UNKNOWN_PRETRAINING])
+        trained_on += source.trained_on or [_UNKNOWN_PRETRAINING]
     return network, TrainingCard.model_validate(
         {
             "name": recipe.name,
             "arch": shareable(model.arch),
             "arguments": arguments,
-            "mean": model.mean or pretraining.normalisation["mean"],
-            "std": model.std or pretraining.normalisation["std"],
+            "mean": model.mean or values["mean"],
+            "std": model.std or values["std"],
             "interpolation": model.interpolation,
             "input_size": model.size,
             "data": recipe.data,
             "classes": classes,
-            "trained_on": list(dict.fromkeys([*recipe.trained_on(), *pretraining.trained_on])),
-            "start": pretraining.name and shareable(pretraining.name),
+            "trained_on": list(dict.fromkeys(trained_on)),
+            "start": source and shareable(source.name),
             "steps": steps,
         }
     )
@@ -164,54 +144,3 @@ def _with_fitting_head(network: nn.Module, source: LoadedModel, classes: tuple[s
     if head:
         log.info("The head of %s is for other classes, so it starts afresh from random weights.", source.name)
     return state | head
-
-
-_MAX_MODULES = 10_000
-# A weight and its optimiser state pass through the host's memory for each checkpoint, on any device.
-_BYTES_PER_WEIGHT = 8
-
-
-class _TooLarge(BaseException):
-    """The signal that stops a build at a size limit. As a BaseException, it gets past `except Exception`."""
-
-
-def _host_memory() -> float:
-    if not hasattr(os, "sysconf"):
-        return float("inf")
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
-def _build_within_limits(build: Callable[[], nn.Module]) -> None:
-    modules: set[nn.Module] = set()
-    weights, memory = 0, _host_memory()
-
-    def count_module(_parent: nn.Module, _name: str, child: nn.Module) -> None:
-        modules.add(child)
-        if len(modules) > _MAX_MODULES:
-            raise _TooLarge(f"has more than {_MAX_MODULES:,} layers")
-
-    def count_weights(_parent: nn.Module, _name: str, tensor: Tensor | None) -> None:
-        nonlocal weights
-        weights += 0 if tensor is None else tensor.numel()
-        if weights * _BYTES_PER_WEIGHT > memory:
-            raise _TooLarge(f"needs more than this machine's {in_bytes(int(memory))} of memory")
-
-    with ExitStack() as hooks:
-        hooks.enter_context(module.register_module_module_registration_hook(count_module))
-        hooks.enter_context(module.register_module_parameter_registration_hook(count_weights))
-        hooks.enter_context(module.register_module_buffer_registration_hook(count_weights))
-        build()
-
-
-def check_network_size(arch: str, build: Callable[[], nn.Module]) -> None:
-    """Refuse a network that is too large to train, by building it without allocating its weights."""
-    try:
-        for without_memory in (torch.device("meta"), without_weights()):
-            # Some constructors cannot run this way. The real build reports any other fault.
-            with suppress(Exception), without_memory:
-                _build_within_limits(build)
-                return
-    except _TooLarge as error:
-        raise BenchbenchError(
-            f"With these settings, {arch} {error}. Lower the sizes in model.arguments, or model.size."
-        ) from None

@@ -1,5 +1,6 @@
 """The training loop, which takes steps, logs, validates and saves."""
 
+import math
 import signal
 import sys
 import threading
@@ -11,18 +12,32 @@ from datetime import timedelta
 from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional
+
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.geometry import Geometry
 from benchbench._core.errors import BenchbenchError, describe, handling_signals
 from benchbench._core.progress import display
 from benchbench._core.runtime.device import is_out_of_memory
 from benchbench._core.text import printable
+from benchbench._data.decode.pixels import framed
+from benchbench._data.index import evenly
+from benchbench._models.sources.trained import TrainingCard
+from benchbench._results.model_info import ModelInfo
+from benchbench._stats.intervals import wilson
 from benchbench._train.checkpoint import CHECKPOINT_FILE, TrainingState
-from benchbench._train.data.loader import BatchLoader, MicroBatch
-from benchbench._train.metrics_log import MetricsRow
-from benchbench._train.plots import example_images, write_plots
+from benchbench._train.loader import BatchLoader, BatchRequest, MicroBatch, Views
+from benchbench._train.metrics_log import MetricsRow, write_plots
 from benchbench._train.schedule import Schedule
 from benchbench._train.step import Diverged, take_step
-from benchbench._train.validation import validate
+from benchbench._train.trainer import Trainer
 
+SHOWN_IMAGES = 8
 _SECONDS_BETWEEN_PLOTS = 60
 
 
@@ -43,10 +58,17 @@ def _stop_requests() -> Iterator[threading.Event]:
         yield asked
 
 
-def write_log_and_plots(training: TrainingState, held_out: BatchLoader, folder: Path) -> None:
-    """Write a finished run's metrics.csv and plots, which a kill may have left missing or stale."""
-    training.metrics_log.write(folder)
-    write_plots(training, held_out, folder)
+def _example_images(held_out: BatchLoader) -> Tensor:
+    """Return the few held-out images, in 0..1, on which a generator's noise is shown and measured."""
+    positions = evenly(len(held_out.dataset), SHOWN_IMAGES)
+    pixels = np.concatenate([held_out.views(held_out.dataset.image(position)) for position in positions])
+    return torch.from_numpy(pixels).to(held_out.group.device).permute(0, 3, 1, 2) / 255
+
+
+def plot_training(training: TrainingState, held_out: BatchLoader, folder: Path) -> None:
+    """Write the plots of a training as it now stands."""
+    clean, title = _example_images(held_out), f"{printable(training.card.name)} after {training.step:,} steps"
+    write_plots(training.metrics_log, clean, training.method.noisy_examples(clean), title, folder)
 
 
 def describe_validation(row: MetricsRow) -> str:
@@ -69,7 +91,7 @@ class Loop:
 
     def __post_init__(self) -> None:
         self._is_first = self.loader.group.ranks.is_first
-        self._examples = cache(partial(example_images, self.held_out))
+        self._examples = cache(partial(_example_images, self.held_out))
         self._drawn_at = time.monotonic()
         self._saved_step, self._saved_at = self.training.step, time.monotonic()
 
@@ -137,7 +159,7 @@ class Loop:
         validates = step % schedule.steps_per_epoch == 0 or step == schedule.last_step
         if validates or step % recipe.log_every == 0:
             size = recipe.batch_size // (self.loader.group.ranks.count * recipe.accumulate)
-            scores = validate(training.trainer, self.held_out, size) if validates else {}
+            scores = _validate(training.trainer, self.held_out, size) if validates else {}
             scores |= training.method.diagnostics(self._examples)
             row = metrics_log.add_row(
                 step=step, epoch=step / schedule.steps_per_epoch, lr=schedule.lr(step - 1), **scores
@@ -151,10 +173,45 @@ class Loop:
             self._save()
         is_due = step == schedule.last_step or time.monotonic() - self._drawn_at >= _SECONDS_BETWEEN_PLOTS
         if validates and is_due and self._is_first:
-            write_plots(training, self.held_out, self.folder)
+            plot_training(training, self.held_out, self.folder)
             self._drawn_at = time.monotonic()
 
     def _save(self) -> None:
         if self._is_first:
             self.training.save(self.folder / CHECKPOINT_FILE)
         self._saved_step, self._saved_at = self.training.step, time.monotonic()
+
+
+def _one_view(geometry: Geometry, image: Image.Image) -> NDArray[np.uint8]:
+    return framed(image, geometry)[None]
+
+
+def standard_view(benchmark: Benchmark, card: TrainingCard) -> Views:
+    """Return the transform that resizes and crops a held-out image as `eval` does."""
+    model = ModelInfo(arch=card.arch, sha256="", parameters=0, **card.preprocessing)
+    # A training that an earlier release began keeps the pixels of its curve.
+    preprocess = benchmark.preprocess_for(None if card.exif else "standard", model)
+    return partial(_one_view, benchmark.geometry(Condition(), model, preprocess))
+
+
+def _validate(trainer: Trainer, loader: BatchLoader, batch_size: int) -> MetricsRow:
+    """Return the held-out loss, and top-1 with its interval. Each image counts once over all ranks."""
+    ranks, images = trainer.group.ranks, len(loader.dataset)
+    own = np.arange(ranks.index, images, ranks.count)
+    requests = [BatchRequest(own[start : start + batch_size]) for start in range(0, len(own), batch_size)]
+    sums = torch.zeros(2, device=trainer.group.device)
+    with trainer.eval_mode(), torch.no_grad(), closing(loader.micro_batches(requests)) as micro_batches:
+        for micro_batch in micro_batches:
+            logits = trainer.logits(micro_batch.images)
+            sums[0] += functional.cross_entropy(logits, micro_batch.labels, reduction="sum")
+            sums[1] += (logits.argmax(1) == micro_batch.labels).sum()
+    loss, correct = map(sum, zip(*ranks.gather(sums.tolist()), strict=True))
+    if not math.isfinite(loss):
+        raise Diverged(f"the validation loss is {loss}")
+    top1 = wilson(correct / images, images)
+    return {
+        "val_loss": loss / images,
+        "val_top1": 100 * top1.value,
+        "val_top1_low": 100 * top1.low,
+        "val_top1_high": 100 * top1.high,
+    }

@@ -1,27 +1,114 @@
-"""The keys of a training recipe, and their validation. docs/recipes.md describes each."""
+"""The keys of a training recipe, and their validation."""
 
-from collections.abc import Callable, Iterator
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 from benchbench._core.text import read_eps
 from benchbench._options import Interpolation
-from benchbench._train.augment.settings import MAX_SIZE, Augment, RecipeTable
 
 FORMAT = 1
+GENERATED = "generated"
+_MAX_SIZE = 1_000_000
+"""The limit on a recipe's counts and weights, where no lower one applies."""
 
-_DEPTH_KEYS = ("depth", "depths", "layers", "blocks")
-_MAX_DEPTH = 1000
+# These are the deviations of ImageNet-C's five severities, which Rusak et al. (2020) trained on.
+_NOISE_LEVELS = {"gaussian": (0.08, 0.12, 0.18, 0.26, 0.38), "speckle": (0.15, 0.2, 0.35, 0.45, 0.6)}
+
 
 _Count = Annotated[int, Field(gt=0)]
 _Whole = Annotated[int, Field(ge=0)]
-_Size = Annotated[int, Field(gt=0, le=MAX_SIZE)]
+_Size = Annotated[int, Field(gt=0, le=_MAX_SIZE)]
 # The limit keeps values within float32, whose maximum is about 3e38.
 _Positive = Annotated[float, Field(gt=0, le=1e30)]
 _Amount = Annotated[float, Field(ge=0, le=1e30)]
 _Fraction = Annotated[float, Field(ge=0, le=1)]
 _Three = Field(min_length=3, max_length=3)
+_Level = Annotated[float, Field(gt=0, le=10, strict=True)]
+
+
+class RecipeTable(BaseModel):
+    """The base class of a recipe's tables, which are immutable and refuse unknown keys and wrong types."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Augment(RecipeTable):
+    """A recipe's [augment] table."""
+
+    crop: Literal["resized", "padded", "none"] = "resized"
+    flip: bool = True
+    colour_jitter: float = Field(default=0.0, ge=0, le=1)
+    randaugment: str = ""
+    three_augment: bool = False
+    augmix: str = ""
+    jsd: float = Field(default=0.0, ge=0, le=_MAX_SIZE)
+    pixmix: bool = False
+    pixmix_pictures: str = ""
+    pixmix_rounds: int = Field(default=4, ge=1, le=100)
+    pixmix_beta: float = Field(default=4.0, gt=0, le=_MAX_SIZE)
+    pixmix_severity: float = Field(default=1.0, ge=0.1, le=10)
+    prime: Literal["", "imagenet", "cifar"] = ""
+    noise: Literal["", "gaussian", "speckle"] = ""
+    # TOML gives a list, which strict mode would not take for a tuple.
+    noise_levels: tuple[_Level, ...] = Field(default=(), strict=False)
+    mixup: float = Field(default=0.0, ge=0, le=_MAX_SIZE)
+    cutmix: float = Field(default=0.0, ge=0, le=_MAX_SIZE)
+    erasing: float = Field(default=0.0, ge=0, le=1)
+    repeats: int = Field(default=1, ge=1, le=_MAX_SIZE)
+    label_smoothing: float = Field(default=0.0, ge=0, lt=1)
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.jsd and self.mixes:
+            raise ValueError(
+                "jsd compares three views of one image, which Mixup and CutMix would blend with others. "
+                "Set mixup and cutmix to 0, or jsd to 0"
+            )
+        if self.jsd and not (self.augmix or self.prime):
+            raise ValueError("jsd needs augmix or prime to make its views. Set one of them, or jsd to 0")
+        if self.pixmix and not self.pixmix_pictures:
+            raise ValueError(
+                "pixmix needs pictures to mix in. Set pixmix_pictures to a folder of them, "
+                f'or to "{GENERATED}" for a substitute'
+            )
+        return self
+
+    @property
+    def views(self) -> int:
+        """How many views of each image the network sees: three with the JSD loss, otherwise one."""
+        return 3 if self.jsd else 1
+
+    @property
+    def mixes(self) -> bool:
+        """Whether Mixup or CutMix is on."""
+        return bool(self.mixup or self.cutmix)
+
+    @property
+    def noise_deviations(self) -> tuple[float, ...]:
+        """The standard deviations from which each noisy image draws one."""
+        return (self.noise_levels or _NOISE_LEVELS[self.noise]) if self.noise else ()
+
+    def trained_on(self) -> list[str]:
+        """Return the augmentations in use, named as the leaderboard's training flags name them."""
+        used = {
+            "crop": self.crop != "none",
+            "flip": self.flip,
+            "randaugment": self.randaugment,
+            "blur": "-t3a" in self.randaugment,  # These two sets of timm's add a Gaussian blur.
+            "three-augment": self.three_augment,
+            "colour-jitter": self.colour_jitter,
+            "pixmix-generated" if self.pixmix_pictures == GENERATED else "pixmix": self.pixmix,
+            "timm-augmix": self.augmix,
+            "prime": self.prime,
+            f"{self.noise}-noise": self.noise,
+            "mixup": self.mixup,
+            "cutmix": self.cutmix,
+            "erasing": self.erasing,
+            "repeated-augmentation": self.repeats > 1,
+        }
+        return [word for word, is_on in used.items() if is_on] or ["none"]
 
 
 def _pixel_distance(value: Any) -> Any:
@@ -35,28 +122,11 @@ def _pixel_distance(value: Any) -> Any:
 _Distance = Annotated[float, BeforeValidator(_pixel_distance), Field(gt=0)]
 
 
-def _numbers_in(value: JsonValue) -> Iterator[float]:
-    if isinstance(value, int | float):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _numbers_in(item)
-
-
-def _within_limits(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    """Refuse huge numbers: a constructor may loop or allocate by any of them."""
-    for key, value in arguments.items():
-        limit = _MAX_DEPTH if key.endswith(_DEPTH_KEYS) else MAX_SIZE
-        if any(abs(number) > limit for number in _numbers_in(value)):
-            raise ValueError(f"{key} is over the limit of {limit:,}")
-    return arguments
-
-
 class ModelSettings(RecipeTable):
     """A recipe's [model] table: the network, its preprocessing and initial weights."""
 
     arch: Annotated[str, Field(min_length=1)]
-    arguments: Annotated[dict[str, JsonValue], AfterValidator(_within_limits)] = Field(default={})
+    arguments: dict[str, JsonValue] = Field(default={})
     size: Annotated[int, Field(gt=0, le=4096)] = 224
     mean: Annotated[list[_Fraction], _Three] | None = None
     std: Annotated[list[Annotated[float, Field(gt=0, le=1)]], _Three] | None = None
@@ -90,7 +160,7 @@ class AntSettings(RecipeTable):
 
     noise: Literal["gaussian", "speckle"] = "gaussian"
     kernel: Literal[1, 3] = 1
-    eps: Annotated[float, Field(gt=0, le=MAX_SIZE)] = 80
+    eps: Annotated[float, Field(gt=0, le=_MAX_SIZE)] = 80
     """The noise's L2 norm at 224 px. Other sizes get the same noise per pixel."""
     generator_lr: _Positive = 8e-5
     objective: Literal["true_label", "random_target"] = "true_label"
@@ -98,7 +168,7 @@ class AntSettings(RecipeTable):
     duplicate: bool = False
     experts: Annotated[int, Field(gt=0, le=1024)] = 16
     history_momentum: _Fraction | None = None
-    restart_steps: Annotated[int, Field(ge=0, le=MAX_SIZE)] = 0
+    restart_steps: Annotated[int, Field(ge=0, le=_MAX_SIZE)] = 0
     restart_lr: _Positive = 5e-4
     restart_when: Literal["after_epoch", "before_epoch"] = "after_epoch"
     """Rusak et al. restart before each epoch, so also before the first."""
@@ -114,6 +184,29 @@ class PgdSettings(RecipeTable):
     step_size: _Distance = 0.01
 
 
+class MethodFacts(NamedTuple):
+    """What is known about a training method without importing torch. Its class is in methods.py."""
+
+    table: str | None
+    """The recipe's table that holds its settings."""
+    trained_on: str | None
+    """What it shows the model, as a word of --trained-on. It may name one of its settings in braces."""
+
+
+METHOD_FACTS = {
+    "plain": MethodFacts(None, None),
+    "ant": MethodFacts("ant", "{noise}-ant"),
+    "conditional-ant": MethodFacts("ant", "{noise}-conditional-ant"),
+    "pgd": MethodFacts("pgd", "pgd"),
+}
+
+
+def _known_method(name: str) -> str:
+    if name not in METHOD_FACTS:
+        raise ValueError(f"there is no method '{name}'. Write one of {', '.join(METHOD_FACTS)}")
+    return name
+
+
 class Recipe(RecipeTable):
     """All the settings that decide the trained weights."""
 
@@ -121,7 +214,7 @@ class Recipe(RecipeTable):
     name: Annotated[str, Field(min_length=1)]
     description: str = ""
     data: Literal["imagenet", "cifar10", "cifar100", "tiny-imagenet", "custom"]
-    method: Literal["plain", "ant", "conditional-ant", "pgd"] = "plain"
+    method: Annotated[str, AfterValidator(_known_method)] = "plain"
     epochs: _Size
     batch_size: _Size
     accumulate: _Size = 1
@@ -158,12 +251,13 @@ class Recipe(RecipeTable):
     @property
     def uses_ant(self) -> bool:
         """Whether the method is either kind of adversarial noise training."""
-        return self.method in ("ant", "conditional-ant")
+        return METHOD_FACTS[self.method].table == "ant"
 
     def trained_on(self) -> list[str]:
         """Return the method and augmentations, named as the leaderboard's training flags name them."""
-        own = f"{self.ant.noise}-{self.method}" if self.uses_ant else self.method
-        return [*([] if self.method == "plain" else [own]), *self.augment.trained_on()]
+        table, word = METHOD_FACTS[self.method]
+        settings = dict(getattr(self, table)) if table else {}
+        return [*([word.format(**settings)] if word else []), *self.augment.trained_on()]
 
     def with_paths(self, change: Callable[[str], str]) -> Self:
         """Return the recipe with `change` applied to each setting that may name a file."""
@@ -185,7 +279,8 @@ class Recipe(RecipeTable):
     @property
     def unused_tables(self) -> set[str]:
         """The names of the tables that this recipe's method ignores."""
-        return {"ant", "pgd"} - {"ant" if self.uses_ant else self.method}
+        own = METHOD_FACTS[self.method].table
+        return {table for table, _ in METHOD_FACTS.values() if table and table != own}
 
 
 def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -25,7 +25,13 @@ _TABLES: dict[str, type[BaseModel]] = {
     if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
 }
 _NOT_INHERITED = ("name", "description")
-_MAX_BASES = 100
+
+STARTERS = (
+    *("cifar10-plain", "cifar10-noise", "cifar10-ant", "cifar10-cond-ant", "cifar10-pgd", "cifar10-vit"),
+    *("rbformer-cifar10-pgd", "deit-s", "deit-s-robust", "deit-s-augmix", "deit-s-cond-ant-speckle"),
+    *("swin-t", "resnet50-ant-gaussian"),
+)
+"""The shipped recipes that --list shows. The others are variants of these, or rows of the papers' tables."""
 
 
 def shipped_names() -> list[str]:
@@ -62,17 +68,13 @@ def _find(name: str, folder: Path) -> Path:
         return file
     raise BenchbenchError(
         f"There is no recipe or file '{name}'.{suggestion(name, shipped_names())} "
-        "benchbench train --list shows the recipes."
+        "benchbench train --list --all shows the recipes."
     )
 
 
 def _with_bases(file: Path, above: tuple[Path, ...]) -> dict[str, Any]:
     if file.resolve() in above:
         raise BenchbenchError(f"The recipe {file} is its own base. Change its 'base'.")
-    if len(above) > _MAX_BASES:
-        raise BenchbenchError(
-            f"The recipe {above[0]} has a chain of more than {_MAX_BASES} bases. Merge some of them."
-        )
     content = read_toml(file, "recipe")
     check_format(file, content.get("format"), FORMAT)
     if not isinstance(base := content.pop("base", ""), str):

@@ -17,7 +17,7 @@ from benchbench._data.index import ImageIndex, evenly
 from benchbench._models.sources.trained import TrainingCard
 from benchbench._options import TrainOptions
 from benchbench._results.files import locked_folder, write_text
-from benchbench._train.augment.images import ImageAugmenter
+from benchbench._train.augment_images import ImageAugmenter
 from benchbench._train.checkpoint import (
     CHECKPOINT_FILE,
     START_AGAIN,
@@ -25,22 +25,24 @@ from benchbench._train.checkpoint import (
     TrainingState,
     read_checkpoint,
 )
-from benchbench._train.data.image_checksums import ImageChecksums, recording_undecodable
-from benchbench._train.data.loader import BatchLoader, check_descriptors, workers_failed
-from benchbench._train.data.random_access import RandomAccessImages, copy_if_needed, open_random_access
-from benchbench._train.data.splits import Splits, check_held_out, list_splits
 from benchbench._train.distributed import RankGroup, failed_exchange, is_communication_error, join_rank_group
+from benchbench._train.images import (
+    ImageChecksums,
+    RandomAccessImages,
+    copy_if_needed,
+    open_random_access,
+    recording_undecodable,
+)
 from benchbench._train.initial_network import build_initial_network, build_network
-from benchbench._train.loop import Loop, describe_validation, write_log_and_plots
+from benchbench._train.loader import BatchLoader, workers_failed
+from benchbench._train.loop import SHOWN_IMAGES, Loop, describe_validation, plot_training, standard_view
 from benchbench._train.methods import METHODS
-from benchbench._train.metrics_log import METRICS_FILE, MetricsLog
-from benchbench._train.plots import CURVES_FILE, NOISE_FILE, SHOWN_IMAGES
+from benchbench._train.metrics_log import CURVES_FILE, METRICS_FILE, NOISE_FILE, MetricsLog
 from benchbench._train.recipe import Recipe
 from benchbench._train.recipe_files import as_toml, load_recipe
-from benchbench._train.schedule import Schedule, check_split
-from benchbench._train.seeds import reseed, seed_at
+from benchbench._train.schedule import Schedule, check_split, reseed, seed_at
+from benchbench._train.splits import Splits, check_held_out, list_splits
 from benchbench._train.trainer import Trainer
-from benchbench._train.validation import standard_view
 
 RECIPE_FILE = "recipe-used.toml"
 _FIRST_FOLDER = "first"
@@ -62,7 +64,6 @@ def train(recipe: Recipe, data: Path, folder: Path, options: TrainOptions) -> st
         stack.enter_context(keeping_freed_memory())
         spare = cores // _CORES_PER_CPU_WORKER if group.device.type == "cpu" else cores
         workers = min(spare, _MAX_WORKERS) if options.workers is None else options.workers
-        check_descriptors(workers)
         try:
             training = _train_in(folder, recipe, splits, group, workers, options)
         except RuntimeError as error:
@@ -121,7 +122,10 @@ def _train_in(
         trainer = Trainer(network, card, recipe, group)
         reseed(seed_at(recipe.seed, "method"))
         method = METHODS[recipe.method](trainer, schedule)
-        checksums = _checksums(splits, earlier, group)
+        to_read = splits._asdict() if group.ranks.is_first else {}
+        checksums = group.ranks.from_first(
+            {split: ImageChecksums.of(images, earlier.get(split)) for split, images in to_read.items()}
+        )
         if not saved:
             check_held_out(checksums["train"].contents.tolist(), checksums["val"].contents.tolist(), options)
         training = TrainingState(
@@ -140,12 +144,8 @@ def _train_in(
 
         stack.enter_context(recording_undecodable(folder))
         loader = BatchLoader(_dataset(splits.train, folder, group, card), views, group, workers)
-        held_out = BatchLoader(
-            _dataset(splits.val, folder, group, card),
-            standard_view(splits.val.benchmark, card),
-            group,
-            workers,
-        )
+        standard = standard_view(splits.val.benchmark, card)
+        held_out = BatchLoader(_dataset(splits.val, folder, group, card), standard, group, workers)
         if group.ranks.is_first:
             _prepare_folder(folder, training)
         Loop(training, schedule, loader, held_out, folder, options.quiet or not group.ranks.is_first).run()
@@ -198,25 +198,13 @@ def _first_recipe(recipe: Recipe) -> Recipe:
     return first.model_copy(update=shared)
 
 
-def _checksums(
-    splits: Splits, earlier: dict[str, ImageChecksums], group: RankGroup
-) -> dict[str, ImageChecksums]:
-    """Compute each split's checksums on the first rank, and return them on every rank."""
-    image_indexes = splits._asdict() if group.ranks.is_first else {}
-    return group.ranks.from_first(
-        {
-            split: ImageChecksums.of(image_index, earlier.get(split))
-            for split, image_index in image_indexes.items()
-        }
-    )
-
-
 def _complete_folder(folder: Path, training: TrainingState, val: ImageIndex, group: RankGroup) -> None:
     """Rewrite a finished run's other files, in case it was killed just after its last checkpoint."""
     shown = _dataset(val.only(np.array(evenly(len(val), SHOWN_IMAGES))), folder, group, training.card)
     if group.ranks.is_first:
         held_out = BatchLoader(shown, standard_view(val.benchmark, training.card), group, workers=0)
-        write_log_and_plots(training, held_out, folder)
+        training.metrics_log.write(folder)
+        plot_training(training, held_out, folder)
         if not (folder / RECIPE_FILE).exists():
             write_text(folder / RECIPE_FILE, as_toml(training.recipe.with_paths(shareable)))
 

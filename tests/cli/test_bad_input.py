@@ -14,10 +14,9 @@ from benchbench._cli import _report_bug
 from benchbench._core.errors import explaining_os_errors
 from benchbench._core.user_files.toml import MAX_TOML_BYTES
 from benchbench._results.files import MAX_JSON_BYTES
-from benchbench._train.recipe_files import load_recipe
 from tests.support.made_runs import made_run
 from tests.support.paths import REPOSITORY
-from tests.support.trainings import TINY_VIT, colour_set, command
+from tests.support.trainings import colour_set, command
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="uses links, pipes and sparse files")
 PASSING = ("check", "runs/a", "--require", "imagenet.top1>=5")
@@ -117,15 +116,12 @@ def test_toml_past_a_limit_is_refused(cli, file, words, fault):
         ("model.arguments" + ".k" * 3000 + "=1", "more than 32 levels"),
         ("model.arguments.k=" + "[" * 3000 + "]" * 3000, "more than 32 levels"),
         ("epochs=" + "7" * 9000, "more than 30 digits"),
-        ("model.arguments.depths=[2, 1001]", "depths is over the limit of 1,000"),
-        ("model.arguments.width=2000000", "limit of 1,000,000"),
         ("model.arguments.width=inf", "model.arguments"),
         ("model.arguments.name=\udcff", "not UTF-8"),
         ("experts=1025", "1024"),
         ("pgd.steps=10001", "10000"),
         ("pixmix_rounds=101", "100"),
         ("ant.eps=1e200", "1000000"),
-        ("cutmix=1e-320", "too small"),
         ("lr=1e39", "optimiser.lr"),
         *(
             (f"{key}=1000001", "1000000")
@@ -141,26 +137,14 @@ def test_a_setting_past_a_limit_is_refused(cli, setting, message):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["model.arguments.width=1000000"], "needs more than this machine's"),
-        ([*TINY_VIT, "model.arguments.depth=1000"], "more than 500 layers"),
         (["augmix=augmix-w100000000"], "w (1 to 99)"),
         (["randaugment=rand-m" + "9" * 9000], "up to 999"),
     ],
 )
-def test_a_network_or_policy_too_large_to_run_is_refused(cli, monkeypatch, settings, message):
-    monkeypatch.setattr("benchbench._train.initial_network._MAX_MODULES", 500)
+def test_a_policy_too_large_to_run_is_refused(cli, settings, message):
     colour_set()
     assert message in refusal(cli, *command("cifar10-plain", *settings))
     assert not Path("out/last.pt").exists()
-
-
-def test_a_recipe_may_have_a_hundred_bases():
-    Path("0.toml").write_text('data = "custom"\nepochs = 7\nbatch_size = 2\nmodel.arch = "resnet18"')
-    for number in range(1, 102):
-        Path(f"{number}.toml").write_text(f'base = "{number - 1}.toml"')
-    assert load_recipe("100.toml").epochs == 7
-    with pytest.raises(BenchbenchError, match="more than 100 bases"):
-        load_recipe("101.toml")
 
 
 def test_a_limit_too_large_for_a_float_is_refused(cli):

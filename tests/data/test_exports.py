@@ -8,7 +8,7 @@ import pytest
 
 from benchbench import BenchbenchError
 from benchbench._options import TrainOptions
-from benchbench._train.data.splits import list_splits
+from benchbench._train.splits import list_splits
 from tests.data.notices import doubts
 from tests.support.containers import as_folder, as_tar, as_zip, index_of, listed, under
 from tests.support.samples import WNIDS

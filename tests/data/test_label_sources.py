@@ -12,7 +12,7 @@ from benchbench._core.user_files.class_lists import read_class_list
 from benchbench._data.labels import resolve as labeller
 from benchbench._data.plan import list_data
 from benchbench._options import DataOptions, TrainOptions, fill
-from benchbench._train.data.splits import list_splits
+from benchbench._train.splits import list_splits
 from tests.data.notices import assumptions, doubts
 from tests.support.containers import (
     as_folder,

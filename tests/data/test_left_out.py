@@ -18,7 +18,7 @@ from benchbench import BenchbenchError
 from benchbench._data import limits
 from benchbench._data.plan import list_data
 from benchbench._options import DataOptions, TrainOptions, fill
-from benchbench._train.data.splits import list_splits
+from benchbench._train.splits import list_splits
 from tests.data.notices import doubts
 from tests.support.containers import (
     as_folder,

@@ -10,7 +10,7 @@ from pyarrow import feather
 
 from benchbench import BenchbenchError
 from benchbench._options import TrainOptions
-from benchbench._train.data.splits import list_splits
+from benchbench._train.splits import list_splits
 from tests.data.notices import doubts
 from tests.support.containers import as_dataset, as_folder, expected, index_of, listed, val_files
 from tests.support.own_sets import own_set, run_own

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 from benchbench import BenchbenchError, check, gate
 from benchbench._options import TrainOptions
-from benchbench._train.data.splits import list_splits
+from benchbench._train.splits import list_splits
 from tests.data.notices import doubts, notes
 from tests.support.containers import (
     as_dataset,

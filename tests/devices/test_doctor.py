@@ -7,9 +7,9 @@ from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorrup
 from benchbench._benchmarks.builtin.low_pass import LowPass
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
 from benchbench._eval.doctor import run
-from benchbench._perturb.attacks import pgd
+from benchbench._perturb import attacks
+from benchbench._train.ant import ConditionalAnt
 from benchbench._train.methods import METHODS
-from benchbench._train.methods.ant import ConditionalAnt
 from benchbench._train.trainer import Trainer
 from tests.devices.conftest import OTHER
 from tests.support.samples import C_EXTRA, C_NAMES
@@ -81,7 +81,7 @@ def test_a_weak_attack_is_found(doctor, plant_in_model, name):
 
 
 def test_an_attack_that_oversteps_its_bound_is_found(doctor, monkeypatch):
-    monkeypatch.setattr(pgd, "project", lambda attacked, *_: attacked)
+    monkeypatch.setattr(attacks, "project", lambda attacked, *_: attacked)
     assert_found(doctor, "pgd, linf", "It moves an image by")
 
 

@@ -28,10 +28,10 @@ from benchbench._eval.inference.runner import Runner
 from benchbench._eval.inference.speedups import Speedups
 from benchbench._eval.predictor import ModelInput, Predictor
 from benchbench._eval.row_writer import ROW_KEY
-from benchbench._perturb.attacks.batch import AttackBatch
+from benchbench._perturb.attacks import AttackBatch
 from benchbench._perturb.corruptions import NAMES
 from benchbench._train.methods import METHODS
-from benchbench._train.methods.noise_generator import NoiseGenerator
+from benchbench._train.noise_generator import NoiseGenerator
 from benchbench._train.step import take_step
 from tests.support.fake_cuda import CUDA, fake_cuda
 from tests.support.networks import small
@@ -99,7 +99,7 @@ COMPUTED_CASES = [
 @pytest.fixture
 def _few_steps(monkeypatch):
     """AutoAttack's library steers by its tensors' values, so only our code around it runs."""
-    monkeypatch.setattr("benchbench._perturb.attacks.masking._UNBOUNDED_STEPS", 1)
+    monkeypatch.setattr("benchbench._perturb.attacks._UNBOUNDED_STEPS", 1)
 
     def new_suite(*_, **__):
         suite = Mock()

@@ -114,15 +114,19 @@ def test_a_copy_of_val_in_png_keeps_its_stems(make):
     assert set(written()) == {"fog/1/n01440764/fish.JPEG"}
 
 
-def test_a_set_of_the_first_release_is_extended_under_its_old_names(make):
+def test_a_set_of_the_first_release_opens_but_never_gets_an_image_under_a_second_name(make):
     make(as_folder("pets", PETS), levels="1")
     Path("out/fog/1/cat/a b.png.JPEG").rename("out/fog/1/cat/a b.png")
     geometry = "short side to 256 (bilinear), centre crop 224"
     SETTINGS.write_text(
         json.dumps({"format": 1, "source": "custom", "geometry": geometry, "seed": 0, "version": 1})
     )
-    assert "2 files written" in make("pets")[1]
-    assert set(written()) == {f"fog/{level}/{image}" for level in (1, 3) for image in PETS}
+    assert_refused(make("pets"), "none can be added")
+    assert set(written()) == {f"fog/1/{image}" for image in PETS}
+    result = evaluate(
+        Projection(), {"custom": "pets"}, shifts={"old": "out"}, preprocess="standard", quiet=True
+    )
+    assert result.benchmarks["old"].images == len(PETS)
 
 
 class Projection(torch.nn.Module):

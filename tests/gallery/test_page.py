@@ -75,7 +75,7 @@ def test_conditions_that_do_not_fit_are_counted(cli):
 
 
 def test_long_names_do_not_pass_the_size(cli, monkeypatch):
-    monkeypatch.setattr("benchbench._report.gallery.cards.Card.filters", {"class": "x" * 50_000})
+    monkeypatch.setattr("benchbench._report.gallery.page.ImageCard.filters", {"class": "x" * 50_000})
     recorded_run(photos(each=20))
     assert cli(*OWN, "--max-mb", 1)[0] == 0
     assert Path("page.html").stat().st_size <= 1_000_000

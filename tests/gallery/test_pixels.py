@@ -15,8 +15,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._data.containers import open as open_module
 from benchbench._options import DataOptions, GalleryOptions
 from benchbench._report.gallery.failures import choose_failures
-from benchbench._report.gallery.files import list_sets
-from benchbench._report.gallery.replay import Replay
+from benchbench._report.gallery.replay import Replay, pixel_source
 from tests.support.galleries import Gallery, Recorder, answer_of, figures_of, image_of, photos, recorded_run
 from tests.support.networks import small
 from tests.support.samples import UNNORMALISED, WNIDS, noise, save, val_id
@@ -338,9 +337,10 @@ def test_pixels_that_this_release_would_make_otherwise_are_refused(change, messa
     result = load_result("run")
     failures = choose_failures(result, None, GalleryOptions())["custom"]
     altered = {"custom": result.benchmarks["custom"].model_copy(update=change)}
-    sets = list_sets([failures], DataOptions(data="custom=own"))
+    source, sets = pixel_source(failures.benchmark), {}
+    source.list_into(sets, failures.chosen, DataOptions(data="custom=own"), with_clean=False)
     with pytest.raises(BenchbenchError, match=message):
-        Replay(result.model_copy(update={"benchmarks": altered}), sets).frames(failures.chosen)
+        Replay(result.model_copy(update={"benchmarks": altered}), sets).decoded(failures.chosen)
 
 
 def test_a_moved_copy_of_the_data_serves(cli):

@@ -15,7 +15,7 @@ import torch
 from scipy import stats
 
 from benchbench import BenchbenchError, check, evaluate
-from benchbench._check.regression import Regression
+from benchbench._check.findings import Regression
 from benchbench._metrics.paired import pair_runs
 from benchbench._results.schema import Sample
 from benchbench._stats.intervals import ConditionMeans
@@ -67,6 +67,14 @@ def test_exit_0_needs_proof_or_a_measured_loss_within_the_tolerance(
     flags = [] if tolerance is None else ["--tolerance", tolerance]
     assert cli("check", "new", "--baseline", "old", *flags)[0] == code
     assert cli("check", "new", "--baseline", "old", "--strict", *flags)[0] == (status != "pass")
+
+
+def test_a_figure_is_printed_as_its_result_prints_it():
+    """153 of 800 is 19.125, but 1 - 647 / 800 is a little more."""
+    old, new = (made_run(name, {"cifar10": np.arange(800) < 153}) for name in "ab")
+    [finding] = check(new, old).findings
+    assert finding.value == finding.baseline == new.benchmarks["cifar10"].metrics["top1"].value == 19.125
+    assert "from 19.12 to 19.12" in finding.message
 
 
 def test_a_large_loss_on_few_images_fails_and_no_loss_says_what_is_not_ruled_out():

@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from benchbench._core.text import eps_text, read_eps
-from benchbench._perturb.attacks.autoattack import AutoAttack
-from benchbench._perturb.attacks.lipschitz import local_lipschitz
-from benchbench._perturb.attacks.pgd import draw_from_ball, pgd
+from benchbench._perturb.attacks import draw_from_ball, local_lipschitz, pgd
+from benchbench._perturb.autoattack import AutoAttackSuite
 from tests.support.networks import seeded, varied
 
 SHAPE = (3, 4, 4)
@@ -121,7 +120,7 @@ def test_each_image_of_a_batch_meets_the_attack_that_the_library_gives_it_alone(
     ).requires_grad_(False)
     images = torch.rand(3, 3, 10, 10)
     labels, state = model(images).argmax(1), torch.get_rng_state()
-    ours = AutoAttack(model, images.device, norm=norm, eps=eps, classes=4, queries=100)
+    ours = AutoAttackSuite(model, images.device, norm=norm, eps=eps, classes=4, queries=100)
     cut_short(ours._suite)
     attacked = ours.perturb(name, images, labels, seed=5)
     assert torch.equal(torch.get_rng_state(), state)

@@ -14,10 +14,19 @@ from scipy import ndimage
 from torch.overrides import TorchFunctionMode
 
 from benchbench._core.runtime.device import to_device
-from benchbench._perturb.corruptions import NAMES, SEVERITIES, codec, corrupt, distort, drops, pcg, planes
+from benchbench._perturb.corruptions import (
+    CORRUPTIONS,
+    NAMES,
+    SEVERITIES,
+    codec,
+    corrupt,
+    distort,
+    planes,
+    randomness,
+    weather,
+)
 from benchbench._perturb.corruptions.blur import glass_sources
 from benchbench._perturb.corruptions.randomness import RandomStreams
-from benchbench._perturb.corruptions.table import CORRUPTIONS
 from benchbench._perturb.frequency import add_fourier_noise, low_pass
 from tests.support.corruption_fingerprints import scenes
 
@@ -122,7 +131,7 @@ def test_a_pillow_that_codes_differently_is_used_instead(cpu_as_gpu, monkeypatch
 
 def assert_as_numpy(start, count, device):
     expected = [np.random.PCG64(seed).advance(start).random_raw(count) for seed in SEEDS]
-    found = pcg.words(pcg.seed_digits(SEEDS), start, count, device)
+    found = randomness.words(randomness.seed_digits(SEEDS), start, count, device)
     assert np.array_equal(found.cpu().numpy().view(np.uint64), expected)
 
 
@@ -151,7 +160,7 @@ def test_a_gpus_steps_give_the_cpus_bytes(monkeypatch, name):
     monkeypatch.setattr(planes, "_GPU_PIXELS", 4 * 45 * 70)
     monkeypatch.setattr(codec, "_matches_pillow", lambda _: True)
     monkeypatch.delattr(np.random, "PCG64")
-    monkeypatch.setattr("benchbench._perturb.corruptions.box._goes_across_first", lambda *_: True)
+    monkeypatch.setattr("benchbench._perturb.corruptions.codec._goes_across_first", lambda *_: True)
     for (pixels, severity), bytes_ in zip(cases, expected, strict=True):
         assert torch.equal(corrupt(pixels, name, severity, SEEDS[: len(pixels)]), bytes_), severity
 
@@ -169,7 +178,7 @@ def test_weak_edges_are_traced_to_their_ends_and_not_into_the_next_image(monkeyp
     pairs = zip(strong, ridges, strict=True)
     expected = [ndimage.binary_propagation(start, np.ones((3, 3)), mask) for start, mask in pairs]
     assert np.array_equal(expected[1], ridges[1])
-    assert np.array_equal(drops.joined_to(torch.from_numpy(strong), torch.from_numpy(ridges)), expected)
+    assert np.array_equal(weather.joined_to(torch.from_numpy(strong), torch.from_numpy(ridges)), expected)
 
 
 @pytest.mark.parametrize(("height", "width"), [(8, 300), (300, 8), (64, 64)])

@@ -9,11 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from benchbench._benchmarks.sampling import Draw
-from benchbench._check.classes import COLLAPSE_RISK
-from benchbench._check.gate.order import Order, order_of
-from benchbench._check.gate.stopping import EarlyRule, Track, has_failed, run_tracks
-from benchbench._check.regression import Regression, confidence_for
-from benchbench._check.rules import Figure
+from benchbench._check.findings import COLLAPSE_RISK, Regression, confidence_for
+from benchbench._check.gate.stopping import EarlyRule, Order, Track, has_failed, order_of, run_tracks
+from benchbench._check.rules import FigureName
 from benchbench._metrics.outcomes import Outcomes
 from benchbench._stats.classes import collapsed_classes
 from benchbench._stats.intervals import ConditionMeans
@@ -49,7 +47,7 @@ def gate(order, baseline, candidate, tolerance=0.005, rules=tuple(WEIGHTS)):
     table = pa.table({"rank": 1 + baseline, "label": rows.label})
     rows = Outcomes(BENCHMARK, table, rows.condition, rows.source, rows.source_names)
     order = Order(rows, order.block, order.independent, order.available)
-    rules = [EarlyRule(key, Figure("imagenet-c", key), WEIGHTS[key], tolerance, False) for key in rules]
+    rules = [EarlyRule(key, FigureName("imagenet-c", key), WEIGHTS[key], tolerance, False) for key in rules]
     track = Track("imagenet-c", order, rules, guards_classes=True)
     run_tracks([track], lambda _, size: candidate[:size], len(order))
     if has_failed([track]):

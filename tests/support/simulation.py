@@ -7,7 +7,7 @@ import pandas as pd
 
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.sampling import Draw
-from benchbench._check.regression import Regression, confidence_for
+from benchbench._check.findings import Regression, confidence_for
 from benchbench._stats.corruption import corruption_error
 from benchbench._stats.intervals import ConditionMeans
 from benchbench._stats.paired import Linearised, change

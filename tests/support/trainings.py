@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 
 from benchbench._models.sources.trained import TrainingCard
-from benchbench._train.data.loader import MicroBatch
 from benchbench._train.distributed import RankGroup
+from benchbench._train.loader import MicroBatch
 from benchbench._train.methods import METHODS
 from benchbench._train.recipe_files import load_recipe
 from benchbench._train.schedule import Schedule

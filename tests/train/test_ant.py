@@ -8,9 +8,9 @@ import torch
 from timm.layers import CondConv2d
 from torch.nn import functional
 
-from benchbench._train.methods.noise_generator import ExpertConvolution, NoiseGenerator, project
+from benchbench._train.noise_generator import ExpertConvolution, NoiseGenerator, project
 from benchbench._train.recipe import AntSettings
-from benchbench._train.seeds import reseed, seed_at
+from benchbench._train.schedule import reseed, seed_at
 from benchbench._train.step import take_step
 from tests.support.trainings import method_around, random_micro_batch, toy_network
 

@@ -8,9 +8,9 @@ from timm.data import Mixup
 from timm.data.random_erasing import RandomErasing
 from timm.loss import JsdCrossEntropy, LabelSmoothingCrossEntropy, SoftTargetCrossEntropy
 
-from benchbench._train.augment import prime
-from benchbench._train.augment.batches import erase, loss, mix, perturb, soft_targets
-from benchbench._train.augment.settings import Augment
+from benchbench._train import augment_batches
+from benchbench._train.augment_batches import erase, loss, mix, perturb, soft_targets
+from benchbench._train.recipe import Augment
 from tests.train.test_augment_images import seed
 
 JSD = Augment(augmix="augmix", jsd=12, label_smoothing=0.1)
@@ -94,15 +94,15 @@ def test_speckle_leaves_black_pixels_black():
 
 def test_primes_primitives_at_zero_strength_change_nothing():
     images = batch(3)[..., :9]
-    torch.testing.assert_close(prime.filtered(images, 0), images)
-    torch.testing.assert_close(prime.recoloured(images, 0, range(1, 21)), images)
-    torch.testing.assert_close(prime.warped(images, 0, 5), images)
+    torch.testing.assert_close(augment_batches.filtered(images, 0), images)
+    torch.testing.assert_close(augment_batches.recoloured(images, 0, range(1, 21)), images)
+    torch.testing.assert_close(augment_batches.warped(images, 0, 5), images)
 
 
 def test_primes_filter_is_one_kernel_for_each_image():
     impulses = torch.zeros(500, 3, 3, 3)
     impulses[..., 1, 1] = 0.5
-    responses = prime.filtered(impulses, 0.1) / 0.5
+    responses = augment_batches.filtered(impulses, 0.1) / 0.5
     assert torch.equal(responses[:, 0], responses[:, 2])
     assert responses[:, 0, 1, 1].mean() == pytest.approx(1, abs=0.02)
     assert responses[:, 0, 1, 1].std() == pytest.approx(0.1, abs=0.01)
@@ -110,7 +110,7 @@ def test_primes_filter_is_one_kernel_for_each_image():
 
 def test_primes_colour_map_fixes_black_and_white_and_has_its_variance():
     values = torch.tensor([0, 1, 0.5, 0.5]).expand(1000, 3, 1, 4)
-    mapped = prime.recoloured(values, 0.001, range(481, 501))
+    mapped = augment_batches.recoloured(values, 0.001, range(481, 501))
     torch.testing.assert_close(mapped[..., :2], values[..., :2], atol=1e-4, rtol=0)
     assert torch.equal(mapped[..., 2], mapped[..., 3])
     assert not torch.equal(mapped[:, 0], mapped[:, 1])
@@ -122,7 +122,7 @@ def test_primes_warp_follows_its_formula_and_fixes_the_border():
     side, cutoff, temperature = 12, 4, 0.003
     images = batch(2, side)
     seed(3)
-    warped = prime.warped(images, temperature, cutoff)
+    warped = augment_batches.warped(images, temperature, cutoff)
     seed(3)
     draws = torch.randn(2, cutoff, cutoff).numpy()
     y, x = np.mgrid[:side, :side]
@@ -140,7 +140,7 @@ def test_primes_warp_follows_its_formula_and_fixes_the_border():
 
 def test_prime_blends_each_image_with_its_own_chains_of_one_to_three_steps(monkeypatch):
     for name in ("filtered", "recoloured", "warped"):
-        monkeypatch.setattr(prime, name, lambda images, *_: images + 0.1)
+        monkeypatch.setattr(augment_batches, name, lambda images, *_: images + 0.1)
     images = torch.linspace(0, 0.7, 3000).view(-1, 1, 1, 1).expand(-1, 3, 2, 2)
     steps = (perturb(images, Augment(prime="imagenet")) - images) / 0.1
     assert -1e-4 < steps.min() < 0.1
@@ -153,7 +153,9 @@ def test_prime_blends_each_image_with_its_own_chains_of_one_to_three_steps(monke
 def test_prime_draws_its_strengths_within_the_presets_limits(monkeypatch, preset, highest, variance):
     drawn = {"filtered": [], "recoloured": [], "warped": []}
     for name, calls in drawn.items():
-        monkeypatch.setattr(prime, name, lambda images, *rest, calls=calls: calls.append(rest) or images)
+        monkeypatch.setattr(
+            augment_batches, name, lambda images, *rest, calls=calls: calls.append(rest) or images
+        )
     for _ in range(80):
         perturb(torch.zeros(8, 3, 1, 32), Augment(prime=preset))
     variances, bands = zip(*drawn["recoloured"], strict=True)

@@ -9,10 +9,9 @@ from timm.data.transforms_factory import transforms_imagenet_train
 from torchvision import transforms
 
 from benchbench._core.errors import BenchbenchError
-from benchbench._train.augment import pixmix
-from benchbench._train.augment.images import ImageAugmenter
-from benchbench._train.augment.pixmix import Fractals, PictureFolder
-from benchbench._train.augment.settings import Augment
+from benchbench._train import augment_images
+from benchbench._train.augment_images import Fractals, ImageAugmenter, PictureFolder
+from benchbench._train.recipe import Augment
 
 MEAN = (0.485, 0.456, 0.406)
 SIZE = 16
@@ -144,18 +143,20 @@ def test_every_part_of_a_policy_is_taken():
     assert not np.array_equal(augmenter(**STILL, **policies)(picture())[0], picture())
 
 
-@pytest.mark.parametrize(("combine", "expected"), [(pixmix.added, 0.34), (pixmix.multiplied, 0.12)])
+@pytest.mark.parametrize(
+    ("combine", "expected"), [(augment_images.added, 0.34), (augment_images.multiplied, 0.12)]
+)
 def test_pixmix_combines_by_its_formulas(combine, expected):
     image, partner = np.float32([0, 0.18, 1]), np.float32([0, 0.1, 1])
     assert combine(image, partner, 1, 0) == pytest.approx(image, abs=1e-7)
     assert np.isfinite(combine(image, partner[::-1], 2, -1)).all()
     # (-0.64 / 2 + 0 + 1) / 2, and sqrt(0.36) * 0.4 / 2.
-    other = np.float32([0.5 if combine is pixmix.added else 0.2])
+    other = np.float32([0.5 if combine is augment_images.added else 0.2])
     assert combine(image[1:2], other, 0.5, 1) == pytest.approx(expected)
 
 
 def test_pixmix_weights_have_the_means_of_their_beta_distributions():
-    weights = np.array([pixmix.weights(4) for _ in range(4000)])
+    weights = np.array([augment_images.weights(4) for _ in range(4000)])
     away = weights[:, 1] < 0
     assert away.mean() == pytest.approx(0.5, abs=0.03)
     assert weights[~away].mean(axis=0) == pytest.approx((0.8, 0.2), abs=0.015)
@@ -164,7 +165,7 @@ def test_pixmix_weights_have_the_means_of_their_beta_distributions():
 
 def test_a_pixmix_copy_has_one_operation_of_nine():
     image = picture().point(lambda value: 64 + value // 2)
-    copies = [pixmix.altered(image, 1).tobytes() for _ in range(900)]
+    copies = [augment_images.altered(image, 1).tobytes() for _ in range(900)]
     for expected in (ImageOps.autocontrast(image), ImageOps.posterize(image, 4)):
         assert copies.count(expected.tobytes()) == pytest.approx(100, abs=30)
 

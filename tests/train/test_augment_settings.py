@@ -6,7 +6,7 @@ import pytest
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.user_files.toml import validated
 from benchbench._report.leaderboard.training import DeclaredTraining
-from benchbench._train.augment.settings import Augment
+from benchbench._train.recipe import Augment
 from tests.support.paths import REPOSITORY
 
 

@@ -10,8 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from benchbench._core.errors import BenchbenchError
-from benchbench._train import loop
-from benchbench._train.augment import prime
+from benchbench._train import augment_batches, loop
 from benchbench._train.distributed import RankGroup
 from tests.support.trainings import colour_set, command, method_around, toy_network
 
@@ -100,7 +99,7 @@ def test_training_neither_copies_in_the_background_nor_pads_with_the_border_off_
 def test_a_warp_equals_border_padding(monkeypatch):
     images, sample = torch.rand(2, 3, 9, 14), functional.grid_sample
     torch.manual_seed(0)
-    found = prime.warped(images, 0.5, 4)
+    found = augment_batches.warped(images, 0.5, 4)
 
     def with_border(images, grid, **options):
         assert grid.abs().max() > 1.1
@@ -109,4 +108,4 @@ def test_a_warp_equals_border_padding(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "clamp_", lambda self, *_: self)
     monkeypatch.setattr(functional, "grid_sample", with_border)
     torch.manual_seed(0)
-    assert torch.equal(found, prime.warped(images, 0.5, 4))
+    assert torch.equal(found, augment_batches.warped(images, 0.5, 4))

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from benchbench._train.methods.noise_generator import constrained
-from benchbench._train.methods.noise_health import NoiseShares, noise_shares
+from benchbench._train.noise_generator import NoiseShares, constrained, noise_shares
 from tests.support.trainings import method_around, toy_network
 
 CHECKS = torch.tensor([[1.0, -1], [-1, 1]])

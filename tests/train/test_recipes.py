@@ -13,9 +13,10 @@ import torch
 from benchbench import BenchbenchError, create_model
 from benchbench._cli import main
 from benchbench._report.leaderboard.training import DeclaredTraining
-from benchbench._train.augment.images import ImageAugmenter
+from benchbench._train.augment_images import ImageAugmenter
 from benchbench._train.initial_network import build_initial_network
-from benchbench._train.recipe import Recipe
+from benchbench._train.methods import METHODS
+from benchbench._train.recipe import METHOD_FACTS, Recipe
 from benchbench._train.recipe_files import load_recipe, shipped_names
 from benchbench._train.schedule import Schedule, check_split
 from tests.support.paths import REPOSITORY
@@ -47,6 +48,13 @@ def test_every_recipe_builds():
             # timm's pretrained_cfg keeps ImageNet's size even for a ViT that is built for CIFAR's.
             usual = 32 if recipe.data == "cifar10" else network.pretrained_cfg["input_size"][-1]
             assert card.input_size == usual
+
+
+def test_every_method_has_a_class_and_a_word_that_the_leaderboard_knows():
+    assert list(METHODS) == list(METHOD_FACTS)
+    words = [load_recipe("cifar10-plain", [f"method={name}"]).trained_on() for name in METHODS]
+    assert [each[0] for each in words[:4]] == ["crop", "gaussian-ant", "gaussian-conditional-ant", "pgd"]
+    assert not any(DeclaredTraining.of(each).unjudged for each in words)
 
 
 def test_no_two_recipes_are_alike_and_released_weights_fit_their_architecture():
@@ -119,6 +127,7 @@ def test_a_file_lies_over_its_bases_and_set_over_it():
         ("", ["max_step=3"], "unknown key, 'max_step'. Did you mean max_steps"),
         ("", ["optimiser.rl=3"], "unknown key, 'optimiser.rl'"),
         ("", ["eps=3"], "Write ant.eps or pgd.eps"),
+        ("", ["method=trades"], "Write one of plain, ant"),
         ("", ["epochs"], "KEY=VALUE"),
         ("", ["epochs=true"], "Bad value for epochs"),
         ("", ["lr=nan"], "Bad value for optimiser.lr"),
@@ -150,10 +159,14 @@ def test_unknown_and_circular_bases_are_refused():
 
 
 def test_list_and_show(cli):
-    code, out, _ = cli("train", "--list")
+    code, out, errors = cli("train", "--list")
     assert code == 0
     names = [line.split()[0] for line in out.splitlines()]
     assert {f"cifar10-{name}" for name in ("plain", "noise", "ant", "cond-ant", "pgd")} < set(names)
+    assert len(names) < 15
+    assert f"--list --all adds {len(shipped_names()) - len(names)} " in errors
+    assert [line.split()[0] for line in cli("train", "--list", "--all")[1].splitlines()] == shipped_names()
+    assert cli("train", "cifar10-plain", "--all")[0] == 2
     code, out, errors = cli("train", "cifar10-pgd", "--show", "--set", "pgd.eps=2/255", "--set", "kernel=3")
     assert tomllib.loads(out)["pgd"]["eps"] == 2 / 255
     assert "ant.kernel does nothing" in errors

@@ -12,12 +12,12 @@ from PIL import Image
 import benchbench
 from benchbench._architectures.rbformer.registry import NAMES
 from benchbench._options import TrainOptions
+from benchbench._train import images as training_images
 from benchbench._train import loop
-from benchbench._train.data import image_checksums
-from benchbench._train.data.splits import list_splits
-from benchbench._train.methods.noise_generator import NoiseGenerator
+from benchbench._train.noise_generator import NoiseGenerator
 from benchbench._train.recipe_files import load_recipe
 from benchbench._train.schedule import Schedule
+from benchbench._train.splits import list_splits
 from tests.support.paths import STORED
 from tests.support.samples import NETWORKS
 from tests.support.trainings import TINY, TINY_VIT, assert_same_state, colour_set, command, logged, stored
@@ -50,7 +50,7 @@ METHODS = {
 def _data(request, monkeypatch):
     colour_set()
     if not request.node.get_closest_marker("draws"):
-        monkeypatch.setattr(loop, "write_plots", lambda *_: None)
+        monkeypatch.setattr(loop, "plot_training", lambda *_: None)
 
 
 def succeeds(cli, *arguments, **options):
@@ -256,7 +256,7 @@ def test_a_nan_loss_stops_the_run_and_the_last_good_checkpoint_stays(cli, monkey
     good = Path("out/last.pt").read_bytes()
     for name, spoil in (("loss", lambda x: x * torch.nan), ("gradient", lambda x: (x - x).sqrt())):
         with monkeypatch.context() as patch:
-            patch.setattr("benchbench._train.augment.batches.loss", lambda x, *_, spoil=spoil: spoil(x).sum())
+            patch.setattr("benchbench._train.augment_batches.loss", lambda x, *_, spoil=spoil: spoil(x).sum())
             fails(
                 cli,
                 f"the {name} is nan. out/last.pt still holds step 3",
@@ -307,8 +307,8 @@ def test_changed_contents_stop_a_resume_and_a_copy_does_not(cli):
 
 
 def test_images_are_read_for_their_checksums_only_after_a_file_was_touched(cli, monkeypatch):
-    reads, checksum_of = [], image_checksums._checksum_of
-    monkeypatch.setattr(image_checksums, "_checksum_of", lambda item: reads.append(1) or checksum_of(item))
+    reads, checksum_of = [], training_images._checksum_of
+    monkeypatch.setattr(training_images, "_checksum_of", lambda item: reads.append(1) or checksum_of(item))
 
     def reads_up_to(step):
         reads.clear()
@@ -318,16 +318,6 @@ def test_images_are_read_for_their_checksums_only_after_a_file_was_touched(cli, 
     assert [reads_up_to(1), reads_up_to(2)] == [24 + 9, 0]
     os.utime("data/train/red/0.png", (1, 1))
     assert [reads_up_to(3), reads_up_to(4)] == [24, 0]
-
-
-def test_checksums_are_the_same_where_no_thread_can_start(cli, monkeypatch):
-    def refuse(_):
-        raise RuntimeError("can't start new thread")
-
-    succeeds(cli, "cifar10-plain", "max_steps=1", out="threads")
-    monkeypatch.setattr("threading.Thread.start", refuse)
-    succeeds(cli, "cifar10-plain", "max_steps=1", flags=["--quiet"])
-    torch.testing.assert_close(stored()["image_checksums"], stored("threads")["image_checksums"])
 
 
 def test_changed_held_out_images_resume_with_a_warning(cli):

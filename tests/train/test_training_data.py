@@ -10,9 +10,8 @@ import pytest
 from benchbench import BenchbenchError
 from benchbench._data.containers.base import checksum
 from benchbench._options import TrainOptions
-from benchbench._train.data.image_checksums import ImageChecksums
-from benchbench._train.data.random_access import copy_if_needed, open_random_access
-from benchbench._train.data.splits import check_held_out, list_splits
+from benchbench._train.images import ImageChecksums, copy_if_needed, open_random_access
+from benchbench._train.splits import check_held_out, list_splits
 from tests.support.containers import as_folder, as_parquet, as_tar, as_zip, encoded, under
 from tests.support.samples import WNIDS, showing, val_id
 from tests.support.trainings import colour_set, command

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._check.gate.order import order_of
+from benchbench._check.gate.stopping import order_of
 from benchbench._core.errors import BenchbenchError
 from benchbench._metrics.outcomes import Outcomes, StoredBenchmark
 from benchbench._metrics.paired import check_finished

@@ -1,18 +1,12 @@
-"""The gate's run: it finds the baseline's images, scores them in stages, and gives the verdict."""
+"""The gate's run, which scores the baseline's rows in stages and gives the verdict."""
 
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._check.doubts import check_baseline, notices_of_baseline, refuse_baseline
-from benchbench._check.gate.order import Order, order_of
-from benchbench._check.gate.same_images import check_same_images, other_data
+from benchbench._benchmarks.base import Benchmark
+from benchbench._check.gate.stages import Stages, plan_stages
 from benchbench._check.gate.stopping import Track, has_failed, run_tracks
 from benchbench._check.gate.tracks import (
     benchmarks_for,
@@ -22,79 +16,22 @@ from benchbench._check.gate.tracks import (
     tracks_for,
     verdict_of,
 )
+from benchbench._check.judge import check_baseline, notices_of_baseline, refuse_baseline
 from benchbench._check.rules import Rules
 from benchbench._check.verdict import Verdict
 from benchbench._core.errors import BenchbenchError, log, without_repeated_warnings
 from benchbench._core.runtime.distributed import Ranks
-from benchbench._data.index import ImageIndex, WantedRows
-from benchbench._data.listing.locate import Location
-from benchbench._data.plan import DataPlan, list_data
-from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._eval.launch import check_before_listing
 from benchbench._metrics.comparability import protocol_differences
-from benchbench._metrics.outcomes import Outcomes
-from benchbench._metrics.paired import check_finished, stored_outcomes
 from benchbench._options import Options
 from benchbench._report.run_report import write_reports
 from benchbench._results.result import Result
-from benchbench._results.schema import BenchmarkResult, Sample
-from benchbench._stats.intervals import Codes, Flags
+from benchbench._stats.intervals import Flags
 
 if TYPE_CHECKING:
     from benchbench._eval.evaluate import ModelRun
     from benchbench._eval.loop import EvalContext
     from benchbench._models.load import Model
-
-
-@dataclass
-class _Stages:
-    """What scoring a prefix of one benchmark's order takes."""
-
-    stored: BenchmarkResult
-    """The baseline's result."""
-    order: Order
-    image_index: ImageIndex
-    entries: Codes
-    """The index's entry behind each row of the order."""
-    seed: int
-
-    def index_of(self, benchmark: Benchmark, size: int, *, is_stopped: bool) -> ImageIndex:
-        """Return the index of the first rows, recorded as a sample unless they are all that there is."""
-        rows, stored = self.order.outcomes, self.stored
-        sample = Sample(
-            seed=self.seed,
-            passes=size,
-            drawn_from=rows.pool,
-            of_whole_set=stored.coverage in ("full", "sample"),
-            stopped_early=is_stopped or None,
-        )
-        is_whole = size == rows.pool * rows.required.sum() and not stored.sample
-        narrowed = self.image_index.only(np.unique(self.entries[:size]))
-        narrowed = replace(narrowed, sample=None if is_whole else sample, turn=None)
-        if not isinstance(benchmark, ComputedBenchmark):
-            return narrowed
-        wanted: dict[str, list[Condition]] = defaultdict(list)
-        for source, code in zip(rows.source[:size].tolist(), rows.condition[:size].tolist(), strict=True):
-            wanted[rows.source_names[source]].append(rows.benchmark.conditions[code])
-        drawn_from = stored.perturbation.drawn_from if stored.perturbation else None
-        return replace(narrowed, wanted=WantedRows(wanted, drawn_from))
-
-    def wrong(self, found: Outcomes, size: int, where: str) -> Flags:
-        """Return which of the first rows a model got wrong, after checking that it saw the same images."""
-        expected, name = self.order.outcomes, found.benchmark.name
-        if len(found.source) != size:
-            raise BenchbenchError(f"Some images of {name} in {where} could not be read. Replace them.")
-        place = {source: code for code, source in enumerate(expected.source_names)}
-        source = np.array([place[item] for item in found.source_names])[found.source]
-        keys = found.condition.astype(np.int64) * len(place) + source
-        by_key = np.argsort(keys)
-        wanted = expected.condition[:size].astype(np.int64) * len(place) + expected.source[:size]
-        rows = by_key[keys[by_key].searchsorted(wanted)]
-        for column, what in (("label", "label"), ("checksum", "bytes")):
-            differs = found.rows[column].to_numpy()[rows] != expected.rows[column].to_numpy()[:size]
-            if differs.any():
-                raise other_data(self.image_index, expected, what, int(self.entries[differs.argmax()]))
-        return np.asarray(~found.correct[rows])
 
 
 def run_gate(
@@ -107,7 +44,7 @@ def run_gate(
     check_before_listing([model], options, Ranks())
     budget = max_passes or sum(item.images for name in names for item in baseline.benchmarks[name].conditions)
     with without_repeated_warnings():
-        stages, data = _plan(baseline, names, options, budget)
+        stages, data = plan_stages(baseline, names, options, budget)
         orders = {name: item.order for name, item in stages.items()}
         tracks = tracks_for(baseline, rules, orders)
         check_budget(baseline, rules, tracks, budget)
@@ -123,60 +60,11 @@ def run_gate(
     return verdict_of(result, baseline, rules, tracks)
 
 
-def _narrowed(orders: Mapping[str, Order], benchmark: Benchmark, location: Location) -> Location:
-    """Spare a set its listing if the baseline had all of it. Any other may have gained images."""
-    order = orders.get(benchmark.name)
-    if order and order.outcomes.pool == benchmark.manifest.images:
-        return only_named_files(location, benchmark, order.outcomes)
-    return location
-
-
-def _plan(
-    baseline: Result, names: list[str], options: Options, budget: int
-) -> tuple[dict[str, _Stages], DataPlan]:
-    """Order each benchmark's rows and find their files. The plan holds only the first stage's."""
-    rows, seeds = {}, {}
-    for name in names:
-        check_finished(baseline, name)
-        rows[name], sample = stored_outcomes(baseline, name), baseline.benchmarks[name].sample
-        seeds[name] = sample.seed if sample else options.run.seed
-    orders = {
-        name: order_of(rows[name], seeds[name], max(budget, len(rows[name].required))) for name in names
-    }
-
-    narrow = partial(_narrowed, orders)
-    stages, data = {}, {}
-    for benchmark, image_index in list_data(options.data, options.settings, narrow).items():
-        if (name := benchmark.name) not in names:
-            continue
-        if name in stages:
-            raise BenchbenchError(f"{name} could come from several clean sets. Give only the baseline's.")
-        order, stored = orders[name], baseline.benchmarks[name]
-        if pack := image_index.sample:
-            held = np.flatnonzero(entries_of(rows[name], benchmark, image_index) >= 0)
-            if len(held) and len(held) < len(rows[name].source):
-                order = order_of(rows[name].only(held), pack.seed, max(budget, len(rows[name].required)))
-        entries = entries_of(order.outcomes, benchmark, image_index)
-        check_same_images(order, entries, rows[name], stored, image_index)
-        stages[name] = _Stages(stored, order, replace(image_index, sample=None), entries, seeds[name])
-        first = image_index.only(np.unique(entries[: order.shortest]))
-        data[benchmark] = replace(first, sample=None, turn=None, trial_pool=image_index)
-    if absent := [name for name in names if name not in stages]:
-        raise BenchbenchError(
-            f"There is no data for {absent[0]}. Give it, or leave it out with --benchmarks."
-        )
-    if budget < (fewest := sum(item.order.shortest for item in stages.values())):
-        raise BenchbenchError(
-            f"--max-passes {budget} cannot reach every condition. The minimum is --max-passes {fewest}."
-        )
-    return stages, data
-
-
 def _run(
     run: "ModelRun",
     context: "EvalContext",
     baseline: Result,
-    stages: Mapping[str, _Stages],
+    stages: Mapping[str, Stages],
     tracks: list[Track],
     budget: int,
 ) -> Result:
@@ -197,14 +85,10 @@ def _run(
         commit(name, size, is_stopped=True)
         if not track.done:
             _check_protocol(run.scored(run.device_models[name][0]), baseline, name)
-        return stages[name].wrong(run.outcomes(name), size, stages[name].image_index.where)
+        return stages[name].wrong(run.outcomes(name), size)
 
-    run_tracks(
-        tracks,
-        score,
-        budget,
-        (lambda _: None) if is_quiet else partial(_report, baseline, dict.fromkeys(stages, 0)),
-    )
+    report = (lambda _: None) if is_quiet else partial(_report, baseline, dict.fromkeys(stages, 0))
+    run_tracks(tracks, score, budget, report)
     failed = has_failed(tracks)
     # Clean sets come first, because a shift records the clean rows that it was run with.
     for track in sorted(tracks, key=lambda item: not item.order.outcomes.benchmark.is_clean):

@@ -1,4 +1,4 @@
-"""The choice of how many rows to score next, and of when to stop. It needs no model.
+"""The order of a baseline's rows, how many to score next, and when to stop. It needs no model.
 
 A rule is decided early only when its figure is surely on one side of what is allowed, so that the verdict is
 the one that `check` would give on all rows. The rules share the risk of a wrong failure.
@@ -12,15 +12,17 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from benchbench._check.gate.order import Order
-from benchbench._check.regression import PASS_RISK
-from benchbench._check.rules import Figure
+from benchbench._benchmarks.sampling import Draw, Plan
+from benchbench._check.findings import PASS_RISK
+from benchbench._check.rules import FigureName
 from benchbench._check.verdict import Status
+from benchbench._metrics.outcomes import Outcomes
 from benchbench._stats import betting
 from benchbench._stats.classes import has_halved
-from benchbench._stats.intervals import ConditionMeans, Flags, Floats, effective_count
+from benchbench._stats.intervals import Codes, ConditionMeans, Flags, Floats, effective_count
 from benchbench._stats.paired import Linearised, change
 
+_MIN_BLOCK = 32
 _FAIL_RISK = 0.025
 # The share of each risk for the looks at a set whose images come again.
 _SHARE_OF_LOOKS = 0.2
@@ -28,6 +30,64 @@ _GROWTH = 1.25
 # Before a stop, each class must show rows that the baseline got right: this many, or its share of a total.
 _RIGHT_PER_CLASS, _RIGHT_IN_ALL = 8, 300
 _SHOWN_PER_CLASS = 2
+
+
+@dataclass(frozen=True)
+class Order:
+    """An order of rows in which every prefix is balanced over conditions and classes.
+
+    It starts with one row of each source image. Only then does it come back to them under other conditions.
+    """
+
+    outcomes: Outcomes
+    """The baseline's rows, in this order."""
+    block: int
+    """The number of rows in a block, which holds every condition equally often."""
+    independent: int
+    """How many rows lie in the leading blocks, in which no source image comes twice."""
+    available: int
+    """How many rows there were before the order was cut to a budget."""
+
+    def __len__(self) -> int:
+        return len(self.outcomes.source)
+
+    @cached_property
+    def shortest(self) -> int:
+        """The fewest rows that give a figure, because they reach every condition."""
+        return int(np.unique(self.outcomes.condition, return_index=True)[1].max()) + 1
+
+    @cached_property
+    def first_sweep(self) -> int:
+        """The number of rows after which every source image has been shown."""
+        return int(np.unique(self.outcomes.source, return_index=True)[1].max()) + 1
+
+
+def order_of(baseline: Outcomes, seed: int, most: int) -> Order:
+    """Return up to `most` of the rows that the metrics average over, in the seed's order."""
+    outcomes = baseline.only(np.flatnonzero(baseline.required[baseline.condition]))
+    benchmark = outcomes.benchmark
+    draw = Draw(outcomes.source_names, seed, None, of_whole_set=True)
+    turn = np.array([draw.positions[name] for name in outcomes.source_names])[outcomes.source]
+    slots = draw.slots(benchmark)
+    if len(turn) > len(draw):
+        slot = np.array([slots.get(condition, -1) for condition in benchmark.conditions])
+        turn = Plan(draw, slots, len(turn)).turns(turn, slot[outcomes.condition])
+    rows = np.argsort(turn, kind="stable")
+    # A sample may lack some images, so the blocks are formed from the rows that there are.
+    first = rows[turn[rows] < len(draw)]
+    rows[: len(first)] = first[np.argsort(_count_before(outcomes.condition[first]), kind="stable")]
+    each = np.bincount(outcomes.condition[first], minlength=len(benchmark.conditions))[outcomes.required]
+    block = len(slots) * -(-_MIN_BLOCK // len(slots))
+    independent = min(int(each.min()) * len(slots), most) // block * block
+    return Order(outcomes.only(rows[:most]), block, independent, len(rows))
+
+
+def _count_before(codes: Codes) -> Codes:
+    """Return, for each code, how many equal ones come before it."""
+    order = np.argsort(codes, kind="stable")
+    counts = np.empty(len(codes), dtype=np.int64)
+    counts[order] = np.arange(len(codes)) - codes[order].searchsorted(codes[order])
+    return counts
 
 
 @dataclass
@@ -38,7 +98,7 @@ class EarlyRule:
     """
 
     text: str
-    figure: Figure
+    figure: FigureName
     weights: Floats
     allowed: float
     """The loss against the baseline that is tolerated, or for a limit the highest error."""

@@ -5,27 +5,29 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._check.classes import collapse_rule_text
-from benchbench._check.gate.order import Order
-from benchbench._check.gate.stopping import EarlyRule, Track, has_failed
-from benchbench._check.judge import guards_classes, judge, loss_rule_text, stored_figure, tolerances_for
-from benchbench._check.rules import Figure, Rules
+from benchbench._check.findings import collapse_rule_text, loss_rule_text
+from benchbench._check.gate.stopping import EarlyRule, Order, Track, has_failed
+from benchbench._check.judge import guards_classes, judge, stored_figure, tolerances_for
+from benchbench._check.rules import FigureName, Rules
 from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import counted
 from benchbench._metrics.metrics import Metric, metric_of
 from benchbench._results.result import Result
 
+_LEFT_OPEN = "It was still open when another rule failed."
+_CHECKS_ADVICE = re.compile(r"About [0-9,]+ images would tell\.( The set has [^.]*\.)?")
 
-def _metric(baseline: Result, figure: Figure) -> Metric:
+
+def _metric(baseline: Result, figure: FigureName) -> Metric:
     return metric_of(figure.key, baseline.benchmarks[figure.benchmark])
 
 
-def _tolerances(baseline: Result, rules: Rules) -> dict[Figure, float]:
+def _tolerances(baseline: Result, rules: Rules) -> dict[FigureName, float]:
     return tolerances_for(baseline, rules.benchmarks or list(baseline.benchmarks), rules)
 
 
-def _figures(baseline: Result, rules: Rules) -> list[Figure]:
+def _figures(baseline: Result, rules: Rules) -> list[FigureName]:
     return [*(rule.figure for rule in rules.requirements), *_tolerances(baseline, rules)]
 
 
@@ -54,7 +56,7 @@ def tracks_for(baseline: Result, rules: Rules, orders: Mapping[str, Order]) -> l
     """Return a track for each benchmark, with those of its rules that can be decided early."""
     tracks = {name: Track(name, order, []) for name, order in orders.items()}
 
-    def add(figure: Figure, text: str, allowed: float | None, *, is_limit: bool) -> None:
+    def add(figure: FigureName, text: str, allowed: float | None, *, is_limit: bool) -> None:
         track, metric = tracks[figure.benchmark], _metric(baseline, figure)
         weights = metric.error_weights(track.order.outcomes)
         is_planned = weights is not None and not weights[~track.order.outcomes.required].any()
@@ -176,18 +178,12 @@ def _decided_early(finding: Finding, rule: EarlyRule, baseline: Result) -> Findi
     return replace(finding, low=low, high=high, message=message)
 
 
-_LEFT_OPEN = "It was still open when another rule failed."
-
-
 def _with_passes_needed(finding: Finding, track: Track) -> str:
     """Return a finding's message with advice in passes. Only further source images add much certainty."""
     assert finding.images_needed
     more = max(round((finding.images_needed - finding.images) * track.done / finding.images, -1), 10)
     advice = f"If the measured change is the true one, about {more:,.0f} more passes would tell."
     return _CHECKS_ADVICE.sub(f"{advice} {_way_out(track)}", finding.message)
-
-
-_CHECKS_ADVICE = re.compile(r"About [0-9,]+ images would tell\.( The set has [^.]*\.)?")
 
 
 def _notes(tracks: Sequence[Track], passes: int) -> Iterator[str]:

@@ -28,8 +28,7 @@ from benchbench._eval.doctor.inputs import (
 )
 from benchbench._eval.inference.device_check import CPU
 from benchbench._options import AttackName, Norm
-from benchbench._perturb.attacks.batch import AttackBatch
-from benchbench._perturb.attacks.pgd import log_odds_against
+from benchbench._perturb.attacks import AttackBatch, log_odds_against
 from benchbench._perturb.seeds import seed_for
 
 _IMAGES = 8

@@ -13,14 +13,13 @@ from benchbench._eval.doctor.checks import Check, Finding, images_per_second
 from benchbench._eval.doctor.inputs import CLASSES, SMALL_SIDE, made_images, seeded_network, smooth_network
 from benchbench._eval.inference.device_check import CPU
 from benchbench._models.sources.trained import TrainingCard
-from benchbench._perturb.user_function import restoring_generators
-from benchbench._train.data.loader import MicroBatch
+from benchbench._perturb.user_code import restoring_generators
 from benchbench._train.distributed import RankGroup
+from benchbench._train.loader import MicroBatch
 from benchbench._train.methods import METHODS
-from benchbench._train.methods.plain import PlainTraining
 from benchbench._train.recipe import Recipe
 from benchbench._train.schedule import Schedule
-from benchbench._train.step import take_step
+from benchbench._train.step import PlainTraining, take_step
 from benchbench._train.trainer import Trainer
 
 _BATCH = 20

@@ -14,7 +14,7 @@ from benchbench._core.precision import Arithmetic
 from benchbench._core.runtime.device import to_unit_floats
 from benchbench._data.decode.pixels import Pixels
 from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed
-from benchbench._perturb.attacks.pgd import gradient_of
+from benchbench._perturb.attacks import gradient_of
 from benchbench._stats.agreement import MAX_COMPETING_GAP, differing_outputs
 
 CPU = torch.device("cpu")

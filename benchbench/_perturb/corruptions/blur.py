@@ -10,17 +10,22 @@ from torch import Tensor
 from torch.nn import functional
 
 from benchbench._core.runtime.device import to_device
-from benchbench._perturb.corruptions.filters import (
+from benchbench._perturb.corruptions.planes import (
     Taps,
     bell,
+    crops,
     gaussian,
+    is_gpu,
+    look_up,
     mix,
     mix_rows,
     padded_indices,
+    to_pixels,
+    to_planes,
+    truncate,
     zoom_taps,
 )
-from benchbench._perturb.corruptions.planes import crops, is_gpu, to_pixels, to_planes, truncate
-from benchbench._perturb.corruptions.randomness import RandomStreams, look_up
+from benchbench._perturb.corruptions.randomness import RandomStreams
 
 # Whole weights that add up to this keep every sum of 8-bit values exact in float32.
 _STREAK_TOTAL = 1 << 16

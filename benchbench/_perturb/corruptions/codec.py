@@ -4,8 +4,9 @@ The CPU calls Pillow. A GPU uses tensor versions, once a check has shown that th
 """
 
 import io
+import math
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -15,11 +16,15 @@ from torch import Tensor
 
 from benchbench._core.notices import warn
 from benchbench._core.runtime.device import to_device
-from benchbench._perturb.corruptions import box, jpeg
+from benchbench._perturb.corruptions import jpeg
 from benchbench._perturb.corruptions.planes import images_at_once, is_gpu
 from benchbench._perturb.corruptions.randomness import RandomStreams
 
 RELEASE_QUALITY = 85
+
+_WEIGHT_BITS = 22
+# Where few pixels are averaged both ways, the two orders of passes often agree by chance.
+_MAX_TRIALS = 300
 
 
 def jpeg_compression(pixels: Tensor, _: RandomStreams, quality: int) -> Tensor:
@@ -63,7 +68,7 @@ def _matches_pillow(device: torch.device) -> bool:
 
 
 def _tensor_pixelate(pixels: Tensor, small: tuple[int, int]) -> Tensor:
-    return box.resize(box.resize(pixels, *small), pixels.shape[2], pixels.shape[1])
+    return _box_resize(_box_resize(pixels, *small), pixels.shape[2], pixels.shape[1])
 
 
 def _pillow_pixelate(pixels: Tensor, small: tuple[int, int]) -> Tensor:
@@ -107,3 +112,52 @@ def _each_image(pixels: Tensor, change: Callable[[Image.Image], Image.Image]) ->
     for index, image in enumerate(images):
         changed[index] = np.asarray(change(Image.fromarray(image)))
     return to_device(changed, pixels.device)
+
+
+def _box_resize(pixels: Tensor, width: int, height: int) -> Tensor:
+    """Resize uint8 N x H x W x 3 pixels. Both passes round to 8 bits, so their order must be Pillow's."""
+    if _goes_across_first((pixels.shape[2], pixels.shape[1]), (width, height)):
+        return _resize_rows(_resize_columns(pixels, width), height)
+    return _resize_columns(_resize_rows(pixels, height), width)
+
+
+@lru_cache(maxsize=64)
+def _goes_across_first(before: tuple[int, int], after: tuple[int, int]) -> bool:
+    """Find out whether Pillow resizes the width first. Some releases start with a tall image's height."""
+    cpu = torch.device("cpu")
+    if any(_boxes(old, new, cpu)[0].shape[1] == 1 for old, new in zip(before, after, strict=True)):
+        return True  # That pass only copies, so the order makes no difference.
+    stream, box = np.random.PCG64(0), Image.Resampling.BOX
+    for _ in range(_MAX_TRIALS):
+        noise = Image.frombytes("L", before, stream.random_raw(math.prod(before) // 8 + 1).tobytes())
+        across_first, down_first = (
+            noise.resize(halfway, box).resize(after, box).tobytes()
+            for halfway in ((after[0], before[1]), (before[0], after[1]))
+        )
+        if across_first != down_first:
+            return noise.resize(after, box).tobytes() == across_first
+    return True
+
+
+def _resize_columns(pixels: Tensor, size: int) -> Tensor:
+    return _resize_rows(pixels.transpose(1, 2), size).transpose(1, 2)
+
+
+def _resize_rows(pixels: Tensor, size: int) -> Tensor:
+    rows, weights = _boxes(pixels.shape[1], size, pixels.device)
+    members = pixels.index_select(1, rows.view(-1)).unflatten(1, rows.shape)
+    totals: Tensor = (members * weights[..., None, None]).sum(2, dtype=torch.int32)
+    return totals.add_(1 << (_WEIGHT_BITS - 1)).bitwise_right_shift_(_WEIGHT_BITS).to(torch.uint8)
+
+
+@lru_cache(maxsize=64)
+def _boxes(before: int, after: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Return the old rows that each new row averages, and their weights, padded with zero weights."""
+    # Rounding errors decide which box a row on a boundary joins, so Pillow is asked.
+    identity = Image.fromarray(np.eye(before, dtype=np.float32))
+    inside = np.asarray(identity.resize((before, after), Image.Resampling.BOX)) > 0
+    counts = inside.sum(1, keepdims=True)
+    places = np.arange(counts.max())
+    rows = (inside.argmax(1)[:, None] + places).clip(max=before - 1)
+    weights = (places < counts) * np.floor((1 << _WEIGHT_BITS) / counts.clip(min=1) + 0.5)
+    return to_device(rows, device), to_device(weights.astype(np.int32), device)

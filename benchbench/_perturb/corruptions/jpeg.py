@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from benchbench._core.runtime.device import to_device
-from benchbench._perturb.corruptions.randomness import look_up
+from benchbench._perturb.corruptions.planes import look_up
 
 _BLOCK = 8
 _MID_GREY = 128

@@ -8,8 +8,8 @@ from scipy.special import pdtr
 from torch import Tensor
 
 from benchbench._core.runtime.device import to_device
-from benchbench._perturb.corruptions.planes import truncate
-from benchbench._perturb.corruptions.randomness import LEVELS, RandomStreams, look_up
+from benchbench._perturb.corruptions.planes import look_up, truncate
+from benchbench._perturb.corruptions.randomness import LEVELS, RandomStreams
 
 # The Poisson table has this many quantiles for each grey level, which makes 4 MB.
 QUANTILES = 1 << 14

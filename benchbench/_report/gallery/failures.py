@@ -1,12 +1,12 @@
 """Counts of a run's failures, and the choice of those that its gallery shows. No image is read."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._benchmarks.computed import ComputedBenchmark
+from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark, Condition
 from benchbench._benchmarks.registry import benchmark_name, recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import area
@@ -15,12 +15,44 @@ from benchbench._data.labels.descriptions import class_name
 from benchbench._metrics.outcomes import Outcomes
 from benchbench._metrics.paired import pair_runs
 from benchbench._options import GalleryOptions
-from benchbench._report.gallery.rows import CleanRows, clean_rows, positions_in, read_outcomes
+from benchbench._report.gallery.replay import pixel_source
 from benchbench._results.result import Result
 from benchbench._stats.intervals import Codes, Flags
 
 MAX_FAILURES = 300
 """The most failures that a page shows of one benchmark."""
+
+_COLUMNS = ("image", *CONDITION_FIELDS, "label", "prediction", "rank", "confidence", "checksum")
+
+
+class Answer(NamedTuple):
+    """A model's answer to one image under one condition, with its classes by name."""
+
+    image: str
+    source: str
+    condition: Condition
+    label: str
+    prediction: str
+    confidence: float
+    is_right: bool
+
+
+@dataclass(frozen=True)
+class CleanRows:
+    """The clean set's rows, and which of them shows the original of each perturbed row."""
+
+    outcomes: Outcomes
+    position: Codes
+    """The position of each row's original, or -1 where the run did not score it."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """The rows of the one image that a computed benchmark shows under every condition."""
+
+    rows: Outcomes
+    clean: CleanRows | None
+    conditions: list[Condition]
 
 
 @dataclass(frozen=True)
@@ -38,21 +70,12 @@ class Failures:
     chosen: Outcomes
     clean: CleanRows | None
     baseline: Outcomes | None
-    example: "Example | None"
+    example: Example | None
 
     @property
     def benchmark(self) -> Benchmark:
         """The benchmark as it ran."""
         return self.chosen.benchmark
-
-
-@dataclass(frozen=True)
-class Example:
-    """The rows of the one image that a computed benchmark shows under every condition."""
-
-    rows: Outcomes
-    clean: CleanRows | None
-    conditions: list[Condition]
 
 
 def choose_failures(
@@ -119,12 +142,12 @@ def _classes(benchmark: Benchmark, options: GalleryOptions) -> Flags:
 def _failures(
     result: Result, baseline: Result | None, name: str, options: GalleryOptions, most: int
 ) -> Failures:
-    outcomes, before = read_outcomes(result, name), None
+    outcomes, before = _read_outcomes(result, name), None
     if baseline:
         pair = pair_runs(baseline, result, name)
-        before = read_outcomes(baseline, name)
-        before = before.only(positions_in(before, pair.first))
-        outcomes = outcomes.only(positions_in(outcomes, pair.second))
+        before = _read_outcomes(baseline, name)
+        before = before.only(_positions_in(before, pair.first))
+        outcomes = outcomes.only(_positions_in(outcomes, pair.second))
     benchmark = outcomes.benchmark
     has_condition = _conditions(benchmark, options)
     is_kept = has_condition[outcomes.condition] & _classes(benchmark, options)[outcomes.label]
@@ -134,7 +157,7 @@ def _failures(
         way_out = f"It has {names}." if names else "Choose other conditions."
         raise BenchbenchError(f"The run scored no image of the chosen classes and conditions. {way_out}")
     wrong = np.flatnonzero(is_kept & ~outcomes.correct & (before.correct if before else True))
-    clean = clean_rows(result, outcomes)
+    clean = _clean_rows(result, outcomes)
     right_when_clean = np.zeros(len(is_kept), dtype=bool)
     if clean:
         right_when_clean = np.append(clean.outcomes.correct, False)[clean.position]
@@ -144,7 +167,7 @@ def _failures(
         return clean and CleanRows(clean.outcomes, clean.position[rows])
 
     example = None
-    if isinstance(benchmark, ComputedBenchmark):
+    if pixel_source(benchmark).is_computed:
         rows = _typical_image(outcomes, np.flatnonzero(is_kept), right_when_clean)
         conditions = [benchmark.conditions[code] for code in np.flatnonzero(has_condition)]
         example = Example(outcomes.only(rows), originals(rows), conditions)
@@ -184,3 +207,56 @@ def _typical_image(outcomes: Outcomes, rows: Codes, right_when_clean: Flags) -> 
     is_right = np.bincount(source, right_when_clean[rows]) > 0
     best = np.lexsort((np.abs(accuracy - outcomes.correct[rows].mean()), -scored, ~is_right))[0]
     return np.asarray(rows[source == best])
+
+
+def _read_outcomes(result: Result, name: str, *, with_partners: bool = False) -> Outcomes:
+    """Return one benchmark's rows with the columns that a gallery shows."""
+    if not result._has_rows(name):
+        raise BenchbenchError(
+            f"The run of {result.name} has no predictions/{name}.parquet. Keep the whole run folder, not "
+            "just its result.json."
+        )
+    rows = result._rows(name, _COLUMNS, with_partners=with_partners)
+    return Outcomes.of(recorded_benchmark(name, result.benchmarks[name]), rows)
+
+
+def answer_at(outcomes: Outcomes, position: int) -> Answer:
+    """Return one row as the page shows it."""
+    rows, classes = outcomes.rows, outcomes.benchmark.classes
+    return Answer(
+        rows["image"][position].as_py(),
+        outcomes.source_names[outcomes.source[position]],
+        outcomes.benchmark.conditions[outcomes.condition[position]],
+        class_name(classes[outcomes.label[position]]),
+        class_name(classes[rows["prediction"][position].as_py()]),
+        rows["confidence"][position].as_py(),
+        bool(outcomes.correct[position]),
+    )
+
+
+def _positions_in(outcomes: Outcomes, some: Outcomes) -> Codes:
+    """Return where `outcomes` has each row of `some`, which has the same conditions and no other rows."""
+    sources = len(outcomes.source_names)
+    source = pd.Index(outcomes.source_names).get_indexer(pd.Index(some.source_names))[some.source]
+    keys = pd.Index(outcomes.condition.astype(np.int64) * sources + outcomes.source)
+    return np.asarray(keys.get_indexer(pd.Index(some.condition.astype(np.int64) * sources + source)))
+
+
+def _clean_rows(result: Result, outcomes: Outcomes) -> CleanRows | None:
+    """Return the run's clean rows, if they are of the originals of these rows.
+
+    A folder keeps the latest rows of each benchmark, so the two may be of different data.
+    """
+    benchmark, pixels = outcomes.benchmark, pixel_source(outcomes.benchmark)
+    stored, theirs = result.benchmarks[benchmark.name], result.benchmarks.get(benchmark.clean)
+    if not (pixels.has_originals and theirs and result._has_rows(benchmark.clean)):
+        return None
+    ran_with = stored.run_with.data_checksum if stored.run_with else theirs.data_checksum
+    if theirs.classes != stored.classes or ran_with != theirs.data_checksum:
+        return None
+    clean = _read_outcomes(result, benchmark.clean, with_partners=True)
+    source = pd.Index(clean.source_names).get_indexer(pd.Index(outcomes.source_names))
+    position = np.append(np.argsort(clean.source), -1)[source][outcomes.source]
+    if (is_copy := pixels.are_copies(outcomes, clean, position)) is None:
+        return None
+    return CleanRows(clean, np.where(is_copy & (clean.label[position] == outcomes.label), position, -1))

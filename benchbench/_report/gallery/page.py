@@ -4,42 +4,50 @@ import base64
 import hashlib
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.resources import files
 
 import jinja2
+import PIL
 
 from benchbench._benchmarks.base import Condition
-from benchbench._core.text import printable
-from benchbench._report.gallery.rows import Row
-from benchbench._report.gallery.stale import GENERATOR
+from benchbench._core.sharing import shareable
+from benchbench._core.sizes import sides, sides_text
+from benchbench._core.text import counted, printable
+from benchbench._options import GalleryOptions
+from benchbench._report.gallery import GENERATOR
+from benchbench._report.gallery.failures import MAX_FAILURES, Answer, Failures
+from benchbench._report.headlines import coverage_of
+from benchbench._results.result import Result
+from benchbench._results.unfinished import read_unfinished
 
 
 @dataclass(frozen=True)
-class Figure:
+class Picture:
     """One picture, with the model's answer to it."""
 
     caption: str
     png: bytes | None
     """The picture, or None for a clean image whose file is not at hand."""
-    row: Row | None
+    row: Answer | None
     """The model's answer, or None if the run did not score this picture."""
     is_rounded: bool = False
 
 
 @dataclass(frozen=True)
-class Card:
+class ImageCard:
     """One image under one condition, beside its clean form if it has one."""
 
     image: str
     label: str
     condition: Condition
-    figure: Figure
-    clean: Figure | None = None
-    baseline: Row | None = None
+    figure: Picture
+    clean: Picture | None = None
+    baseline: Answer | None = None
 
     @property
-    def figures(self) -> list[Figure]:
+    def figures(self) -> list[Picture]:
         """The figures in the order in which they are shown."""
         return [self.clean, self.figure] if self.clean else [self.figure]
 
@@ -52,7 +60,7 @@ class Card:
 
 
 @dataclass
-class Section:
+class BenchmarkSection:
     """One benchmark's cards, and what must be said about them."""
 
     name: str
@@ -60,13 +68,29 @@ class Section:
     terms: str
     doubts: list[str]
     """The run's own warnings that put this benchmark's counts in doubt."""
-    summary: str = ""
+    found: Failures | None = None
+    """The counts, unless the benchmark has none to show."""
     problems: list[str] = field(default_factory=list)
     """What is not shown and why, with the way out."""
-    failures: list[Card] = field(default_factory=list)
-    example: list[Card] = field(default_factory=list)
+    failures: list[ImageCard] = field(default_factory=list)
+    example: list[ImageCard] = field(default_factory=list)
     """One image under the benchmark's conditions."""
-    example_summary: str = ""
+
+    def note(self, problem: str) -> None:
+        """Add a problem, unless it is there already."""
+        if problem not in self.problems:
+            self.problems.append(problem)
+
+    def in_order(self, cards: list[ImageCard]) -> list[ImageCard]:
+        """Return the cards as shown: failures that a condition caused, then those of the clean image too."""
+        conditions = self.found.benchmark.conditions if self.found else []
+        place = {condition: code for code, condition in enumerate(conditions)}
+
+        def order(card: ImageCard) -> tuple[bool, int, str, str]:
+            is_wrong_anyway = bool(card.clean and card.clean.row and not card.clean.row.is_right)
+            return is_wrong_anyway, place[card.condition], card.label.lower(), card.image
+
+        return sorted(cards, key=order)
 
     @property
     def is_rounded(self) -> bool:
@@ -75,16 +99,57 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Page:
-    """The whole content of a gallery."""
+class GalleryPage:
+    """The whole content of a gallery. The prose that is the same on every page is in the template."""
 
-    title: str
-    lead: list[str]
-    warnings: list[str]
-    sections: list[Section]
-    height: int
-    width: int
-    """The size of every picture, which is the model's input size."""
+    result: Result
+    baseline: Result | None
+    options: GalleryOptions
+    sections: list[BenchmarkSection]
+
+    @property
+    def title(self) -> str:
+        """The page's heading."""
+        name, baseline = self.result.name, self.baseline
+        return f"New failures of {name} against {baseline.name}" if baseline else f"Failures of {name}"
+
+    @property
+    def limits(self) -> list[str]:
+        """The choices that narrow the pictures and the counts."""
+        options = self.options
+        chosen = {
+            "corruptions": options.corruptions,
+            "severities": options.severities,
+            "classes": options.only_class,
+        }
+        return [f"the {what} {', '.join(map(str, given))}" for what, given in chosen.items() if given]
+
+    def warnings(self) -> Iterator[str]:
+        """Yield what puts the whole page in doubt."""
+        for run in (self.result, self.baseline):
+            if run and run._folder and (reason := read_unfinished(run.path).explain(run.path.name)):
+                yield f"{reason} Run its eval command again."
+        pillow = PIL.__version__
+        if others := {item.versions.get("pillow", pillow) for item in self.result.environments} - {pillow}:
+            yield (
+                f"The run decoded images with Pillow {' and '.join(sorted(others))}, and this page with "
+                f"{pillow}, so some pixels may differ slightly. To rule that out, install the run's version."
+            )
+
+    def summary(self, failures: Failures, shown: int) -> str:
+        """Return how many failures a benchmark has in all, and how many of them the page shows."""
+        name, count = failures.benchmark.name, failures.count
+        stored, predictions = self.result.benchmarks[name], counted(failures.predictions, "prediction")
+        text = f"The model gets {count:,} of {predictions} wrong (coverage: {coverage_of(stored)})."
+        if self.baseline:
+            text = (
+                f"Of {predictions} that both runs have, {count:,} went from right to wrong, and "
+                f"{failures.fixed:,} from wrong to right."
+            )
+            if (theirs := self.baseline.benchmarks[name].geometry) != stored.geometry:
+                text += f" The baseline saw the same files prepared in another way ({'; '.join(theirs)})."
+        share, which = "all" if shown == count else f"{shown:,}", "the new" if self.baseline else "those"
+        return f"{text} This page shows {share} of {which} failures." if count else text
 
     @property
     def choices(self) -> dict[str, dict[str, int]]:
@@ -107,7 +172,7 @@ def _natural_order(text: str) -> list[str | float]:
     return [float(part) if place % 2 else part for place, part in enumerate(parts)]
 
 
-def render(page: Page) -> bytes:
+def render(page: GalleryPage) -> bytes:
     """Return the page as HTML. A picture that several cards show is stored once."""
     folder = files("benchbench._report.gallery")
     environment = jinja2.Environment(
@@ -118,6 +183,8 @@ def render(page: Page) -> bytes:
         trim_blocks=True,
         lstrip_blocks=True,
     )
+    # Messages may quote paths and passwords.
+    environment.filters |= {"shareable": shareable, "sides": sides, "sides_text": sides_text}
     numbers: dict[bytes, int] = {}
 
     def stored(png: bytes) -> tuple[int, str | None]:
@@ -129,5 +196,5 @@ def render(page: Page) -> bytes:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     template = environment.from_string(folder.joinpath("page.html.jinja").read_text(encoding="utf-8"))
     return template.render(
-        page=page, stored=stored, script=script, digest=digest, generator=GENERATOR
+        page=page, stored=stored, script=script, digest=digest, generator=GENERATOR, most=MAX_FAILURES
     ).encode()

@@ -17,7 +17,7 @@ from benchbench._results.schema import Attack
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from benchbench._perturb.attacks.batch import AttackBatch
+    from benchbench._perturb.attacks import AttackBatch
 
 _STANDARD_ATTACKS = list(get_args(AttackName))
 _STANDARD_STEPS, _STANDARD_QUERIES = 100, 5000
@@ -74,10 +74,10 @@ class AutoAttack(AttackBenchmark):
         )
 
     def predict(self, batch: "AttackBatch") -> None:
-        from benchbench._perturb.attacks import autoattack
+        from benchbench._perturb.autoattack import AutoAttackSuite
 
         def perturb(name: str, places: list[int]) -> "Tensor":
-            suite = autoattack.AutoAttack(
+            suite = AutoAttackSuite(
                 batch.model,
                 batch.images.device,
                 norm=self.attack.norm,

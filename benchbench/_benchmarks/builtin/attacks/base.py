@@ -27,7 +27,7 @@ from benchbench._results.schema import Attack, BenchmarkResult
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from benchbench._perturb.attacks.batch import AttackBatch
+    from benchbench._perturb.attacks import AttackBatch
 
 DEFAULT_STEPS = 10
 MAX_SMALL_SIZE = 64

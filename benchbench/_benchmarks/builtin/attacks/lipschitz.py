@@ -9,7 +9,7 @@ from benchbench._options import Count
 from benchbench._results.schema import Attack
 
 if TYPE_CHECKING:
-    from benchbench._perturb.attacks.batch import AttackBatch
+    from benchbench._perturb.attacks import AttackBatch
 
 # For small images and for large ones.
 _USUAL_EPS = (0.031, 0.005)
@@ -45,7 +45,7 @@ class Lipschitz(AttackBenchmark):
         return Attack(norm="linf", eps=[eps], steps=chosen.steps, step_size=chosen.step_size)
 
     def predict(self, batch: "AttackBatch") -> None:
-        from benchbench._perturb.attacks.lipschitz import local_lipschitz
+        from benchbench._perturb.attacks import local_lipschitz
 
         every, attack = list(range(len(batch.images))), self.attack
         noise = batch.draw_normal(every)

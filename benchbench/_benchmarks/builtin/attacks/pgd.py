@@ -30,7 +30,7 @@ from benchbench._results.schema import Attack, BenchmarkSetup
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from benchbench._perturb.attacks.batch import AttackBatch
+    from benchbench._perturb.attacks import AttackBatch
 
 # How far PGD may stay above AutoAttack, as a share of the images and as a count.
 _MAX_SHARE_APART, _MIN_IMAGES_APART = 0.1, 5
@@ -90,7 +90,7 @@ class Pgd(AttackBenchmark):
         return Attack(norm=chosen.norm, eps=eps, steps=chosen.steps, step_size=chosen.step_size)
 
     def predict(self, batch: "AttackBatch") -> None:
-        from benchbench._perturb.attacks.pgd import draw_from_ball, pgd
+        from benchbench._perturb.attacks import draw_from_ball, pgd
 
         attack, eps = self.attack, batch.eps
 

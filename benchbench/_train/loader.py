@@ -1,12 +1,8 @@
 """Delivery of micro-batches to the device, from DataLoader workers that read and augment the images."""
 
-import multiprocessing
 import os
-import sys
-import traceback
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import count, islice
 from typing import Any, NamedTuple
@@ -20,56 +16,9 @@ from torch.utils.data import DataLoader, Dataset
 
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.runtime.device import to_device
-from benchbench._train.data.random_access import RandomAccessImages
 from benchbench._train.distributed import RankGroup
-from benchbench._train.schedule import Schedule
-from benchbench._train.seeds import reseed, seed_at
-
-_DESCRIPTORS_PER_WORKER = 4
-# For the result queues, the checkpoint, and the files that a worker opens beside those it inherits.
-_SPARE_DESCRIPTORS = 12
-
-
-def workers_failed(workers: int, error: BaseException) -> BenchbenchError:
-    """Return the error for workers that could not start, or that died."""
-    return BenchbenchError(
-        f"Cannot keep the worker processes of --workers {workers} running ({describe(error)}). The machine "
-        "may be short of memory, processes or open files (ulimit -n). Run the same command with a lower "
-        "--workers; 0 needs none."
-    )
-
-
-def check_descriptors(workers: int) -> None:
-    """Refuse more workers than the limit on open files allows, before any of them prints a traceback."""
-    # The held-out images have workers of their own, which start only after the first epoch.
-    needed = 2 * workers * _DESCRIPTORS_PER_WORKER + _SPARE_DESCRIPTORS if workers else 0
-    try:
-        with ExitStack() as stack:
-            for _ in range(needed):
-                stack.callback(os.close, os.open(os.devnull, os.O_RDONLY))
-    except OSError as error:
-        raise workers_failed(workers, OSError(error.strerror)) from None
-
-
-def start_workers(loader: DataLoader[Any]) -> Iterator[Any]:
-    """Return the loader's iterator. If a worker cannot start, end those that did."""
-    others = set(multiprocessing.active_children())
-    try:
-        return iter(loader)
-    except (OSError, MemoryError, RuntimeError) as error:
-        if not loader.num_workers:
-            raise
-        for worker in set(multiprocessing.active_children()) - others:
-            worker.kill()
-            worker.join()
-        # torch's half-built iterator fails in __del__, and Python would print that traceback.
-        hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
-        try:
-            traceback.clear_frames(error.__traceback__)
-        finally:
-            sys.unraisablehook = hook
-        raise workers_failed(loader.num_workers, error) from None
-
+from benchbench._train.images import RandomAccessImages
+from benchbench._train.schedule import Schedule, reseed, seed_at
 
 Views = Callable[[Image.Image], NDArray[np.uint8]]
 """A transform from one image to its views, as uint8 views x height x width x 3."""
@@ -159,7 +108,10 @@ class BatchLoader:
                 pin_memory=device.type == "cuda",
                 worker_init_fn=_leave_process_group,
             )
-            arriving = start_workers(loader)
+            try:
+                arriving = iter(loader)
+            except OSError as error:
+                raise workers_failed(self.workers, error) from None
         for loaded in arriving:
             if isinstance(loaded, BenchbenchError):
                 raise loaded
@@ -191,3 +143,12 @@ class BatchLoader:
                     # Strided, so that the repeats of an image fall into different micro-batches.
                     yield BatchRequest(batch[part::passes], seed_at(recipe.seed, stream, epoch, row, part))
             skipped = 0
+
+
+def workers_failed(workers: int, error: BaseException) -> BenchbenchError:
+    """Return the error for workers that could not start, or that died."""
+    return BenchbenchError(
+        f"Cannot keep the worker processes of --workers {workers} running ({describe(error)}). The machine "
+        "may be short of memory, processes or open files (ulimit -n). Run the same command with a lower "
+        "--workers; 0 needs none."
+    )

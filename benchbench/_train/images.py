@@ -1,12 +1,20 @@
-"""Access to a listed set's images in any order and from any process, as shuffling needs."""
+"""Access to a split's images in any order and from any process, as shuffling needs.
+
+Checksums of their bytes let a run notice changed images before it resumes.
+"""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import torch
 from numpy.typing import NDArray
 from PIL import Image
 
@@ -16,12 +24,17 @@ from benchbench._core.text import in_bytes
 from benchbench._data.containers.base import UnreadableImage, checksum, read_span, reason_of
 from benchbench._data.decode.pixels import decode
 from benchbench._data.decode.unfit import UnfitImage
-from benchbench._data.index import ImageIndex
+from benchbench._data.index import ImageIndex, ImageRef
 from benchbench._options import Exif
-from benchbench._results.files import atomic_file
+from benchbench._results.files import atomic_file, explaining_write_errors
 
 _WHOLE_FILE = -1
-_MIN_TO_ANNOUNCE = 10**9
+_BYTES_TO_ANNOUNCE = 10**9
+
+_UNDECODABLE_FOLDER = ".benchbench-undecodable"
+_THREADS = 8
+_BATCH = 256
+_IMAGES_TO_ANNOUNCE = 100_000
 
 
 class UndecodableImage(BenchbenchError):
@@ -64,13 +77,13 @@ class RandomAccessImages:
                     f"The archive or the copy that held {self._place(position)} was removed during the run. "
                     "Run the same command again."
                 ) from None
-            raise unreadable(self._place(position), error) from None
+            raise _unreadable(self._place(position), error) from None
         try:
             return decode(content, self.side, self.exif, self.bit_depth)
         except UnfitImage as error:
             raise error.at(self._place(position)) from None
         except (OSError, UnreadableImage) as error:
-            failure = UndecodableImage(*unreadable(self._place(position), error).args)
+            failure = UndecodableImage(*_unreadable(self._place(position), error).args)
             failure.checksum = checksum(content)
             raise failure from None
 
@@ -78,7 +91,7 @@ class RandomAccessImages:
         return str(self.places[position].as_py().decode(errors="replace"))
 
 
-def unreadable(place: str, error: OSError | UnreadableImage) -> BenchbenchError:
+def _unreadable(place: str, error: OSError | UnreadableImage) -> BenchbenchError:
     """Return the error for an image that training cannot use."""
     return BenchbenchError(f"Cannot read {place}: {reason_of(error)}. Replace the image.")
 
@@ -103,7 +116,7 @@ def copy_if_needed(image_index: ImageIndex, copy: Path) -> list[int] | None:
     most = sum(
         path.stat().st_size for path in {item.path for item in image_index.containers} if path.is_file()
     )
-    if most > _MIN_TO_ANNOUNCE:
+    if most > _BYTES_TO_ANNOUNCE:
         free = in_bytes(shutil.disk_usage(copy.parent.parent).free)
         log.info("Copying about %s to %s (%s free), to shuffle it.", in_bytes(most), copy, free)
     sizes = []
@@ -112,7 +125,7 @@ def copy_if_needed(image_index: ImageIndex, copy: Path) -> list[int] | None:
             try:
                 sizes.append(stream.write(item.read()[0]))
             except UnreadableImage as error:
-                raise unreadable(item.locate(), error) from None
+                raise _unreadable(item.locate(), error) from None
     return sizes
 
 
@@ -138,3 +151,75 @@ def open_random_access(
 def _as_bytes(texts: Sequence[str]) -> pa.Array:
     """Store the texts as bytes, because a file's name need not be valid Unicode."""
     return pa.array([text.encode(errors="surrogateescape") for text in texts], pa.large_binary())
+
+
+@dataclass(frozen=True, eq=False)
+class ImageChecksums:
+    """A record of what one split's images contained when a run read them."""
+
+    listing: int
+    """A digest of the images' ids and labels."""
+    stamps: int
+    """A digest of the files' sizes, inodes and times. While it is unchanged, no image is read again."""
+    contents: NDArray[np.int64]
+    """The checksum of each image's bytes, in the listing's order."""
+
+    @classmethod
+    def of(cls, image_index: ImageIndex, earlier: Self | None) -> Self:
+        """Return the images' current checksums, reusing `earlier` if no file has been touched since."""
+        listing = image_index.digest()
+        # Taken before the bytes, so that a file that changes in between is read again the next time.
+        found = [image_index.stamp(entry) for entry in range(len(image_index))]
+        stamps = checksum(ascii(found).encode())
+        if earlier and (earlier.listing, earlier.stamps) == (listing, stamps) and None not in found:
+            return earlier
+        if len(image_index) >= _IMAGES_TO_ANNOUNCE:
+            log.info("Reading %s images once, to record their checksums.", f"{len(image_index):,}")
+        items = image_index.items(np.arange(len(image_index)))
+        contents: list[int] = []
+        with ThreadPoolExecutor(_THREADS) as pool:
+            while batch := list(islice(items, _BATCH)):
+                contents += pool.map(_checksum_of, batch)
+        return cls(listing, stamps, np.array(contents, np.int64))
+
+    def is_same(self, other: Self) -> bool:
+        """Return whether both have the same ids, labels and bytes."""
+        return self.listing == other.listing and np.array_equal(self.contents, other.contents)
+
+    def state(self) -> dict[str, Any]:
+        """Return the checksums in the form that the checkpoint stores."""
+        return {"listing": self.listing, "stamps": self.stamps, "contents": torch.from_numpy(self.contents)}
+
+    @classmethod
+    def restored(cls, state: dict[str, Any]) -> Self:
+        """Rebuild the checksums from what `state` returned."""
+        # A copy, so that nothing keeps the checkpoint's file mapped.
+        return cls(state["listing"], state["stamps"], state["contents"].numpy().copy())
+
+
+def _checksum_of(item: ImageRef) -> int:
+    try:
+        return checksum(item.read()[0])
+    except (OSError, UnreadableImage) as error:
+        raise _unreadable(item.locate(), error) from None
+
+
+@contextmanager
+def recording_undecodable(folder: Path) -> Iterator[None]:
+    """Record the checksum of an undecodable image that stops the run.
+
+    Nothing was learnt from that image, so the user may replace it and resume.
+    """
+    try:
+        yield
+    except UndecodableImage as error:
+        file = folder / _UNDECODABLE_FOLDER / str(error.checksum)
+        with explaining_write_errors(file):
+            file.parent.mkdir(exist_ok=True)
+            file.touch()
+        raise
+
+
+def was_undecodable(folder: Path, image_checksum: int) -> bool:
+    """Return whether an image with this checksum once stopped the run in `folder`."""
+    return (folder / _UNDECODABLE_FOLDER / str(image_checksum)).exists()

@@ -19,13 +19,11 @@ from torch.nn import functional
 from benchbench._core.notices import warn
 from benchbench._core.runtime.device import seeded_randomness
 from benchbench._core.runtime.tf32 import tf32
-from benchbench._train.augment import batches
-from benchbench._train.data.loader import MicroBatch
-from benchbench._train.methods.noise_generator import NoiseGenerator
-from benchbench._train.methods.noise_health import noise_shares
-from benchbench._train.methods.plain import PlainTraining, Steps
-from benchbench._train.schedule import Schedule
-from benchbench._train.seeds import reseed, seed_at
+from benchbench._train.augment_batches import mix
+from benchbench._train.loader import MicroBatch
+from benchbench._train.noise_generator import NoiseGenerator, noise_shares
+from benchbench._train.schedule import Schedule, reseed, seed_at
+from benchbench._train.step import PlainTraining, Steps
 from benchbench._train.trainer import Trainer
 
 _EARLIER_FRACTION = 0.2
@@ -36,13 +34,13 @@ class NoiseTraining(PlainTraining, ABC):
 
     def __init__(self, trainer: Trainer, schedule: Schedule) -> None:
         super().__init__(trainer, schedule)
-        self._recipe, self.settings = schedule.recipe, schedule.recipe.ant
+        self.settings = self.recipe.ant
         self.generator = self._new_generator()
         self.optimiser = self._new_optimiser(self.settings.generator_lr)
         self._has_warned = False
 
     def _new_generator(self) -> NoiseGenerator:
-        generator = NoiseGenerator(self.settings, is_conditional=self._recipe.method == "conditional-ant")
+        generator = NoiseGenerator(self.settings, is_conditional=self.recipe.method == "conditional-ant")
         return generator.to(self.trainer.group.device)
 
     def _new_optimiser(self, lr: float) -> torch.optim.Adam:
@@ -69,20 +67,20 @@ class NoiseTraining(PlainTraining, ABC):
         """Add noise to half of the images, with Mixup or CutMix where `ant.mixing` puts it."""
         mixing, targets = self.settings.mixing, self.targets(labels)
         if mixing == "early":
-            images, targets = batches.mix(images, targets, self.augment)
+            images, targets = mix(images, targets, self.augment)
         if self.settings.duplicate:
             images, targets = torch.cat([images, images]), torch.cat([targets, targets])
         inputs = self.normalise_and_erase(self.half_noisy(images))
         if mixing == "early":
             return inputs, targets
         if mixing == "full":
-            return batches.mix(inputs, targets, self.augment)
+            return mix(inputs, targets, self.augment)
         clean, noisy = (
-            batches.mix(*half, self.augment) for half in zip(inputs.chunk(2), targets.chunk(2), strict=True)
+            mix(*half, self.augment) for half in zip(inputs.chunk(2), targets.chunk(2), strict=True)
         )
         return torch.cat([clean[0], noisy[0]]), torch.cat([clean[1], noisy[1]])
 
-    def with_fixed_noise(self, images: Tensor, *, untrained: bool = False) -> Tensor:
+    def noisy_examples(self, images: Tensor, *, untrained: bool = False) -> Tensor:
         """Return the images with the generator's noise, from draws that are the same at every call."""
         with torch.no_grad(), tf32(False), seeded_randomness(images.device):
             noisy: Tensor = self.generator(images, untrained=untrained)
@@ -92,7 +90,7 @@ class NoiseTraining(PlainTraining, ABC):
         """Return the noise's shares in a cast and along one colour axis, and warn once of a collapse."""
         images = examples()
         shares, start = (
-            noise_shares(self.with_fixed_noise(images, untrained=untrained) - images)
+            noise_shares(self.noisy_examples(images, untrained=untrained) - images)
             for untrained in (False, True)
         )
         if shares.has_collapsed_from(start) and not self._has_warned:
@@ -141,7 +139,7 @@ class AlternatingAnt(NoiseTraining):
                 self._restart(epoch, extra_steps)
 
     def _restart(self, epoch: int, extra_steps: Steps) -> None:
-        reseed(seed_at(self._recipe.seed, "restart", epoch))
+        reseed(seed_at(self.recipe.seed, "restart", epoch))
         self.generator = self._new_generator()
         self.optimiser = self._new_optimiser(self.settings.restart_lr)
         with closing(extra_steps()) as steps:

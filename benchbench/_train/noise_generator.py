@@ -1,7 +1,8 @@
-"""The noise generator of Rusak et al., and Tian et al.'s conditional form of it."""
+"""The noise generator of Rusak et al., Tian et al.'s conditional form of it, and signs of its collapse."""
 
 import math
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +14,11 @@ _WIDTHS = (3, 20, 20, 20, 3)
 _STANDARD_VALUES = 3 * 224 * 224
 _INITIAL_STD = 0.01
 _TINY = 1e-20
+
+# Added to the colour covariance, as a part of its trace, so that noise of one colour can still be factored.
+_RIDGE = 1e-5
+# A share counts as collapsed when it has gone this far from the untrained generator's towards 100%.
+_CAST_LIMIT, _AXIS_LIMIT = 0.25, 0.5
 
 
 class ExpertConvolution(nn.Module):
@@ -82,10 +88,6 @@ class NoiseGenerator(nn.Module):
         return project(images, constrained(direction, self._settings.constraint), eps)
 
 
-# Added to the colour covariance, as a part of its trace, so that noise of one colour can still be factored.
-_RIDGE = 1e-5
-
-
 def constrained(direction: Tensor, constraint: str) -> Tensor:
     """Remove each image's colour cast from the direction, and for "whitened" its main colour axis too.
 
@@ -141,3 +143,31 @@ def _unsaturated(squares: Tensor, room: Tensor, eps: float) -> Tensor:
         if torch.equal(still, free):
             return free
         free = still
+
+
+class NoiseShares(NamedTuple):
+    """Two percentages of the noise's energy, its squared L2 norm, that show how little variety it has."""
+
+    cast: float
+    """The share in a colour cast, which is the mean colour of an image's noise. White noise has almost 0."""
+    axis: float
+    """The share along the main colour axis of an image's noise, cast included. White noise has a third."""
+
+    def has_collapsed_from(self, untrained: "NoiseShares") -> bool:
+        """Return whether either share is far above that of an untrained generator on the same images.
+
+        A fixed limit would not do: clipping gives dark images a cast, and speckle gives red ones an axis.
+        """
+        limits = zip(self, untrained, (_CAST_LIMIT, _AXIS_LIMIT), strict=True)
+        return any(share > start + limit * (100 - start) for share, start, limit in limits)
+
+
+def noise_shares(noise: Tensor) -> NoiseShares:
+    """Return the shares of N x 3 x H x W noise, in which each image has its own cast and axis."""
+    pixels = noise.detach().cpu().double().flatten(2)
+    moments = pixels @ pixels.mT / pixels.shape[2]
+    energy = moments.diagonal(dim1=1, dim2=2).sum().item()
+    if not energy > 0:  # Speckle on black images is no noise, and a diverged generator's is NaN.
+        return NoiseShares(0.0, 0.0)
+    cast, axis = pixels.mean(2).square().sum().item(), torch.linalg.eigvalsh(moments)[:, -1].sum().item()
+    return NoiseShares(100 * cast / energy, 100 * axis / energy)

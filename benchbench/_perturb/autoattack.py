@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchbench._perturb.attacks.pgd import Model
+from benchbench._perturb.attacks import Network
 
 _NORMS = {"linf": "Linf", "l2": "L2"}
 _MAX_TARGETS = 9
@@ -19,11 +19,11 @@ _MAX_TARGETS = 9
 _SILENT = logging.Logger("autoattack", logging.CRITICAL)
 
 
-class AutoAttack:
+class AutoAttackSuite:
     """The standard version's four attacks, set up for one model, norm and eps."""
 
     def __init__(
-        self, model: Model, device: torch.device, *, norm: str, eps: float, classes: int, queries: int
+        self, model: Network, device: torch.device, *, norm: str, eps: float, classes: int, queries: int
     ) -> None:
         import pyautoattack
 

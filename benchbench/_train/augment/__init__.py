@@ -1,1 +1,0 @@
-"""The augmentations that a recipe's [augment] table switches on."""

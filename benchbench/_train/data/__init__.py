@@ -1,1 +1,0 @@
-"""The training and held-out images: their listing, and their loading in batches."""
