@@ -24,7 +24,7 @@ from benchbench._results.unfinished import read_unfinished
 
 
 @dataclass(frozen=True)
-class Picture:
+class CardPicture:
     """One picture, with the model's answer to it."""
 
     caption: str
@@ -42,12 +42,12 @@ class ImageCard:
     image: str
     label: str
     condition: Condition
-    figure: Picture
-    clean: Picture | None = None
+    figure: CardPicture
+    clean: CardPicture | None = None
     baseline: Answer | None = None
 
     @property
-    def figures(self) -> list[Picture]:
+    def figures(self) -> list[CardPicture]:
         """The figures in the order in which they are shown."""
         return [self.clean, self.figure] if self.clean else [self.figure]
 

@@ -21,7 +21,7 @@ from benchbench._metrics.outcomes import Outcomes
 from benchbench._options import DataOptions, GalleryOptions, UserFunction
 from benchbench._report.gallery import is_gallery
 from benchbench._report.gallery.failures import Answer, CleanRows, Failures, answer_at, choose_failures
-from benchbench._report.gallery.page import BenchmarkSection, GalleryPage, ImageCard, Picture, render
+from benchbench._report.gallery.page import BenchmarkSection, CardPicture, GalleryPage, ImageCard, render
 from benchbench._report.gallery.replay import Replay, Sets, pixel_source
 from benchbench._results.files import check_replaceable, output_file
 from benchbench._results.result import Result
@@ -189,7 +189,7 @@ class _CardMaker:
 
     def __init__(self, replay: Replay, failures: Failures, note: Callable[[str], None]) -> None:
         self._replay, self._failures, self._note = replay, failures, note
-        self._clean_figures: dict[str, Picture] = {}
+        self._clean_figures: dict[str, CardPicture] = {}
         self._source = pixel_source(failures.benchmark)
         self._perturb = self._source.perturber(replay)
 
@@ -259,14 +259,14 @@ class _CardMaker:
 
     def _clean(
         self, source: str, original: tuple[Answer, Pixels | None] | None, unperturbed: Pixels
-    ) -> Picture | None:
+    ) -> CardPicture | None:
         if source not in self._clean_figures and (original or self._perturb):
             # The clean set may be cropped in another way, and its answer must stand under its own pixels.
             row, pixels = original or (None, self._perturb.resized(unperturbed) if self._perturb else None)
             self._clean_figures[source] = self._figure("clean", pixels, row)
         return self._clean_figures.get(source)
 
-    def _perturbed(self, pixels: Pixels, image: str, condition: Condition, row: Answer | None) -> Picture:
+    def _perturbed(self, pixels: Pixels, image: str, condition: Condition, row: Answer | None) -> CardPicture:
         caption = condition.key
         if condition.corruption:
             caption = f"{condition.corruption}, severity {condition.severity}"
@@ -276,10 +276,10 @@ class _CardMaker:
             caption, self._perturb(pixels, image, condition) if self._perturb else pixels, row
         )
 
-    def _figure(self, caption: str, pixels: Pixels | None, row: Answer | None) -> Picture:
+    def _figure(self, caption: str, pixels: Pixels | None, row: Answer | None) -> CardPicture:
         if pixels is None:
-            return Picture(caption, None, row)
+            return CardPicture(caption, None, row)
         levels, is_rounded = self._replay.as_bytes(pixels)
         # On photographs, run-length coding is about as small as the default, and several times as fast.
         Image.fromarray(levels).save(png := io.BytesIO(), "PNG", compress_type=zlib.Z_RLE)
-        return Picture(caption, png.getvalue(), row, is_rounded)
+        return CardPicture(caption, png.getvalue(), row, is_rounded)
