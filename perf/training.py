@@ -13,9 +13,9 @@ import torch
 from benchbench._core.device import keeping_freed_memory, tuned_for
 from benchbench._core.ranks import usable_cores
 from benchbench._eval.model_run import describe_environment
-from benchbench._train.data.loader import MicroBatch
 from benchbench._train.distributed import RankGroup
 from benchbench._train.initial_network import build_initial_network
+from benchbench._train.loader import MicroBatch
 from benchbench._train.methods import METHODS
 from benchbench._train.recipe_files import load_recipe
 from benchbench._train.schedule import Schedule

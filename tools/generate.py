@@ -16,8 +16,8 @@ from benchbench._benchmarks.settings import all_settings
 from benchbench._cli import build_app
 from benchbench._core.errors import keyword_of
 from benchbench._core.notices import DoubtKind
+from benchbench._metrics.result import json_schema
 from benchbench._options import CheckOptions, DataOptions, ModelOptions, RunOptions, Takes
-from benchbench._results.result import json_schema
 
 _REFERENCE = """# Commands
 

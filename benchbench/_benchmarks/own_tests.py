@@ -29,7 +29,7 @@ from benchbench._results.schema import (
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from benchbench._perturb.user_function import FunctionDigests
+    from benchbench._perturb.user_code import FunctionDigests
 
 
 OWN_CORRUPTION_SET = "custom-c"
@@ -167,7 +167,7 @@ class FunctionPerturbation(ComputedBenchmark):
         return [Condition(severity=level, parameter="severity", value=level) for level in severities]
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
-        from benchbench._perturb.user_function import apply_to_each
+        from benchbench._perturb.user_code import apply_to_each
 
         return apply_to_each(self.function, self.name, pixels, condition.severity or 0, seeds)
 
@@ -176,7 +176,7 @@ class FunctionPerturbation(ComputedBenchmark):
 
     @cached_property
     def _digests(self) -> "FunctionDigests":
-        from benchbench._perturb.user_function import examine
+        from benchbench._perturb.user_code import examine
 
         severities = [condition.severity or 0 for condition in self.conditions]
         return examine(self.function, self.name, self.perturbation.size or 0, severities)

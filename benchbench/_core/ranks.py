@@ -1,28 +1,24 @@
 """The processes that share a run, called ranks, and the cores that they have.
 
-Ranks exchange small messages over torch.distributed. Rows are not sent: each rank writes its own to the run
-folder. A single process does not import torch here.
+Ranks exchange only small messages: each writes its own rows to the run folder. Those of --devices talk over
+the pipes that start them. torch.distributed would still need those pipes, and would open a port, wait for
+torch to load, and take the default process group from a training job that calls `evaluate`.
 """
 
 import math
 import os
-import pickle
 import platform
+import queue
 import threading
-import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.subprocess_channel import Channel, Child, channel_to_parent
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _Value = TypeVar("_Value")
 
@@ -30,7 +26,6 @@ _RESUME = "Finished work is saved: run the same command to resume, with any numb
 _JOINING_TIME = timedelta(minutes=10)
 # A rank may finish its shards long before another. A dead one shows at once, by its closed socket.
 _WORKING_TIME = timedelta(days=14)
-_POLLING_SECONDS = 0.002
 # A rank that is told to stop gets this many seconds to end its batch and save its rows.
 _PATIENCE = 30.0
 _CPU_QUOTA_FILES = (
@@ -85,46 +80,59 @@ class Ranks:
             raise BenchbenchError(f"Ranks 0 and {unlike[0]} differ in their {what}. {way_out}")
 
 
+class _PipedRanks(Ranks):
+    """Ranks on one machine that talk over pipes, so that no port is opened. Rank 0 starts the others."""
+
+    def __init__(self, index: int, count: int, peers: Sequence[Channel]) -> None:
+        self.index = self.local_index = index
+        self.count = self.local_count = count
+        self._peers = peers
+        self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in peers]
+        self._failure: BenchbenchError | None = None
+        for number, peer in enumerate(peers):
+            threading.Thread(target=self._listen, args=(number, peer), daemon=True).start()
+
+    def _listen(self, number: int, peer: Channel) -> None:
+        failure = BenchbenchError(f"Rank {number + 1 if self.is_first else 0} has stopped. {_RESUME}")
+        with suppress(EOFError):
+            while not isinstance(message := peer.receive(), BenchbenchError):
+                self._inboxes[number].put(message)
+            failure = message
+        self._failure = self._failure or failure
+        self._inboxes[number].put(failure)
+
+    def check(self) -> None:
+        """Raise if a listener thread has seen another rank stop."""
+        if self._failure:
+            raise self._failure
+
+    def _send(self, message: object) -> None:
+        for peer in self._peers:
+            with suppress(OSError):  # The peer's listener thread reports why it stopped.
+                peer.send(message)
+
+    def _received(self) -> list[Any]:
+        messages = [inbox.get() for inbox in self._inboxes]
+        if failures := [message for message in messages if isinstance(message, BenchbenchError)]:
+            raise self._failure or failures[0]
+        return messages
+
+    def gather(self, value: _Value) -> list[_Value]:
+        """Collect every rank's value at rank 0, which sends the list back to all."""
+        if not self.is_first:
+            self._send(value)
+            return list(self._received()[0])
+        values = [value, *self._received()]
+        self._send(values)
+        return values
+
+
 class _GlooRanks(Ranks):
-    """Ranks in a gloo process group. It serves on any device, because no model's tensors are sent."""
+    """The ranks that torchrun or srun started, which may be on several machines."""
 
     def __init__(self, group: Any) -> None:
         self._group = group
-        self.index = self.local_index = group.rank()
-        self.count = self.local_count = group.size()
-        self.failure: BenchbenchError | None = None
-
-    def check(self) -> None:
-        if self.failure:
-            raise self.failure
-
-    def gather(self, value: _Value) -> list[_Value]:
-        import torch
-
-        # all_gather_object needs torch's default group, which belongs to a training job that calls us.
-        own = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
-        longest = max(map(int, self._all_gather(torch.tensor([len(own)]))))
-        messages = self._all_gather(torch.nn.functional.pad(own, (0, longest - len(own))))
-        return [pickle.loads(message.numpy().data) for message in messages]
-
-    def _all_gather(self, own: "Tensor") -> "list[Tensor]":
-        tensors = [own.new_empty(own.shape) for _ in range(self.count)]
-        try:
-            work = self._group.allgather([tensors], [own])
-            while not work.is_completed():  # wait() is deaf to Ctrl-C.
-                self.check()
-                time.sleep(_POLLING_SECONDS)
-            work.wait()
-        except RuntimeError as error:
-            self.check()
-            raise BenchbenchError(
-                f"Another rank has stopped, or the ranks cannot communicate ({describe(error)}). A rank that "
-                f"stopped says why in its own message. {_RESUME}"
-            ) from None
-        return tensors
-
-    def find_neighbours(self) -> None:
-        """Find which ranks share this machine and its cores, under a launcher that may span several."""
+        self.index, self.count = group.rank(), group.size()
         machine = platform.node()
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
         places = self.gather((machine, cores))
@@ -132,6 +140,19 @@ class _GlooRanks(Ranks):
         self.sees_whole_machine = "LOCAL_WORLD_SIZE" in os.environ
         self.local_index = int(os.environ.get("LOCAL_RANK", earlier))
         self.local_count = int(os.environ.get("LOCAL_WORLD_SIZE", places.count((machine, cores))))
+
+    def gather(self, value: _Value) -> list[_Value]:
+        import torch.distributed
+
+        values: list[Any] = [None] * self.count
+        try:
+            torch.distributed.all_gather_object(values, value, self._group)
+        except RuntimeError as error:
+            raise BenchbenchError(
+                f"Another rank has stopped, or the ranks cannot communicate ({describe(error)}). A rank that "
+                f"stopped says why in its own message. {_RESUME}"
+            ) from None
+        return values
 
 
 def under_torchrun() -> bool:
@@ -142,7 +163,7 @@ def under_torchrun() -> bool:
 
 @contextmanager
 def torchrun_ranks() -> Iterator[Ranks]:
-    """Join the ranks that torchrun or srun started."""
+    """Join torchrun's process group. It uses gloo on any device, because no tensors are sent."""
     import torch.distributed
 
     try:
@@ -154,9 +175,7 @@ def torchrun_ranks() -> Iterator[Ranks]:
             "MASTER_ADDR and GLOO_SOCKET_IFNAME, or add --devices 1 to run alone."
         ) from None
     try:
-        ranks = _GlooRanks(group)
-        ranks.find_neighbours()
-        yield ranks
+        yield _GlooRanks(group)
     finally:
         torch.distributed.destroy_process_group()
 
@@ -166,71 +185,26 @@ def local_ranks(count: int, module: str, *arguments: object) -> Iterator[Ranks]:
     """Become the first of `count` ranks on this machine. The others run `module`, which calls `follow`."""
     threads = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, usable_cores() // count)))}
     with ExitStack() as stack:
-        address = Path(stack.enter_context(TemporaryDirectory(prefix="benchbench-")), "ranks")
         children = []
         for index in range(1, count):
             children.append(child := Child(module, environment=threads))
             stack.callback(child.close, _PATIENCE)
-            child.send((address, index, count, arguments))
+            child.send((index, count, arguments))
         # All are told to stop before any is waited for.
         for child in children:
             stack.callback(child.hang_up)
-        yield _join_locally(address, 0, count, dict(enumerate(children, 1)))
+        yield _PipedRanks(0, count, children)
 
 
 def follow(work: Callable[..., None]) -> NoReturn:
     """Call `work(ranks, *arguments)` as a rank that `local_ranks` started. The first reports its error."""
     parent = channel_to_parent()
-    address, index, count, arguments = parent.receive()
-    with suppress(BenchbenchError):  # The first has stopped before they met.
-        ranks = _join_locally(address, index, count, {0: parent})
-        try:
-            work(ranks, *arguments)
-        except BenchbenchError as error:
-            _tell(parent, BenchbenchError(str(error)))
-        while not ranks.failure:  # Until the first hangs up, since it would take an earlier exit for a crash.
-            time.sleep(_POLLING_SECONDS)
-    # The thread that watches the parent would hold up an orderly exit.
-    os._exit(0)
-
-
-def _join_locally(address: Path, index: int, count: int, peers: Mapping[int, Channel]) -> _GlooRanks:
-    """Meet through the file `address`, connect over the loopback alone, and watch for a peer's end."""
-    import torch.distributed
-
-    distributed: Any = torch.distributed
-    # gloo would wait for a rank that died while it started. So the others say that they are ready, and the
-    # first answers once all have.
-    if index:
-        _tell(peers[0], None)
-    for number, peer in peers.items():
-        if failure := _failure_of(number, peer):
-            raise failure
-    for peer in () if index else peers.values():
-        _tell(peer, None)
-    options = distributed.ProcessGroupGloo._Options()
-    options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-    options._timeout = _WORKING_TIME
-    store = distributed.FileStore(str(address), -1)
-    ranks = _GlooRanks(distributed.ProcessGroupGloo(store, index, count, options))
-
-    def watch(number: int, peer: Channel) -> None:
-        failure = _failure_of(number, peer)
-        ranks.failure = ranks.failure or failure
-
-    for item in peers.items():
-        threading.Thread(target=watch, args=item, daemon=True).start()
-    return ranks
-
-
-def _tell(peer: Channel, failure: BenchbenchError | None) -> None:
-    with suppress(OSError):  # It has stopped, which `_failure_of` reports.
-        peer.send(failure)
-
-
-def _failure_of(index: int, peer: Channel) -> BenchbenchError | None:
-    """Wait for a process's next word. It is None once it has started, and an error if it has stopped."""
+    index, count, arguments = parent.receive()
     try:
-        return cast(BenchbenchError | None, peer.receive())
-    except EOFError:
-        return BenchbenchError(f"Rank {index} has stopped. {_RESUME}")
+        work(_PipedRanks(index, count, [parent]), *arguments)
+    except BenchbenchError as error:
+        with suppress(OSError):
+            parent.send(BenchbenchError(str(error)))
+    parent.hang_up()
+    # The thread that listens to the parent would hold up an orderly exit.
+    os._exit(0)

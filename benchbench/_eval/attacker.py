@@ -32,8 +32,7 @@ from benchbench._eval.speedups import Runner
 from benchbench._eval.stored_rows import RowCache, RowKeys, RowNumbers
 from benchbench._eval.tuning import Tuner
 from benchbench._models.loaded_model import LoadedModel
-from benchbench._perturb.attacks.batch import AttackBatch
-from benchbench._perturb.attacks.pgd import gradient_of
+from benchbench._perturb.attacks import AttackBatch, gradient_of
 from benchbench._perturb.seeds import seed_for
 from benchbench._results.folder import PROBE_TOLERANCE
 from benchbench._results.rows import Flaw

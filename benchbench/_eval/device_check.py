@@ -26,7 +26,7 @@ from benchbench._eval.device_model import DeviceModel, ForwardFailed
 from benchbench._eval.inference.check_cache import cached_check
 from benchbench._eval.inference.prepare import Prepared, probe_images
 from benchbench._eval.inputs import perturb_on_cpu
-from benchbench._perturb.attacks.pgd import gradient_of
+from benchbench._perturb.attacks import gradient_of
 from benchbench._perturb.seeds import seed_for
 from benchbench._stats.agreement import MAX_COMPETING_GAP, differing_outputs
 

@@ -42,17 +42,15 @@ from benchbench._models.loaded_model import LoadedModel, classifier_of
 from benchbench._models.preprocessing import PreprocessingHints
 from benchbench._models.sources.trained import TrainingCard
 from benchbench._options import AttackName, ModelOptions, Norm
-from benchbench._perturb.attacks.batch import AttackBatch
-from benchbench._perturb.attacks.pgd import log_odds_against
+from benchbench._perturb.attacks import AttackBatch, log_odds_against
 from benchbench._perturb.seeds import seed_for
-from benchbench._perturb.user_function import restoring_generators
-from benchbench._train.data.loader import MicroBatch
+from benchbench._perturb.user_code import restoring_generators
 from benchbench._train.distributed import RankGroup
+from benchbench._train.loader import MicroBatch
 from benchbench._train.methods import METHODS
-from benchbench._train.methods.plain import PlainTraining
 from benchbench._train.recipe import Recipe
 from benchbench._train.schedule import Schedule
-from benchbench._train.step import take_step
+from benchbench._train.step import PlainTraining, take_step
 from benchbench._train.trainer import Trainer
 
 _TIMED_SECONDS = 0.2

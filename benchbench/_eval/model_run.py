@@ -44,7 +44,7 @@ from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._models.own_input import with_checked_transform
 from benchbench._options import Options, RunOptions
-from benchbench._report.gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
+from benchbench._report.gallery import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._results.files import RUN_FILE, check_replaceable
 from benchbench._results.folder import RUN_FORMAT, RunFolder, RunRecord
 from benchbench._results.in_memory import MemoryFolder
@@ -175,7 +175,8 @@ class ModelRun:
     def claim_folder(self) -> None:
         """Continue or replace the run in the checked folder."""
         folder, options = self.folder, self._options
-        if options.writes_files and remove_gallery(folder.path) and not options.run.gallery:
+        has_gallery = options.writes_files and (folder.path / GALLERY_FILE).exists()
+        if has_gallery and remove_gallery(folder.path) and not options.run.gallery:
             log.info(
                 "Removed the gallery in %s, which showed an earlier run. `eval --gallery` writes a new one.",
                 folder.path,
@@ -286,12 +287,7 @@ def claimed_runs(
         if torch.is_inference_mode_enabled():
             # No gradient passes through a tensor that was made in the caller's inference mode.
             stack.enter_context(torch.inference_mode(False))
-        is_live = all(
-            isinstance(model, torch.nn.Module) and not isinstance(model, Classifier) for model in models
-        )
-        if any(isinstance(found.containers[0], TorchDataset) for found in data.values()):
-            options = without_second_resize(options, data.values(), is_live_module=is_live)
-        options = with_checked_transform(options, data)
+        options = _with_users_preprocessing(options, models, data)
         runs, is_alone = [], len(models) == 1
         for model in models:
             loaded = build_model(model, options.model)
@@ -329,6 +325,16 @@ def sharing_files(data: DataPlan) -> list[list[Benchmark]]:
         files = inputs.files_of(benchmark) if evaluator.order is FileOrder.ANY else benchmark
         groups.setdefault(files, []).append(benchmark)
     return list(groups.values())
+
+
+def _with_users_preprocessing(options: Options, models: Sequence[Model], data: DataPlan) -> Options:
+    """Return the options with what a Dataset has already done, and with the user's transform loaded."""
+    if any(isinstance(found.containers[0], TorchDataset) for found in data.values()):
+        is_live = all(
+            isinstance(item, torch.nn.Module) and not isinstance(item, Classifier) for item in models
+        )
+        options = without_second_resize(options, data.values(), is_live_module=is_live)
+    return options if options.data.transform is None else with_checked_transform(options, data)
 
 
 def _check_request(data: DataPlan, options: Options) -> None:

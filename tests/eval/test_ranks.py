@@ -176,8 +176,8 @@ def test_local_ranks_exchange_values_beside_a_training_jobs_group_and_notice_a_d
 def test_a_rank_that_dies_while_it_starts_is_not_waited_for(monkeypatch):
     Path("dying.py").write_text("import sys; sys.stdin.buffer.read(1)")
     monkeypatch.syspath_prepend(Path.cwd())
-    with pytest.raises(BenchbenchError, match="Rank 1 has stopped"), local_ranks(2, "dying"):
-        pass
+    with pytest.raises(BenchbenchError, match="Rank 1 has stopped"), local_ranks(2, "dying") as ranks:
+        ranks.gather(None)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pandas as pd
 
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.sampling import Draw
-from benchbench._check.regression import Regression, confidence_for
+from benchbench._check.findings import Regression, confidence_for
 from benchbench._stats.intervals import ConditionMeans, Linearised
 from benchbench._stats.paired import change
 from tests.scoring.test_published_figures import ALEXNET

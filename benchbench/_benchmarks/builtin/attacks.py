@@ -32,7 +32,7 @@ from benchbench._results.schema import Attack, BenchmarkResult
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from benchbench._perturb.attacks.batch import AttackBatch
+    from benchbench._perturb.attacks import AttackBatch
 
 
 _DEFAULT_STEPS = 10
@@ -160,7 +160,7 @@ class Pgd(AttackBenchmark):
         return Attack(norm=chosen.norm, eps=eps, steps=chosen.steps, step_size=chosen.step_size)
 
     def predict(self, batch: "AttackBatch") -> None:
-        from benchbench._perturb.attacks.pgd import draw_from_ball, pgd
+        from benchbench._perturb.attacks import draw_from_ball, pgd
 
         attack, eps = self.attack, batch.eps
 
@@ -229,10 +229,10 @@ class AutoAttack(AttackBenchmark):
         )
 
     def predict(self, batch: "AttackBatch") -> None:
-        from benchbench._perturb.attacks import autoattack
+        from benchbench._perturb.autoattack import AutoAttackSuite
 
         def perturb(name: str, places: list[int]) -> "Tensor":
-            suite = autoattack.AutoAttack(
+            suite = AutoAttackSuite(
                 batch.model,
                 batch.images.device,
                 norm=self.attack.norm,
@@ -274,7 +274,7 @@ class Lipschitz(AttackBenchmark):
         return Attack(norm="linf", eps=[eps], steps=chosen.steps, step_size=chosen.step_size)
 
     def predict(self, batch: "AttackBatch") -> None:
-        from benchbench._perturb.attacks.lipschitz import local_lipschitz
+        from benchbench._perturb.attacks import local_lipschitz
 
         every, attack = list(range(len(batch.images))), self.attack
         noise = batch.draw_normal(every)
