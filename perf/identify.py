@@ -17,7 +17,7 @@ import timm
 import torch
 import torchvision
 
-from benchbench._models.checkpoint.candidates import candidate_states
+from benchbench._models.checkpoint.keys import candidate_states
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
 from benchbench._models.identify.architecture import TORCHVISION
 from benchbench._models.identify.index import installed_names

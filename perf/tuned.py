@@ -7,8 +7,8 @@ from torch import nn
 
 import benchbench
 from benchbench._eval.inference.device_model import DeviceModel
-from benchbench._eval.inference.prepare import count_macs, probe_images
 from benchbench._eval.inference.tuning import Choice, Tuner
+from benchbench._eval.prepare.probe import count_macs, probe_images
 from benchbench._options import RunOptions
 
 

@@ -3,25 +3,14 @@
 The keys are those of akamaster/pytorch_resnet_cifar10, so its released weights load as they are.
 """
 
+from functools import partial
 from typing import Any
 
-from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
+from timm.models import build_model_with_cfg
 from torch import Tensor, nn
 
-from benchbench._architectures.config import imagenet_config
+from benchbench._architectures.registry import CIFAR10, register
 from benchbench._core.errors import BenchbenchError
-
-_DEPTHS = (20, 32, 44, 56, 110, 1202)
-
-# timm looks up `default_cfgs` in the module of each model that it registers.
-default_cfgs = generate_default_cfgs(
-    {
-        f"cifar_resnet{depth}.untrained": imagenet_config(
-            num_classes=10, input_size=(3, 32, 32), crop_pct=1.0, first_conv="conv1", classifier="linear"
-        )
-        for depth in _DEPTHS
-    }
-)
 
 
 class _PaddedShortcut(nn.Module):
@@ -90,44 +79,17 @@ class CifarResNet(nn.Module):
         return logits
 
 
-def _resnet(depth: int, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
-    name = f"cifar_resnet{depth}"
+def _build(depth: int, name: str, pretrained: bool, **arguments: Any) -> nn.Module:
     if pretrained:
         raise BenchbenchError(f"benchbench has no weights of {name} to download. Give a checkpoint file.")
     return build_model_with_cfg(CifarResNet, name, pretrained, depth=depth, **arguments)
 
 
-@register_model
-def cifar_resnet20(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build ResNet-20."""
-    return _resnet(20, pretrained, arguments)
-
-
-@register_model
-def cifar_resnet32(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build ResNet-32."""
-    return _resnet(32, pretrained, arguments)
-
-
-@register_model
-def cifar_resnet44(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build ResNet-44."""
-    return _resnet(44, pretrained, arguments)
-
-
-@register_model
-def cifar_resnet56(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build ResNet-56."""
-    return _resnet(56, pretrained, arguments)
-
-
-@register_model
-def cifar_resnet110(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build ResNet-110."""
-    return _resnet(110, pretrained, arguments)
-
-
-@register_model
-def cifar_resnet1202(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build ResNet-1202."""
-    return _resnet(1202, pretrained, arguments)
+for _depth in (20, 32, 44, 56, 110, 1202):
+    register(
+        f"cifar_resnet{_depth}.untrained",
+        partial(_build, _depth),
+        **CIFAR10,
+        first_conv="conv1",
+        classifier="linear",
+    )

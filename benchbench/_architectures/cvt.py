@@ -2,15 +2,16 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Any, cast
+from functools import partial
+from typing import cast
 
 import torch
 from timm.layers.activations import QuickGELU
 from timm.layers.mlp import Mlp
-from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
+from timm.models import build_model_with_cfg
 from torch import Tensor, nn
 
-from benchbench._architectures.config import imagenet_config
+from benchbench._architectures.registry import register
 from benchbench._architectures.staged import (
     Block,
     ClassTokenNetwork,
@@ -23,9 +24,6 @@ from benchbench._architectures.staged import (
 _EPSILON = 1e-5
 # Kernel, stride and padding.
 _STEM, _BETWEEN_STAGES = (7, 4, 2), (3, 2, 1)
-
-# timm looks up `default_cfgs` in the module of each model that it registers.
-default_cfgs = generate_default_cfgs({"cvt_13.in1k": imagenet_config(first_conv="stage0.patch_embed.proj")})
 
 
 def _depthwise(width: int, stride: int) -> nn.Sequential:
@@ -134,7 +132,4 @@ class Cvt(ClassTokenNetwork):
         return cast(Tensor, self.norm(features))
 
 
-@register_model
-def cvt_13(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build CvT-13."""
-    return build_model_with_cfg(Cvt, "cvt_13", pretrained, **arguments)
+register("cvt_13.in1k", partial(build_model_with_cfg, Cvt), first_conv="stage0.patch_embed.proj")

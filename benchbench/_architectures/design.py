@@ -1,5 +1,6 @@
 """Variants of a timm network, made by changing its patch embedding and its FFNs."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any
@@ -30,6 +31,13 @@ _FAMILIES: dict[str, tuple[type[nn.Module], ...]] = {
     "without_conv_ffn": (PyramidVisionTransformerV2,),
 }
 OPTIONS = tuple(_FAMILIES)
+
+
+_Shapes = Mapping[str, tuple[int, ...]]
+
+OVERLAP_KEY = "patch_embed.proj.overlap"
+_STEM_KEY = "patch_embed.proj.weight"
+_CONV_FFN_KEY = re.compile(r".*\.mlp\.(dwconv|router)\.(weight|bias)")
 
 
 @dataclass(frozen=True)
@@ -73,7 +81,8 @@ def redesign(network: nn.Module, name: str, design: VariantOptions, *, keep_func
     """
     _refuse_unsupported(network, name, design)
     if design.overlap:
-        _add_overlap(network, name, design.overlap, keep_function)
+        stem = _plain_stem(network, name)
+        stem.proj = OverlappingConv(stem.proj, design.overlap, keep_function=keep_function)
     if design.without_overlap:
         _remove_overlap(network)
     if design.without_conv_ffn:
@@ -102,11 +111,6 @@ def _plain_stem(network: Any, name: str) -> Any:
     if type(network.patch_embed) is not PatchEmbed:
         raise BenchbenchError(f"{name} has no plain patch embedding. Use a DeiT, ViT or Swin with one.")
     return network.patch_embed
-
-
-def _add_overlap(network: nn.Module, name: str, overlap: int, keep_function: bool) -> None:
-    stem = _plain_stem(network, name)
-    stem.proj = OverlappingConv(stem.proj, overlap, keep_function=keep_function)
 
 
 def _remove_overlap(network: nn.Module) -> None:
@@ -153,3 +157,18 @@ def _blocks(network: Any, name: str) -> Iterator[tuple[Any, Grid, int]]:
         grid = Grid(stem.grid_size)
         stem.proj.register_forward_hook(grid.from_stem)
         yield from ((block, grid, network.num_prefix_tokens) for block in network.blocks)
+
+
+def without_additions(shapes: _Shapes) -> tuple[_Shapes, dict[str, Any]]:
+    """Return the stock network's shapes, and the options that would turn it into this variant.
+
+    Neither is checked against a real architecture.
+    """
+    stock = {key: shape for key, shape in shapes.items() if not _CONV_FFN_KEY.fullmatch(key)}
+    options: dict[str, Any] = {"conv_ffn": True} if len(stock) < len(shapes) else {}
+    if router := next((shape for key, shape in shapes.items() if key.endswith(".mlp.router.bias")), None):
+        options["conv_ffn_experts"] = router[0]
+    if (marker := stock.pop(OVERLAP_KEY, None)) and (stem := stock.get(_STEM_KEY)):
+        options["overlap"] = marker[0]
+        stock[_STEM_KEY] = (*stem[:2], *(side - 2 * marker[0] for side in stem[2:]))
+    return stock, options

@@ -1,12 +1,19 @@
-"""An extension of timm.create_model that takes the options of `VariantOptions`."""
+"""timm.create_model extended by the options of `VariantOptions`, and the variants that have names."""
 
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import timm
-from timm.models import load_checkpoint
+from timm.models import (
+    load_checkpoint,
+    load_pretrained,
+    model_entrypoint,
+    resolve_pretrained_cfg,
+)
 from torch import nn
 
 from benchbench._architectures.design import OPTIONS, VariantOptions, redesign
+from benchbench._architectures.registry import register
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.text import suggestion
 
@@ -62,4 +69,37 @@ def _loads(network: nn.Module, file: object) -> bool:
 def _cannot_start_from_stock(name: str) -> BenchbenchError:
     return BenchbenchError(
         f"The stock weights of {name} need the layers that this variant removes. Train it from scratch."
+    )
+
+
+def _build_combined(overlap: int, name: str, pretrained: bool, **arguments: Any) -> nn.Module:
+    """Build a model of Tian et al.'s Table IV, with an overlapping patch embedding and convolutional FFNs."""
+    stock = name.removeprefix("robust_")
+    config = resolve_pretrained_cfg(
+        name, arguments.pop("pretrained_cfg", None), arguments.pop("pretrained_cfg_overlay", None)
+    )
+    # Stock weights under this name would be mistaken for the paper's trained model.
+    if pretrained and not config.has_weights:
+        raise BenchbenchError(
+            f"No weights of {name} are released. To start from stock weights, use "
+            f"benchbench.create_model('{stock}', overlap={overlap}, conv_ffn=True, pretrained=True)."
+        )
+    network = model_entrypoint(stock)(pretrained_cfg=config, **arguments)
+    redesign(network, name, VariantOptions(overlap=overlap, conv_ffn=True))
+    if pretrained:
+        load_pretrained(network, num_classes=network.num_classes, in_chans=arguments.get("in_chans", 3))
+    return cast(nn.Module, network)
+
+
+for _stock, _overlap, _head in (
+    ("deit_small_patch16_224", 2, "head"),
+    ("swin_tiny_patch4_window7_224", 4, "head.fc"),
+    ("swin_base_patch4_window7_224", 4, "head.fc"),
+):
+    register(
+        f"robust_{_stock}.untrained",
+        partial(_build_combined, _overlap),
+        first_conv="patch_embed.proj",
+        fixed_input_size=True,
+        classifier=_head,
     )

@@ -1,16 +1,17 @@
 """PVTv1 (Wang et al., arXiv 2102.12122), with the state-dict keys of whai362/PVT."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
 from timm.layers.helpers import to_2tuple
 from timm.layers.mlp import Mlp
-from timm.models import build_model_with_cfg, generate_default_cfgs, register_model
+from timm.models import build_model_with_cfg
 from timm.models.pvt_v2 import Attention
 from torch import Tensor, nn
 
-from benchbench._architectures.config import imagenet_config
+from benchbench._architectures.registry import register
 from benchbench._architectures.staged import (
     Block,
     ClassTokenNetwork,
@@ -23,18 +24,6 @@ from benchbench._architectures.staged import (
 # This is for the blocks and the last norm. The embeddings and the spatial reductions keep torch's 1e-5.
 _EPSILON = 1e-6
 _DEPTHS = {"tiny": (2, 2, 2, 2), "small": (3, 4, 6, 3), "medium": (3, 4, 18, 3), "large": (3, 8, 27, 3)}
-
-# timm looks up `default_cfgs` in the module of each model that it registers.
-default_cfgs = generate_default_cfgs(
-    {
-        f"pvt_v1_{size}.in1k": imagenet_config(
-            url=f"https://github.com/whai362/PVT/releases/download/v2/pvt_{size}.pth",
-            first_conv="patch_embed1.proj",
-            fixed_input_size=True,
-        )
-        for size in _DEPTHS
-    }
-)
 
 
 class PvtV1(ClassTokenNetwork):
@@ -122,32 +111,11 @@ def _adapted(released: dict[str, Any], network: PvtV1) -> dict[str, Tensor]:
     return state
 
 
-def _pvt(size: str, pretrained: bool, arguments: dict[str, Any]) -> nn.Module:
-    arguments = {"depths": _DEPTHS[size], **arguments}
-    return build_model_with_cfg(
-        PvtV1, f"pvt_v1_{size}", pretrained, pretrained_filter_fn=_adapted, **arguments
+for _size, _depths in _DEPTHS.items():
+    register(
+        f"pvt_v1_{_size}.in1k",
+        partial(build_model_with_cfg, PvtV1, pretrained_filter_fn=_adapted, depths=_depths),
+        url=f"https://github.com/whai362/PVT/releases/download/v2/pvt_{_size}.pth",
+        first_conv="patch_embed1.proj",
+        fixed_input_size=True,
     )
-
-
-@register_model
-def pvt_v1_tiny(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build PVTv1-Tiny."""
-    return _pvt("tiny", pretrained, arguments)
-
-
-@register_model
-def pvt_v1_small(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build PVTv1-Small."""
-    return _pvt("small", pretrained, arguments)
-
-
-@register_model
-def pvt_v1_medium(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build PVTv1-Medium."""
-    return _pvt("medium", pretrained, arguments)
-
-
-@register_model
-def pvt_v1_large(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build PVTv1-Large."""
-    return _pvt("large", pretrained, arguments)

@@ -2,18 +2,11 @@
 
 from typing import Any
 
-from timm.models import generate_default_cfgs, register_model, resolve_pretrained_cfg
+from timm.models import resolve_pretrained_cfg
 from torch import Tensor, nn
 
-from benchbench._architectures.config import imagenet_config
+from benchbench._architectures.registry import CIFAR10, register
 from benchbench._core.errors import BenchbenchError
-
-_NAME = "cifar_resnet8"
-
-# timm looks up `default_cfgs` in the module of each model that it registers.
-default_cfgs = generate_default_cfgs(
-    {f"{_NAME}.untrained": imagenet_config(num_classes=10, input_size=(3, 32, 32), crop_pct=1.0)}
-)
 
 
 def _convolution(inputs: int, outputs: int, *, halves: bool = False) -> nn.Sequential:
@@ -57,17 +50,18 @@ class SmallResNet(nn.Module):
         return logits
 
 
-@register_model
-def cifar_resnet8(pretrained: bool = False, **arguments: Any) -> nn.Module:
-    """Build the network of the CIFAR-10 recipes. It has no released weights."""
+def _build(name: str, pretrained: bool, **arguments: Any) -> nn.Module:
     config = resolve_pretrained_cfg(
-        _NAME, arguments.pop("pretrained_cfg", None), arguments.pop("pretrained_cfg_overlay", None)
+        name, arguments.pop("pretrained_cfg", None), arguments.pop("pretrained_cfg_overlay", None)
     )
     if pretrained:
         raise BenchbenchError(
-            f"No weights of {_NAME} are released. To train some, run: benchbench train cifar10-plain"
+            f"No weights of {name} are released. To train some, run: benchbench train cifar10-plain"
         )
     arguments.pop("cache_dir", None)
     network = SmallResNet(**arguments)
     vars(network)["pretrained_cfg"] = config.to_dict()
     return network
+
+
+register("cifar_resnet8.untrained", _build, **CIFAR10)

@@ -81,7 +81,7 @@ def inspect_command(
     with redirect_stdout(sys.stderr), without_repeated_warnings():
         # $BENCHBENCH_DATA alone does not count: a look at a model should not wait for a set to be listed.
         images = plan_data(chosen) if data.data or data.data_root or data.benchmarks else {}
-        from benchbench._eval.inference.prepare import inspect_model
+        from benchbench._eval.prepare.steps import inspect_model
 
         found = inspect_model(model, images, chosen)
     if json:

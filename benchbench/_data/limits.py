@@ -8,5 +8,3 @@ MAX_EXPANSION = 100
 """A compressed tar may grow to this many times its size, and by FREE_EXPANSION_BYTES more."""
 FREE_EXPANSION_BYTES = 256_000_000
 MAX_PICKLE_BYTES = 128_000_000
-MAX_PICKLE_STEPS = 1_000_000
-MAX_PICKLE_DEPTH = 100

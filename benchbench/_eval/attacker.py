@@ -18,10 +18,10 @@ from benchbench._core.precision import Arithmetic
 from benchbench._core.runtime.device import arithmetic, cudnn_autotuning, is_out_of_memory, to_unit_floats
 from benchbench._core.runtime.mps import guard_batch_norms, needs_contiguous_gradients
 from benchbench._eval.inference.device_model import DeviceModel, ForwardFailed
-from benchbench._eval.inference.prepare import probe_images
 from benchbench._eval.inference.runner import Runner
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.predictor import ModelInput
+from benchbench._eval.prepare.probe import probe_images
 from benchbench._eval.readout import Readout
 from benchbench._eval.row_writer import RowKeys
 from benchbench._models.loaded_model import LoadedModel

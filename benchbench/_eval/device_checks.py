@@ -8,11 +8,11 @@ import numpy as np
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.notices import Notice, warning
 from benchbench._data.decode.pixels import Pixels
-from benchbench._eval.inference.check_cache import cached_check
 from benchbench._eval.inference.device_check import check_model
 from benchbench._eval.inference.device_model import DeviceModel
-from benchbench._eval.inference.prepare import Prepared, probe_images
 from benchbench._eval.perturbation_check import Mismatch, fallback_warning, find_mismatches
+from benchbench._eval.prepare.probe import cached_check, probe_images
+from benchbench._eval.prepare.steps import Prepared
 
 
 @dataclass(frozen=True)

@@ -32,18 +32,18 @@ from benchbench._eval.device_checks import DeviceFindings, check_device
 from benchbench._eval.environment import describe_environment
 from benchbench._eval.inference.device_check import is_cpu
 from benchbench._eval.inference.device_model import DeviceModel, explaining_lack_of_memory
-from benchbench._eval.inference.prepare import Prepared, prepare, probe_images
-from benchbench._eval.inference.trial_images import sample_pixels
 from benchbench._eval.inference.tuning import Tuner
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Loader
 from benchbench._eval.loop import EvalContext, has_other_answers, run_jobs
 from benchbench._eval.perturbation_check import with_cpu_fallback
+from benchbench._eval.prepare.probe import probe_images, sample_pixels
+from benchbench._eval.prepare.steps import Prepared, prepare
 from benchbench._metrics.outcomes import Outcomes
 from benchbench._metrics.score_run import RunScorer
 from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
-from benchbench._models.own_input import with_checked_transform
+from benchbench._models.user_preprocessing import with_checked_transform
 from benchbench._options import Options, RunOptions, user_path
 from benchbench._report.gallery.stale import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._results.files import RUN_FILE, check_replaceable
@@ -343,7 +343,8 @@ def claimed_runs(
             isinstance(model, torch.nn.Module) and not isinstance(model, Classifier) for model in models
         )
         options = without_second_resize(options, data.values(), is_live_module=is_live)
-        options = with_checked_transform(options, data)
+        if options.data.transform is not None:
+            options = with_checked_transform(options, data)
         runs = [
             ModelRun(
                 build_model(model, options.model),

@@ -20,8 +20,8 @@ from benchbench._data.index import ImageIndex
 from benchbench._data.plan import Sources, geometry_for, setup_for
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
 from benchbench._eval.inference.device_model import DeviceModel, invalid_logits
-from benchbench._eval.inference.steadiness import ADAPTS
 from benchbench._eval.inference.tuning import Tuner
+from benchbench._eval.prepare.probe import ADAPTS
 from benchbench._eval.recheck import Recheck
 from benchbench._eval.row_cache import RowCache, Uses, final_order, with_needed_columns
 from benchbench._eval.row_writer import ROW_KEY, Columns, RowKeys, RowWriter

@@ -79,7 +79,7 @@ def check_before_listing(models: "Sequence[Model]", options: Options, ranks: Ran
 
             check_model_exists(spec)
     if options.model.head_classes:
-        from benchbench._models.head_classes import read_head_classes
+        from benchbench._models.load import read_head_classes
 
         read_head_classes(options.model.head_classes)
     run = options.run

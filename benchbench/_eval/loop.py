@@ -23,12 +23,12 @@ from benchbench._eval.attacker import Attacker
 from benchbench._eval.inference.device_model import explaining_lack_of_memory
 from benchbench._eval.inference.runner import Runner
 from benchbench._eval.inference.speedups import Speedups
-from benchbench._eval.inference.steadiness import state_sums
 from benchbench._eval.inference.tuning import Choice, threads_for
 from benchbench._eval.inputs import Feed, decoded_as, feed
 from benchbench._eval.job import BenchmarkJob
 from benchbench._eval.loader import Batch, Loader, in_pieces
 from benchbench._eval.predictor import Predictor
+from benchbench._eval.prepare.probe import state_sums
 from benchbench._eval.schedule import Files, RowPlan, schedule_computed, schedule_files
 from benchbench._eval.stalls import StallMonitor
 from benchbench._options import Options

@@ -1,28 +1,34 @@
-"""The two forms that a model takes once it is loaded.
+"""A model once it is loaded, whatever its source.
 
-A `LoadedModel` is a bare network with what its source says about it. `classifier_of` decides the
-preprocessing and turns it into a `Classifier`, which takes pixels in 0..1.
+A `LoadedModel` is a bare network with what is known about it. A `Classifier` puts the preprocessing in front
+of it, and takes pixels in 0..1. Users pickle classifiers, so these classes must keep their names.
 """
 
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass, field, replace
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field, fields, is_dataclass, replace
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.sharing import shareable
 from benchbench._core.text import some_of
-from benchbench._models.outputs import chosen_output
-from benchbench._models.packed_weights import packed_weights
-from benchbench._models.preprocessing import UNCHANGED, PreprocessingHints, resolve_preprocessing, with_flags
+from benchbench._models.graphs import retarget_fx, script_on
+from benchbench._models.preprocessing import PreprocessingHints, normalises, resolve_preprocessing
 from benchbench._options import ModelOptions, Weights
 from benchbench._results.model_info import Identification, ModelInfo
+
+ABSENT = -1
+"""The index that stands for the output of a class that the model lacks."""
+
+_LOGITS = "logits"
+Unstated = Literal["input size", "normalisation", "channel order", "architecture"]
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class OnnxGraphInfo:
 
 @dataclass(frozen=True)
 class LoadedModel:
-    """A network with its weights, whose preprocessing is not yet decided."""
+    """A network with its weights, and what its source and the user say about it."""
 
     network: nn.Module
     arch: str
@@ -67,7 +73,7 @@ class LoadedModel:
     output: str | None = None
     """The output that --output chose."""
     trained_on: tuple[str, ...] = ()
-    """The training data and methods that the checkpoint records."""
+    """The training data and methods that --trained-on or the checkpoint states."""
     other_architectures: Mapping[str, Callable[[], "LoadedModel"]] = field(default_factory=dict)
     """Other architectures that fit the same weights. Each name maps to a function that builds that model."""
     was_trained_sideways: bool = False
@@ -77,50 +83,79 @@ class LoadedModel:
     has_fixed_preprocessing: bool = False
     """Whether this is a `Classifier` that the caller passed in, whose preprocessing no trial may change."""
     notices: list[Notice] = field(default_factory=list)
+    sha256: str | None = None
+    """The digest of the weights, once `with_flags` has taken it."""
 
-    def changed(self, *notices: Notice, **fields: Any) -> "LoadedModel":
-        """Return a copy with new field values, and with `notices` appended.
-
-        The models in `other_architectures` get the same changes when they are built.
-        """
+    def mapped(self, change: Callable[["LoadedModel"], "LoadedModel"]) -> "LoadedModel":
+        """Return what `change` makes of it. Its other architectures get that change when they are built."""
 
         def alike(build: Callable[[], LoadedModel]) -> Callable[[], LoadedModel]:
-            return lambda: build().changed(*notices, **fields)
+            return lambda: build().mapped(change)
 
-        return replace(
-            self,
-            other_architectures={arch: alike(build) for arch, build in self.other_architectures.items()},
-            notices=[*self.notices, *notices],
-            **fields,
+        others = {arch: alike(build) for arch, build in self.other_architectures.items()}
+        return replace(change(self), other_architectures=others)
+
+    def changed(self, *notices: Notice, **fields: Any) -> "LoadedModel":
+        """Return a copy with more notices and new field values, which hold for any of its architectures."""
+        return self.mapped(lambda model: replace(model, notices=[*model.notices, *notices], **fields))
+
+    def with_flags(self, options: ModelOptions) -> "LoadedModel":
+        """Return a copy with the preprocessing that the user states, and the digest of its weights."""
+        stated = self.mapped(lambda model: replace(model, hints=model.hints.with_flags(options)))
+        return replace(stated, sha256=self.graph.sha256 if self.graph else weights_digest(self.network))
+
+    def assuming(self, values: Mapping[str, Any]) -> "LoadedModel":
+        """Return a copy with other assumed preprocessing values. Stated values still override them."""
+        return replace(self, hints=replace(self.hints, usual={**self.hints.usual, **values}))
+
+    @property
+    def preprocessing(self) -> dict[str, Any]:
+        """The stated or assumed values, under the field names of `ModelInfo`."""
+        return resolve_preprocessing(self.hints)[0]
+
+    @property
+    def unstated(self) -> set[Unstated]:
+        """What nothing states about it, and labelled images could show."""
+        stated = self.hints.recorded
+        is_open: dict[Unstated, bool] = {
+            "input size": self.takes_any_size and "input_size" not in stated,
+            "normalisation": "mean" not in stated and "std" not in stated,
+            "channel order": "channels" not in stated and not self.hints.knows_channels,
+            "architecture": bool(self.other_architectures),
+        }
+        return {name for name in is_open if is_open[name]}
+
+    def description(self) -> ModelInfo:
+        """Return what a result records about it, with a notice for each thing that is assumed."""
+        values, assumed = resolve_preprocessing(self.hints)
+        graph, names = self.graph, self.class_names
+        if self.other_architectures:
+            others = some_of(self.other_architectures, 8)
+            assumed.insert(
+                0,
+                f"Assumed the architecture {self.arch}. The same weights also fit {others}. "
+                "Set --arch to change it.",
+            )
+        if graph and graph.takes_bytes and normalises(values):
+            raise BenchbenchError(
+                f"{self.name} takes pixels as bytes, which cannot be normalised beforehand. Leave --mean and "
+                "--std out, and any Normalize of --transform."
+            )
+        tensors = chain(self.network.parameters(), packed_weights(self.network))
+        info = ModelInfo(
+            arch=shareable(self.arch),
+            output=self.output,
+            sha256=self.sha256 or weights_digest(self.network),
+            code_sha256=self.code_sha256,
+            classes_sha256=hashlib.sha256(json.dumps(names).encode()).hexdigest() if names else None,
+            parameters=graph.parameters if graph else sum(tensor.numel() for tensor in tensors),
+            identified_by=self.identified_by,
+            candidates=[self.arch, *self.other_architectures] if self.other_architectures else None,
+            trained_on=list(self.trained_on) or None,
+            **{**asdict(self.origin), "entry": self.origin.entry and shareable(self.origin.entry)},
+            **values,
         )
-
-
-def _tensors(network: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    for key, entry in sorted(network.state_dict().items()):
-        # A quantised layer packs its weight and bias into one tuple.
-        for value in entry if isinstance(entry, tuple) else [entry]:
-            if isinstance(value, Tensor):
-                yield key, value
-
-
-def weights_digest(network: nn.Module) -> str:
-    """Return a SHA-256 of the network's keys, dtypes, shapes and values. It is part of a run's identity."""
-    digest = hashlib.sha256()
-    for key, tensor in _tensors(network):
-        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-            raise BenchbenchError(f"The model's {key} has no values yet. Load its weights first.")
-        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
-        plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-        # The clone is needed because a one-element tensor may keep a stride that view() refuses.
-        flat = plain.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
-        digest.update(flat.view(torch.uint8).numpy().data)
-    return digest.hexdigest()
-
-
-def has_grey_stem(network: nn.Module) -> bool:
-    """Return whether the network's first convolution takes one channel."""
-    stem = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
-    return stem is not None and stem.in_channels == 1
+        return info.with_notices([*self.notices, *map(assumption, assumed)])
 
 
 class Classifier(nn.Module):
@@ -151,9 +186,8 @@ class Classifier(nn.Module):
 
     def _run(self, normalised: Tensor) -> Tensor:
         output: Tensor = self.network(self._as_taken(normalised))
-        return self._scores(output) if self.info.output else output
-
-    def _scores(self, output: object) -> Tensor:
+        if not self.info.output:
+            return output
         # An ONNX session computes only the chosen output.
         return chosen_output(output, None if self._loaded.graph else self.info.output, self.name)
 
@@ -165,45 +199,128 @@ class Classifier(nn.Module):
         return pixels.flip(1) if self._channels == "bgr" else pixels
 
 
-def classifier_of(loaded: LoadedModel, options: ModelOptions, sha256: str | None = None) -> Classifier:
-    """Decide the model's preprocessing from `options` and its hints, and return it as a `Classifier`.
+def classifier_of(loaded: LoadedModel, options: ModelOptions) -> Classifier:
+    """Return the model with the preprocessing that `options` or its source states, or else the usual one."""
+    stated = loaded.with_flags(options)
+    return Classifier(stated, stated.description())
 
-    Pass `sha256` if the weights' digest is already known, to avoid hashing them again.
-    """
-    loaded = replace(loaded, hints=with_flags(loaded.hints, options))
-    values, assumed = resolve_preprocessing(loaded.hints)
-    network, graph = loaded.network, loaded.graph
-    if loaded.other_architectures:
-        others = some_of(loaded.other_architectures, 8)
-        assumed.insert(
-            0,
-            f"Assumed the architecture {loaded.arch}. The same weights also fit {others}. "
-            "Set --arch to change it.",
-        )
-    is_normalised = any(values[key] != value for key, value in UNCHANGED.items())
-    if graph and graph.takes_bytes and is_normalised:
-        raise BenchbenchError(
-            f"{loaded.name} takes pixels as bytes, which cannot be normalised beforehand. Leave --mean and "
-            "--std out, and any Normalize of --transform."
-        )
-    if loaded.hints.normalises_inside and is_normalised:
-        assumed.append(
-            "Assumed that pixels must be normalised before the network, although it has a normaliser too. "
-            "If that normalises them twice, pass --mean 0,0,0 --std 1,1,1."
-        )
-    names = loaded.class_names
-    tensors = chain(network.parameters(), packed_weights(network))
-    info = ModelInfo(
-        arch=shareable(loaded.arch),
-        output=loaded.output,
-        sha256=sha256 or (graph.sha256 if graph else weights_digest(network)),
-        code_sha256=loaded.code_sha256,
-        classes_sha256=hashlib.sha256(json.dumps(names).encode()).hexdigest() if names else None,
-        parameters=graph.parameters if graph else sum(tensor.numel() for tensor in tensors),
-        identified_by=loaded.identified_by,
-        candidates=[loaded.arch, *loaded.other_architectures] if loaded.other_architectures else None,
-        trained_on=list(options.trained_on or loaded.trained_on) or None,
-        **{**asdict(loaded.origin), "entry": loaded.origin.entry and shareable(loaded.origin.entry)},
-        **values,
+
+def choose_output(holds_floats: Mapping[str, bool], wanted: str | None, model: object) -> str:
+    """Return the name of the output that --output gives, else of the logits, else of the only floats."""
+    names = list(holds_floats)
+    floats = [name for name in names if holds_floats[name]]
+    if wanted is None:
+        likely = [_LOGITS] if _LOGITS in floats else floats
+    elif wanted not in names and wanted.isdecimal():
+        likely = names[int(wanted) :][:1]
+    else:
+        likely = [wanted]
+    if len(likely) == 1 and likely[0] in floats:
+        return likely[0]
+    if not floats:
+        raise BenchbenchError(f"{model} returns no tensor of floats. Make it return its logits.")
+    problem = "several outputs" if wanted is None else f"no output of floats called {wanted}"
+    raise BenchbenchError(
+        f"{model} has {problem}. Choose the class scores among {some_of(floats, 8)} with --output."
     )
-    return Classifier(loaded, info.with_notices([*loaded.notices, *map(assumption, assumed)]))
+
+
+def chosen_output(output: object, wanted: str | None, model: str) -> Tensor:
+    """Return the tensor to score of what a network returned: a tensor, a tuple, a mapping or an object."""
+    if isinstance(output, Tensor):
+        if wanted not in (None, "0", _LOGITS):
+            raise BenchbenchError(f"{model} has only one output. Leave --output out.")
+        return output
+    parts = _by_name(output)
+    holds_floats = {
+        name: isinstance(part, Tensor) and part.is_floating_point() for name, part in parts.items()
+    }
+    found = parts[choose_output(holds_floats, wanted, model)]
+    assert isinstance(found, Tensor)
+    return found
+
+
+def _by_name(output: object) -> dict[str, object]:
+    if isinstance(output, Mapping):
+        return {str(name): part for name, part in output.items()}
+    if isinstance(output, tuple | list):
+        return dict(zip(getattr(output, "_fields", map(str, range(len(output)))), output, strict=True))
+    names = (
+        [item.name for item in fields(output)] if is_dataclass(output) else getattr(output, "__dict__", ())
+    )
+    return {name: getattr(output, name, None) for name in (*names, _LOGITS)}
+
+
+def packed_weights(network: nn.Module) -> Iterator[Tensor]:
+    """Yield the weights and biases of quantised layers, and the constants of frozen TorchScript."""
+    held = [getattr(module, "_packed_params", None) for module in network.modules()]
+    if isinstance(network, torch.jit.ScriptModule) and not network.state_dict():
+        held += network.code_with_constants[1].const_mapping.values()
+    for item in held:
+        if isinstance(item, torch.ScriptObject) and item._has_method("unpack"):  # type: ignore[attr-defined]
+            yield from (part for part in item.unpack() if isinstance(part, Tensor))  # type: ignore[attr-defined]
+        elif isinstance(item, Tensor):
+            yield item
+
+
+def quantises_by_batch(network: nn.Module) -> bool:
+    """Return whether some layer picks the scale of its rounding from the batch that it is given."""
+    if isinstance(network, torch.jit.ScriptModule):
+        return "_dynamic" in str(network.inlined_graph)
+    return any("quantized.dynamic" in type(module).__module__ for module in network.modules())
+
+
+def _tensors(network: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    for key, entry in sorted(network.state_dict().items()):
+        # A quantised layer packs its weight and bias into one tuple.
+        for value in entry if isinstance(entry, tuple) else [entry]:
+            if isinstance(value, Tensor):
+                yield key, value
+
+
+def weights_digest(network: nn.Module) -> str:
+    """Return a SHA-256 of the network's keys, dtypes, shapes and values. It is part of a run's identity."""
+    digest = hashlib.sha256()
+    for key, tensor in _tensors(network):
+        if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+            raise BenchbenchError(f"The model's {key} has no values yet. Load its weights first.")
+        digest.update(f"{key} {tensor.dtype} {tuple(tensor.shape)}".encode())
+        plain = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
+        # The clone is needed because a one-element tensor may keep a stride that view() refuses.
+        flat = plain.detach().cpu().reshape(-1).clone(memory_format=torch.contiguous_format)
+        digest.update(flat.view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def has_grey_stem(network: nn.Module) -> bool:
+    """Return whether the network's first convolution takes one channel."""
+    stem = next((module for module in network.modules() if isinstance(module, nn.Conv2d)), None)
+    return stem is not None and stem.in_channels == 1
+
+
+@contextmanager
+def constants_on(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """Move what `Module.to` leaves behind to `device` inside the block: graphs and plain tensor attributes.
+
+    It works from the module as it is now and not from its file, because the caller may have changed it.
+    """
+
+    def moved(value: object) -> object:
+        if isinstance(value, Tensor):
+            # A scalar on the CPU combines with tensors on any device.
+            return value if value.is_meta or (value.is_cpu and not value.dim()) else value.to(device)
+        return script_on(value, device) if isinstance(value, torch.jit.ScriptModule) else value
+
+    with ExitStack() as restore:
+        for module in list(model.modules()):
+            if isinstance(module, torch.jit.ScriptModule):
+                continue
+            if isinstance(module, fx.GraphModule):
+                retarget_fx(module, device, restore)
+            slots: list[dict[str, Any]] = [vars(module), module._modules]
+            for slot in slots:
+                for name, value in list(slot.items()):
+                    if (there := moved(value)) is not value:
+                        restore.callback(slot.__setitem__, name, value)
+                        slot[name] = there
+        yield

@@ -39,6 +39,16 @@ class PreprocessingHints:
     knows_channels: bool = False
     """Whether the channel order is certain, so that BGR need not be tested."""
 
+    def with_flags(self, options: ModelOptions) -> "PreprocessingHints":
+        """Return a copy with the user's flags among the recorded values, where they override all others."""
+        given = {
+            key: value for key in (*_DEFAULTS, "channels") if (value := getattr(options, key)) is not None
+        }
+        inherited = dict(options.inherited)
+        if self.knows_channels or self.usual.get("channels") == "grey":
+            inherited.pop("channels", None)
+        return replace(self, recorded={**inherited, **self.recorded, **given})
+
 
 def from_timm_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """Convert a timm `pretrained_cfg` to values under the field names of `ModelInfo`."""
@@ -66,13 +76,9 @@ def crop_settings(share: float, *, squash: bool = False) -> dict[str, Any]:
     return {"crop_pct": share, "crop_mode": "squash" if squash else "center"}
 
 
-def with_flags(hints: PreprocessingHints, options: ModelOptions) -> PreprocessingHints:
-    """Return the hints with the user's flags added as recorded values, which override all others."""
-    given = {key: value for key in (*_DEFAULTS, "channels") if (value := getattr(options, key)) is not None}
-    inherited = dict(options.inherited)
-    if hints.knows_channels or hints.usual.get("channels") == "grey":
-        inherited.pop("channels", None)
-    return replace(hints, recorded={**inherited, **hints.recorded, **given})
+def normalises(values: Mapping[str, Any]) -> bool:
+    """Return whether the mean and std among these values change any pixel."""
+    return any(values[key] != three for key, three in UNCHANGED.items())
 
 
 def describe_normalisation(values: Normalisation) -> str:
@@ -118,7 +124,7 @@ def resolve_preprocessing(hints: PreprocessingHints) -> tuple[dict[str, Any], li
         values |= grey
     if unstated := [key for key in ("mean", "std") if key not in stated]:
         taken = describe_normalisation({key: values[key] for key in unstated})
-        if hints.normalises_inside and all(values[key] == UNCHANGED[key] for key in UNCHANGED):
+        if hints.normalises_inside and not normalises(values):
             taken += ", since the network holds a normaliser of its own"
         assumptions.append(
             f"Assumed {taken}. Set --mean and --std if training used others "
@@ -129,4 +135,9 @@ def resolve_preprocessing(hints: PreprocessingHints) -> tuple[dict[str, Any], li
     if "input_size" not in stated:
         size = size_text(values["input_size"])
         assumptions.append(f"Assumed {size} px input. Set --input-size to change it.")
+    if hints.normalises_inside and normalises(values):
+        assumptions.append(
+            "Assumed that pixels must be normalised before the network, although it has a normaliser too. "
+            "If that normalises them twice, pass --mean 0,0,0 --std 1,1,1."
+        )
     return values, assumptions

@@ -19,14 +19,13 @@ from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import warn
 from benchbench._core.sharing import shareable
 from benchbench._core.text import in_bytes
-from benchbench._models.identify.architecture import Architecture
-from benchbench._models.identify.blank import without_weights
+from benchbench._models.checkpoint.strict_loading import differences_from, load_strictly
+from benchbench._models.identify.architecture import Architecture, ParametersOnMeta
 from benchbench._models.load import build_model
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import IMAGENET, resolve_preprocessing
 from benchbench._models.sources import user_code
 from benchbench._models.sources.trained import TrainingCard
-from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions, user_path
 from benchbench._train.recipe import ModelSettings, Recipe
 from benchbench._train.seeds import reseed, seed_at
@@ -206,7 +205,7 @@ def _build_within_limits(build: Callable[[], nn.Module]) -> None:
 def check_network_size(arch: str, build: Callable[[], nn.Module]) -> None:
     """Refuse a network that is too large to train, by building it without allocating its weights."""
     try:
-        for without_memory in (torch.device("meta"), without_weights()):
+        for without_memory in (torch.device("meta"), ParametersOnMeta()):
             # Some constructors cannot run this way. The real build reports any other fault.
             with suppress(Exception), without_memory:
                 _build_within_limits(build)

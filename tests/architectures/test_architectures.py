@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchbench import BenchbenchError, create_model
-from benchbench._models.identify.blank import without_random_weights
+from benchbench._models.identify.architecture import SkipInitialisation
 from tests.support.networks import varied
 from tests.support.saved_shapes import saved
 
@@ -53,7 +53,7 @@ def parameters(network):
 
 
 def on_meta(name, **options):
-    with torch.device("meta"), without_random_weights():
+    with torch.device("meta"), SkipInitialisation():
         return create_model(name, **options)
 
 

@@ -7,7 +7,7 @@ import pytest
 import timm
 
 from benchbench import BenchbenchError, create_model, load_model
-from benchbench._models.checkpoint.candidates import candidate_states
+from benchbench._models.checkpoint.keys import candidate_states
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
 from benchbench._models.identify import index
 from benchbench._models.identify.match import match_any

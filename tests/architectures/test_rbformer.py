@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from benchbench import BenchbenchError
 from benchbench._architectures.rbformer.layers import Blockwise
-from benchbench._architectures.rbformer.registry import NAMES
+from benchbench._architectures.rbformer.network import NAMES
 
 PRESETS = [f"{family}_{letter}" for family in ("vit", "vmlp") for letter in "bhijklmn"]
 

@@ -170,8 +170,8 @@ class MakesAFolder:
     ("content", "message"),
     [
         (pickle.dumps({b"data": MakesAFolder()}), "asks to run"),
-        (b"\x80\x02})" + b"\x85" * 100_000 + b"K\x01s.", "nests deeper"),
-        (b"\x80\x02}r\xff\xff\xff\x7f.", "over the limit"),
+        (b"\x80\x02})" + b"\x85" * 100_000 + b"K\x01s.", "not the test batch"),
+        (b"\x80\x02}r\xff\xff\xff\x7f.", "not the test batch"),
         (batch(key=b"fine_labels"), "not the test batch of CIFAR-10"),
         (batch(labels=[1, 2]), "for 2 labels"),
     ],

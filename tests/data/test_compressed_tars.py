@@ -21,7 +21,7 @@ from benchbench import BenchbenchError, load_result
 from benchbench._data import limits
 from benchbench._data.containers import cache_entry, decompress, tar, tar_cache
 from benchbench._data.plan import list_data
-from benchbench._eval.inference.trial_images import labelled_sample
+from benchbench._eval.prepare.trials import labelled_sample
 from benchbench._options import DataOptions
 from tests.support.containers import (
     as_folder,

@@ -14,8 +14,8 @@ from benchbench._benchmarks.builtin.generated_corruptions import GeneratedCorrup
 from benchbench._benchmarks.registry import COMPUTED
 from benchbench._eval.doctor.inputs import made_images, seeded_network, smooth_network
 from benchbench._eval.inference.device_model import DeviceModel
-from benchbench._eval.inference.prepare import probe_images
 from benchbench._eval.perturbation_check import pixel_difference
+from benchbench._eval.prepare.probe import probe_images
 from benchbench._perturb.corruptions import codec, distort
 from tests.support.networks import Then
 from tests.support.samples import save

@@ -232,7 +232,7 @@ def test_the_gate_replaces_its_own_result_and_no_full_one():
 
 def test_the_models_record_holds_no_full_path_or_password(data, monkeypatch):
     found = "Read /home/ann/client/net.pt from https://ann:secret@host/net.pt."
-    monkeypatch.setattr("benchbench._eval.inference.prepare._notes", lambda *_: [found])
+    monkeypatch.setattr("benchbench._eval.prepare.steps._notes", lambda *_: [found])
     model = ColourReader()
     model.pretrained_cfg = {"architecture": "local-dir:/home/ann/client/net"}
     assert "net.pt" in read_colours(data, model).model.notes[-1]

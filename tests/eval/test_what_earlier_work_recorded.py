@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from benchbench import BenchbenchError, check, evaluate, gate, load_result
-from tests.inference.test_own_framing import configured
-from tests.inference.test_own_input import Fussy, photographs
+from tests.prepare.test_stated_crops import configured
+from tests.prepare.test_user_preprocessing import Fussy, photographs
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, own_set, run_own, tinted
 from tests.support.samples import UNNORMALISED, save
 from tests.support.trainings import command

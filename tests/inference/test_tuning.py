@@ -18,8 +18,8 @@ from benchbench._core.swaps import swapped
 from benchbench._eval.inference import bn_folding as folding
 from benchbench._eval.inference import tuning, weight_packing
 from benchbench._eval.inference.device_model import DeviceModel
-from benchbench._eval.inference.prepare import probe_images
 from benchbench._eval.inference.runner import Runner
+from benchbench._eval.prepare.probe import probe_images
 from benchbench._options import RunOptions
 from tests.support.networks import ColourReader, Then, seeded, varied
 from tests.support.own_sets import own_set, run_own

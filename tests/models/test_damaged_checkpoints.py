@@ -11,7 +11,6 @@ import pytest
 import torch
 
 from benchbench import BenchbenchError, load_model
-from benchbench._models.checkpoint import limits
 from tests.support.networks import seeded
 from tests.support.samples import NETWORKS
 from tests.support.saved_shapes import as_2016_tar, as_safetensors, saved
@@ -95,35 +94,28 @@ def test_damage_anywhere_gives_a_clear_error_or_a_model(kind):
     assert refused > 60
 
 
-def test_deep_nesting_is_past_the_limit():
-    depth = 100_000
-    Path("model.pt").write_bytes(b"\x80\x02" + b"]" * depth + b"a" * (depth - 1) + b".")
-    with pytest.raises(BenchbenchError, match=f"more than {limits.DEPTH} levels.*past the limit"):
-        load_model("model.pt")
-
-
-def test_a_pickle_that_claims_terabytes_is_refused_unread():
-    Path("model.pt").write_bytes(b"\x80\x04" + pickle.BINBYTES8 + (2**42).to_bytes(8, "little"))
-    with pytest.raises(BenchbenchError, match="pickle of over 1,073,741,824 bytes"):
-        load_model("model.pt")
-
-
 @pytest.mark.parametrize(
-    ("limit", "message"),
+    "content",
     [
-        ("PICKLE_INSTRUCTIONS", "over 5 instructions"),
-        ("TENSORS", "over 5 records"),
-        ("PICKLE_BYTES", "over 5 bytes"),
+        b"\x80\x02" + b"]" * 100_000 + b"a" * 99_999 + b".",
+        b"\x80\x04" + pickle.BINBYTES8 + (2**42).to_bytes(8, "little"),
     ],
+    ids=["deep", "terabytes"],
 )
-def test_each_limit_holds(monkeypatch, limit, message):
-    monkeypatch.setattr(limits, limit, 5)
-    with pytest.raises(BenchbenchError, match=message):
+def test_an_absurd_pickle_is_called_damaged(content):
+    Path("model.pt").write_bytes(content)
+    with pytest.raises(BenchbenchError, match="damaged"):
+        load_model("model.pt")
+
+
+def test_a_pickle_of_too_many_instructions_is_refused(monkeypatch):
+    monkeypatch.setattr("benchbench._core.pickles.MAX_INSTRUCTIONS", 5)
+    with pytest.raises(BenchbenchError, match="limit of 5 instructions"):
         load_model(saved(seeded().state_dict()), arch=SMALL)
 
 
 def test_a_zip_that_inflates_a_hundredfold_is_refused(monkeypatch):
-    monkeypatch.setattr(limits, "FREE_BYTES", 1000)
+    monkeypatch.setattr("benchbench._models.checkpoint.files._FREE_BYTES", 1000)
     with zipfile.ZipFile("model.pt", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("model/data.pkl", bytes(1_000_000))
     with pytest.raises(BenchbenchError, match="over 100 times its size"):

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError, load_model
-from benchbench._eval.inference import prepare
 from benchbench._eval.inference.device_model import temporarily_on_device
+from benchbench._eval.prepare import steps
 from benchbench._models.load import build_model
 from benchbench._options import DataOptions, ModelOptions, Options, RunOptions
 
@@ -122,9 +122,9 @@ def runtime(monkeypatch):
 def probed_on(loaded, monkeypatch):
     """Return the device on which `prepare` would run the model when a run asks for the GPU."""
     probe = Mock(side_effect=StopIteration)
-    monkeypatch.setattr(prepare, "_probe_likeliest_size", probe)
+    monkeypatch.setattr(steps, "probe_likeliest_input", probe)
     with pytest.raises(StopIteration):
-        prepare.prepare(loaded, {}, GPU, Options(ModelOptions(), DataOptions(), RunOptions()))
+        steps.prepare(loaded, {}, GPU, Options(ModelOptions(), DataOptions(), RunOptions()))
     return probe.call_args.args[2]
 
 

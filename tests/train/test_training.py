@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 import benchbench
-from benchbench._architectures.rbformer.registry import NAMES
+from benchbench._architectures.rbformer.network import NAMES
 from benchbench._options import TrainOptions
 from benchbench._train import loop
 from benchbench._train.data import image_checksums

@@ -1,12 +1,25 @@
-"""The RBFormer network, assembled from its parts."""
+"""The RBFormer network, assembled from its parts, and its names in timm."""
 
+from functools import partial
+from itertools import product
+from typing import Any
+
+from timm.models import build_model_with_cfg
 from torch import Tensor, nn
 
 from benchbench._architectures.rbformer import layers
-from benchbench._architectures.rbformer.design import RBFormerConfig, StagePlan
-from benchbench._architectures.rbformer.keywords import rate
+from benchbench._architectures.rbformer.design import (
+    PRESETS,
+    ROWS,
+    Parts,
+    RBFormerConfig,
+    StagePlan,
+    rate,
+    resolve_config,
+)
 from benchbench._architectures.rbformer.layers import chain
 from benchbench._architectures.rbformer.mixers import token_mixer
+from benchbench._architectures.registry import CIFAR10, register
 from benchbench._architectures.staged import rising_rates
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
@@ -116,3 +129,41 @@ class RBFormer(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         """Return the logits."""
         return self.forward_head(self.forward_features(images))
+
+
+_DATA: dict[int, dict[str, Any]] = {
+    32: {**CIFAR10, "mean": (0.4914, 0.4822, 0.4465), "std": (0.247, 0.2435, 0.2616)},
+    224: {},
+}
+_VARIANTS = PRESETS | ROWS
+_TIMM_KEYWORDS = (
+    *("pretrained_cfg", "pretrained_cfg_overlay", "pretrained_strict", "cache_dir"),
+    *("num_classes", "in_chans", "global_pool", "drop_rate", "drop_path_rate"),
+)
+
+
+def _build(family: str, parts: Parts, size: int, name: str, pretrained: bool, **keywords: Any) -> nn.Module:
+    usual = {key: keywords.pop(key) for key in _TIMM_KEYWORDS if key in keywords}
+    design = resolve_config(family, parts, size, keywords)
+    model: Any = build_model_with_cfg(
+        RBFormer, name, pretrained, design=design, kwargs_filter=("img_size",), **usual
+    )
+    model.pretrained_cfg["input_size"] = (model.in_chans, design.img_size, design.img_size)
+    model.pretrained_cfg["first_conv"] = next(
+        path for path, module in model.named_modules() if isinstance(module, nn.Conv2d)
+    )
+    network: nn.Module = model
+    return network
+
+
+def _register(family: str, variant: str, size: int) -> str:
+    name = f"rbformer_{family}_{variant}_{size}"
+    register(name, partial(_build, family, _VARIANTS[variant], size), **_DATA[size], fixed_input_size=True)
+    return name
+
+
+NAMES = {
+    size: tuple(_register(family, variant, size) for family, variant in product(("vit", "vmlp"), _VARIANTS))
+    for size in _DATA
+}
+"""The 64 registered names for each image size."""

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.clean_sets import Cifar, Cifar10, Cifar100
 from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.pickles import load_array_pickle
 from benchbench._core.text import in_bytes, loosely
 from benchbench._data import limits
-from benchbench._data.containers.array_pickles import load_array_pickle
 from benchbench._data.containers.base import Container, ImageColumns, Read, already_read, checksum, joined
 
 _SIDE = 32

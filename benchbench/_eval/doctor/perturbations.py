@@ -10,8 +10,8 @@ from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
 from benchbench._eval.doctor.checks import Check, Finding, images_per_second, timed_batch_size
 from benchbench._eval.doctor.inputs import LARGE_SIDE, SMALL_SIDE, made_benchmark, made_images
-from benchbench._eval.inference.prepare import probe_images
 from benchbench._eval.perturbation_check import find_mismatches, perturb_on_cpu, pixel_difference
+from benchbench._eval.prepare.probe import probe_images
 
 
 def perturbation_checks(device: torch.device) -> Iterator[Check]:

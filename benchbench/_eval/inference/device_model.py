@@ -23,10 +23,7 @@ from benchbench._core.runtime.mps import needs_contiguous_gradients
 from benchbench._core.sizes import sides
 from benchbench._core.swaps import swapped
 from benchbench._data.decode.pixels import Pixels
-from benchbench._eval.inference.class_mapping import ABSENT
-from benchbench._models.graph_devices import constants_on
-from benchbench._models.loaded_model import Classifier
-from benchbench._models.outputs import chosen_output
+from benchbench._models.loaded_model import ABSENT, Classifier, chosen_output, constants_on
 
 _Output = TypeVar("_Output")
 

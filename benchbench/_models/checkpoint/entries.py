@@ -12,12 +12,11 @@ from torch import Tensor
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import some_of
-from benchbench._models.checkpoint.keys import BOOKKEEPING, State, normaliser_tensors
-from benchbench._models.checkpoint.plain import ModuleWeights
+from benchbench._models.checkpoint.keys import BOOKKEEPING, TRAINING_STATE, State, normaliser_tensors
+from benchbench._models.checkpoint.torch_files import ModuleWeights
 from benchbench._options import Weights
 
 _AVERAGED = re.compile(r"(?<![a-zA-Z])(ema|swa|avg)(?![a-z])|EMA|SWA|Ema(?![a-z])|[Aa]veraged?|shadow")
-TRAINING_STATE = re.compile(r"optim|scheduler|scaler|rng|^(loops|message_hub|amp|opt)$", re.IGNORECASE)
 # These are the keys under which scripts usually save weights, in order of preference.
 _USUAL_NAMES = ("", "state_dict", "model", "model_state_dict", "model_state", "net", "network", "best")
 _MAX_ENTRY_DEPTH = 5

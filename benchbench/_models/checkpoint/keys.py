@@ -1,14 +1,20 @@
-"""The prefixes and normalisers that wrappers and training code add to a state dict."""
+"""A saved state dict's keys, freed from wrappers, training state and normalisers to fit a network."""
 
 import math
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from benchbench._core.errors import BenchbenchError
+from benchbench._core.text import counted, some_of
+from benchbench._models.checkpoint.key_layouts import KeyLayout, translated, with_plain_weights
 from benchbench._models.preprocessing import Normalisation
 
 State = dict[str, Tensor]
@@ -18,6 +24,8 @@ _WRAPPERS = {"module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped
 BOOKKEEPING = re.compile(
     r"(.*\.)?(n_averaged|initted|steps?|update_count)|q|(\w*_)?(criterion|loss(_fn|_func)?|acc(uracy)?|metrics?)\..*"
 )
+TRAINING_STATE = re.compile(r"optim|scheduler|scaler|rng|^(loops|message_hub|amp|opt)$", re.IGNORECASE)
+_LOOSE_HEAD = re.compile(r"(\w*(head|classifier|fc|linear)\w*)(\.\w+)*\.(weight|bias)")
 _MEAN = re.compile(r"(?P<stem>(.*[._])?)(?<!running_)(?P<word>mean|mu)", re.DOTALL)
 
 
@@ -85,6 +93,120 @@ def _channels(value: Any) -> list[float] | None:
     return [float(item) for item in value] * (3 // len(value))
 
 
-def distinct(found: Iterable[Normalisation]) -> list[Normalisation]:
+def distinct_normalisations(found: Iterable[Normalisation]) -> list[Normalisation]:
     """Return the normalisations without repeats."""
     return list({(pair["mean"], pair["std"]): pair for pair in found}.values())
+
+
+@dataclass(frozen=True)
+class CandidateState:
+    """One way to read a saved state dict, to be compared with an architecture."""
+
+    state: State
+    notes: list[str] = field(default_factory=list)
+    """Sentences that tell the user what was changed from the file."""
+    normalisation: Normalisation | None = None
+    """The values of saved normaliser buffers, which were taken out of `state`."""
+    layout: KeyLayout | None = None
+    """The layout that the keys were converted from, if any."""
+    loose_head: State = field(default_factory=dict)
+    """A linear layer saved under keys of its own, taken out of `state` to become the head."""
+
+    @property
+    def reshapes(self) -> bool:
+        """Whether axes of length 1 must be ignored when shapes are compared."""
+        return bool(self.layout and self.layout.reshapes)
+
+    def with_note(self, note: str, state: State) -> "CandidateState":
+        """Return a copy with a new state dict, and a note that says what changed."""
+        return replace(self, state=state, notes=[*self.notes, note])
+
+
+def candidate_states(state: State, file: Path) -> list[CandidateState]:
+    """Return the ways to read a saved state dict, starting with the one that changes least."""
+    plain = _unwrapped(_without_normaliser(_without_bookkeeping(CandidateState(state)), file))
+    if halves := {tensor.dtype for tensor in state.values()} & {torch.float16, torch.bfloat16}:
+        names = " and ".join(sorted(str(dtype).removeprefix("torch.") for dtype in halves))
+        plain = plain.with_note(f"Converted {names} weights to float32.", plain.state)
+    found = [plain]
+    # The saved form stays a candidate, because the user's own network may be reparametrised in the same way.
+    computed, applied = with_plain_weights(plain.state)
+    if applied:
+        plain = plain.with_note(
+            f"Computed the plain weights from those of {' and '.join(applied)}.", computed
+        )
+        found.append(plain)
+    if single := _without_second_names(plain):
+        found.append(plain := single)
+    found += _translations(plain)
+    if parted := _with_loose_head(plain):
+        found += [parted, *_translations(parted)]
+    return found
+
+
+def _without_bookkeeping(candidate: CandidateState) -> CandidateState:
+    if not (extra := [key for key in candidate.state if BOOKKEEPING.fullmatch(key)]):
+        return candidate
+    kept = {key: tensor for key, tensor in candidate.state.items() if key not in extra}
+    return candidate.with_note(
+        f"Left out {counted(len(extra), 'key')} used only in training ({some_of(extra, 3)}).", kept
+    )
+
+
+def _without_normaliser(candidate: CandidateState, file: Path) -> CandidateState:
+    if not (pairs := normalisations(candidate.state)):
+        return candidate
+    keys = [key for pair in pairs for key in pair]
+    if len(values := distinct_normalisations(pairs.values())) > 1:
+        raise BenchbenchError(
+            f"{file} saves several normalisers that differ ({some_of(keys)}). "
+            "Give the network that uses them with --arch file.py:function."
+        )
+    kept = {key: tensor for key, tensor in candidate.state.items() if key not in keys}
+    return replace(
+        candidate.with_note(f"Found a normaliser in {some_of(keys, 2)}.", kept), normalisation=values[0]
+    )
+
+
+def _without_second_names(candidate: CandidateState) -> CandidateState | None:
+    """Drop a part that only repeats all the others, as DomainBed's Sequential of body and head does."""
+    state = candidate.state
+    for prefix, count in Counter(key.partition(".")[0] for key in state).items():
+        if 2 * count != len(state):
+            continue
+        kept = {key: tensor for key, tensor in state.items() if key.partition(".")[0] != prefix}
+        repeats = (tensor for key, tensor in state.items() if key not in kept)
+        if all(map(torch.equal, kept.values(), repeats)):
+            return _unwrapped(
+                candidate.with_note(f"Left out {prefix}, which repeats the other weights.", kept)
+            )
+    return None
+
+
+def _unwrapped(candidate: CandidateState) -> CandidateState:
+    names = unwrapped(candidate.state)
+    if not (changed := next((key for key, short in names.items() if key != short), None)):
+        return candidate
+    state = {names[key]: tensor for key, tensor in candidate.state.items()}
+    return candidate.with_note(f"Removed wrapper prefixes, so {changed} became {names[changed]}.", state)
+
+
+def _translations(candidate: CandidateState) -> list[CandidateState]:
+    if not (found := translated(candidate.state)):
+        return []
+    state, layout = found
+    return [
+        replace(
+            candidate.with_note(f"Converted the keys from the {layout.name} layout.", state), layout=layout
+        )
+    ]
+
+
+def _with_loose_head(candidate: CandidateState) -> CandidateState | None:
+    """Separate a head that fine-tuning added: head.fc.* beside backbone.*, or a Linear after a Dropout."""
+    head = {key: tensor for key, tensor in candidate.state.items() if _LOOSE_HEAD.fullmatch(key)}
+    layers = {key.rpartition(".")[0] for key in head}
+    if len(layers) != 1 or (weight := head.get(f"{layers.pop()}.weight")) is None or weight.dim() != 2:
+        return None
+    body = {key: tensor for key, tensor in candidate.state.items() if key not in head}
+    return _unwrapped(replace(candidate, state=body, loose_head=head))

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import Size, size_of
-from benchbench._models.checkpoint.keys import distinct, normalisations
+from benchbench._models.checkpoint.keys import distinct_normalisations, normalisations
 from benchbench._options import MAX_SIDE, Interpolation
 
 _NAME_KEYS = {"arch", "architecture", "model", "model_name", "backbone", "net", "network"}
@@ -80,7 +80,9 @@ def read_conventional(content: Any) -> CheckpointMetadata:
         if isinstance(value, str) and (path[-1] in _NAME_KEYS or path[-2:] == ("model", "name"))
     ]
     stated: dict[str, Any] = {}
-    pairs = distinct(normalisations({".".join(path): value for path, value in found.items()}).values())
+    pairs = distinct_normalisations(
+        normalisations({".".join(path): value for path, value in found.items()}).values()
+    )
     if len(pairs) == 1:
         stated |= pairs[0]
     sizes = _size_settings(found)

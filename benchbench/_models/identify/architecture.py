@@ -3,7 +3,7 @@
 import ast
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -12,6 +12,7 @@ import timm
 import torch
 import torchvision
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from benchbench._architectures import factory
 from benchbench._core.errors import BenchbenchError
@@ -19,19 +20,18 @@ from benchbench._core.sizes import Size, sides
 from benchbench._core.text import some_of, suggestion
 from benchbench._models.checkpoint.keys import without_wrappers
 from benchbench._models.checkpoint.metadata import recorded_size
-from benchbench._models.identify import modify
-from benchbench._models.identify.blank import without_random_weights, without_weights
+from benchbench._models.checkpoint.strict_loading import Shapes, shapes_of
 from benchbench._models.preprocessing import Normalisation, crop_settings, crop_share
-
-Shapes = Mapping[str, tuple[int, ...]]
 
 TORCHVISION = "torchvision:"
 CAFFE_STYLE = "caffe_style"
 
+# These torchvision networks have auxiliary heads. With their own weights, they also turn ImageNet-normalised
+# pixels into 0.5-normalised ones inside.
+_INCEPTIONS = ("googlenet", "inception_v3")
 _WITH_ARGUMENTS = re.compile(r"(?P<name>[^()]+)(\((?P<arguments>.*)\))?", re.DOTALL)
 # These arguments make timm open or download other files, which a checkpoint must not be able to ask for.
 _LOADING_ARGUMENTS = re.compile(r"pretrained.*|checkpoint_path|cache_dir|device|dtype")
-_HAS_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 
 
 def torchvision_names() -> list[str]:
@@ -155,12 +155,12 @@ class Architecture:
         return bool(self.preprocessing().get("fixed_input_size"))
 
     def build(self, classes: int, size: Size | None = None) -> nn.Module:
-        """Build the network with blank weights. `size` is only for those that are built for one size."""
+        """Build the network with zeros for weights. `size` is only for those that are built for one size."""
         arguments = {**self.arguments, "num_classes": classes}
         caffe_style = arguments.pop(CAFFE_STYLE, False)
         conv1, maxpool = arguments.pop("conv1", None), arguments.pop("maxpool", True)
         network: nn.Module
-        with without_random_weights(), warnings.catch_warnings(action="ignore"):
+        with SkipInitialisation(), warnings.catch_warnings(action="ignore"):
             if self.library == "timm":
                 name = f"{self.name}.{self.tag}" if self.tag else self.name
                 arguments |= {"img_size": size} if size else {}
@@ -171,15 +171,15 @@ class Architecture:
                     self.name, **self._torchvision_arguments(size) | arguments
                 )
                 if channels != 3:
-                    modify.set_input_channels(network, channels)
+                    _set_input_channels(network, channels)
             if conv1 is not None or not maxpool:
-                modify.set_stem(network, conv1, maxpool=maxpool)
+                _set_stem(network, conv1, maxpool=maxpool)
         if caffe_style:
-            modify.stride_first(network)
+            _stride_first(network)
         return network
 
     def _torchvision_arguments(self, size: Size | None) -> dict[str, Any]:
-        if self.name in _HAS_AUXILIARY_HEADS:
+        if self.name in _INCEPTIONS:
             return {"aux_logits": False, "init_weights": False}
         if size is None:
             return {}
@@ -187,7 +187,7 @@ class Architecture:
 
     def skeleton(self, classes: int, size: Size | None = None) -> nn.Module:
         """Build the network for its shapes alone, without allocating weights if that is possible."""
-        for cheaply in (torch.device("meta"), without_weights()):
+        for cheaply in (torch.device("meta"), ParametersOnMeta()):
             with suppress(RuntimeError, NotImplementedError), cheaply:
                 return self.build(classes, size)
         return self.build(classes, size)
@@ -197,11 +197,6 @@ class Architecture:
         network = self.skeleton(classes, size)
         # A few architectures call a part 'module', and saved keys have lost that word by now.
         return {without_wrappers(key): shape for key, shape in shapes_of(network.state_dict()).items()}
-
-
-def shapes_of(state: Mapping[str, Any]) -> Shapes:
-    """Return the shape of each tensor in a state dict."""
-    return {key: tuple(value.shape) for key, value in state.items() if torch.is_tensor(value)}
 
 
 def _keywords(arguments: str, text: str) -> dict[str, Any]:
@@ -215,10 +210,6 @@ def _keywords(arguments: str, text: str) -> dict[str, Any]:
         f"Cannot read the arguments in --arch {text}. Write them as in "
         "vit_small_patch16_224(num_heads=12, global_pool='avg')."
     )
-
-
-# With their own weights, these turn ImageNet-normalised pixels into 0.5-normalised ones inside.
-_TRANSFORMS_INPUT = ("googlenet", "inception_v3")
 
 
 def _timm_config(name: str, tag: str) -> dict[str, Any]:
@@ -244,8 +235,8 @@ def _torchvision_config(name: str, tag: str) -> dict[str, Any]:
     return {
         "tag": weights.name,
         "url": weights.url,
-        "mean": halves if name in _TRANSFORMS_INPUT else tuple(preset.mean),
-        "std": halves if name in _TRANSFORMS_INPUT else tuple(preset.std),
+        "mean": halves if name in _INCEPTIONS else tuple(preset.mean),
+        "std": halves if name in _INCEPTIONS else tuple(preset.std),
         "interpolation": preset.interpolation.value,
         "input_size": (3, size, size),
         "fixed_input_size": name.startswith(("vit_", "maxvit")),
@@ -258,3 +249,69 @@ def _no_such_tag(library: str, name: str, tag: str, tags: list[str]) -> Benchben
         f"{library} has no tag '{tag}' for {name}.{suggestion(tag, tags)} "
         f"Its tags: {some_of(tags, 12) or 'none'}."
     )
+
+
+def _stride_first(network: nn.Module) -> None:
+    """Move each bottleneck's stride from its 3 x 3 convolution to the first 1 x 1 one, as in He et al."""
+    for block in network.modules():
+        first, second = getattr(block, "conv1", None), getattr(block, "conv2", None)
+        if isinstance(first, nn.Conv2d) and isinstance(second, nn.Conv2d) and hasattr(block, "conv3"):
+            first.stride, second.stride = second.stride, first.stride
+
+
+def _set_stem(network: nn.Module, conv1: tuple[int, int, int] | None, *, maxpool: bool) -> None:
+    """Give a ResNet's first convolution this kernel size, stride and padding, and keep or drop its pool."""
+    first = getattr(network, "conv1", None)
+    if not (isinstance(first, nn.Conv2d) and hasattr(network, "maxpool")):
+        raise ValueError("conv1 and maxpool are only for ResNets whose stem is one convolution")
+    if conv1 is not None:
+        kernel, stride, padding = conv1
+        network.conv1 = nn.Conv2d(first.in_channels, first.out_channels, kernel, stride, padding, bias=False)
+    if not maxpool:
+        network.maxpool = nn.Identity()
+
+
+def _set_input_channels(network: nn.Module, channels: int) -> None:
+    """Make the network's first convolution read this many channels."""
+    first = next(module for module in network.modules() if isinstance(module, nn.Conv2d))
+    first.in_channels = channels
+    first.weight = nn.Parameter(first.weight.new_zeros(first.out_channels, channels, *first.kernel_size))
+
+
+_RANDOM_FILLS = {"normal_", "uniform_", "kaiming_uniform_"}
+_RESCALINGS = {"erfinv_", "mul_", "add_", "div_", "clamp_"}
+
+
+class SkipInitialisation(TorchFunctionMode):
+    """A context in which new parameters get zeros, which is faster than values that a file will replace.
+
+    Buffers are still computed, as a file may lack them.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        target = args[0] if args else kwargs.get("tensor")
+        name = getattr(func, "__name__", "")
+        # Some constructors fill large tables cell by cell, which is wasted on a tensor without values.
+        if name == "__setitem__" and getattr(target, "is_meta", False):
+            return None
+        if name in _RANDOM_FILLS and isinstance(target, nn.Parameter):
+            with torch.no_grad():
+                return target.zero_()
+        if name in _RESCALINGS and isinstance(target, nn.Parameter):
+            return target
+        return func(*args, **kwargs)
+
+
+class ParametersOnMeta(TorchFunctionMode):
+    """A context in which layers get their parameters on the meta device, but other tensors are real.
+
+    It serves constructors that compute with tensors, which fails under torch.device("meta").
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func is torch.empty else {}))

@@ -1,7 +1,6 @@
 """Identification of the timm or torchvision network that is the body of a fastai model."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,14 +9,13 @@ from torch import nn
 from benchbench._architectures.fastai_model import TimmBody, torchvision_body, with_fastai_head
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import Size
-from benchbench._models.checkpoint.candidates import CandidateState
-from benchbench._models.checkpoint.keys import State
+from benchbench._models.checkpoint.keys import CandidateState, State
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
-from benchbench._models.identify.architecture import Architecture, shapes_of, torchvision_names
+from benchbench._models.checkpoint.strict_loading import differences, shapes_of
+from benchbench._models.identify.architecture import Architecture, torchvision_names
 from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.index import signature_of
 from benchbench._models.identify.match import Match, match_any, match_named, most_usual_first
-from benchbench._models.strict_loading import differences
 
 # These families run their children in order, so they survive being cut. The most used come first.
 _CUT_FAMILIES = (
@@ -65,7 +63,7 @@ def _timm_fits(body: State, named: Architecture | None, size: Size | None) -> li
     )
     return most_usual_first(
         found
-        for found in match.misfits
+        for found in match.near_misses
         if found.architecture.library == "timm" and found.lacks_head and not found.differences.unexpected
     )
 
@@ -76,7 +74,8 @@ def _torchvision_fits(body: State, named: Architecture | None) -> list[Fit]:
     # The first convolution's key has only zeros, however deeply it is nested.
     stem = next((shape for key, shape in saved.items() if re.fullmatch(r"(\w*0\.)+weight", key)), ())
     grey = {"in_chans": 1} if stem[1:2] == (1,) else {}
-    for architecture in _cut_architectures():
+    names = (name for family in _CUT_FAMILIES for name in torchvision_names() if re.match(family, name))
+    for architecture in (Architecture("torchvision", name) for name in names):
         if named and named.name != architecture.name:
             continue
         # A user who types resnet34 means whichever library's the body is.
@@ -88,10 +87,3 @@ def _torchvision_fits(body: State, named: Architecture | None) -> list[Fit]:
         if not (found := differences(saved, own)):
             return [Fit(architecture, signature_of(architecture), CandidateState(body), 0, None, found)]
     return []
-
-
-def _cut_architectures() -> Iterator[Architecture]:
-    for family in _CUT_FAMILIES:
-        yield from (
-            Architecture("torchvision", name) for name in torchvision_names() if re.match(family, name)
-        )

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from benchbench._core.sizes import Size, equal_side
-from benchbench._models.checkpoint.candidates import CandidateState
-from benchbench._models.identify.architecture import Architecture, shapes_of
-from benchbench._models.identify.signature import Signature, pattern_of
-from benchbench._models.strict_loading import Differences, differences
+from benchbench._models.checkpoint.keys import CandidateState
+from benchbench._models.checkpoint.strict_loading import Differences, differences, shapes_of
+from benchbench._models.identify.architecture import Architecture
+from benchbench._models.identify.index import Signature, pattern_of
 from benchbench._options import MAX_SIDE
 
 _USUAL_CLASSES = 1000

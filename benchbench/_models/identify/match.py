@@ -1,19 +1,27 @@
 """The search for architectures that fit a state dict. A recorded name is tried before all others."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
+from benchbench._architectures.design import without_additions
 from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._core.sizes import Size, equal_side
-from benchbench._models.checkpoint.candidates import CandidateState
+from benchbench._models.checkpoint.keys import CandidateState
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
-from benchbench._models.identify.architecture import CAFFE_STYLE, TORCHVISION, Architecture, shapes_of
-from benchbench._models.identify.edits import CIFAR_STEM, OTHER_SMALL_STEMS, OTHER_STOCK_STEMS, possible_edits
+from benchbench._models.checkpoint.strict_loading import Shapes, shapes_of
+from benchbench._models.identify.architecture import CAFFE_STYLE, TORCHVISION, Architecture
 from benchbench._models.identify.fit import Fit, fit
-from benchbench._models.identify.index import indexed, measured, signature_of, unindexed
-from benchbench._models.identify.signature import HashedShapes, Signature
+from benchbench._models.identify.index import (
+    HashedShapes,
+    Signature,
+    indexed,
+    measured,
+    signature_of,
+    unindexed,
+)
 
 _MAX_PATCH_SIZE = 32
 _NEAREST_TO_BUILD = 8
@@ -26,6 +34,25 @@ _IMAGENET_CLASSES = 1000
 _MIN_SIZE_FOR_STOCK_STEM = 128
 
 
+_RESNET_STEM = "conv1.weight"
+_FIRST_PROJECTION = "layer2.0.downsample.0.weight"
+_STOCK_KERNEL, _SMALL_KERNEL = 7, 3
+CIFAR_STEM: dict[str, Any] = {"conv1": (3, 1, 1), "maxpool": False}
+# Stride, padding and pooling leave no trace in the weights, so each of these fits wherever CIFAR_STEM does.
+_OTHER_SMALL_STEMS: tuple[dict[str, Any], ...] = (
+    {"conv1": (3, 1, 1), "maxpool": True},
+    {"conv1": (3, 2, 1), "maxpool": True},
+    {"conv1": (3, 2, 1), "maxpool": False},
+    {"conv1": (3, 1, 2), "maxpool": False},
+)
+# These fit wherever the stock 7 x 7 stem does.
+_OTHER_STOCK_STEMS: tuple[dict[str, Any], ...] = (
+    {"maxpool": False},
+    {"conv1": (7, 1, 3), "maxpool": True},
+    {"conv1": (7, 1, 3), "maxpool": False},
+)
+
+
 @dataclass(frozen=True)
 class Match:
     """The architectures that fit a state dict, and how they were found."""
@@ -33,18 +60,18 @@ class Match:
     fits: list[Fit]
     """The architectures that fit, the most usual first. The list is empty if nothing fits."""
     by: Literal["user", "metadata", "shapes"]
-    misfits: list[Fit] = field(default_factory=list)
+    near_misses: list[Fit] = field(default_factory=list)
     """The architectures that came close if nothing fits, nearest first."""
 
 
 def match_named(architecture: Architecture, candidates: list[CandidateState], size: Size | None) -> Match:
     """Compare the weights with one named architecture."""
-    signature, misfits = signature_of(architecture), []
+    signature, near_misses = signature_of(architecture), []
     for candidate in candidates:
         if (found := fit(architecture, signature, candidate, size)).is_exact:
             return Match([found], "user")
-        misfits.append(found)
-    return Match([], "user", [min(misfits, key=_distance)])
+        near_misses.append(found)
+    return Match([], "user", [min(near_misses, key=lambda found: len(found.differences))])
 
 
 def match_any(candidates: list[CandidateState], recorded: CheckpointMetadata, size: Size | None) -> Match:
@@ -66,7 +93,7 @@ def match_any(candidates: list[CandidateState], recorded: CheckpointMetadata, si
     if fits := [found for found in tried if found.is_exact]:
         fits = _recorded_names_first(most_usual_first(fits), recorded)
         return Match([fits[0], *_other_stems(fits[0], size), *fits[1:], *_hidden_variants(fits[0])], "shapes")
-    return Match([], "shapes", sorted(tried or _nearest(hashed), key=_distance))
+    return Match([], "shapes", sorted(tried or _nearest(hashed), key=lambda found: len(found.differences)))
 
 
 def recorded_architectures(recorded: CheckpointMetadata) -> Iterator[Architecture]:
@@ -82,19 +109,60 @@ def recorded_architectures(recorded: CheckpointMetadata) -> Iterator[Architectur
 def _with_edits(
     candidates: list[CandidateState], recorded: CheckpointMetadata, size: Size | None
 ) -> list[Fit]:
-    """Try the library's architectures with common edits, such as a grey input or a 3 x 3 stem."""
+    """Try the library's architectures with common edits, such as a grey input or a 3 x 3 stem.
+
+    The index holds unedited architectures only, so each edit is undone in the shapes before the look-up.
+    """
     known = indexed()
     tried: list[Fit] = []
     for candidate in candidates:
         if candidate.loose_head and any(found.is_exact for found in tried):
             break
-        for stock, options in possible_edits(shapes_of(candidate.state)):
+        for stock, options in _possible_edits(shapes_of(candidate.state)):
             tried += (
                 new := _by_signature([(candidate, HashedShapes(stock))], known, recorded, size, options)
             )
             if any(found.is_exact for found in new):
                 break
     return tried
+
+
+def _possible_edits(shapes: Shapes) -> Iterator[tuple[Shapes, dict[str, Any]]]:
+    """Yield the shapes before each edit that could have led to these, and the arguments that make the edit.
+
+    A one-channel input needs no argument here, because `fit` finds it.
+    """
+    for coloured in (shapes, *_with_three_channels(shapes)):
+        if coloured is not shapes:
+            yield coloured, {}
+        if (added := without_additions(coloured))[1]:
+            yield added
+        if has_small_stem(coloured):
+            stock = (*coloured[_RESNET_STEM][:2], _STOCK_KERNEL, _STOCK_KERNEL)
+            yield {**coloured, _RESNET_STEM: stock}, CIFAR_STEM
+            if coloured.get(_FIRST_PROJECTION) == (32, 16, 1, 1):
+                padded = {key: shape for key, shape in coloured.items() if ".downsample." not in key}
+                yield padded, {"projection": True}
+
+
+def has_small_stem(shapes: Shapes) -> bool:
+    """Return whether a ResNet's first convolution is 3 x 3."""
+    return shapes.get(_RESNET_STEM, ())[2:] == (_SMALL_KERNEL, _SMALL_KERNEL)
+
+
+def _with_three_channels(shapes: Shapes) -> Iterator[Shapes]:
+    """Yield the shapes with each convolution that could read a grey image widened to three channels.
+
+    Depthwise convolutions look the same, and a file may list its keys in any order, so each is tried. So are
+    those of one outer module together, since some stems have several branches.
+    """
+    grey = [key for key, shape in shapes.items() if len(shape) == 4 and shape[1] == 1]
+    by_module = defaultdict(list)
+    for key in grey:
+        for depth in (1, 2):
+            by_module[tuple(key.split(".")[:depth])].append(key)
+    for keys in dict.fromkeys([*((key,) for key in grey), *map(tuple, by_module.values())]):
+        yield {**shapes, **{key: (shapes[key][0], 3, *shapes[key][2:]) for key in keys}}
 
 
 def _by_signature(
@@ -141,28 +209,25 @@ def without_size(name: str) -> str:
     return re.sub(r"_\d{3,4}$", "", name)
 
 
-def _changes(found: Fit) -> int:
-    return len(found.architecture.arguments) + (found.size is not None)
-
-
 def most_usual_first(fits: Iterable[Fit]) -> list[Fit]:
-    """Sort fits by how likely it is that the user trained each, and drop repeats."""
-    return _without_resized_duplicates(sorted(fits, key=_how_usual))
+    """Sort fits by how likely it is that the user trained each, and drop repeats.
 
-
-def _without_resized_duplicates(fits: list[Fit]) -> list[Fit]:
-    """Drop repeats: the 224 px ViT built for 384 px is the same network as the 384 px ViT."""
-    first: dict[tuple[str, str], Fit] = {}
-    for found in fits:
-        first.setdefault((found.architecture.library, without_size(found.architecture.name)), found)
-    return [found for found in fits if found.size is None or any(found is kept for kept in first.values())]
+    The 224 px ViT built for 384 px is the same network as the 384 px ViT.
+    """
+    kept, seen = [], set()
+    for found in sorted(fits, key=_how_usual):
+        family = found.architecture.library, without_size(found.architecture.name)
+        if found.size is None or family not in seen:
+            kept.append(found)
+        seen.add(family)
+    return kept
 
 
 def _how_usual(found: Fit) -> tuple[int, bool, bool, bool, bool, bool, int, str]:
     """Return a sort key that puts the architecture that the user most likely trained first."""
     architecture = found.architecture
     return (
-        _changes(found),
+        len(architecture.arguments) + (found.size is not None),
         # Converted keys win, because DeiT III's unconverted files also fit a rarer timm network.
         found.candidate.layout is None,
         architecture.library != "timm",
@@ -186,9 +251,9 @@ def _other_stems(usual: Fit, size: Size | None) -> Iterator[Fit]:
     architecture = usual.architecture
     stems: Iterable[Mapping[str, Any]] = ()
     if CIFAR_STEM.items() <= architecture.arguments.items():
-        stems = OTHER_SMALL_STEMS
+        stems = _OTHER_SMALL_STEMS
     elif _STOCK_RESNET.fullmatch(architecture.name) and usual.classes < _IMAGENET_CLASSES:
-        stems = OTHER_STOCK_STEMS if size is None or equal_side(size) < _MIN_SIZE_FOR_STOCK_STEM else ()
+        stems = _OTHER_STOCK_STEMS if size is None or equal_side(size) < _MIN_SIZE_FOR_STOCK_STEM else ()
     return (replace(usual, architecture=architecture.with_arguments(stem)) for stem in stems)
 
 
@@ -221,7 +286,3 @@ def _nearest(hashed: list[tuple[CandidateState, HashedShapes]]) -> Iterable[Fit]
     for signature in dict.fromkeys([*near[:_NEAREST_TO_BUILD], *common]):
         architecture = Architecture.named(shortest[signature])
         yield from _fit_if_it_builds(architecture, signature, closest_candidate(signature)[0], None)
-
-
-def _distance(found: Fit) -> int:
-    return len(found.differences)

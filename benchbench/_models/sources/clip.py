@@ -20,12 +20,12 @@ from benchbench._core.extras import import_extra
 from benchbench._core.notices import note
 from benchbench._core.text import suggestion
 from benchbench._manifests import imagenet_indices
+from benchbench._models.checkpoint.files import read_json
 from benchbench._models.checkpoint.keys import State, unwrapped
-from benchbench._models.checkpoint.read import read_json
-from benchbench._models.identify.blank import without_random_weights
+from benchbench._models.checkpoint.strict_loading import differences_from, load_strictly
+from benchbench._models.identify.architecture import SkipInitialisation
 from benchbench._models.loaded_model import LoadedModel, weights_digest
 from benchbench._models.preprocessing import HALVES, PreprocessingHints, crop_settings, from_timm_config
-from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions
 from benchbench._results.model_info import Identification
 
@@ -80,7 +80,7 @@ def _quiet(file: Path) -> Iterator[None]:
 
 
 def _create(open_clip: Any, name: str, file: Path, device: str) -> Any:
-    with _quiet(file), torch.device(device), without_random_weights():
+    with _quiet(file), torch.device(device), SkipInitialisation():
         return open_clip.create_model(name, load_weights=False, pretrained_text=False, device=device)
 
 

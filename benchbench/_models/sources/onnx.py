@@ -14,12 +14,11 @@ from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.extras import import_extra
 from benchbench._core.notices import warn
 from benchbench._core.sizes import Size, sides, size_of, size_text
+from benchbench._models.checkpoint.files import FileFormat, explaining_damage, file_digest
 from benchbench._models.checkpoint.metadata import class_names_in
-from benchbench._models.checkpoint.read import FileFormat, explaining_damage, file_digest
-from benchbench._models.loaded_model import LoadedModel, OnnxGraphInfo, WeightsOrigin
-from benchbench._models.outputs import choose_output
+from benchbench._models.graphs import in_batches_of
+from benchbench._models.loaded_model import LoadedModel, OnnxGraphInfo, WeightsOrigin, choose_output
 from benchbench._models.preprocessing import BYTES, UNCHANGED, PreprocessingHints
-from benchbench._models.sources.serialized_models import in_batches_of
 from benchbench._options import ModelOptions
 
 _BYTES = "tensor(uint8)"

@@ -12,13 +12,13 @@ import timm
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import assumption
 from benchbench._core.sizes import size_text
-from benchbench._models.checkpoint.candidates import candidate_states
+from benchbench._models.checkpoint.keys import candidate_states
 from benchbench._models.checkpoint.metadata import CheckpointMetadata, names_in_order
 from benchbench._models.identify.architecture import TORCHVISION, Architecture, torchvision_weights
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import PreprocessingHints, from_timm_config
 from benchbench._models.sources import clip
-from benchbench._models.sources.state_dicts import load_into_timm
+from benchbench._models.sources.state_dicts import from_state_dict
 from benchbench._options import ModelOptions
 
 HUB_NAME = re.compile(r"hf[-_]hub:(?P<repository>[^@]*)(@(?P<revision>.+))?")
@@ -57,7 +57,7 @@ def from_timm(text: str, options: ModelOptions) -> LoadedModel:
         raise _unreachable(name, source or "huggingface.co", error) from error
     if not network.num_classes:
         raise BenchbenchError(f"{name} is a backbone without a classifier head. Choose a fine-tuned tag.")
-    class_names = names_in_order(config.get("label_names"))
+    class_names = names_in_order(names) if (names := config.get("label_names")) else None
     return LoadedModel(network, arch, name, hints, class_names=class_names).changed(
         *map(assumption, assumptions)
     )
@@ -74,7 +74,7 @@ def from_torchvision(text: str, options: ModelOptions) -> LoadedModel:
     except Exception as error:
         raise _unreachable(name, weights.url, error) from error
     file = Path(weights.url.rpartition("/")[2])
-    loaded = load_into_timm(
+    loaded = from_state_dict(
         candidate_states(state, file), CheckpointMetadata(), file, replace(options, arch=name)
     )
     is_open = not architecture.tag and len(architecture.released_tags) > 1
@@ -82,8 +82,10 @@ def from_torchvision(text: str, options: ModelOptions) -> LoadedModel:
     return loaded.changed(*([assumption(assumed)] if is_open else []), name=name)
 
 
-def download_from_hub(text: re.Match[str], options: ModelOptions) -> Path:
-    """Download a repository's configs and one form of its weights, and return the local folder."""
+def download_from_hub(spec: str, options: ModelOptions) -> tuple[str, Path]:
+    """Download a repository's configs and one form of its weights, and return its name and folder."""
+    text = HUB_NAME.fullmatch(spec)
+    assert text
     folder = _fetch(text, ["*.json", "*.txt", "*.model", *(["*.py"] if options.trust else [])])
     # One form of the weights is enough, and repositories often hold several.
     clip_names = clip.WEIGHT_NAMES if (folder / clip.CONFIG).is_file() else ()
@@ -97,7 +99,7 @@ def download_from_hub(text: re.Match[str], options: ModelOptions) -> Path:
     ):
         if any(_fetch(text, [pattern]).glob(pattern)):
             break
-    return folder
+    return text["repository"], folder
 
 
 def _fetch(text: re.Match[str], patterns: list[str]) -> Path:

@@ -7,7 +7,7 @@ import hashlib
 import json
 import pickle
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -15,14 +15,13 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map
 
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.sizes import size_of
 from benchbench._models.checkpoint.entries import CheckpointEntry
+from benchbench._models.checkpoint.files import FileFormat, check_records, detect_format, file_digest
 from benchbench._models.checkpoint.metadata import CheckpointMetadata, class_names_in
-from benchbench._models.checkpoint.read import FileFormat, check_records, detect_format, file_digest
-from benchbench._models.graph_devices import retargeted_script
+from benchbench._models.graphs import in_batches_of, retargeted_script
 from benchbench._models.loaded_model import LoadedModel, WeightsOrigin
 from benchbench._models.sources import user_code
 from benchbench._options import ModelOptions
@@ -188,15 +187,3 @@ def _refuse_training_mode(program: torch.export.ExportedProgram, file: Path) -> 
                 f"{file} was exported in training mode ({node.target}), which cannot be undone. "
                 "Call model.eval() and export it again."
             )
-
-
-def in_batches_of(size: int, run: Callable[[Tensor], Any], pixels: Tensor) -> Any:
-    """Run any number of images through a graph made for one batch size, padding the last batch."""
-
-    def joined(first: Any, *others: Any) -> Any:
-        # The caller reports an output that is not a batch of logits.
-        is_batch = isinstance(first, Tensor) and first.shape[:1] == (size,)
-        return torch.cat([first, *others])[: len(pixels)] if is_batch else first
-
-    parts = (torch.cat([part, part[-1:].expand(size - len(part), -1, -1, -1)]) for part in pixels.split(size))
-    return tree_map(joined, *map(run, parts))

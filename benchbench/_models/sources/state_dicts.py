@@ -13,28 +13,44 @@ from benchbench._core.notices import assumption, note
 from benchbench._core.runtime.device import seeded_randomness
 from benchbench._core.sizes import Size, size_text
 from benchbench._core.text import some_of
-from benchbench._models.checkpoint.candidates import CandidateState, candidate_states
 from benchbench._models.checkpoint.entries import CheckpointEntry, choose_entry, find_entries, split_copies
-from benchbench._models.checkpoint.keys import without_wrappers
+from benchbench._models.checkpoint.keys import CandidateState, candidate_states, without_wrappers
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
+from benchbench._models.checkpoint.strict_loading import differences_from, load_strictly, shapes_of
+from benchbench._models.checkpoint.training_scripts import (
+    read_recorded,
+    read_timm_arguments,
+    read_timm_folder,
+)
 from benchbench._models.identify import fastai
-from benchbench._models.identify.architecture import Architecture, shapes_of
+from benchbench._models.identify.architecture import Architecture
+from benchbench._models.identify.errors import no_match_error
 from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.match import Match, match_any, match_named, recorded_architectures
-from benchbench._models.identify.misfit import misfit_error
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import IMAGENET, PreprocessingHints, from_timm_config
 from benchbench._models.sources import clip, serialized_models, user_code
-from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions
 
 _CIFAR_SIZE = 32
 
 
+def from_file(content: Any, config: dict[str, Any], file: Path, options: ModelOptions) -> LoadedModel:
+    """Load a checkpoint with the settings in it, in timm's `config`, or in an args.yaml beside it."""
+    recorded = read_timm_folder(config) if "architecture" in config else read_recorded(content, file)
+    beside = None if recorded.stated else read_timm_arguments(file, content)
+    if beside and (not options.arch or options.arch in beside.names):
+        loaded = from_checkpoint(content, beside, file, options)
+        # The only sign that the settings are this file's is that its weights fit the architecture they name.
+        if loaded.identified_by != "shapes":
+            return loaded.changed(note("Read the settings in args.yaml."))
+    return from_checkpoint(content, recorded, file, options)
+
+
 def from_checkpoint(
     content: Any, recorded: CheckpointMetadata, file: Path, options: ModelOptions
 ) -> LoadedModel:
-    """Choose one network's weights in `content`, and load them into the user's code, CLIP or timm."""
+    """Choose one network's weights in `content`, and load them into the network that they belong to."""
     whole = find_entries(content)
     if not whole:
         held = f"only {some_of(content)}" if isinstance(content, dict) and content else "no state dict"
@@ -55,7 +71,7 @@ def from_checkpoint(
     elif clip.is_clip_model(arch, entry.state):
         loaded = clip.from_state(entry.state, file, options)
     else:
-        loaded = load_into_timm(candidate_states(entry.state, file), recorded, file, options)
+        loaded = from_state_dict(candidate_states(entry.state, file), recorded, file, options)
 
     origin = replace(
         loaded.origin, entry=entry.name or None, weights=entry.weights, other_weights=choice.other_weights
@@ -91,14 +107,14 @@ def _networks_in(
     """Split an entry that holds several copies of a network, unless they form one ensemble."""
     if entry.module_class and not options.arch:
         return [entry]
-    if own and len(differences_from(own.network, entry.state).unexpected) == 0:
+    if own and not differences_from(own.network, entry.state).unexpected:
         return [entry]
     parts = split_copies(entry)
     is_whole = own and len(own.network.state_dict()) >= len(entry.state) and not options.entry
     return [entry] if is_whole else parts
 
 
-def load_into_timm(
+def from_state_dict(
     candidates: list[CandidateState], recorded: CheckpointMetadata, file: Path, options: ModelOptions
 ) -> LoadedModel:
     """Build the architecture that --arch names, or else the one that the weights fit, and load them."""
@@ -111,7 +127,7 @@ def load_into_timm(
     else:
         match = match_any(candidates, recorded, size)
     if not match.fits:
-        raise misfit_error(file, match, candidates[0].state)
+        raise no_match_error(file, match, candidates[0].state)
     if options.input_size and (built_for := _fixed_size(match.fits[0])) and built_for != options.input_size:
         raise BenchbenchError(
             f"The weights in {file} are for {size_text(built_for)} px input, not "

@@ -12,12 +12,12 @@ from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import note
 from benchbench._models.checkpoint.entries import choose_entry, find_entries
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
+from benchbench._models.checkpoint.strict_loading import load_strictly
 from benchbench._models.identify.architecture import Architecture
 from benchbench._models.loaded_model import LoadedModel, WeightsOrigin
 from benchbench._models.preprocessing import PreprocessingHints
 from benchbench._models.sources.state_dicts import from_checkpoint
 from benchbench._models.sources.user_code import names_a_function
-from benchbench._models.strict_loading import load_strictly
 from benchbench._options import Exif, Interpolation, ModelOptions
 from benchbench._results.files import check_format
 from benchbench._results.record import Record

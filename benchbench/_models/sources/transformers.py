@@ -17,8 +17,8 @@ from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.extras import import_extra
 from benchbench._core.sizes import size_of
 from benchbench._core.text import some_of
+from benchbench._models.checkpoint.files import FileFormat, check_records, detect_format
 from benchbench._models.checkpoint.metadata import names_in_order, recorded_size
-from benchbench._models.checkpoint.read import FileFormat, check_records, detect_format
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import PreprocessingHints, crop_settings, crop_share
 from benchbench._options import ModelOptions

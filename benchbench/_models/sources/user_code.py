@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from torch import nn
 
@@ -17,30 +18,42 @@ from benchbench._architectures.design import options_of
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import note
 from benchbench._core.text import suggestion
-from benchbench._models.checkpoint.candidates import CandidateState, candidate_states
 from benchbench._models.checkpoint.keys import (
     BOOKKEEPING,
+    CandidateState,
     State,
+    candidate_states,
     normalisations,
     normaliser_tensors,
     unwrapped,
 )
-from benchbench._models.checkpoint.metadata import CheckpointMetadata
+from benchbench._models.checkpoint.metadata import CheckpointMetadata, names_in_order
+from benchbench._models.checkpoint.strict_loading import Differences, differences_from, load_strictly
 from benchbench._models.identify.architecture import Architecture
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._models.preprocessing import BYTES, UNCHANGED, PreprocessingHints, from_timm_config
-from benchbench._models.stated_classes import stated_classes
-from benchbench._models.strict_loading import Differences, differences_from, load_strictly
 from benchbench._options import user_path
 
-_FUNCTION = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w*))?", re.DOTALL | re.IGNORECASE)
+FUNCTION_NAME = re.compile(r"(?P<file>.+\.py)(:(?P<function>\w*))?", re.DOTALL | re.IGNORECASE)
 _ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 _MODULE_NAME = "_benchbench_user_model"
+# In order of authority: transformers may leave label2id at its default when id2label is set.
+_CLASS_ATTRIBUTES = (
+    "id2label",
+    "idx_to_class",
+    "class_to_idx",
+    "label2id",
+    "class_names",
+    "label_names",
+    "classes",
+    "names",
+)
+_SETTINGS_ATTRIBUTES = ("config", "pretrained_cfg", "hparams")
 
 
 def names_a_function(spec: str) -> bool:
     """Return whether `spec` has the form file.py or file.py:function."""
-    return bool(_FUNCTION.fullmatch(spec))
+    return bool(FUNCTION_NAME.fullmatch(spec))
 
 
 def from_module(network: nn.Module) -> LoadedModel:
@@ -69,9 +82,33 @@ def from_module(network: nn.Module) -> LoadedModel:
         arch,
         hints,
         code_sha256=hashlib.sha256(tree.encode()).hexdigest(),
-        class_names=stated_classes(network),
+        class_names=_stated_classes(network),
         takes_any_size=not config.get("fixed_input_size"),
     )
+
+
+def _stated_classes(network: nn.Module) -> tuple[str, ...] | None:
+    """Return the names of the outputs, from the outermost module that has any, or from its settings."""
+    for module in network.modules():
+        holders = [module, *(getattr(module, name, None) for name in _SETTINGS_ATTRIBUTES)]
+        if found := list(dict.fromkeys(filter(None, map(_names_in, holders)))):
+            if any(set(other) == set(found[0]) for other in found[1:]):
+                raise BenchbenchError(
+                    f"{type(network).__name__} and its settings list the same classes in different orders. "
+                    "Correct or remove one of the lists."
+                )
+            return found[0]
+    return None
+
+
+def _names_in(holder: object) -> tuple[str, ...] | None:
+    for key in _CLASS_ATTRIBUTES:
+        value: Any = holder.get(key) if isinstance(holder, Mapping) else getattr(holder, key, None)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        names = names_in_order(list(value) if isinstance(value, tuple) else value)
+        if names and names != tuple(f"LABEL_{index}" for index in range(len(names))):
+            return names
+    return None
 
 
 def _unwrapped(network: nn.Module) -> nn.Module:
@@ -90,7 +127,7 @@ def _unwrapped(network: nn.Module) -> nn.Module:
 
 def read_source(spec: str) -> tuple[Path, str, bytes]:
     """Return the path, the function's name and the source that file.py:function stands for."""
-    match = _FUNCTION.fullmatch(spec)
+    match = FUNCTION_NAME.fullmatch(spec)
     if not (match and match["function"]):
         raise BenchbenchError(f"Name the function that returns the model, as in {spec.rstrip(':')}:build.")
     path, function = user_path(match["file"]).absolute(), match["function"]

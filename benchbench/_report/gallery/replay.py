@@ -21,7 +21,7 @@ from benchbench._core.runtime.device import choose_device, seeded_randomness, to
 from benchbench._data.decode.pixels import Pixels, each_framed
 from benchbench._data.plan import geometry_for
 from benchbench._metrics.outcomes import Outcomes
-from benchbench._models.own_input import with_checked_transform
+from benchbench._models.user_preprocessing import with_checked_transform
 from benchbench._options import DataOptions, ModelOptions, Options, RunOptions, UserFunction
 from benchbench._perturb.seeds import seed_for
 from benchbench._report.gallery.files import Frames, Sets, index_for, read_frames

@@ -1,9 +1,14 @@
-"""Recognition of well-known training scripts' checkpoints, and the settings that their code implies."""
+"""Well-known training scripts and libraries, told from their checkpoints, and the settings that each implies.
+
+To take another's checkpoints, give it a branch in `read_recorded`.
+"""
 
 import ast
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import yaml
 
 from benchbench._core.sizes import sides
 from benchbench._models.checkpoint.keys import unit_channels
@@ -16,6 +21,7 @@ from benchbench._models.checkpoint.metadata import (
 from benchbench._models.preprocessing import HALVES, IMAGENET, crop_settings, crop_share
 
 _MAX_CONFIG_LENGTH = 1_000_000
+_MAX_YAML_BYTES = 2**20
 _MAX_EPOCH = 10**9
 
 
@@ -51,7 +57,7 @@ def recorded_epoch(content: object) -> float | None:
     return epoch if 0 <= epoch <= _MAX_EPOCH else None
 
 
-def from_timm_config(config: dict[str, Any]) -> CheckpointMetadata:
+def read_timm_folder(config: dict[str, Any]) -> CheckpointMetadata:
     """Return the metadata in the config.json of a timm folder."""
     own = _mapping(config, "pretrained_cfg") or config
     found = read_conventional({**own, "label_names": config.get("label_names", own.get("label_names"))})
@@ -61,6 +67,20 @@ def from_timm_config(config: dict[str, Any]) -> CheckpointMetadata:
     mode = {"crop_mode": own["crop_mode"]} if isinstance(own.get("crop_mode"), str) else {}
     names = [name] if isinstance(name := config.get("architecture"), str) else []
     return replace(found, names=names, library="timm", arguments=arguments, stated={**found.stated, **mode})
+
+
+def read_timm_arguments(file: Path, content: Any) -> CheckpointMetadata | None:
+    """Read the args.yaml that timm's training script leaves beside its checkpoints, if there is one."""
+    beside = file.with_name("args.yaml")
+    if not beside.is_file() or (isinstance(content, dict) and "args" in content):
+        return None
+    try:
+        with beside.open("rb") as stream:
+            arguments = yaml.safe_load(stream.read(_MAX_YAML_BYTES))
+    except (yaml.YAMLError, RecursionError, ValueError):
+        return None
+    is_timms = isinstance(arguments, dict) and "gp" in arguments
+    return read_recorded({"args": arguments}, beside) if is_timms else None
 
 
 def _mapping(content: dict[str, Any], key: str) -> dict[str, Any]:
@@ -120,7 +140,7 @@ def _swin(found: CheckpointMetadata, config: dict[str, Any]) -> CheckpointMetada
 def _mmpretrain(source: str, file: Path) -> CheckpointMetadata:
     config = _assignments(source)
     found, values = read_conventional(config), settings(config)
-    framing = _mmpretrain_framing(values)
+    crop = _mmpretrain_crop(values)
     if any(path[-1] == "to_rgb" and value is False for path, value in values.items()) and (
         "LoadImageFromFile" in source
     ):
@@ -133,7 +153,7 @@ def _mmpretrain(source: str, file: Path) -> CheckpointMetadata:
             ],
         )
     assumptions = ["Assumed that Pillow resizes closely enough to OpenCV, which mmpretrain uses."]
-    found = replace(found, assumptions=assumptions, stated={**framing, **found.stated})
+    found = replace(found, assumptions=assumptions, stated={**crop, **found.stated})
     depth = values.get(("model", "backbone", "depth"))
     if values.get(("model", "backbone", "type")) != "ResNet" or type(depth) is not int:
         return found
@@ -141,7 +161,7 @@ def _mmpretrain(source: str, file: Path) -> CheckpointMetadata:
     return replace(found, names=[f"resnet{depth}"], arguments={"caffe_style": caffe or None})
 
 
-def _mmpretrain_framing(values: dict[tuple[str, ...], Any]) -> dict[str, Any]:
+def _mmpretrain_crop(values: dict[tuple[str, ...], Any]) -> dict[str, Any]:
     """Return the size and crop of the validation pipeline, if it resizes to a square or by the short side."""
     places = (("val_dataloader", "dataset", "pipeline"), ("data", "val", "pipeline"), ("test_pipeline",))
     pipeline = next((found for place in places if isinstance(found := values.get(place), list)), [])

@@ -1,20 +1,28 @@
 """Comparison of a state dict with a network, which loads it only if every key and shape fits."""
 
+import re
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from benchbench._architectures.saved_design import OVERLAP_KEY
+from benchbench._architectures.design import OVERLAP_KEY
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.text import counted, some_of
 from benchbench._models.checkpoint.keys import State
-from benchbench._models.identify.architecture import Shapes, shapes_of
-from benchbench._models.identify.signature import SPARE_KEY
 
-_FIX = "Check --arch."
+Shapes = Mapping[str, tuple[int, ...]]
+
+# These keys may be absent or extra, because training scripts differ in which they save: counters, tables that
+# the network computes for itself, and heads used only in training.
+SPARE_KEY = re.compile(
+    r"(.*\.)?(num_batches_tracked|relative_position_index|relative_coords_table|attn_mask|attention_bias_idxs"
+    r"|total_ops|total_params)|(AuxLogits|aux1|aux2)\..*"
+)
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,11 @@ class Differences:
         return "; ".join(
             f"{counted(len(keys), 'key')} {how} ({some_of(keys, 3)})" for how, keys in kinds.items() if keys
         )
+
+
+def shapes_of(state: Mapping[str, Any]) -> Shapes:
+    """Return the shape of each tensor in a state dict."""
+    return {key: tuple(value.shape) for key, value in state.items() if torch.is_tensor(value)}
 
 
 def differences(saved: Shapes, expected: Shapes, *, reshapes: bool = False) -> Differences:
@@ -71,7 +84,13 @@ def differences_from(network: nn.Module, state: State, *, reshapes: bool = False
 
 
 def load_strictly(
-    network: nn.Module, state: State, file: Path, arch: str, fix: str = _FIX, *, reshapes: bool = False
+    network: nn.Module,
+    state: State,
+    file: Path,
+    arch: str,
+    fix: str = "Check --arch.",
+    *,
+    reshapes: bool = False,
 ) -> None:
     """Load a state dict, or raise an error that ends with `fix` if any key or shape differs.
 

@@ -1,12 +1,11 @@
-"""The input that a model is fed under --transform and --preprocess none.
+"""The user's own preprocessing: --transform, or none at all under --preprocess none.
 
 In both cases the images decide the input size, so it is taken from the first of them.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import replace
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -24,12 +23,7 @@ from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan
 from benchbench._models.loaded_model import LoadedModel
-from benchbench._models.preprocessing import (
-    UNCHANGED,
-    describe_normalisation,
-    resolve_preprocessing,
-    with_flags,
-)
+from benchbench._models.preprocessing import UNCHANGED, describe_normalisation, resolve_preprocessing
 from benchbench._options import ModelOptions, Options
 
 _MAX_TRIES = 20
@@ -64,7 +58,7 @@ def with_checked_transform(options: Options, data: DataPlan) -> Options:
     """Return the options with --transform loaded, checked and turned into a geometry."""
     if options.data.transform is None:
         return options
-    from benchbench._models.own_transform import as_geometry
+    from benchbench._models.user_transform import as_geometry
 
     image, where = _example(data, "--transform")
     try:
@@ -109,27 +103,25 @@ def _warn_of_second_crop(image_index: ImageIndex, geometry: Transformed) -> None
                 )
 
 
-def with_own_input(loaded: LoadedModel, data: DataPlan, options: Options) -> LoadedModel:
-    """Return the model with what the transform or the unresized images say about its input.
+def with_user_preprocessing(loaded: LoadedModel, data: DataPlan, options: Options) -> LoadedModel:
+    """Return the model with what the transform, or else the unresized images, say about its input.
 
     Where that overrules the model's own record, an assumption says so.
     """
     hints, geometry = loaded.hints, options.data.transform
-    stated: dict[str, Any] = {}
+    stated: dict[str, Any]
     if isinstance(geometry, Transformed):
         source = "the transform"
         # A tensor goes to the model as it is, as in the user's own loop.
         is_final = geometry.gives_floats and not loaded.has_fixed_preprocessing
-        stated |= {"input_size": geometry.size, "transform": geometry.digest}
+        stated = {"input_size": geometry.size, "transform": geometry.digest}
         stated |= {**(UNCHANGED if is_final else {}), **geometry.stated}
         hints = replace(hints, knows_channels=hints.knows_channels or geometry.gives_floats)
-    elif options.data.preprocess == "none":
-        source = "--preprocess none"
-        stated["input_size"] = size_of(*_example(data, source)[0].size[::-1])
     else:
-        return loaded
+        source = "--preprocess none"
+        stated = {"input_size": size_of(*_example(data, source)[0].size[::-1])}
     # Nothing is resized with it, so it is no assumption.
-    stated["interpolation"] = resolve_preprocessing(with_flags(hints, options.model))[0]["interpolation"]
+    stated["interpolation"] = resolve_preprocessing(hints.with_flags(options.model))[0]["interpolation"]
     overruled = [
         f"{size_text(theirs)} px input" if key == "input_size" else describe_normalisation({key: theirs})
         for key in ("input_size", "mean", "std")
@@ -140,14 +132,5 @@ def with_own_input(loaded: LoadedModel, data: DataPlan, options: Options) -> Loa
         f"The model records {' and '.join(overruled)}, which {source} does not give it. Assumed that this is "
         "intended. To confirm, state the values in use with --input-size, --mean and --std."
     )
-    changed = replace(loaded, hints=replace(hints, recorded={**hints.recorded, **stated}))
-    others = {
-        arch: partial(_built_with_own_input, build, data, options)
-        for arch, build in loaded.other_architectures.items()
-    }
     notices = [*loaded.notices, *([assumption(assumed)] if overruled else [])]
-    return replace(changed, other_architectures=others, notices=notices)
-
-
-def _built_with_own_input(build: Callable[[], LoadedModel], data: DataPlan, options: Options) -> LoadedModel:
-    return with_own_input(build(), data, options)
+    return replace(loaded, hints=replace(hints, recorded={**hints.recorded, **stated}), notices=notices)

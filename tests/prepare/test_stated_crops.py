@@ -20,7 +20,7 @@ from benchbench._options import ModelOptions
 from benchbench._perturb.corruptions import corrupt
 from benchbench._perturb.seeds import seed_for
 from benchbench._results.model_info import ModelInfo
-from tests.inference.test_own_input import Fussy, assert_as_plain_loop, photographs
+from tests.prepare.test_user_preprocessing import Fussy, assert_as_plain_loop, photographs
 from tests.support.galleries import Recorder
 from tests.support.own_sets import STATED, run_own
 from tests.support.samples import UNNORMALISED, noise, save
@@ -117,10 +117,10 @@ def test_a_stated_crop_that_pads_stops_the_run():
         run(stating(crop_pct=1.15), strict=False)
 
 
-def test_models_of_one_command_each_get_their_own_framing_and_still_compare(cli):
+def test_models_of_one_command_each_get_their_own_crop_and_still_compare(cli):
     photographs()
     Path("nets.py").write_text(
-        "from tests.inference.test_own_framing import Fussy, configured\n"
+        "from tests.prepare.test_stated_crops import Fussy, configured\n"
         "def plain(): return Fussy()\n"
         "def whole(): return configured(crop_pct=1.0, crop_mode='squash')\n"
     )

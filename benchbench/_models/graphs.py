@@ -1,48 +1,20 @@
-"""Device moves for what `Module.to` leaves behind: a graph's constants, and the devices written into it."""
+"""TorchScript, FX and ONNX graphs, which have a device or a batch size written into them."""
 
 import io
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.utils._pytree import tree_map
 
 
-@contextmanager
-def constants_on(model: nn.Module, device: torch.device) -> Iterator[None]:
-    """Point the model's graphs and plain tensor attributes at `device` inside the block.
-
-    It works from the module as it is now and not from its file, because the caller may have changed it.
-    """
-    with ExitStack() as restore:
-        for module in list(model.modules()):
-            if isinstance(module, torch.jit.ScriptModule):
-                continue
-            if isinstance(module, fx.GraphModule):
-                _retarget_fx(module, device, restore)
-            slots: list[dict[str, Any]] = [vars(module), module._modules]
-            for slot in slots:
-                for name, value in list(slot.items()):
-                    if (moved := _moved(value, device)) is not value:
-                        restore.callback(slot.__setitem__, name, value)
-                        slot[name] = moved
-        yield
-
-
-def _moved(value: object, device: torch.device) -> object:
-    if isinstance(value, Tensor):
-        # A scalar on the CPU combines with tensors on any device.
-        return value if value.is_meta or (value.is_cpu and not value.dim()) else value.to(device)
-    if isinstance(value, torch.jit.ScriptModule) and (device.type != "cpu" or _leaves_cpu(value)):
-        return _reloaded(value, device)
-    return value
-
-
-def _reloaded(script: Any, device: torch.device) -> Any:
+def script_on(script: Any, device: torch.device) -> Any:
     """Return a copy on the device, or the module itself if part of it is Python, which a copy would lose."""
-    if not all(map(_is_all_script, script.modules())):
+    is_there = device.type == "cpu" and not _leaves_cpu(script)
+    if is_there or not all(map(_is_all_script, script.modules())):
         return script
     saved = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):  # TorchScript is deprecated.
@@ -90,7 +62,7 @@ def retargeted_script(script: nn.Module, device: torch.device) -> nn.Module:
     return script
 
 
-def _retarget_fx(module: fx.GraphModule, device: torch.device, restore: ExitStack) -> None:
+def retarget_fx(module: fx.GraphModule, device: torch.device, restore: ExitStack) -> None:
     """Do what torch.export's `move_to_device_pass` does to a graph, but reversibly and to a live module."""
 
     def retargeted(value: Any) -> Any:
@@ -108,3 +80,15 @@ def _retarget_fx(module: fx.GraphModule, device: torch.device, restore: ExitStac
             restore.callback(setattr, node, field, getattr(node, field))
             setattr(node, field, moved)
         module.recompile()
+
+
+def in_batches_of(size: int, run: Callable[[Tensor], Any], pixels: Tensor) -> Any:
+    """Run any number of images through a graph made for one batch size, padding the last batch."""
+
+    def joined(first: Any, *others: Any) -> Any:
+        # The caller reports an output that is not a batch of logits.
+        is_batch = isinstance(first, Tensor) and first.shape[:1] == (size,)
+        return torch.cat([first, *others])[: len(pixels)] if is_batch else first
+
+    parts = (torch.cat([part, part[-1:].expand(size - len(part), -1, -1, -1)]) for part in pixels.split(size))
+    return tree_map(joined, *map(run, parts))

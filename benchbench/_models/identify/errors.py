@@ -3,16 +3,16 @@
 import re
 from pathlib import Path
 
-from benchbench._architectures.saved_design import without_additions
+from benchbench._architectures.design import without_additions
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import some_of
 from benchbench._models.checkpoint.keys import State
-from benchbench._models.identify.architecture import Architecture, shapes_of
-from benchbench._models.identify.edits import CIFAR_STEM, has_small_stem
+from benchbench._models.checkpoint.strict_loading import shapes_of
+from benchbench._models.identify.architecture import Architecture
 from benchbench._models.identify.fastai import OWN_FUNCTION
 from benchbench._models.identify.fit import Fit
-from benchbench._models.identify.match import Match
-from benchbench._models.identify.signature import pattern_of
+from benchbench._models.identify.index import pattern_of
+from benchbench._models.identify.match import CIFAR_STEM, Match, has_small_stem
 
 _MAX_NEAREST = 3
 _ADD_A_HEAD = "Train a head on it first, or give the whole classifier as file.py:function."
@@ -41,9 +41,9 @@ _SIGNS = {
 }
 
 
-def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
+def no_match_error(file: Path, match: Match, state: State) -> BenchbenchError:
     """Return the most specific error for weights that fit nothing."""
-    nearest = match.misfits[0] if match.misfits else None
+    nearest = match.near_misses[0] if match.near_misses else None
     unexpected = nearest.differences.unexpected if nearest else state
     for pattern, problem in _SIGNS.items():
         if any(re.fullmatch(pattern, key) for key in unexpected):
@@ -68,7 +68,9 @@ def misfit_error(file: Path, match: Match, state: State) -> BenchbenchError:
             f"{file} does not look like a classifier: it ends in a convolution to 3 channels, as a noise "
             f"generator does. Give the classifier's checkpoint. If this file is the classifier: {_OWN_CODE}"
         )
-    closest = {str(found.architecture): found.differences for found in reversed(match.misfits[:_MAX_NEAREST])}
+    closest = {
+        str(found.architecture): found.differences for found in reversed(match.near_misses[:_MAX_NEAREST])
+    }
     listed = "".join(f" {name}: {found}." for name, found in reversed(closest.items()))
     return BenchbenchError(
         f"{file} fits no architecture of timm or torchvision.{listed and f' The nearest are these.{listed}'}"

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError, check, compare, load_result
-from tests.inference.test_heads import reading, recording
+from tests.prepare.test_heads import reading, recording
 from tests.support.samples import C_NAMES, WNIDS, class_folders, corruption_folders, read_colours, values
 
 # ImageNet-R has the classes 1, 2 and 4, and lacks 0, 3 and 5.
@@ -71,7 +71,7 @@ def test_a_sample_is_drawn_from_the_heads_classes(packed):
 
 def test_models_with_different_heads_share_a_command(cli):
     class_folders("val", [0, 1, 2, 3])
-    source = "from tests.inference.test_heads import reading\nimport torch\n"
+    source = "from tests.prepare.test_heads import reading\nimport torch\n"
     Path("net.py").write_text(
         f"{source}class Head(torch.nn.Module):\n"
         "    def __init__(self):\n"

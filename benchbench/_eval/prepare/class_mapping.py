@@ -1,6 +1,6 @@
 """The choice of which of a model's outputs stands for each of a benchmark's classes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from timm.data.imagenet_info import ImageNetInfo
@@ -12,10 +12,11 @@ from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
 from benchbench._core.text import counted, loosely, some_of
+from benchbench._data.plan import DataPlan
 from benchbench._manifests import imagenet_indices
+from benchbench._models.loaded_model import ABSENT, LoadedModel
+from benchbench._models.sources.clip import ZeroShot
 from benchbench._options import Options
-
-ABSENT = -1
 
 # ImageNet-21k's lists lack a few of the 1000.
 _MAX_ABSENT_SHARE = 0.01
@@ -43,15 +44,18 @@ class _OtherClasses(BenchbenchError):
     """The error for a model whose classes are not this benchmark's."""
 
 
-def map_classes(
-    benchmarks: Iterable[Benchmark], model: str, width: int, names: Sequence[str] | None, options: Options
-) -> dict[Benchmark, ClassMapping]:
-    """Return a mapping for each benchmark, for the model named `model` with `width` outputs called `names`.
+Mappings = dict[Benchmark, ClassMapping]
+
+
+def map_classes(loaded: LoadedModel, width: int, data: DataPlan, options: Options) -> Mappings:
+    """Return a mapping for each benchmark that fits a model with `width` outputs.
 
     If the model is not for a benchmark's classes, that is an error only if the user asked for the benchmark.
     One that was merely found under the data root is left out with a warning.
     """
-    by_flag = options.model.head_classes is not None
+    if isinstance(loaded.network, ZeroShot) or not data:
+        return dict.fromkeys(data, ClassMapping(is_named=True))
+    model, names, by_flag = loaded.name, loaded.class_names, options.model.head_classes is not None
     if names and len(names) != width and (len(names), width) != (2, 1):
         if by_flag:
             raise BenchbenchError(
@@ -65,7 +69,7 @@ def map_classes(
         [*options.data.own_names, OWN_CORRUPTION_SET] if Custom.name in asked else options.data.own_names
     )
     mappings, unfit = {}, {}
-    for benchmark in benchmarks:
+    for benchmark in dict.fromkeys(images.benchmark for images in data.values()):
         try:
             mappings[benchmark] = (
                 _map_binary(benchmark, model, names, by_flag=by_flag)
@@ -84,7 +88,7 @@ def map_classes(
             f"{model}: Left out {', '.join(unfit)}, because the model's {width} outputs are for other "
             "classes."
         )
-    return mappings
+    return {item: mappings[images.benchmark] for item, images in data.items() if images.benchmark in mappings}
 
 
 def _map_one(

@@ -1,15 +1,27 @@
 """The order of a model's outputs, where nothing states it and the usual ways of sorting names disagree."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._core.notices import Notice, assumption, doubt
+from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import natural_key, some_of
 from benchbench._data.index import ImageIndex
-from benchbench._eval.inference.config_search import is_clearly_more
+from benchbench._data.plan import DataPlan
+from benchbench._eval.prepare.class_mapping import Mappings, map_classes
+from benchbench._eval.prepare.probe import Probe
+from benchbench._eval.prepare.trials import (
+    TRIAL_SIZES,
+    Contender,
+    chosen_by_trial,
+    is_clearly_more,
+    labelled_sample,
+    run_trials,
+)
+from benchbench._options import Options
 
 Order = tuple[str, ...]
 
@@ -23,7 +35,35 @@ _SORT_KEYS: tuple[Callable[[str], object], ...] = (
 _MIN_EXPLAINED = 2 / 3
 
 
-def usual_orders(image_index: ImageIndex) -> list[Order]:
+def run_trials_with_class_order(
+    probe: Probe, mappings: Mappings, data: DataPlan, options: Options
+) -> tuple[Probe, Mappings]:
+    """Try the order of the classes together with the preprocessing, since either fault hides the other."""
+    unnamed = (item for item in data if not mappings[item].is_named)
+    if not (benchmark := next((item for item in unnamed if _usual_orders(data[item])[1:]), None)):
+        return run_trials(probe, mappings, data, options), mappings
+    images, orders = data[benchmark], _usual_orders(data[benchmark])
+    disputed = _disputed_images(images.trial_pool or images.before_sampling or images, orders)
+    sample = labelled_sample(disputed, TRIAL_SIZES[-1]) if len(disputed) else []
+
+    def in_order(order: Order, *notices: Notice) -> tuple[Probe, Mappings]:
+        model, own = probe.model.changed(*notices), mappings
+        if order != orders[0]:
+            model = model.changed(class_names=order)
+            own = own | map_classes(
+                model, probe.width, {item: data[item] for item in data if item.own_classes}, options
+            )
+        return run_trials(replace(probe, model=model), own, data, options), own
+
+    for tried in chain([probe], (in_order(order)[0] for order in orders)):
+        contender = Contender(tried.model, tried, benchmark, mappings[benchmark], sample, options)
+        logits, labels = contender.scores(len(sample))
+        if winner := _winning_order(orders, logits.argmax(1).numpy(), labels.numpy()):
+            return in_order(*winner)
+    return in_order(orders[0], _order_in_doubt(orders))
+
+
+def _usual_orders(image_index: ImageIndex) -> list[Order]:
     """Return the orders that training may have given a set's classes, the set's own first.
 
     There is only one if the data or the user states it.
@@ -35,23 +75,16 @@ def usual_orders(image_index: ImageIndex) -> list[Order]:
     return list(dict.fromkeys(tuple(sorted(classes, key=key)) for key in _SORT_KEYS))  # type: ignore[arg-type]
 
 
-def disputed_images(image_index: ImageIndex, orders: Sequence[Order]) -> ImageIndex:
+def _disputed_images(image_index: ImageIndex, orders: Sequence[Order]) -> ImageIndex:
     """Return the images of the classes whose place differs between the orders."""
     is_disputed = np.array([len(set(names)) > 1 for names in zip(*orders, strict=True)])
     return image_index.only(np.flatnonzero(is_disputed[image_index.labels[image_index.image]]))
 
 
-class Winner(NamedTuple):
-    """The order that a trial chose, and the record of that."""
-
-    order: Order
-    notice: Notice
-
-
-def winning_order(
+def _winning_order(
     orders: Sequence[Order], outputs: NDArray[np.integer], labels: NDArray[np.integer]
-) -> Winner | None:
-    """Return the order that clearly fits the highest output for each image, if any does.
+) -> tuple[Order, Notice] | None:
+    """Return the order that clearly fits the highest output for each image, if any does, and its record.
 
     Labels count through the first order.
     """
@@ -65,14 +98,11 @@ def winning_order(
     if not (fits and all(is_clearly_more(right[best], right[other]) for other in others)):
         return None
     figures = f"top-1 {right[best].mean():.0%} against {right[others[0]].mean():.0%}"
-    text = (
-        f"Chose the class order {some_of(best)} after a trial on {len(labels)} images ({figures}). "
-        "Pass --classes to confirm."
-    )
-    return Winner(best, assumption(text))
+    change, advice = f"the class order {some_of(best)}", "Pass --classes to confirm."
+    return best, chosen_by_trial(change, f"{len(labels)} images ({figures})", advice)
 
 
-def order_in_doubt(orders: Sequence[Order]) -> Notice:
+def _order_in_doubt(orders: Sequence[Order]) -> Notice:
     """Return the doubt that is left when no trial tells these orders apart."""
     first = next(place for place, names in enumerate(zip(*orders, strict=True)) if len(set(names)) > 1)
     shown = " or ".join(dict.fromkeys(f"({some_of(order[max(first - 1, 0) :], 4)})" for order in orders))

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from benchbench import BenchbenchError, evaluate, load_model
-from benchbench._eval.inference.config_search import TRIAL_SIZES, TrialOutcome, compare_logits
+from benchbench._eval.prepare.trials import TRIAL_SIZES, TrialOutcome, compare_logits
 from tests.support.networks import ColourReader, Then, small
 from tests.support.samples import NETWORKS, class_folders, corruption_folders, save, showing, values
 from tests.support.saved_shapes import MEAN, STD

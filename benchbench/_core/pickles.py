@@ -1,4 +1,4 @@
-"""A reader that treats a pickle as data, without importing or calling anything that it names.
+"""The reader of users' pickles, which treats them as data and neither imports nor calls what they name.
 
 torch.load(weights_only=True) refuses a whole file if a Namespace, NumPy scalar or config is saved beside the
 weights, and no allow-list covers them all. Here every such object becomes an `InertObject`.
@@ -6,10 +6,17 @@ weights, and no allow-list covers them all. Here every such object becomes an `I
 
 import io
 import pickle
+import re
 from collections.abc import Callable, Mapping
 from typing import IO, Any, NoReturn
 
-from benchbench._models.checkpoint import limits
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_INSTRUCTIONS = 10_000_000
+
+Builders = Mapping[str, Callable[..., Any]]
+"""Functions of ours, by the dotted name of the pickled call that each stands in for."""
 
 
 class InertObject:
@@ -32,9 +39,6 @@ class InertObject:
         self.elements.append(element)
 
 
-Builders = Mapping[str, Callable[..., Any]]
-
-
 def _key(key: Any) -> Any:
     """Replace unusual dict keys with a placeholder.
 
@@ -44,39 +48,15 @@ def _key(key: Any) -> Any:
     return key if is_flat else InertObject("key")
 
 
-class _LimitedStream:
-    """A stream that raises once more than PICKLE_BYTES have been read from it."""
-
-    def __init__(self, stream: IO[bytes]) -> None:
-        self._stream = stream
-        self._left = limits.PICKLE_BYTES
-
-    def read(self, size: int) -> bytes:
-        self._left -= size
-        if self._left < 0:
-            refuse_pickle_size()
-        return self._stream.read(size)
-
-    def readline(self) -> bytes:
-        line = self._stream.readline(self._left)
-        self._left -= len(line)
-        return line
-
-
-def refuse_pickle_size() -> NoReturn:
-    """Raise the error for a pickle that is over the size limit."""
-    raise limits.PastLimit(f"has a pickle of over {limits.PICKLE_BYTES:,} bytes")
-
-
 class _LimitedDispatch(dict[int, Callable[[Any], None]]):
-    """A table of opcodes that raises once more than PICKLE_INSTRUCTIONS have been looked up."""
+    """A table of opcodes that raises once more than MAX_INSTRUCTIONS have been looked up."""
 
     done = 0
 
     def __getitem__(self, opcode: int) -> Callable[[Any], None]:
         self.done += 1
-        if self.done > limits.PICKLE_INSTRUCTIONS:
-            raise limits.PastLimit(f"has a pickle of over {limits.PICKLE_INSTRUCTIONS:,} instructions")
+        if self.done > MAX_INSTRUCTIONS:
+            raise pickle.UnpicklingError(f"it is over the limit of {MAX_INSTRUCTIONS:,} instructions")
         return super().__getitem__(opcode)
 
 
@@ -91,8 +71,9 @@ class _InertUnpickler(pickle._Unpickler):
     read: Callable[[int], bytes]
 
     def __init__(self, stream: IO[bytes], builders: Builders, persistent: Callable[[Any], Any]) -> None:
-        super().__init__(_LimitedStream(stream), encoding="latin1")
-        self._builders = builders
+        super().__init__(stream, encoding="latin1")
+        # Protocol 2 has no instruction for bytes, and writes them as this call.
+        self._builders = {"_codecs.encode": lambda text, *_: text.encode("latin1"), **builders}
         self._persistent = persistent
         own = type(self)
         replaced: dict[bytes, Callable[[Any], None]] = {
@@ -123,7 +104,7 @@ class _InertUnpickler(pickle._Unpickler):
     def _call(self, callee: Any, arguments: Any) -> Any:
         if not (isinstance(callee, InertObject) and isinstance(arguments, tuple)):
             raise pickle.UnpicklingError("it calls an object that is not callable")
-        if callee.name == "torch._tensor._rebuild_from_type_v2":
+        if callee.name == "torch._tensor._rebuild_from_type_v2":  # A subclass is read as a plain tensor.
             callee, _, arguments, _ = arguments
         if callee.arguments is None and (build := self._builders.get(callee.name)):
             return build(*arguments)
@@ -177,11 +158,43 @@ def _no_persistent_ids(_: Any) -> NoReturn:
 
 
 def unpickle(
-    source: IO[bytes] | bytes, builders: Builders, persistent: Callable[[Any], Any] = _no_persistent_ids
+    stream: IO[bytes], builders: Builders, persistent: Callable[[Any], Any] = _no_persistent_ids
 ) -> Any:
-    """Read one pickle, making only the calls that `builders` maps to functions of ours.
+    """Read one pickle, making only the calls in `builders`. A damaged one may raise any Exception.
 
     `persistent` resolves persistent ids, which is how torch refers to a tensor's storage.
     """
-    stream = io.BytesIO(source) if isinstance(source, bytes) else source
     return _InertUnpickler(stream, builders, persistent).load()
+
+
+def numpy_array(pickled: InertObject) -> NDArray[Any]:
+    """Rebuild an array or scalar of numbers or text, as NumPy 1 or 2 pickled it."""
+    package, *_, function = pickled.name.split(".")
+    match package, function, pickled.arguments:
+        case "numpy", "scalar", (dtype, content):
+            shape, order = (), "C"
+        case "numpy", "_frombuffer", (content, dtype, shape, order):
+            pass
+        case "numpy", "_reconstruct", _:
+            _, shape, dtype, is_fortran, content = pickled.state
+            order = "F" if is_fortran else "C"
+        case _:
+            raise pickle.UnpicklingError(f"it asks to run {pickled.name}, which is never done for data")
+    if not re.fullmatch(r"[biufU]\d+", code := dtype.arguments[0]):
+        raise pickle.UnpicklingError(f"it holds an array of {code}")
+    # Python 2 had no other type for bytes.
+    content = content.encode("latin1") if isinstance(content, str) else content
+    values = np.frombuffer(content, np.dtype(code).newbyteorder(dtype.state[1]))
+    return values.reshape(shape, order="F" if order == "F" else "C")
+
+
+def load_array_pickle(content: bytes) -> dict[str, Any]:
+    """Return a pickled dictionary of plain values, lists and NumPy arrays, such as a batch of CIFAR."""
+
+    def rebuilt(value: Any) -> Any:
+        if isinstance(value, list):
+            return [numpy_array(item).item() if isinstance(item, InertObject) else item for item in value]
+        return numpy_array(value) if isinstance(value, InertObject) else value
+
+    entries = unpickle(io.BytesIO(content), {})
+    return {key.decode() if isinstance(key, bytes) else key: rebuilt(item) for key, item in entries.items()}

@@ -1,0 +1,1 @@
+"""Preparation of a loaded model for evaluation. Start at `steps`, which calls the others in order."""
