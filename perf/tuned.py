@@ -7,7 +7,7 @@ from torch import nn
 
 import benchbench
 from benchbench._eval.device_model import DeviceModel
-from benchbench._eval.inference.prepare import count_macs, probe_images
+from benchbench._eval.prepare.probe import count_macs, probe_images
 from benchbench._eval.tuning import Choice, Tuner
 from benchbench._options import RunOptions
 

@@ -24,10 +24,10 @@ from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
 from benchbench._core.precision import Arithmetic
 from benchbench._eval.device_model import DeviceModel, ForwardFailed
-from benchbench._eval.inference.prepare import probe_images
 from benchbench._eval.inputs import FileOrder
 from benchbench._eval.job import Evaluator, Job, ModelInput
 from benchbench._eval.predictor import LogitReader
+from benchbench._eval.prepare.probe import probe_images
 from benchbench._eval.speedups import Runner
 from benchbench._eval.stored_rows import RowCache, RowKeys, RowNumbers
 from benchbench._eval.tuning import Tuner

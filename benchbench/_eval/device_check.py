@@ -23,9 +23,9 @@ from benchbench._core.text import some_of
 from benchbench._data.decode.pixels import Pixels
 from benchbench._data.index import evenly
 from benchbench._eval.device_model import DeviceModel, ForwardFailed
-from benchbench._eval.inference.check_cache import cached_check
-from benchbench._eval.inference.prepare import Prepared, probe_images
 from benchbench._eval.inputs import perturb_on_cpu
+from benchbench._eval.prepare.probe import cached_check, probe_images
+from benchbench._eval.prepare.steps import Prepared
 from benchbench._perturb.attacks import gradient_of
 from benchbench._perturb.seeds import seed_for
 from benchbench._stats.agreement import MAX_COMPETING_GAP, differing_outputs

@@ -35,9 +35,9 @@ from benchbench._core.text import counted, printable
 from benchbench._data.decode.pixels import Pixels
 from benchbench._eval.device_check import DeviceMismatch, check_model, find_mismatches, pixel_difference
 from benchbench._eval.device_model import DeviceModel
-from benchbench._eval.inference.prepare import probe_images
 from benchbench._eval.inputs import perturb_on_cpu
 from benchbench._eval.model_run import describe_environment
+from benchbench._eval.prepare.probe import probe_images
 from benchbench._models.loaded_model import LoadedModel, classifier_of
 from benchbench._models.preprocessing import PreprocessingHints
 from benchbench._models.sources.trained import TrainingCard

@@ -24,8 +24,8 @@ from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
 from benchbench._eval.device_model import DeviceModel, invalid_logits
-from benchbench._eval.inference.steadiness import ADAPTS
 from benchbench._eval.inputs import FileOrder, Inputs, RowPlan
+from benchbench._eval.prepare.probe import ADAPTS
 from benchbench._eval.stored_rows import (
     ROW_KEY,
     Columns,

@@ -19,10 +19,10 @@ from benchbench._core.temporary import collecting_new_objects_only
 from benchbench._data.decode.batches import File
 from benchbench._data.plan import unreadable
 from benchbench._eval.device_model import explaining_lack_of_memory
-from benchbench._eval.inference.steadiness import state_sums
 from benchbench._eval.inputs import Files, Request, RowPlan
 from benchbench._eval.job import BenchmarkJob, Evaluator, Job, ModelInput, lacking_rows
 from benchbench._eval.loader import Batch, Loader, WaitMonitor, in_pieces
+from benchbench._eval.prepare.probe import state_sums
 from benchbench._eval.recheck import Recheck
 from benchbench._eval.tuning import threads_for
 from benchbench._options import Options

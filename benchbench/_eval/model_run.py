@@ -27,13 +27,13 @@ from benchbench._data.plan import DataPlan, geometry_for, setup_for
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.device_check import check_device
 from benchbench._eval.device_model import DeviceModel, explaining_lack_of_memory
-from benchbench._eval.inference.prepare import Prepared, prepare, probe_images
-from benchbench._eval.inference.trial_images import sample_pixels
 from benchbench._eval.inputs import FileOrder, Inputs, PerturbedInputs
 from benchbench._eval.job import BenchmarkJob, Evaluator, Task
 from benchbench._eval.loader import Loader
 from benchbench._eval.loop import EvalContext, has_other_answers
 from benchbench._eval.predictor import Predictor
+from benchbench._eval.prepare.probe import probe_images, sample_pixels
+from benchbench._eval.prepare.steps import Prepared, prepare
 from benchbench._eval.recheck import Recheck
 from benchbench._eval.stored_rows import RowCache, with_needed_columns
 from benchbench._eval.tuning import Tuner
@@ -42,7 +42,7 @@ from benchbench._metrics.result import Result
 from benchbench._metrics.score_run import RunScorer
 from benchbench._models.load import Model, announce, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
-from benchbench._models.own_input import with_checked_transform
+from benchbench._models.user_preprocessing import with_checked_transform
 from benchbench._options import Options, RunOptions
 from benchbench._report.gallery import GALLERY_FILE, is_gallery, remove_gallery
 from benchbench._results.files import RUN_FILE, check_replaceable

@@ -11,13 +11,13 @@ from benchbench._architectures.factory import create_model
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import warn
 from benchbench._core.text import shareable
+from benchbench._models.checkpoint.strict_loading import differences_from, load_strictly
 from benchbench._models.identify.architecture import Architecture
 from benchbench._models.load import build_model
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._models.preprocessing import IMAGENET, resolve_preprocessing
 from benchbench._models.sources import user_code
 from benchbench._models.sources.trained import TrainingCard
-from benchbench._models.strict_loading import differences_from, load_strictly
 from benchbench._options import ModelOptions, user_path
 from benchbench._train.recipe import ModelSettings, Recipe
 from benchbench._train.schedule import reseed, seed_at

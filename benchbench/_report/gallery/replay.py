@@ -32,7 +32,7 @@ from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._data.shifts import list_set_or_corruptions, list_shifts
 from benchbench._metrics.base import Notices, Outcomes, pair_with_clean
 from benchbench._metrics.result import Result
-from benchbench._models.own_input import with_checked_transform
+from benchbench._models.user_preprocessing import with_checked_transform
 from benchbench._options import DataOptions, ModelOptions, Options, RunOptions, UserFunction
 from benchbench._perturb.seeds import seed_for
 from benchbench._results.schema import BenchmarkResult

@@ -1,1 +1,0 @@
-"""Placement of a loaded model on a device, and the checks of how it must be run."""
