@@ -15,8 +15,7 @@ from benchbench._benchmarks.registry import COMPUTED, benchmark_name, computed_n
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import DoubtKind
 from benchbench._core.text import eps_text, loosely, printable, read_eps, suggestion
-from benchbench._core.user_files.project import named_table, project_table, table_beside_settings
-from benchbench._core.user_files.toml import validated
+from benchbench._core.user_files import named_table, project_table, table_beside_settings, validated
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, metrics_of
 from benchbench._options import split_commas, user_path
 from benchbench._results.files import check_format

@@ -40,10 +40,10 @@ _DATA_DEFAULTS, _MODEL_DEFAULTS, _RUN_DEFAULTS = DataOptions(), ModelOptions(), 
 @data_app.command(name="list")
 def list_command(*, options: _DataRoot = _DATA_DEFAULTS) -> None:
     """Show which data sets are found and which are missing, with their size, terms and source."""
+    from benchbench._data import locate as discover
     from benchbench._data.containers.base import read_entries
     from benchbench._data.containers.tar_cache import describe_cache
     from benchbench._data.fetch.download import how_to_get
-    from benchbench._data.listing import locate as discover
 
     if root := discover.data_root(options.data_root):
         read_entries(root)
@@ -86,8 +86,8 @@ def download_command(
         mirror: Download from this web folder, which holds the same files, instead of the official one.
     """
     from benchbench._core.progress import download_progress
+    from benchbench._data import locate as discover
     from benchbench._data.fetch.download import archives_to_fetch, download, download_folder, download_size
-    from benchbench._data.listing import locate as discover
 
     benchmark = find_data_set(name)
     archives = archives_to_fetch(benchmark, variant, mirror)
@@ -168,7 +168,7 @@ def pack_command(
     """
     from benchbench._core.progress import progress
     from benchbench._data.decode.pixels import refusing_truncated_images
-    from benchbench._data.first_look import DOUBTS_OF_DECODING
+    from benchbench._data.listing import DOUBTS_OF_DECODING
     from benchbench._data.packs import write_pack
     from benchbench._data.plan import plan_one_set
 

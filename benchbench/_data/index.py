@@ -1,6 +1,7 @@
 """`ImageIndex`, the list of a benchmark's images that is made before a run."""
 
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
@@ -12,11 +13,9 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.sampling import Draw, Plan
-from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.text import some_of
-from benchbench._data.containers.base import Container, Read, checksum
-from benchbench._data.labels.label_files import LabelUse
+from benchbench._data.containers.base import Container, Read, UnreadableImage, checksum
 from benchbench._metrics.left_out import are_missing, left_out_notices
 from benchbench._results.schema import LeftOut, Sample
 from benchbench._stats.intervals import Codes
@@ -39,6 +38,15 @@ class WantedRows(NamedTuple):
     """The conditions for each source image."""
     drawn_from: int | None
     """How many images the clean set had, if the benchmark uses only some."""
+
+
+class LabelUse(NamedTuple):
+    """A record of which entries of the label file at `path` match the images of one listing."""
+
+    path: str
+    used: set[str]
+    absent: set[str]
+    """The names that no image has."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -157,6 +165,12 @@ class ImageIndex:
         """Yield every image, in storage order."""
         yield from self.items(np.arange(len(self)))
 
+    def readable(self, entries: Sequence[int]) -> Iterator[tuple[str, bytes]]:
+        """Yield the id and bytes of those entries that can be read. The run itself reports the others."""
+        for item in self.items(np.array(entries, np.int64)):
+            with suppress(OSError, UnreadableImage):
+                yield item.image, item.read()[0]
+
     def digest(self) -> int:
         """Return a checksum that is equal for two indexes that would be cut into the same shards."""
         columns = b"".join(
@@ -191,14 +205,3 @@ def find_twins(
         return None
     first, second = np.flatnonzero(key == repeated[0])[:2].tolist()
     return first, second
-
-
-def check_count(benchmark: Benchmark, where: object, condition: Condition, images: int) -> None:
-    """Raise if a condition has more images than the official set."""
-    manifest = benchmark.manifest
-    if manifest.images and images > manifest.images and benchmark.split != "train":
-        raise BenchbenchError(
-            f"{where} holds {images:,} images or more{f' of {condition}' if condition.corruption else ''}, "
-            f"and {manifest.title} has only {manifest.images:,}. Check that this is the right set, not the "
-            "training split, and that nothing was copied twice."
-        )

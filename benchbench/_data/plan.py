@@ -1,6 +1,6 @@
 """The plan of a run's data, checked as far as possible before the first forward pass."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,23 +10,22 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.function_perturbation import perturbation_named
 from benchbench._benchmarks.geometry import Geometry, Transformed
-from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, check_own_names, computed_name, find_data_set
+from benchbench._benchmarks.registry import COMPUTED, check_own_names, computed_name, find_data_set
 from benchbench._benchmarks.settings import settings_for
 from benchbench._benchmarks.shift import Shift
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import note, warn
-from benchbench._data.class_subset import of_classes
+from benchbench._core.text import loosely
 from benchbench._data.containers.base import UnreadableImage, reason_of
 from benchbench._data.decode.pixels import WrongFrameSize, to_pixels
 from benchbench._data.decode.unfit import UnfitImage
-from benchbench._data.first_look import examined
-from benchbench._data.index import ImageIndex, ImageRef, evenly
-from benchbench._data.listing.build_index import list_images
-from benchbench._data.listing.locate import Location, data_root, find_under, locate_data
-from benchbench._data.precropped_shifts import check_same_framing, with_orientation_doubt
-from benchbench._data.sampling import drawn, on_subset, planned_sources, sampled
-from benchbench._data.selection import needed_corruptions, selected
-from benchbench._data.shifts import list_set_or_corruptions, list_shifts
+from benchbench._data.index import ImageIndex, ImageRef
+from benchbench._data.layout import HoldsCorruptions
+from benchbench._data.listing import list_images, with_image_facts
+from benchbench._data.locate import Location, find_clean_sets, locate_data, with_needed_clean_sets
+from benchbench._data.sampling import sample_sets
+from benchbench._data.shifts import check_same_crop, list_own_corruptions, list_shifts, with_orientation_doubt
+from benchbench._data.subsets import only_chosen_conditions, only_classes, only_val_images_in
 from benchbench._metrics.data_checks import incomplete_warning, missing_conditions
 from benchbench._metrics.metrics import BUILTIN_METRICS
 from benchbench._options import DataOptions, Options
@@ -45,12 +44,12 @@ _EARLIER_PROTOCOL = (
 
 def plan_data(options: Options) -> DataPlan:
     """Return each benchmark of the run with its images, narrowed to what --quick or --sample plans."""
-    return _sampled(list_data(options.data, options.settings), options)
+    return sample_sets(list_data(options.data, options.settings), options)
 
 
 def plan_one_set(options: Options) -> ImageIndex:
     """Return the planned images of the one set in the options, without any set that scoring it needs."""
-    [image_index] = _sampled(list_data(options.data), options).values()
+    [image_index] = sample_sets(list_data(options.data), options).values()
     return image_index
 
 
@@ -62,34 +61,11 @@ def with_class_subsets(
         return data
     narrowed: DataPlan = {}
     for benchmark, image_index in data.items():
-        classes, whole = (
-            subsets[benchmark],
-            image_index if image_index.before_sampling is None else image_index.before_sampling,
+        classes, whole = subsets[benchmark], image_index.before_sampling or image_index
+        narrowed[replace(benchmark, class_subset=classes)] = (
+            only_classes(whole, classes) if classes else whole
         )
-        narrowed[replace(benchmark, class_subset=classes)] = of_classes(whole, classes) if classes else whole
-    return _sampled(narrowed, options)
-
-
-def _sampled(data: DataPlan, options: Options) -> DataPlan:
-    budget, seed = options.data.sample, options.run.seed
-    if not (options.data.quick or budget):
-        return data
-    planned: DataPlan = {}
-    # The clean sets come last, since they also score the photographs of their corruption sets' samples.
-    for benchmark, image_index in sorted(data.items(), key=lambda item: item[0].is_clean):
-        if isinstance(benchmark, ComputedBenchmark):
-            planned[benchmark] = drawn(image_index, benchmark.max_images, budget, seed)
-            continue
-        partners = {
-            source
-            for other, theirs in planned.items()
-            if other.clean == benchmark.name and theirs.benchmark.manifest.corruptions
-            for source in planned_sources(theirs)
-        }
-        planned[benchmark] = sampled(image_index, budget, seed, partners)
-    return {
-        benchmark: replace(planned[benchmark], before_sampling=whole) for benchmark, whole in data.items()
-    }
+    return sample_sets(narrowed, options)
 
 
 def list_data(
@@ -109,46 +85,70 @@ def list_data(
     sets = [find_data_set(name) for name in names if not computed_name(name)]
     locations = _locate(options, sets, [*(kind.name for kind in computed), *options.own_names])
     if settings is not None:
-        locations = _with_needed_clean_sets(locations, options)
+        locations = with_needed_clean_sets(locations, options)
     if options.classes and not any(benchmark.is_custom for benchmark in locations):
         raise BenchbenchError(
             "--classes orders the classes of the custom set, which is not in this run. Add --data "
             "custom=PATH; for a model whose outputs are in another order, use --head-classes."
         )
-    list_set = list_images if computed or options.running(options.shifts) else list_set_or_corruptions
-    needed = {benchmark: needed_corruptions(benchmark, options) for benchmark in locations}
-    unlisted = [
-        item for item in locations if options.corruptions and item.manifest.corruptions and not needed[item]
-    ]
-    image_indexes = [
-        list_set(benchmark, narrow(benchmark, replace(location, corruptions=needed[benchmark])), options)
-        for benchmark, location in locations.items()
-        if benchmark not in unlisted
-    ]
-    # A shift takes its framing from the clean set, so that is examined first.
-    image_indexes = [examined(image_index, options) for image_index in image_indexes]
-    shifts = [examined(shift, options) for shift in list_shifts(image_indexes, options)]
-    image_indexes += [with_orientation_doubt(shift, image_indexes, options) for shift in shifts]
-    _warn_of_unused_options(image_indexes, options)
+
+    has_shifts = bool(options.running(options.shifts))
+    list_set = list_images if computed or has_shifts else list_set_or_corruptions
+    listed, unlisted = [], []
+    for benchmark, location in locations.items():
+        needed = _needed_corruptions(benchmark, options)
+        if options.corruptions and benchmark.manifest.corruptions and not needed:
+            unlisted.append(benchmark)
+        else:
+            found = list_set(benchmark, narrow(benchmark, replace(location, corruptions=needed)), options)
+            listed.append(with_image_facts(found, options))
+    if has_shifts:
+        shifts = [with_image_facts(shift, options) for shift in list_shifts(listed, options)]
+        listed += [with_orientation_doubt(shift, listed, options) for shift in shifts]
+    _warn_of_unused_options(listed, options)
     for name, path in options.subset or ():
-        image_indexes = on_subset(image_indexes, name, path)
+        listed = only_val_images_in(listed, name, path)
+
     asked = {benchmark.name for benchmark in (sets if options.benchmarks else locations)}
     asked |= {benchmark.clean for benchmark in locations if benchmark.needs_clean_set}
-    own = [found.benchmark for found in image_indexes if isinstance(found.benchmark, Shift)]
+    own = [found.benchmark for found in listed if isinstance(found.benchmark, Shift)]
     asked |= {name for shift in own for name in (shift.name, shift.clean)}
-    data = selected(with_computed(image_indexes, computed, asked, settings or {}), options, unlisted)
+    data = with_computed(listed, computed, asked, settings or {})
+    if options.corruptions is not None or options.severities is not None:
+        data = only_chosen_conditions(data, options, unlisted)
     for image_index in dict.fromkeys(data.values()):
-        benchmark = image_index.benchmark
-        for notice in image_index.all_notices:
-            # A doubt either ends the command as an error, or is told with the figures.
-            if not notice.is_doubt:
-                # Sorted folders are the rule, and an order in real doubt is settled with the model.
-                is_usual = notice in image_index.class_order_notices
-                (note(notice.text) if is_usual else notice).tell(benchmark.name)
-        present = {benchmark.conditions[code] for code in np.unique(image_index.condition)}
-        if missing := missing_conditions(benchmark, present):
-            warn(incomplete_warning(benchmark, missing), benchmark.name)
+        _tell_notices(image_index)
     return data
+
+
+def _locate(
+    options: DataOptions, sets: list[Benchmark], needing_clean: list[str]
+) -> dict[Benchmark, Location]:
+    """Locate the sets, and a clean one for any computed benchmarks and shifts."""
+    if needing_clean:
+        clean = find_clean_sets(options, sets, needing_clean[0])
+        if options.benchmarks is not None:
+            options = replace(options, benchmarks=tuple(benchmark.name for benchmark in (*sets, *clean)))
+    return locate_data(options)
+
+
+def _needed_corruptions(benchmark: Benchmark, options: DataOptions) -> tuple[str, ...]:
+    """Return those of a set's corruptions that a run with these options can score."""
+    manifest = benchmark.manifest
+    if options.corruptions:
+        wanted = set(map(loosely, options.corruptions))
+        return tuple(name for name in manifest.corruptions if loosely(name) in wanted)
+    lacks_severities = options.severities and set(manifest.severities) - set(options.severities)
+    lacks_extras = options.quick or options.sample or lacks_severities
+    return tuple(manifest.scored_corruptions if lacks_extras else manifest.corruptions)
+
+
+def list_set_or_corruptions(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
+    """Return a set's index. A custom set that holds corruptions becomes a shift that has no clean set."""
+    try:
+        return list_images(benchmark, location, options)
+    except HoldsCorruptions:
+        return list_own_corruptions(benchmark, location, options)
 
 
 def _warn_of_unused_options(sets: list[ImageIndex], options: DataOptions) -> None:
@@ -160,51 +160,17 @@ def _warn_of_unused_options(sets: list[ImageIndex], options: DataOptions) -> Non
         warn(f"{options.labels} is not used: the images have labels of their own.")
 
 
-def _with_needed_clean_sets(
-    locations: dict[Benchmark, Location], options: DataOptions
-) -> dict[Benchmark, Location]:
-    """Add the clean set of a set that needs one. Without it, a set that was merely found is left out."""
-    named = {find_data_set(name) for name, _ in options.data or ()}
-    for benchmark in [item for item in locations if item.needs_clean_set]:
-        clean, root = DATA_SETS[benchmark.clean], data_root(options.data_root)
-        problem = f"{benchmark.name} is measured against the {clean.name} set, which was not found."
-        if clean in locations:
-            continue
-        if clean in named or (root and find_under(root, clean)):
-            locations = locate_data(replace(options, benchmarks=(clean.name,))) | locations
-        elif benchmark in named or options.benchmarks or len(locations) == 1:
-            raise BenchbenchError(f"{problem} Give it with --data {clean.name}=PATH.")
-        else:
-            warn(f"{problem} It is left out.")
-            locations = {other: location for other, location in locations.items() if other != benchmark}
-    return locations
-
-
-def _locate(
-    options: DataOptions, sets: list[Benchmark], needing_clean: list[str]
-) -> dict[Benchmark, Location]:
-    """Add any clean set that is needed: from --benchmarks, else from --data, else under the data root."""
-    if not needing_clean:
-        return locate_data(options)
-    root = data_root(options.data_root)
-    named = [find_data_set(name) for name, _ in options.data or ()]
-    clean = [benchmark for benchmark in sets if benchmark.is_clean] or [
-        item for item in named if item.is_clean
-    ]
-    if not clean and root:
-        clean = [
-            benchmark
-            for benchmark in DATA_SETS.values()
-            if benchmark.is_clean and find_under(root, benchmark)
-        ]
-    if not clean:
-        raise BenchbenchError(
-            f"{needing_clean[0]} needs a clean set, and none was found. Give one with --data custom=PATH, or "
-            "as imagenet, cifar10, cifar100 or tiny-imagenet."
-        )
-    if options.benchmarks is None:
-        return locate_data(options)
-    return locate_data(replace(options, benchmarks=tuple(benchmark.name for benchmark in (*sets, *clean))))
+def _tell_notices(image_index: ImageIndex) -> None:
+    benchmark = image_index.benchmark
+    for notice in image_index.all_notices:
+        # A doubt either ends the command as an error, or is told with the figures.
+        if not notice.is_doubt:
+            # Sorted folders are the rule, and an order in real doubt is settled with the model.
+            is_usual = notice in image_index.class_order_notices
+            (note(notice.text) if is_usual else notice).tell(benchmark.name)
+    present = {benchmark.conditions[code] for code in np.unique(image_index.condition)}
+    if missing := missing_conditions(benchmark, present):
+        warn(incomplete_warning(benchmark, missing), benchmark.name)
 
 
 def with_computed(
@@ -230,77 +196,25 @@ def check_one_source(asked: Iterable[Benchmark], fitting: Iterable[Benchmark], m
     for name in {benchmark.name for benchmark in asked if isinstance(benchmark, ComputedBenchmark)}:
         sources = [benchmark.clean for benchmark in fitting if benchmark.name == name]
         if len(sources) != 1:
-            problem = (
-                f"could be computed from {' or '.join(sources)}"
-                if sources
-                else f"has no clean set for {model}"
-            )
+            either = " or ".join(sources)
+            problem = f"could be computed from {either}" if sources else f"has no clean set for {model}"
+            example = sources[0] if sources else "imagenet"
             raise BenchbenchError(
-                f"{name} {problem}. Name one beside it, as in --benchmarks "
-                f"{(sources or ['imagenet'])[0]},{name}."
+                f"{name} {problem}. Name one beside it, as in --benchmarks {example},{name}."
             )
 
 
 def for_model(benchmark: Benchmark, image_index: ImageIndex, model: ModelInfo, options: Options) -> Benchmark:
     """Return a benchmark with the settings for this model's input size."""
-    if isinstance(benchmark, ComputedBenchmark):
-        if (
-            options.resizes_first
-            and benchmark.keeps_small_images
-            and benchmark.source.small_side(model, options.data.preprocess)
-        ):
-            warn(_EARLIER_PROTOCOL, benchmark.name)
-        benchmark = benchmark.for_model(
-            model, options.run.seed, options.data.preprocess, resizes_first=options.resizes_first
-        )
-        if image_index.draw:
-            image_index.draw.plan(benchmark)  # This refuses a small budget before the run.
+    if not isinstance(benchmark, ComputedBenchmark):
+        return benchmark
+    preprocess, resizes_first = options.data.preprocess, options.resizes_first
+    if resizes_first and benchmark.keeps_small_images and benchmark.source.small_side(model, preprocess):
+        warn(_EARLIER_PROTOCOL, benchmark.name)
+    benchmark = benchmark.for_model(model, options.run.seed, preprocess, resizes_first=resizes_first)
+    if image_index.draw:
+        image_index.draw.plan(benchmark)  # This refuses a small budget before the run.
     return benchmark
-
-
-class Sources:
-    """The clean images that a computed benchmark uses: all, some spread evenly, or a sample."""
-
-    def __init__(self, benchmark: ComputedBenchmark, image_index: ImageIndex) -> None:
-        self._benchmark, self._image_index = benchmark, image_index
-        self.entries = np.arange(len(image_index))
-        """The index's entries that it uses, in ascending order."""
-        self.plan = image_index.draw.plan(benchmark) if image_index.draw else None
-        self.sample = self.plan.record if self.plan else None
-        count = available = len(image_index)
-        if wanted := image_index.wanted:
-            self.sample, self.drawn_from = image_index.sample, wanted.drawn_from
-            self.images = len(wanted.conditions)
-            """How many clean images it uses."""
-            self.passes = sum(map(len, wanted.conditions.values()))
-            return
-        if self.plan:
-            count = len(self.plan.draw)
-        elif (most := benchmark.max_images) is not None:
-            ids = sorted(image_index.ids)
-            chosen = {ids[position] for position in evenly(len(ids), most)}
-            self.entries = image_index.entries_of(chosen.__contains__)
-            count, available = len(chosen), len(ids)
-        available = image_index.listed or available
-        self.images = min(count, self.plan.passes) if self.plan else count
-        self.drawn_from = None if count == available else available
-        self.passes = self.plan.passes if self.plan else count * len(benchmark.conditions)
-
-    def items(self) -> Iterator[ImageRef]:
-        """Return the images, in storage order."""
-        return self._image_index.items(self.entries)
-
-    @property
-    def varies(self) -> bool:
-        """Whether images may differ in their conditions, as those of a sample do."""
-        return bool(self.plan or self._image_index.wanted)
-
-    def conditions_of(self, image: str) -> Sequence[Condition]:
-        """Return the conditions under which the image with this id is shown."""
-        benchmark = self._benchmark
-        if wanted := self._image_index.wanted:
-            return wanted.conditions[benchmark.source_of(image)]
-        return self.plan.conditions_of(benchmark.source_of(image)) if self.plan else benchmark.conditions
 
 
 def geometry_for(
@@ -329,7 +243,8 @@ def check_data(data: DataPlan, model: ModelInfo, options: DataOptions) -> None:
     """Decode one image of each condition."""
     for benchmark, image_index in data.items():
         setup_for(benchmark, model, options)
-        check_same_framing(benchmark, model, options)
+        if isinstance(benchmark, Shift):
+            check_same_crop(benchmark, model, options)
         for code in np.unique(image_index.condition):
             entries = np.flatnonzero(image_index.condition == code)[:_MAX_TRIES]
             _check_first_image(benchmark, image_index.items(entries), model, options)
@@ -338,10 +253,7 @@ def check_data(data: DataPlan, model: ModelInfo, options: DataOptions) -> None:
 def _check_first_image(
     benchmark: Benchmark, items: Iterable[ImageRef], model: ModelInfo, options: DataOptions
 ) -> None:
-    """Decode the first image, since a wrong edition or an unfetched copy shows in any one file.
-
-    Skipping would hide a wrong edition.
-    """
+    """Decode the first readable image. A wrong edition shows in any one file, and is never skipped."""
     for item in items:
         try:
             to_pixels(item.read()[0], geometry_for(benchmark, item.condition, model, options))

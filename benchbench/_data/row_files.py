@@ -12,7 +12,7 @@ from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.text import loosely
 from benchbench._data.containers.base import joined, read_entries
 from benchbench._data.index import ImageIndex
-from benchbench._data.listing.locate import Location
+from benchbench._data.locate import Location
 from benchbench._metrics.outcomes import Outcomes, text_codes
 from benchbench._results.made_set import MADE_SET_FILE
 from benchbench._stats.intervals import Codes

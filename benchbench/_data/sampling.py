@@ -1,102 +1,50 @@
-"""Narrowing of an `ImageIndex` to the images that --quick, --sample or --subset selects."""
+"""Narrowing of a run's images to the sample of --quick or --sample."""
 
-import hashlib
-import re
-from collections.abc import Collection, Set
+from collections.abc import Collection, Iterator, Sequence, Set
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.sampling import Draw, Plan, class_of, passes_for
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
-from benchbench._core.user_files.text import content_lines, read_text
-from benchbench._data.index import ImageIndex, evenly
+from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._metrics.data_checks import is_official_set
-from benchbench._results.schema import Sample, Subset
+from benchbench._options import Options
+from benchbench._results.schema import Sample
 from benchbench._stats.intervals import Codes
 
-# Of the sorted val numbers in RobustBench's helper_files/imagenet_test_image_ids.txt, joined by spaces.
-_PUBLISHED = {"robustbench": "8bd4ebd803b6119fe1766bcd34925703fe025b5d527d5dda9905e02bcddebd8b"}
-_WNID = re.compile(r"\bn[0-9]{8}\b", re.IGNORECASE)
-_EXAMPLE = "n01440764/ILSVRC2012_val_00000293.JPEG"
-_MAX_HEADER_LINES = 3
 
-
-def on_subset(image_indexes: list[ImageIndex], name: str, path: Path) -> list[ImageIndex]:
-    """Narrow the sets made from ImageNet val to the images listed in a file. Other sets stay whole."""
-    classes = _read_list(path)
-    digest = hashlib.sha256(" ".join(map(str, sorted(classes))).encode()).hexdigest()
-    subset = Subset(name=name, listed=len(classes), official=digest == _PUBLISHED[name])
-    if whole := [item.benchmark.name for item in image_indexes if not item.benchmark.shows_val_images]:
-        if len(whole) == len(image_indexes):
-            raise BenchbenchError(
-                f"--subset lists ImageNet val images, which are not in {' or '.join(whole)}. Leave it out."
-            )
-        warn(f"--subset lists ImageNet val images, so it does not narrow {' or '.join(whole)}.")
-    return [
-        _narrowed(item, subset, classes, path) if item.benchmark.shows_val_images else item
-        for item in image_indexes
-    ]
-
-
-def _read_list(path: Path) -> dict[int, str | None]:
-    """Return the numbers of the listed val images, each with its wnid where the list gives one."""
-    classes: dict[int, str | None] = {}
-    for count, (line_number, line) in enumerate(content_lines(read_text(path, "list of images")).items()):
-        number, wnid = val_number(line), _WNID.search(line)
-        is_header = number is None and not classes and not wnid and count < _MAX_HEADER_LINES
-        if is_header:
+def sample_sets(data: dict[Benchmark, ImageIndex], options: Options) -> dict[Benchmark, ImageIndex]:
+    """Return each benchmark with the images that --quick or --sample plans, or else with all."""
+    budget, seed = options.data.sample, options.run.seed
+    if not (options.data.quick or budget):
+        return data
+    planned: dict[Benchmark, ImageIndex] = {}
+    # The clean sets come last, since they also score the photographs of their corruption sets' samples.
+    for benchmark, image_index in sorted(data.items(), key=lambda item: item[0].is_clean):
+        if isinstance(benchmark, ComputedBenchmark):
+            planned[benchmark] = draw_sources(image_index, benchmark.max_images, budget, seed)
             continue
-        if number is None or line.lower().count("ilsvrc2012_val_") > 1:
-            raise BenchbenchError(
-                f"Line {line_number} of {path} does not name one val image: {line[:80]}. "
-                f"Write one a line, as in {_EXAMPLE}."
-            )
-        classes[number] = wnid[0].lower() if wnid else None
-    if not classes:
-        raise BenchbenchError(f"{path} names no val image. Write one a line, as in {_EXAMPLE}.")
-    return classes
+        originals = {
+            source
+            for other, theirs in planned.items()
+            if other.clean == benchmark.name and theirs.benchmark.manifest.corruptions
+            for source in _planned_sources(theirs)
+        }
+        planned[benchmark] = _sample_set(image_index, budget, seed, originals)
+    return {
+        benchmark: replace(planned[benchmark], before_sampling=whole) for benchmark, whole in data.items()
+    }
 
 
-def _narrowed(
-    image_index: ImageIndex, subset: Subset, classes: dict[int, str | None], path: Path
-) -> ImageIndex:
-    if image_index.sample and image_index.benchmark.subset != subset:
-        raise BenchbenchError(
-            f"{image_index.where} is a packed sample, drawn without this list. Give --subset the whole set."
-        )
-
-    def is_listed(image: str) -> bool:
-        if (number := val_number(image)) not in classes:
-            return False
-        if (wnid := classes[number or 0]) not in (None, class_of(image)):
-            raise BenchbenchError(
-                f"{image_index.where} has {image}, which {path} puts in {wnid}. Check the labels of both."
-            )
-        return True
-
-    benchmark = replace(image_index.benchmark, subset=subset)
-    # The extra corruptions, which come last, have no errors on the subset to divide by.
-    known = set(benchmark.conditions)
-    narrowed = image_index.with_images(is_listed)
-    narrowed = replace(narrowed.only(np.flatnonzero(narrowed.condition < len(known))), benchmark=benchmark)
-    if not len(narrowed):
-        raise BenchbenchError(
-            f"None of the images in {path} is in {image_index.where}. Use a copy that keeps val's file names."
-        )
-    return narrowed
-
-
-def sampled(
-    image_index: ImageIndex, budget: int | None, seed: int, partners: Set[str] = frozenset()
-) -> ImageIndex:
+def _sample_set(image_index: ImageIndex, budget: int | None, seed: int, originals: Set[str]) -> ImageIndex:
     """Return the planned part of a set. No budget stands for --quick.
 
-    A clean set also keeps the source images in `partners`, which retention needs. They are no part of
-    its own sample.
+    A clean set also keeps the `originals` of corrupted images, which retention needs. They are no part of its
+    own sample.
     """
     benchmark = image_index.benchmark
     if image_index.sample and image_index.turn is not None:
@@ -104,7 +52,7 @@ def sampled(
     if budget is None and len(benchmark.conditions) == 1:
         return image_index
     passes_for(benchmark, budget, 1)  # Refuses a small budget.
-    sources = _sources(image_index)
+    sources = _scored_sources(image_index)
     if not sources:
         return image_index  # Only extra corruptions, which make an incomplete result either way.
     plan = Draw(sources, seed, budget, of_whole_set=_is_whole(benchmark, sources)).plan(benchmark)
@@ -115,11 +63,11 @@ def sampled(
     turn = plan.turns(
         np.array(place, dtype=np.int64)[image_index.image[scored]], slot[image_index.condition[scored]]
     )
-    beyond = frozenset(source for source in partners & sources if plan.draw.positions[source] >= plan.passes)
-    is_partner = np.array([benchmark.source_of(image) in beyond for image in image_index.ids], dtype=bool)
+    beyond = frozenset(source for source in originals & sources if plan.draw.positions[source] >= plan.passes)
+    is_original = np.array([benchmark.source_of(image) in beyond for image in image_index.ids], dtype=bool)
 
     planned = replace(
-        image_index.only(scored[(turn < plan.passes) | is_partner[image_index.image[scored]]]),
+        image_index.only(scored[(turn < plan.passes) | is_original[image_index.image[scored]]]),
         sample=plan.record,
         plan=plan,
         partners=beyond,
@@ -128,34 +76,14 @@ def sampled(
     return planned
 
 
-def planned_sources(image_index: ImageIndex) -> set[str]:
+def _planned_sources(image_index: ImageIndex) -> set[str]:
     """Return the source images that a sampled index will score."""
     if plan := image_index.plan:
         return {source for source, position in plan.draw.positions.items() if position < plan.passes}
     return set(map(image_index.benchmark.source_of, image_index.ids))
 
 
-def drawn(image_index: ImageIndex, most: int | None, budget: int | None, seed: int) -> ImageIndex:
-    """Return the clean images for a benchmark that is computed from them.
-
-    It keeps at most `most` images and draws their order. Conditions are assigned later, because they depend
-    on the model's input size.
-    """
-    benchmark = image_index.benchmark
-    ids = sorted(image_index.ids)
-    sources = [benchmark.source_of(image) for image in ids]
-    is_whole = image_index.sample.of_whole_set if image_index.sample else _is_whole(benchmark, sources)
-    chosen = evenly(len(ids), most or len(ids))
-    draw = Draw((sources[place] for place in chosen), seed, budget, of_whole_set=is_whole)
-    kept = {ids[place] for place in chosen if draw.positions[sources[place]] < (budget or len(draw))}
-    return replace(
-        image_index.with_images(kept.__contains__),
-        draw=draw,
-        listed=image_index.listed or len(ids),
-    )
-
-
-def _sources(image_index: ImageIndex) -> set[str]:
+def _scored_sources(image_index: ImageIndex) -> set[str]:
     """Return the source images of the scored conditions."""
     benchmark = image_index.benchmark
     required = set(benchmark.required_conditions)
@@ -197,3 +125,68 @@ def _from_pack(
     return replace(
         image_index.only(np.flatnonzero(turn < passes)), sample=held.model_copy(update={"passes": passes})
     )
+
+
+def draw_sources(image_index: ImageIndex, most: int | None, budget: int | None, seed: int) -> ImageIndex:
+    """Return the clean images for a benchmark that is computed from them.
+
+    It keeps at most `most` images and draws their order. Conditions are assigned later, because they depend
+    on the model's input size.
+    """
+    benchmark = image_index.benchmark
+    ids = sorted(image_index.ids)
+    sources = [benchmark.source_of(image) for image in ids]
+    is_whole = image_index.sample.of_whole_set if image_index.sample else _is_whole(benchmark, sources)
+    chosen = evenly(len(ids), most or len(ids))
+    draw = Draw((sources[place] for place in chosen), seed, budget, of_whole_set=is_whole)
+    kept = {ids[place] for place in chosen if draw.positions[sources[place]] < (budget or len(draw))}
+    return replace(
+        image_index.with_images(kept.__contains__),
+        draw=draw,
+        listed=image_index.listed or len(ids),
+    )
+
+
+class SourceImages:
+    """The clean images that a computed benchmark uses: all, some spread evenly, or a sample."""
+
+    def __init__(self, benchmark: ComputedBenchmark, image_index: ImageIndex) -> None:
+        self._benchmark, self._image_index = benchmark, image_index
+        self.entries = np.arange(len(image_index))
+        """The index's entries that it uses, in ascending order."""
+        self.plan = image_index.draw.plan(benchmark) if image_index.draw else None
+        self.sample = self.plan.record if self.plan else None
+        count = available = len(image_index)
+        if wanted := image_index.wanted:
+            self.sample, self.drawn_from = image_index.sample, wanted.drawn_from
+            self.images = len(wanted.conditions)
+            """How many clean images it uses."""
+            self.passes = sum(map(len, wanted.conditions.values()))
+            return
+        if self.plan:
+            count = len(self.plan.draw)
+        elif (most := benchmark.max_images) is not None:
+            ids = sorted(image_index.ids)
+            chosen = {ids[position] for position in evenly(len(ids), most)}
+            self.entries = image_index.entries_of(chosen.__contains__)
+            count, available = len(chosen), len(ids)
+        available = image_index.listed or available
+        self.images = min(count, self.plan.passes) if self.plan else count
+        self.drawn_from = None if count == available else available
+        self.passes = self.plan.passes if self.plan else count * len(benchmark.conditions)
+
+    def items(self) -> Iterator[ImageRef]:
+        """Return the images, in storage order."""
+        return self._image_index.items(self.entries)
+
+    @property
+    def varies(self) -> bool:
+        """Whether images may differ in their conditions, as those of a sample do."""
+        return bool(self.plan or self._image_index.wanted)
+
+    def conditions_of(self, image: str) -> Sequence[Condition]:
+        """Return the conditions under which the image with this id is shown."""
+        benchmark = self._benchmark
+        if wanted := self._image_index.wanted:
+            return wanted.conditions[benchmark.source_of(image)]
+        return self.plan.conditions_of(benchmark.source_of(image)) if self.plan else benchmark.conditions

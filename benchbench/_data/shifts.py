@@ -1,46 +1,47 @@
-"""Listing of the sets that --shift names, and how each relates to the clean set."""
+"""Listing of the sets that --shift names, and checks of each against its clean set."""
 
 from collections import Counter
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from math import isqrt
 from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.geometry import ResizeAndCrop
 from benchbench._benchmarks.shift import OWN_CORRUPTION_SET, Shift, shift_named
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import Notice, doubt, note
-from benchbench._core.sizes import size_of
+from benchbench._core.sizes import sides, size_of
 from benchbench._core.text import some_of
-from benchbench._data.containers.base import UnreadableImage, is_image
+from benchbench._data.containers.base import UnreadableImage, checksum, is_image
 from benchbench._data.decode.pixels import read_facts
 from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.index import ImageIndex, evenly
-from benchbench._data.listing.build_index import list_images
-from benchbench._data.listing.layout import HoldsCorruptions
-from benchbench._data.listing.locate import Location, named_location
-from benchbench._data.overlap import count_copies, is_more_than_a_few, sample_checksums
+from benchbench._data.listing import list_images
+from benchbench._data.locate import Location, named_location
 from benchbench._options import DataOptions, InMemory
+from benchbench._results.made_set import MadeSet, read_made_set
+from benchbench._results.model_info import ModelInfo
 
 _IMAGES_TO_MEASURE = 16
+_MIN_IMAGES_TO_COMPARE = 1000
+# Sets that were gathered from the web share a few images by accident.
+_MAX_COPIED_SHARE, _MAX_COPIES = 0.05, 2
 
 
 def list_shifts(sets: list[ImageIndex], options: DataOptions) -> list[ImageIndex]:
     """Return the index of each shift. `sets` holds the run's other data sets, the clean one among them."""
-    if not (shifts := options.running(options.shifts)):
-        return []
     clean, found = _clean_set(sets), []
-    originals = sample_checksums(clean, seed=0)
-    for name, source in shifts:
+    originals = _sample_checksums(clean, seed=0)
+    for name, source in options.running(options.shifts):
         shift = shift_named(name, clean.benchmark)
+        location = named_location(shift, source, DataOptions(split=options.split))
         try:
             # Its files may have the same names as the clean set's, so that set's label file must not serve.
-            listed = list_images(
-                shift,
-                named_location(shift, source, DataOptions(split=options.split)),
-                replace(options, labels=None),
-            )
+            listed = list_images(shift, location, replace(options, labels=None))
         except BenchbenchError as error:
             if isinstance(source, InMemory) or "--labels" not in str(error):
                 raise
@@ -53,12 +54,9 @@ def list_shifts(sets: list[ImageIndex], options: DataOptions) -> list[ImageIndex
     return found
 
 
-def list_set_or_corruptions(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
-    """Return a set's index. A custom set that holds corruptions becomes a shift that has no clean set."""
-    try:
-        return list_images(benchmark, location, options)
-    except HoldsCorruptions:
-        listed = list_images(shift_named(OWN_CORRUPTION_SET, benchmark), location, options)
+def list_own_corruptions(custom: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
+    """List a custom set that holds corruptions, as a shift that has no clean set."""
+    listed = list_images(shift_named(OWN_CORRUPTION_SET, custom), location, options)
     note(
         f"{location} is laid out as CORRUPTION/SEVERITY/CLASS, so it is read as a corruption set named "
         f"{OWN_CORRUPTION_SET}."
@@ -83,7 +81,7 @@ def _copy_notices(clean: ImageIndex, originals: list[int], listed: ImageIndex) -
     # A corruption may leave a plain picture as it was.
     if listed.benchmark.generated:
         return []
-    checksums = sample_checksums(listed, seed=1)
+    checksums = _sample_checksums(listed, seed=1)
     if not (copies := count_copies(checksums, originals)):
         return []
     seen = len(originals) / len(clean)
@@ -100,6 +98,23 @@ def _is_its_own_folder(clean: ImageIndex, listed: ImageIndex) -> bool:
     """Return whether the shift is the folder behind a clean Dataset, which checks how that reads it."""
     dataset = clean.containers[0]
     return isinstance(dataset, TorchDataset) and dataset.root == Path(listed.where).resolve()
+
+
+def _sample_checksums(image_index: ImageIndex, seed: int) -> list[int]:
+    """Return the checksums of a random sample, so large that those of two equal sets share about 100."""
+    size = min(len(image_index), max(_MIN_IMAGES_TO_COMPARE, 10 * isqrt(len(image_index))))
+    entries = sorted(np.random.default_rng(seed).choice(len(image_index), size, replace=False).tolist())
+    return [checksum(content) for _, content in image_index.readable(entries)]
+
+
+def count_copies(checksums: Collection[int], originals: Collection[int]) -> int:
+    """Return how many of the checksums are among the originals."""
+    return sum(map(set(originals).__contains__, checksums))
+
+
+def is_more_than_a_few(copies: int, images: int, seen: float = 1) -> bool:
+    """Return whether copies are a real share of `images`. `seen` is the share of the other set compared."""
+    return copies / seen > _MAX_COPIED_SHARE * images and (copies > _MAX_COPIES or copies == images)
 
 
 def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:
@@ -145,8 +160,61 @@ def _stem(image: str) -> str:
 
 def _sizes(image_index: ImageIndex) -> set[tuple[int, int]]:
     """Return the width and height of a few images that are spread over a set."""
-    some, sizes = image_index.only(np.array(evenly(len(image_index), _IMAGES_TO_MEASURE), np.int64)), set()
-    for item in some.all_items():
-        with suppress(OSError, UnreadableImage):
-            sizes.add(read_facts(item.read()[0], None)[:2])
+    sizes = set()
+    for _, content in image_index.readable(evenly(len(image_index), _IMAGES_TO_MEASURE)):
+        with suppress(UnreadableImage):
+            sizes.add(read_facts(content, None)[:2])
     return sizes
+
+
+def with_orientation_doubt(shift: ImageIndex, sets: Sequence[ImageIndex], options: DataOptions) -> ImageIndex:
+    """Return a shift's index, in doubt if `data corrupt` left sideways what the clean set turns upright."""
+    made = _made_set(shift.benchmark, options)
+    is_turned = any(
+        found.has_turned_images for found in sets if found.benchmark.name == shift.benchmark.clean
+    )
+    if not made or made.exif == "apply" or not is_turned:
+        return shift
+    text = (
+        "Its files may have been made without turning the photographs upright, as the clean ones now are. "
+        "Write them again with `data corrupt`, or give this command --exif ignore."
+    )
+    return replace(shift, notices=[*shift.notices, doubt("unpaired", text)])
+
+
+def check_same_crop(shift: Shift, model: ModelInfo, options: DataOptions) -> None:
+    """Raise if the clean set would by default be cropped otherwise than the shift's files were.
+
+    Retention would then measure the crop as well as the corruption.
+    """
+    if not (shift.cropped_size and shift.has_clean_set and shift.own_classes):
+        return
+    if options.preprocess or options.transform is not None:
+        return
+    made, clean = _made_set(shift, options), shift.source
+    small = clean.small_side(model, None)
+    if small and (small == shift.cropped_size or not made):
+        return  # Small images are corrupted whole.
+    theirs, ours = made.framing if made else "standard", clean.preprocess_for(None, model)
+    made_for = model.model_copy(update={"input_size": shift.cropped_size})
+    if theirs != ours and _part_shown(clean, made_for, theirs) != _part_shown(clean, model, ours):
+        raise BenchbenchError(
+            f"The files of {shift.name} {'were' if made else 'seem to have been'} cropped as by --preprocess "
+            f"{theirs}, and {model.arch} would see the clean images as by --preprocess {ours}. Write them "
+            f"again with `data corrupt --preprocess {ours}`, or give this command the --preprocess that they "
+            "were made with."
+        )
+
+
+def _made_set(shift: Benchmark, options: DataOptions) -> MadeSet | None:
+    source = dict(options.shifts or ()).get(shift.name)
+    return read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
+
+
+def _part_shown(clean: Benchmark, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
+    """Return the share of a side that the crop keeps, and whether the longer side loses more."""
+    geometry = clean.geometry(Condition(), model, preprocess)
+    if not isinstance(geometry, ResizeAndCrop):
+        return 1, False
+    share = round(max(sides(geometry.size)) / max(sides(geometry.resize)), 2)
+    return share, not (geometry.squash or isinstance(clean.usual_size, int))

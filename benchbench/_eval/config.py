@@ -9,7 +9,7 @@ from typing import Any
 from benchbench._benchmarks.settings import read_options
 from benchbench._core.errors import BenchbenchError, keyword_of
 from benchbench._core.notices import warn
-from benchbench._core.user_files.project import named_table, project_table
+from benchbench._core.user_files import named_table, project_table
 from benchbench._options import Options, user_path
 from benchbench._results.files import check_format
 

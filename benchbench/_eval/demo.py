@@ -15,10 +15,10 @@ from benchbench._benchmarks.builtin.low_pass import LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import assumption
-from benchbench._data.listing.build_index import list_images
-from benchbench._data.listing.locate import Location
+from benchbench._data.listing import list_images
+from benchbench._data.locate import Location
 from benchbench._data.plan import DataPlan, with_computed
-from benchbench._data.sampling import drawn
+from benchbench._data.sampling import draw_sources
 from benchbench._options import DataOptions
 
 # These samples keep the demo under a minute on two cores.
@@ -52,7 +52,7 @@ def demo_data(settings: Mapping[str, Any]) -> DataPlan:
         [replace(image_index, notices=[assumption(origin)])], list(_PASSES), {clean.name}, settings
     )
     return {
-        benchmark: drawn(images, None, _PASSES[type(benchmark)], seed=0)
+        benchmark: draw_sources(images, None, _PASSES[type(benchmark)], seed=0)
         if isinstance(benchmark, ComputedBenchmark)
         else images
         for benchmark, images in data.items()

@@ -22,7 +22,8 @@ from benchbench._core.sharing import shareable
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
 from benchbench._data.in_memory.preprocessing import without_second_resize
 from benchbench._data.index import ImageIndex
-from benchbench._data.plan import DataPlan, Sources, geometry_for
+from benchbench._data.plan import DataPlan, geometry_for
+from benchbench._data.sampling import SourceImages
 from benchbench._eval.attacker import (
     check_gradients,
     in_safe_layout,
@@ -222,7 +223,7 @@ class ModelRun:
 
 def _planned_rows(benchmark: Benchmark, image_index: ImageIndex) -> int:
     if isinstance(benchmark, ComputedBenchmark):
-        return Sources(benchmark, image_index).passes
+        return SourceImages(benchmark, image_index).passes
     return len(image_index)
 
 

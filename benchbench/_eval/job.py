@@ -17,7 +17,8 @@ from benchbench._core.notices import accepting, note, settle, texts, warn, warni
 from benchbench._core.runtime.distributed import Ranks
 from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.index import ImageIndex
-from benchbench._data.plan import Sources, geometry_for, setup_for
+from benchbench._data.plan import geometry_for, setup_for
+from benchbench._data.sampling import SourceImages
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
 from benchbench._eval.inference.device_model import DeviceModel, invalid_logits
 from benchbench._eval.inference.steadiness import ADAPTS
@@ -73,7 +74,7 @@ class BenchmarkJob:
         self._accepted = options.accepted
         self.sources, sample, model = None, image_index.sample, folder.record.model
         if isinstance(benchmark, ComputedBenchmark):
-            self.sources = Sources(benchmark, image_index)
+            self.sources = SourceImages(benchmark, image_index)
             sample = self.sources.sample
             benchmark = benchmark.with_perturbation(drawn_from=self.sources.drawn_from)
         self.benchmark, self.model = benchmark, model

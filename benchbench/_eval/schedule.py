@@ -12,7 +12,7 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._core.runtime.distributed import Ranks, Shard, shard_size
 from benchbench._data.containers.base import Container, Read, UnreadableImage
 from benchbench._data.index import ImageIndex
-from benchbench._data.plan import Sources
+from benchbench._data.sampling import SourceImages
 
 Positions = NDArray[np.int32]
 
@@ -95,7 +95,7 @@ def _shuffled(groups: Sequence[NDArray[np.integer]]) -> Positions:
 
 
 def schedule_computed(
-    jobs: Sequence[tuple[Benchmark, ImageIndex, Sources]],
+    jobs: Sequence[tuple[Benchmark, ImageIndex, SourceImages]],
     ranks: Ranks,
     batch_size: int,
     *,
@@ -142,7 +142,9 @@ def schedule_computed(
     return Files(containers, union[order] >> 32, keys, np.zeros_like(order), windows), plans
 
 
-def _kinds(benchmark: Benchmark, index: ImageIndex, sources: Sources) -> tuple[list[int], list[Positions]]:
+def _kinds(
+    benchmark: Benchmark, index: ImageIndex, sources: SourceImages
+) -> tuple[list[int], list[Positions]]:
     """Number the sets of conditions that images are shown under. Return each image's number, and the sets."""
     position = {condition: code for code, condition in enumerate(benchmark.conditions)}
     numbers: dict[tuple[int, ...], int] = {(): 0}

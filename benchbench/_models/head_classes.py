@@ -5,7 +5,7 @@ from pathlib import Path
 from timm.data.imagenet_info import ImageNetInfo
 
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._core.user_files.class_lists import read_class_list
+from benchbench._data.labels.class_lists import read_class_list
 
 _LONGER_LISTS = ("imagenet-12k", "imagenet-22k", "imagenet-21k-goog", "imagenet-21k-miil", "imagenet-22k-ms")
 

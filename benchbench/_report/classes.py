@@ -9,7 +9,7 @@ import numpy as np
 from benchbench._benchmarks.base import CONDITION_FIELDS
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError
-from benchbench._data.labels.descriptions import class_name
+from benchbench._data.labels.class_names import class_name
 from benchbench._metrics.outcomes import Outcomes
 from benchbench._results.files import predictions_path
 from benchbench._results.result import Result

@@ -17,7 +17,7 @@ from benchbench._core.errors import BenchbenchError, describe, log
 from benchbench._core.notices import warn
 from benchbench._core.sharing import shareable
 from benchbench._core.text import counted, some_of
-from benchbench._core.user_files.toml import validated
+from benchbench._core.user_files import validated
 from benchbench._models.checkpoint.read import detect_format, read_content
 from benchbench._models.sources.trained import (
     CARD,

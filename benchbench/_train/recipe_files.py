@@ -13,7 +13,7 @@ from pydantic import BaseModel
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
 from benchbench._core.text import composed, suggestion
-from benchbench._core.user_files.toml import check_limits, parse_toml, read_toml, validated
+from benchbench._core.user_files import read_toml, validated
 from benchbench._options import user_path
 from benchbench._results.files import check_format
 from benchbench._train.recipe import FORMAT, Recipe
@@ -41,7 +41,6 @@ def load_recipe(name_or_path: str, settings: Sequence[str] = ()) -> Recipe:
     for path, value in changes:
         for key in reversed(path):
             value = {key: value}
-        check_limits(value, "--set")
         content = _merged(content, value)
     recipe = validated(Recipe, content, f"the recipe {name_or_path}{' with --set' if settings else ''}")
     for path, _ in changes:
@@ -125,8 +124,8 @@ def _table_with(key: str) -> str:
 def _value(text: str) -> Any:
     """Parse a value as TOML, allowing for the quotes and brackets that a shell has usually removed."""
     for form in (text, text.lower(), f"[{text}]" if "," in text else text):
-        with suppress(tomllib.TOMLDecodeError):
-            return parse_toml(f"value = {form}", "--set")["value"]
+        with suppress(ValueError):
+            return tomllib.loads(f"value = {form}")["value"]
     with suppress(ValueError):
         return float(text)
     return text

@@ -14,8 +14,8 @@ from PIL import Image
 
 from benchbench import BenchbenchError, evaluate
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._core.user_files.class_lists import read_class_list
 from benchbench._data import limits
+from benchbench._data.labels.class_lists import read_class_list
 from benchbench._metrics.score_run import RunScorer
 from benchbench._results.folder import RunFolder
 from benchbench._results.identity import RunRecord

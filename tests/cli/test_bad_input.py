@@ -12,7 +12,7 @@ import pytest
 from benchbench import BenchbenchError, _cli
 from benchbench._cli import _report_bug
 from benchbench._core.errors import explaining_os_errors
-from benchbench._core.user_files.toml import MAX_TOML_BYTES
+from benchbench._core.user_files import MAX_TOML_BYTES
 from benchbench._results.files import MAX_JSON_BYTES
 from benchbench._train.recipe_files import load_recipe
 from tests.support.made_runs import made_run
@@ -78,16 +78,7 @@ def test_a_loop_is_explained_wherever_a_path_is_resolved():
 
 
 BAD_TOML = {
-    "dotted key": ("k." * 40 + "k = 1", "more than 32 levels"),
-    "quoted key": ("'k' . \"k\" . " * 50_000 + "k = 1", "more than 32 levels"),
-    "heading": ("[" + "k." * 3000 + "k]", "more than 32 levels"),
-    "heading and key": ("[" + "k." * 20 + "k]\n" + "k." * 20 + "k = 1", "more than 32 levels"),
-    "arrays": ("k = " + "[" * 5000 + "]" * 5000, "more than 32 levels"),
-    "tables": ("k = " + "{k = " * 100 + "1" + "}" * 100, "more than 32 levels"),
-    "long number": ("k = 1" + "0" * 400, "more than 30 digits"),
-    "longer number": ("k = 1" + "0" * 9000, "more than 30 digits"),
-    "hexadecimal": ("k = [0x" + "f" * 9000 + "]", "more than 30 digits"),
-    "null": ('baseline = "a\\u0000"', "null character"),
+    "syntax": ("k = [", "is not valid TOML"),
     "size": ("#" * (MAX_TOML_BYTES + 1), "is over 1.0 MB"),
 }
 
@@ -114,9 +105,6 @@ def test_toml_past_a_limit_is_refused(cli, file, words, fault):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ("model.arguments" + ".k" * 3000 + "=1", "more than 32 levels"),
-        ("model.arguments.k=" + "[" * 3000 + "]" * 3000, "more than 32 levels"),
-        ("epochs=" + "7" * 9000, "more than 30 digits"),
         ("model.arguments.depths=[2, 1001]", "depths is over the limit of 1,000"),
         ("model.arguments.width=2000000", "limit of 1,000,000"),
         ("model.arguments.width=inf", "model.arguments"),

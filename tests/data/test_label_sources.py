@@ -8,8 +8,8 @@ from timm.data import ImageNetInfo
 
 from benchbench import BenchbenchError
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._core.user_files.class_lists import read_class_list
-from benchbench._data.labels import resolve as labeller
+from benchbench._data.labels import labeller as labeller
+from benchbench._data.labels.class_lists import read_class_list
 from benchbench._data.plan import list_data
 from benchbench._options import DataOptions, TrainOptions, fill
 from benchbench._train.data.splits import list_splits

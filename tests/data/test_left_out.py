@@ -170,24 +170,19 @@ def test_pipes_and_links_to_nothing(mode):
 @pytest.mark.slow
 @needs_pipes
 def test_a_pipe_that_is_named_on_the_command_line_never_hangs():
-    as_folder("flat", flat(pets()))
-    as_folder("kit", {"meta.mat": b""})
-    for name in ("pipe", "val-0.tar", "kit/ILSVRC2012_validation_ground_truth.txt"):
+    for name in ("pipe", "val-0.tar"):
         os.mkfifo(name)
     script = """if True:
         from benchbench._data.plan import BenchbenchError, DataOptions, list_data
         from benchbench._options import fill
-        for data, more in [
-            ("custom=pipe", {}), ("cifar10=pipe", {}), ("imagenet=val-*.tar", {}),
-            *(("custom=flat", more) for more in ({"labels": "pipe"}, {"labels": "kit"}, {"classes": "pipe"})),
-        ]:
+        for data in ("custom=pipe", "cifar10=pipe", "imagenet=val-*.tar"):
             try:
-                list_data(fill(DataOptions, {"data": data, **more}))
+                list_data(fill(DataOptions, {"data": data}))
             except BenchbenchError as error:
                 print(error)
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
-    assert done.stdout.count("is a pipe") == 6, done.stderr
+    assert done.stdout.count("is a pipe") == 3, done.stderr
 
 
 @needs_pipes

@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchbench import BenchbenchError
-from benchbench._core.user_files.class_lists import parse_class_list, read_class_list
 from benchbench._data.containers.zip import Zip
+from benchbench._data.labels.class_lists import parse_class_list, read_class_list
 from benchbench._data.plan import list_data
 from benchbench._options import DataOptions
 from tests.support.containers import as_zip

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.user_files.toml import validated
+from benchbench._core.user_files import validated
 from benchbench._report.leaderboard.training import DeclaredTraining
 from benchbench._train.augment.settings import Augment
 from tests.support.paths import REPOSITORY

@@ -27,7 +27,7 @@ from benchbench._check.verdict import Verdict
 from benchbench._core.errors import BenchbenchError, log, without_repeated_warnings
 from benchbench._core.runtime.distributed import Ranks
 from benchbench._data.index import ImageIndex, WantedRows
-from benchbench._data.listing.locate import Location
+from benchbench._data.locate import Location
 from benchbench._data.plan import DataPlan, list_data
 from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._eval.launch import check_before_listing

@@ -13,7 +13,7 @@ from typing import Literal
 from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import loosely
-from benchbench._core.user_files.text import is_wnid, refuse_failed_download, whole_number
+from benchbench._core.user_files import refuse_failed_download
 from benchbench._data.containers.arrow import (
     FILE_MAGIC,
     STATE_FILE,
@@ -37,8 +37,10 @@ from benchbench._data.containers.parquet import Parquet
 from benchbench._data.containers.tar import DECOMPRESSORS
 from benchbench._data.containers.tar_cache import decompressed, indexed
 from benchbench._data.containers.zip import Zip
-from benchbench._data.listing.layout import select_set, severity_named, split_named
-from benchbench._data.listing.left_out import records
+from benchbench._data.labels.class_names import is_wnid, whole_number
+from benchbench._data.layout import severity_named
+from benchbench._data.left_out import records
+from benchbench._data.splits import select_set, split_named
 from benchbench._metrics.left_out import Reason
 from benchbench._results.schema import LeftOut
 

@@ -24,10 +24,15 @@ from benchbench._data.containers.folder import Folder
 from benchbench._data.containers.tar_cache import tidy_cache
 from benchbench._data.containers.unpacked import select_archives
 from benchbench._data.in_memory.open import open_object
-from benchbench._data.listing.held_out import check_paths, is_named_held_out
-from benchbench._data.listing.hub_card import CARD, in_card_split
-from benchbench._data.listing.layout import names_asked_split, split_named
-from benchbench._data.listing.locate import Location
+from benchbench._data.locate import Location
+from benchbench._data.splits import (
+    CARD,
+    in_card_split,
+    is_named_held_out,
+    names_asked_split,
+    refuse_training_paths,
+    split_named,
+)
 from benchbench._results.schema import LeftOut
 
 # Never opened to see whether they are archives. Checkpoints are zips, and unfinished downloads look whole.
@@ -148,7 +153,7 @@ def _single_file(benchmark: Benchmark, path: Path) -> list[SetPart]:
         if tables := cifar_tables(files, benchmark):
             return [SetPart(table) for table in tables]
         if benchmark.is_clean:
-            check_paths(benchmark, "", [path.name.replace("data_batch", "train")], path)
+            refuse_training_paths(benchmark, "", [path.name.replace("data_batch", "train")], path)
             return [SetPart(CifarBatch(files, 0, benchmark))]
     return open_parts(benchmark, path.parent, [path.name])
 

@@ -11,12 +11,11 @@ import pyarrow as pa
 from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import loosely, some_of
-from benchbench._core.user_files.text import leading_wnid, whole_number
 from benchbench._data.containers.base import Container, ImageColumns, Read, check_member_count, joined
 from benchbench._data.in_memory.items import in_mode
+from benchbench._data.labels.class_names import are_unknown, describe_in_order, leading_wnid, whole_number
 from benchbench._data.labels.columns import are_classes
-from benchbench._data.labels.descriptions import are_unknown, describe_in_order
-from benchbench._data.listing.stated_splits import find_split_column
+from benchbench._data.splits import find_split_column
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp")
 _LABEL_COLUMNS = ("wnid", "synset", "finelabel", "label", "labels", "cls", "class", "classid", "target")

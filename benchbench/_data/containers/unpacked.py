@@ -26,17 +26,10 @@ from benchbench._data.containers.folder import Folder
 from benchbench._data.containers.table import NoImageColumn
 from benchbench._data.containers.tar import TarStart
 from benchbench._data.index import evenly
-from benchbench._data.listing.layout import (
-    FolderLayout,
-    ParsedFolder,
-    is_other_split,
-    names_asked_split,
-    select_split,
-    set_named,
-    split_named,
-)
-from benchbench._data.listing.left_out import FEW_IMAGES, records
-from benchbench._data.listing.locate import Location
+from benchbench._data.layout import FolderLayout, ParsedFolder
+from benchbench._data.left_out import FEW_IMAGES, records
+from benchbench._data.locate import Location
+from benchbench._data.splits import is_other_split, names_asked_split, select_split, set_named, split_named
 from benchbench._results.schema import LeftOut
 
 _Places = dict[str, ParsedFolder]

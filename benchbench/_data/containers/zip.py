@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from benchbench._core.errors import BenchbenchError, describe
-from benchbench._core.user_files.text import decoded
+from benchbench._core.user_files import decoded
 from benchbench._data import limits
 from benchbench._data.containers.base import (
     Container,

@@ -16,8 +16,8 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError, describe, log
 from benchbench._core.text import in_bytes
 from benchbench._data.containers.archives import container_kind
-from benchbench._data.listing.layout import variant_named
-from benchbench._data.listing.locate import find_under
+from benchbench._data.locate import find_under
+from benchbench._data.splits import variant_named
 from benchbench._manifests import Archive
 from benchbench._version import __version__
 

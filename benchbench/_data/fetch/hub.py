@@ -21,9 +21,8 @@ from benchbench._data.containers.base import (
 )
 from benchbench._data.containers.folder import Folder
 from benchbench._data.fetch.hub_paths import data_files, parts_of, repository_of
-from benchbench._data.listing.hub_card import CARD, follows_card
-from benchbench._data.listing.layout import split_named
-from benchbench._data.listing.left_out import records
+from benchbench._data.left_out import records
+from benchbench._data.splits import CARD, follows_card, split_named
 from benchbench._metrics.left_out import Reason
 from benchbench._options import DataOptions
 from benchbench._results.files import write_text

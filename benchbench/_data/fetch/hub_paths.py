@@ -25,18 +25,15 @@ from benchbench._data.containers.base import (
     unpacked_name,
 )
 from benchbench._data.containers.cifar import is_cifar_file
-from benchbench._data.listing.held_out import check_paths
-from benchbench._data.listing.hub_card import in_card_split
-from benchbench._data.listing.layout import (
+from benchbench._data.layout import (
     IMAGE_FOLDER,
     MASK_FOLDER,
     FolderLayout,
     check_one_series,
-    select_split,
     several_sets_error,
-    split_named,
 )
-from benchbench._data.listing.left_out import FEW_IMAGES, records
+from benchbench._data.left_out import FEW_IMAGES, records
+from benchbench._data.splits import in_card_split, refuse_training_paths, select_split, split_named
 from benchbench._metrics.left_out import Reason
 from benchbench._options import DataOptions
 from benchbench._results.schema import LeftOut
@@ -123,7 +120,7 @@ def _packed_files(
     benchmark: Benchmark, name: str, packed: list[str], inside: list[str]
 ) -> tuple[list[str], list[LeftOut]]:
     chosen = select_split(benchmark, packed, name)
-    check_paths(benchmark, repository_of(name), chosen, name)
+    refuse_training_paths(benchmark, repository_of(name), chosen, name)
     if not chosen:
         raise _no_split_error(benchmark, name, packed)
     # An archive for each class has no series, and one of annotations cannot be told by its name.
@@ -176,7 +173,7 @@ def _metadata_above(files: list[str], listed: list[str]) -> list[str]:
 
 def _check_loose(benchmark: Benchmark, name: str, files: list[str], roots: set[str]) -> None:
     """Refuse, from their paths alone, images that would be refused once they were downloaded."""
-    check_paths(benchmark, repository_of(name), roots, name)
+    refuse_training_paths(benchmark, repository_of(name), roots, name)
     if set(map(split_named, roots)) == {"val", "test"}:
         raise several_sets_error(benchmark, name, roots)
     layout = FolderLayout(benchmark)

@@ -15,14 +15,14 @@ from benchbench._data.in_memory.hugging_face import HuggingFaceDataset
 from benchbench._data.in_memory.items import MODEL_INPUT, collated_alone
 from benchbench._data.in_memory.torch_dataset import TorchDataset
 from benchbench._data.in_memory.wrappers import is_instance, origins_of, reads_items_as
-from benchbench._data.listing.stated_splits import asked_among
+from benchbench._data.splits import find_asked_split
 
 
 def open_object(given: Any, name: str, benchmark: Benchmark) -> Table:
     """Return the container of a Dataset, a DataLoader or a `datasets.Dataset`. `name` is for messages."""
     loader = given if is_instance(given, "torch.utils.data", "DataLoader") else None
     dataset = given.dataset if loader is not None else given
-    if isinstance(dataset, Mapping) and (split := asked_among(benchmark, list(map(str, dataset)))):
+    if isinstance(dataset, Mapping) and (split := find_asked_split(benchmark, list(map(str, dataset)))):
         table = open_object(dataset[split], name, benchmark)
         table.splits = table.splits or [split] * len(table.names)
         return table

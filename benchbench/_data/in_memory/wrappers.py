@@ -12,7 +12,7 @@ from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import loosely, some_of
 from benchbench._data.in_memory.items import LABEL_KEYS
 from benchbench._data.labels.columns import are_classes
-from benchbench._data.listing.stated_splits import find_split_column
+from benchbench._data.splits import find_split_column
 
 _MAX_WRAPPERS, _MAX_PARTS = 5, 100
 

@@ -10,14 +10,15 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from pathlib import PurePath
+from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import composed, loosely, some_of
-from benchbench._core.user_files.text import Row, leading_wnid, whole_number
+from benchbench._core.user_files import Row
 from benchbench._data.containers.base import is_image
-from benchbench._data.listing.stated_splits import find_split_column
+from benchbench._data.labels.class_names import leading_wnid, whole_number
+from benchbench._data.splits import find_split_column
 
 _LABEL_HEADINGS = (
     *("wnid", "synset", "label", "class", "target", "category"),
@@ -27,6 +28,7 @@ _NAME_HEADINGS = (
     *("filename", "file", "filepath", "filepaths", "imagepath", "path"),
     *("imagename", "imageid", "image", "img", "id"),
 )
+_SPLIT_HEADINGS = ("split", "partition", "set", "subset", "dataset")
 _NEVER_A_LABEL = re.compile(
     r"|unnamed:0|index|idx|row|(image)?(width|height|size)|text|caption|prompt|notes?|comments?|licen[cs]e"
     r"|date|timestamp|.*(url|link|filename|path)"
@@ -59,10 +61,10 @@ def _bit(cell: str) -> int | None:
 
 
 @dataclass(frozen=True)
-class Columns:
+class ColumnRoles:
     """The roles of a table's columns, and the rows that may label an image."""
 
-    path: str
+    path: Path
     rows: list[Row]
     name: int
     headings: tuple[str, ...] = ()
@@ -76,11 +78,6 @@ class Columns:
     """In a one-hot table, the class of each column in `labels`."""
     is_explicit: bool = False
     """Whether the labels are one-hot or headed `label`, as in an export for classification."""
-
-    @property
-    def gives_only_splits(self) -> bool:
-        """Whether it has a column of splits and none that could hold labels."""
-        return self.split is not None and not self.labels
 
     @property
     def label_column(self) -> str | None:
@@ -118,8 +115,8 @@ class Columns:
 
 
 def find_columns(
-    benchmark: Benchmark, path: str, rows: list[Row], is_in_set: Callable[[str], bool]
-) -> Columns:
+    benchmark: Benchmark, path: Path, rows: list[Row], is_in_set: Callable[[str], bool]
+) -> ColumnRoles:
     """Return the roles of a table's columns. `is_in_set` tells whether a cell names an image of the set."""
     asked = loosely(benchmark.label_column or "")
     heading = _heading_row(rows, asked)
@@ -137,7 +134,7 @@ def find_columns(
     if name and loosely("".join(written[name - 1 : name])) in _NAME_HEADINGS:
         written = ["", *written] if all(len(row.cells) > len(written) for row in rows) else written
     headings = list(map(loosely, written))
-    columns = _with_splits(benchmark, Columns(path, rows, name, tuple(written)), heading)
+    columns = _with_splits(benchmark, ColumnRoles(path, rows, name, tuple(written)), heading)
     if asked and (label := _headed(headings, (asked,), name)) is not None:
         return replace(columns, labels=(label,), is_explicit=True)
     label = _headed(headings, _LABEL_HEADINGS, name)
@@ -147,13 +144,10 @@ def find_columns(
     others = [column for column in range(len(headings)) if column not in (name, columns.split)]
     useful = [column for column in others if _may_hold_labels(headings[column], rows, column)]
     bits = [column for column in others if _holds_bits(headings[column], rows, column)]
-    is_roboflows = PurePath(path).name.lower().startswith(_ROBOFLOW_FILE) and label in (None, *bits)
+    is_roboflows = path.name.lower().startswith(_ROBOFLOW_FILE) and label in (None, *bits)
     if len(bits) > 1 and (is_roboflows or set(useful) <= set(bits)):
-        is_sure = is_roboflows or label is None
-        if is_sure or (
-            len(bits) > 2 and all(sum(_bit(_cell(row, i)) or 0 for i in bits) == 1 for row in rows)
-        ):
-            classes = tuple(written[column] for column in bits)
+        classes = tuple(written[column] for column in bits)
+        if is_roboflows or label is None or (len(bits) > 2 and _is_one_hot(rows, bits)):
             return replace(columns, labels=tuple(bits), classes=classes, is_explicit=True)
     if label is not None:
         return replace(columns, labels=(label,), is_explicit=headings[label] == "label")
@@ -161,7 +155,7 @@ def find_columns(
     return replace(columns, labels=tuple(fitting or [column for column in useful if column > name] or useful))
 
 
-def _with_splits(benchmark: Benchmark, columns: Columns, heading: Row | None) -> Columns:
+def _with_splits(benchmark: Benchmark, columns: ColumnRoles, heading: Row | None) -> ColumnRoles:
     """Return the columns with the one that states each row's split, if there is one."""
     # Where the heading is still among the rows, it names no split.
     rows = [row for row in columns.rows if row is not heading]
@@ -171,7 +165,7 @@ def _with_splits(benchmark: Benchmark, columns: Columns, heading: Row | None) ->
     if not found:
         return columns
     bits = [at for at, text in enumerate(columns.headings) if _holds_bits(loosely(text), rows, at)]
-    if found[0] in bits and all(sum(_bit(_cell(row, at)) or 0 for at in bits) == 1 for row in rows):
+    if found[0] in bits and _is_one_hot(rows, bits):
         return columns  # A one-hot table may have a class called split.
     return replace(columns, rows=rows, split=found[0], splits=tuple(found[1]))
 
@@ -217,16 +211,13 @@ def _name_column(rows: list[Row], headings: list[str], is_in_set: Callable[[str]
 
 
 def _may_hold_labels(heading: str, rows: list[Row], column: int) -> bool:
-    if heading in (
-        *_NAME_HEADINGS,
-        "split",
-        "partition",
-        "set",
-        "subset",
-        "dataset",
-    ) or _NEVER_A_LABEL.fullmatch(heading):
+    if heading in (*_NAME_HEADINGS, *_SPLIT_HEADINGS) or _NEVER_A_LABEL.fullmatch(heading):
         return False
     return not any(_URL.fullmatch(_cell(row, column)) for row in rows)
+
+
+def _is_one_hot(rows: list[Row], columns: list[int]) -> bool:
+    return all(sum(_bit(_cell(row, column)) or 0 for column in columns) == 1 for row in rows)
 
 
 def _holds_bits(heading: str, rows: list[Row], column: int) -> bool:

@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.registry import find_data_set
+from benchbench._benchmarks.shift import OWN_CORRUPTION_SET
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import some_of
-from benchbench._core.user_files.text import whole_number
+from benchbench._data.labels.class_names import whole_number
 from benchbench._manifests import devkit_classes
-from benchbench._options import Numbering
+from benchbench._options import DataOptions, Numbering
 
 Origin = Literal["folder names", "label column", "label file", "file names"]
 
 # The first three val images, and the first of class 0. Each has another number under every numbering.
 _KNOWN_VAL_CLASSES = {1: "n01751748", 2: "n09193705", 3: "n02105855", 293: "n01440764"}
+_NO_SIGN, _MAY_BE_RANKS = "nothing tells which", "they may also just count the classes present"
 _MEANINGS: dict[Numbering, str] = {
     "index": "positions in the class list, from 0",
     "index+1": "positions in the class list, from 1",
@@ -68,6 +71,22 @@ def numberings(benchmark: Benchmark) -> dict[Numbering, dict[int, str]]:
     return tables
 
 
+def stated_numbering(benchmark: Benchmark, options: DataOptions) -> Numbering | None:
+    """Return the numbering that --numbering gives for this set, if any."""
+    stated = {
+        name if name in (*options.own_names, OWN_CORRUPTION_SET) else find_data_set(name).name: kind
+        for name, kind in options.numbering or ()
+    }
+    # The user gave that corruption set under the clean set's name.
+    given_as = benchmark.clean if benchmark.name == OWN_CORRUPTION_SET else benchmark.name
+    kind = stated.get(benchmark.name) or stated.get(given_as)
+    if kind and kind not in (known := numberings(benchmark)):
+        raise BenchbenchError(
+            f"{benchmark.name} has no {kind} numbering. Give --numbering one of {', '.join(known)}."
+        )
+    return kind
+
+
 def infer_numbering(benchmark: Benchmark, observed: LabelNumbers) -> tuple[Numbering, str | None]:
     """Return the numbering that fits, and an assumption if only convention speaks for it."""
     tables = numberings(benchmark)
@@ -111,12 +130,11 @@ def _by_convention(
     elif "devkit" in fitting:
         raise _ambiguous(benchmark, observed, fitting)
     elif may_be_ranks and benchmark.is_imagenet:
-        raise _ambiguous(benchmark, observed, fitting, "they may also just count the classes present")
+        raise _ambiguous(benchmark, observed, fitting, _MAY_BE_RANKS)
     else:
         is_sure = fitting in (["index"], ["subset"]) and not may_be_ranks
     if benchmark.is_custom and not is_sure and (may_be_ranks or len(fitting) > 1):
-        why = "they may also just count the classes present" if may_be_ranks else "nothing tells which"
-        raise _ambiguous(benchmark, observed, fitting, why)
+        raise _ambiguous(benchmark, observed, fitting, _MAY_BE_RANKS if may_be_ranks else _NO_SIGN)
     return kind, None if is_sure else _assumption(benchmark, observed, kind)
 
 
@@ -133,7 +151,7 @@ def _assumption(benchmark: Benchmark, observed: LabelNumbers, kind: Numbering) -
 
 
 def _ambiguous(
-    benchmark: Benchmark, observed: LabelNumbers, kinds: list[Numbering], doubt: str = "nothing tells which"
+    benchmark: Benchmark, observed: LabelNumbers, kinds: list[Numbering], doubt: str = _NO_SIGN
 ) -> BenchbenchError:
     return BenchbenchError(
         f"The numbering in the {observed.origin} of {observed.where} is ambiguous. The numbers "

@@ -10,12 +10,11 @@ from benchbench._benchmarks.registry import DATA_SETS, find_data_set
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import settle, warn
 from benchbench._data.containers.open import open_containers
-from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex
-from benchbench._data.labels.devkit import read_labels
-from benchbench._data.listing.build_index import list_images
-from benchbench._data.listing.layout import set_named
-from benchbench._data.listing.locate import Location, locate_data
+from benchbench._data.labels.formats import read_labels
+from benchbench._data.listing import list_images, with_image_facts
+from benchbench._data.locate import Location, locate_data
+from benchbench._data.splits import set_named
 from benchbench._manifests import imagenet_indices
 from benchbench._options import DataOptions, ModelOptions, Preprocess, fill, user_path
 from benchbench._perturb.corruptions import CIFAR_SIDE
@@ -42,7 +41,7 @@ def list_clean_set(source: str, options: DataOptions) -> tuple[Location, ImageIn
         image_index = list_images(benchmark, location, options)
     else:
         image_index = _list_by_guess(benchmark, location, options)
-    image_index = examined(image_index, options)
+    image_index = with_image_facts(image_index, options)
     # The class order affects no file's name or pixels, so that assumption is not shown.
     for notice in settle(
         str(location), [*image_index.notices, *image_index.left_out_notices], options.accept

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._data.containers.base import is_clutter, read_entries
-from benchbench._data.listing.locate import Location
+from benchbench._data.locate import Location
 from benchbench._results.files import explaining_write_errors, locked_folder, resolved, write_text
 from benchbench._results.made_set import MADE_SET_FILE, MadeSet, read_made_set
 

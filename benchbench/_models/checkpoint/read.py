@@ -16,7 +16,7 @@ import safetensors
 
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.text import some_of
-from benchbench._core.user_files.text import refuse_failed_download
+from benchbench._core.user_files import refuse_failed_download
 from benchbench._models.checkpoint import distributed, limits, other_frameworks, torch_files
 from benchbench._models.checkpoint.plain import to_plain
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from benchbench._data.labels.descriptions import imagenet_descriptions
+from benchbench._data.labels.class_names import imagenet_descriptions
 from benchbench._report.compare.findings import Findings
 from benchbench._report.compare.tables import NARROWED, NARROWED_NOTE, paired_interval, signed
 from benchbench._report.document import Cell, Grid

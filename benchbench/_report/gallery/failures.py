@@ -11,7 +11,7 @@ from benchbench._benchmarks.registry import benchmark_name, recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import area
 from benchbench._core.text import loosely, some_of, suggestion
-from benchbench._data.labels.descriptions import class_name
+from benchbench._data.labels.class_names import class_name
 from benchbench._metrics.outcomes import Outcomes
 from benchbench._metrics.paired import pair_runs
 from benchbench._options import GalleryOptions

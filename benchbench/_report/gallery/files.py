@@ -15,11 +15,11 @@ from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import Pixels, decode_for, framed
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.index import ImageIndex, ImageRef
-from benchbench._data.listing.build_index import list_images
-from benchbench._data.listing.locate import data_root, find_under, locate_data
-from benchbench._data.plan import DataPlan
+from benchbench._data.listing import list_images
+from benchbench._data.locate import data_root, find_under, locate_data
+from benchbench._data.plan import DataPlan, list_set_or_corruptions
 from benchbench._data.row_files import entries_of, only_named_files
-from benchbench._data.shifts import list_set_or_corruptions, list_shifts
+from benchbench._data.shifts import list_shifts
 from benchbench._metrics.outcomes import Outcomes
 from benchbench._options import DataOptions
 from benchbench._report.gallery.failures import Failures

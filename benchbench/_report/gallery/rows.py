@@ -11,7 +11,7 @@ from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import open_doubts
-from benchbench._data.labels.descriptions import class_name
+from benchbench._data.labels.class_names import class_name
 from benchbench._metrics.outcomes import Notices, Outcomes, pair_with_clean
 from benchbench._results.result import Result
 from benchbench._stats.intervals import Codes

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
-from benchbench._core.user_files.toml import MAX_TOML_BYTES
+from benchbench._core.user_files import MAX_TOML_BYTES
 from benchbench._metrics.added_metrics import with_added_metrics
 from benchbench._metrics.metrics import headline_metrics
 from benchbench._report.leaderboard.published import Source, read_source

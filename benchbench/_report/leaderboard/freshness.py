@@ -4,7 +4,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.user_files.text import MAX_TEXT_BYTES, decode_text
+from benchbench._core.user_files import MAX_TEXT_BYTES, decode_text
 from benchbench._results.files import resolved
 
 

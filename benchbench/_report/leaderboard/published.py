@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.text import suggestion
-from benchbench._core.user_files.toml import read_toml, validated
+from benchbench._core.user_files import read_toml, validated
 from benchbench._metrics.metrics import BUILTIN_METRICS, Metric, metric_of
 from benchbench._results.files import check_format
 

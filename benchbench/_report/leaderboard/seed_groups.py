@@ -8,7 +8,7 @@ from typing import Annotated, Final, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from benchbench._core.text import composed
-from benchbench._core.user_files.toml import read_toml, validated
+from benchbench._core.user_files import read_toml, validated
 from benchbench._results.files import check_format
 
 SEED_GROUPS_FILE = "seed-groups.toml"

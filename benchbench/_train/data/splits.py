@@ -10,12 +10,11 @@ from benchbench._benchmarks.registry import find_data_set
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import Notice, doubt, note, settle, warn
 from benchbench._core.text import counted, some_of
-from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex
-from benchbench._data.labels.checks import absent_files
-from benchbench._data.listing.build_index import SPLITS_NEEDED, list_images
-from benchbench._data.listing.locate import named_location
-from benchbench._data.overlap import count_copies, is_more_than_a_few
+from benchbench._data.left_out import absent_files
+from benchbench._data.listing import SPLITS_NEEDED, list_images, with_image_facts
+from benchbench._data.locate import named_location
+from benchbench._data.shifts import count_copies, is_more_than_a_few
 from benchbench._metrics.left_out import left_out_notices
 from benchbench._options import DataOptions, TrainOptions
 
@@ -98,7 +97,7 @@ def _listed(benchmark: Benchmark, path: Path, options: DataOptions) -> ImageInde
     image_index = list_images(benchmark, named_location(benchmark, path), options)
     if image_index.sample:
         raise BenchbenchError(f"{path} is a packed sample, which is for eval. Name the set itself.")
-    return examined(image_index, options)
+    return with_image_facts(image_index, options)
 
 
 def _shared_image(train: ImageIndex, val: ImageIndex) -> str | None:

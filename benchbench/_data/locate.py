@@ -1,26 +1,42 @@
-"""The location of each benchmark's data, worked out from --data, --data-root and --benchmarks."""
+"""Where each benchmark's data is, by --data, --data-root and --benchmarks, and the label files beside it."""
 
 import fnmatch
 import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.notices import Notice
+from benchbench._core.notices import Notice, warn
 from benchbench._core.text import loosely, some_of
-from benchbench._data.containers.base import is_packed, read_entries, unpacked_name
+from benchbench._data.containers.base import (
+    METADATA_NAMES,
+    Container,
+    SetPart,
+    UnreadableImage,
+    is_metadata,
+    is_packed,
+    joined,
+    read_entries,
+    reason_of,
+    unpacked_name,
+)
+from benchbench._data.containers.folder import Folder
 from benchbench._data.fetch.hub import fetch_hub_files
 from benchbench._data.fetch.hub_paths import repository_of
-from benchbench._data.listing.layout import select_split
+from benchbench._data.splits import select_split
 from benchbench._options import DataOptions, InMemory, user_path
 from benchbench._results.schema import LeftOut
 
 ROOT_VARIABLE = "BENCHBENCH_DATA"
+DEVKIT = "ILSVRC2012_devkit_t12"
 
 _SHARD_RANGE = re.compile(r"(.*)\{([0-9]{1,6})\.\.([0-9]{1,6})\}(.*)")
+_VAL_LABELS = (f"{DEVKIT}.tar.gz", DEVKIT, "LOC_val_solution.csv")
+_KAGGLE_VAL = ("ILSVRC", "Data", "CLS-LOC", "val")
 
 
 @dataclass(frozen=True)
@@ -89,6 +105,40 @@ def locate_data(options: DataOptions) -> dict[Benchmark, Location]:
     if not found:
         raise BenchbenchError(_nothing_found(root))
     return found
+
+
+def find_clean_sets(options: DataOptions, asked: list[Benchmark], needed_by: str) -> list[Benchmark]:
+    """Return the clean sets among those `asked` for, or else in --data, or else under the data root."""
+    root = data_root(options.data_root)
+    for sets in (asked, [find_data_set(name) for name, _ in options.data or ()]):
+        if clean := [benchmark for benchmark in sets if benchmark.is_clean]:
+            return clean
+    if clean := [item for item in DATA_SETS.values() if root and item.is_clean and find_under(root, item)]:
+        return clean
+    raise BenchbenchError(
+        f"{needed_by} needs a clean set, and none was found. Give one with --data custom=PATH, or as "
+        "imagenet, cifar10, cifar100 or tiny-imagenet."
+    )
+
+
+def with_needed_clean_sets(
+    locations: dict[Benchmark, Location], options: DataOptions
+) -> dict[Benchmark, Location]:
+    """Add the clean set of a set that needs one. Without it, a set that was merely found is left out."""
+    named = {find_data_set(name) for name, _ in options.data or ()}
+    for benchmark in [item for item in locations if item.needs_clean_set]:
+        clean, root = DATA_SETS[benchmark.clean], data_root(options.data_root)
+        if clean in locations:
+            continue
+        problem = f"{benchmark.name} is measured against the {clean.name} set, which was not found."
+        if clean in named or (root and find_under(root, clean)):
+            locations = locate_data(replace(options, benchmarks=(clean.name,))) | locations
+        elif benchmark in named or options.benchmarks or len(locations) == 1:
+            raise BenchbenchError(f"{problem} Give it with --data {clean.name}=PATH.")
+        else:
+            warn(f"{problem} It is left out.")
+            locations = {other: location for other, location in locations.items() if other != benchmark}
+    return locations
 
 
 def data_root(given: Path | None) -> Path | None:
@@ -163,3 +213,56 @@ def _nothing_found(root: Path | None) -> str:
         return f"No data given. Use --data imagenet=PATH, --data-root DIR or the {ROOT_VARIABLE} variable."
     names = ", ".join(benchmark.manifest.folders[0] for benchmark in DATA_SETS.values())
     return f"No data set found in {root}. Name its folders {names}, or give each with --data NAME=PATH."
+
+
+class MetadataFile(NamedTuple):
+    """A label file that lies among a set's images, and so needs no flag."""
+
+    container: Container
+    key: int
+    folder: str
+    """The folder below the set whose images it labels."""
+    above: str = ""
+    """The name of the set's own folder, if the file lies beside that folder."""
+
+    @property
+    def path(self) -> str:
+        """Where it is, for messages."""
+        return self.container.locate(self.key)
+
+
+def find_metadata(benchmark: Benchmark, location: Location, parts: list[SetPart]) -> list[MetadataFile]:
+    """Return the label files in a set, or else those beside its folder."""
+    if benchmark.manifest.corruptions or find_val_labels(benchmark, location):
+        return []
+    found = [
+        MetadataFile(files, key, joined(part.prefix, files.folders[key]))
+        for part in parts
+        if not (files := part.container).is_table
+        for key, name in files.other_files.items()
+        if is_metadata(name)
+    ]
+    if found or location.files or not (top := location.path.absolute()).is_dir():
+        return found
+    beside = Folder(top.parent, [("", name) for name in METADATA_NAMES if top.with_name(name).is_file()])
+    return [MetadataFile(beside, key, "", top.name) for key in range(len(beside.names))]
+
+
+def find_val_labels(benchmark: Benchmark, location: Location) -> Path | None:
+    """Return the devkit or Kaggle's CSV, if it is in or beside val's images, or atop Kaggle's tree."""
+    data = location.path.absolute()
+    folders = [data, data.parent]
+    if data.parts[-len(_KAGGLE_VAL) :] == _KAGGLE_VAL:
+        folders.append(data.parents[len(_KAGGLE_VAL) - 1])
+    places = (folder / name for folder in folders for name in _VAL_LABELS)
+    return next(filter(Path.exists, places), None) if benchmark.shows_val_images else None
+
+
+def read_member(container: Container, key: int) -> bytes:
+    """Return the content of a label file in a folder or archive."""
+    try:
+        return next(container.fetch([key]))()[0]
+    except (OSError, UnreadableImage) as error:
+        raise BenchbenchError(
+            f"Cannot read {container.locate(key)}: {reason_of(error)}. Fix or remove it."
+        ) from None

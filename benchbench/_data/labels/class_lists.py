@@ -1,4 +1,4 @@
-"""A reader for class lists: files that give the classes in the order of a model's outputs.
+"""Class lists: files that give the classes in the order of a model's outputs.
 
 A class list is one of these:
 
@@ -18,8 +18,8 @@ from typing import Any
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import composed, loosely, some_of
-from benchbench._core.user_files import text as texts
-from benchbench._core.user_files.text import Row, is_wnid, leading_wnid, whole_number
+from benchbench._core.user_files import Row, content_lines, read_text, split_cells, table_rows
+from benchbench._data.labels.class_names import is_wnid, leading_wnid, whole_number
 
 _HEADING = re.compile(
     r"(class|label|category|synset)?[ _-]?"
@@ -37,17 +37,17 @@ class _BadClassList(Exception):
 
 def read_class_list(path: Path) -> list[str]:
     """Return the classes in a file. Where one has both a wnid and a description, the wnid is its name."""
-    return parse_class_list(path, texts.read_text(path, "class list"))
+    return parse_class_list(path, read_text(path, "class list"))
 
 
 def parse_class_list(path: Path, content: str, used: Collection[str] = ()) -> list[str]:
     """Return the classes in a file's content. A name that is `used` as a label is never a heading."""
-    text = "\n".join(texts.content_lines(content).values()).strip()
+    text = "\n".join(content_lines(content).values()).strip()
     try:
         if re.match(r"""\{|\[\s*["'\[\]0-9]""", text):
             names = _from_json(_parse_json(text))
         else:
-            names = _from_table(texts.table_rows(content), {loosely(composed(name)) for name in used})
+            names = _from_table(table_rows(content, path), {loosely(composed(name)) for name in used})
         names = [composed(name.strip()) for name in names]
         if len(names) < 2 or not all(names):
             raise _BadClassList("has an empty class name" if names[1:] else "lists fewer than two classes")
@@ -74,14 +74,14 @@ def _parse_json(text: str) -> object:
 
     try:
         return json.loads(text, object_pairs_hook=as_dict)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         reason = error
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text, mode="eval").body
         _refuse_repeats(str(ast.literal_eval(key)) for key in getattr(tree, "keys", ()))
         return ast.literal_eval(tree)
-    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+    except (ValueError, SyntaxError, TypeError):
         raise _BadClassList(f"starts like JSON but is not valid JSON ({reason})") from None
 
 
@@ -170,7 +170,7 @@ def _from_table(rows: list[Row], known: set[str]) -> list[str]:
     if min(widths, default=0) > 1:
         raise _BadClassList("is ambiguous: it has several columns, and none holds indices or wnids")
     # A comma that only some lines hold is part of a name, as in "tench, Tinca tinca".
-    return [texts.split_cells(row.text.strip("\t;,"), None)[0] for row in rows]
+    return [split_cells(row.text.strip("\t;,"), None)[0] for row in rows]
 
 
 def _index_and_name(cells: list[str]) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""The meaning of a data set's folder names, and the choice of which folders to score.
+"""The meaning of a data set's folder names, and its images grouped by folder.
 
 A path is read as [root/][corruption/severity/][class/]. The root holds wrapper folders, whose names may tell
 the set, its variant and its split.
@@ -14,154 +14,36 @@ from itertools import compress, groupby
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import composed, loosely, some_of
-from benchbench._core.user_files.text import is_wnid, whole_number
-from benchbench._data.containers.base import SetPart, joined, unpacked_name
+from benchbench._data.containers.base import SetPart, joined
+from benchbench._data.labels.class_names import is_wnid, whole_number
+from benchbench._data.splits import (
+    is_own_clean_set,
+    mixed_variants_error,
+    select_split,
+    set_named,
+    split_named,
+    variant_named,
+)
 
-SPLIT_WORDS = {
-    "train": "train",
-    "training": "train",
-    "val": "val",
-    "valid": "val",
-    "validation": "val",
-    "test": "test",
-    "testing": "test",
-}
-ALL_SPLITS = "all"
-"""The value of --split under which no column or card leaves images out."""
-_SEVERITY = re.compile(r"(?:partial-)?(?:severity|sev|level)[-_ =]?([0-9]+)", re.IGNORECASE)
 IMAGE_FOLDER, MASK_FOLDER = "images", "masks"
 """Some sets put these folders inside each class folder."""
 
-
-@cache
-def _sets_by_usual_name() -> dict[str, str]:
-    names = {loosely(folder): name for name, known in DATA_SETS.items() for folder in known.manifest.folders}
-    return {usual: name for usual, name in names.items() if usual not in SPLIT_WORDS}
-
-
-def set_named(path: str) -> str | None:
-    """Return the benchmark whose usual folder name is in the path. The innermost match counts."""
-    found = (_sets_by_usual_name().get(loosely(unpacked_name(part))) for part in reversed(path.split("/")))
-    return next(filter(None, found), None)
+_SEVERITY = re.compile(r"(?:partial-)?(?:severity|sev|level)[-_ =]?([0-9]+)", re.IGNORECASE)
+_STRENGTH = re.compile(r"[0-9]+\.[0-9]+")
+_CONDITION = r"(?i)(?P<corruption>[^/]+)/(?:severity[-_ ]?)?(?P<severity>[1-9][0-9]?)"
+_OWN_CONDITION = re.compile(f"{_CONDITION}/[^/]+(?:/{IMAGE_FOLDER})?$")
+_OWN_CONDITION_OF_ROWS = re.compile(f"{_CONDITION}$")
 
 
-def split_named(path: str) -> str | None:
-    """Return "train", "val" or "test" if a word of the path names a split. The last one counts."""
-    found = (SPLIT_WORDS.get(word) for word in reversed(re.findall(r"[a-z]+", path.lower())))
-    return next(filter(None, found), None)
-
-
-def held_out_name(benchmark: Benchmark) -> str:
-    """Return the split to take where a set has both val and test, and is official or trained on."""
-    # ImageNet's test split has no public labels, and CIFAR has no official val split.
-    return "test" if benchmark.is_cifar else "val"
-
-
-def names_asked_split(benchmark: Benchmark, path: str) -> bool:
-    """Return whether a path of the user's own set names the split of --split. A number may be a shard's."""
-    asked = benchmark.asked_split
-    if not (asked and benchmark.is_custom) or asked.isdecimal():
-        return False
-    if kind := SPLIT_WORDS.get(asked.lower()):
-        return split_named(path) == kind
-    return bool(re.search(rf"(?i)(?<![a-z0-9]){re.escape(asked)}(?![a-z0-9])", path))
-
-
-def variant_named(benchmark: Benchmark, path: str) -> str | None:
-    """Return the benchmark's variant that the path names, if any. The last one counts."""
-    # A version such as v4 must be a word of its own, so that dev4 and v42 are none.
-    path = re.sub(r"(?i)(?<=[a-z])v(?=[0-9])|v(?=[0-9]{2}|[-_ ][0-9])", "", path)
-    position = {variant: loosely(path).rfind(loosely(variant)) for variant in benchmark.manifest.variants}
-    return max(
-        (variant for variant in position if position[variant] >= 0), key=position.__getitem__, default=None
-    )
+class HoldsCorruptions(BenchbenchError):
+    """The error for a set that was given as clean but is laid out as a corruption set."""
 
 
 def severity_named(name: str) -> str:
     """Return a severity folder's name without a word before the number, as in severity_5."""
     return found[1] if (found := _SEVERITY.fullmatch(name)) else name
-
-
-def select_set(benchmark: Benchmark, paths: Iterable[str], where: object) -> list[str]:
-    """Return the relative paths whose names fit the benchmark's set and variant.
-
-    A path whose name says nothing is kept. `where` names the set in messages.
-    """
-    kept = list(paths)
-    if not benchmark.manifest.corruptions:
-        kept = [path for path in kept if set_named(path) == benchmark.name] or kept
-    kept = [path for path in kept if set_named(path) in (None, benchmark.name)] or kept
-
-    variants = {variant_named(benchmark, path) for path in kept} - {None}
-    if len(variants) > 1:
-        usual = benchmark.manifest.variants[0]
-        if usual not in variants:
-            raise _mixed_variants_error(benchmark, where, variants)
-        kept = [path for path in kept if variant_named(benchmark, path) == usual]
-    return kept
-
-
-def select_split(benchmark: Benchmark, paths: Iterable[str], where: object) -> list[str]:
-    """Return those of `select_set`'s paths that are in the split to read.
-
-    A lone split named train is kept, since the Hub gives that name to any. `held_out` judges it.
-    """
-    kept = select_set(benchmark, paths, where)
-    if asked := [path for path in kept if names_asked_split(benchmark, path)]:
-        return asked
-    splits = {split_named(path) for path in kept}
-    if benchmark.split == "train":
-        return [path for path in kept if split_named(path) == ("train" if "train" in splits else None)]
-    if splits == {"train"}:
-        return [] if benchmark.split == "val" else kept
-    unwanted = {"train"}
-    if {"val", "test"} <= splits and (benchmark.manifest.images or benchmark.split):
-        unwanted |= {"val", "test"} - {held_out_name(benchmark)}
-    return [path for path in kept if split_named(path) not in unwanted]
-
-
-def is_other_split(benchmark: Benchmark, path: str) -> bool:
-    """Return whether the path names a training split where a held-out one is wanted, or the reverse."""
-    split = split_named(path)
-    return split is not None and (split == "train") != (benchmark.split == "train")
-
-
-def _mixed_variants_error(
-    benchmark: Benchmark, where: object, variants: Iterable[str | None]
-) -> BenchbenchError:
-    return BenchbenchError(
-        f"{where} holds several variants of {benchmark.manifest.title} "
-        f"({some_of(sorted(map(str, variants)))}), which differ in difficulty. Choose one with --data "
-        f"{benchmark.name}=PATH."
-    )
-
-
-def several_sets_error(benchmark: Benchmark, where: object, roots: Iterable[str]) -> BenchbenchError:
-    """Return the error for images that lie under several roots, none of which is clearly the set."""
-    roots = sorted(roots)
-    if set(map(split_named, roots)) == {"val", "test"}:
-        chosen = next(root for root in roots if split_named(root) == "test")
-        return BenchbenchError(
-            f"{where} holds images in several places ({some_of(roots)}), which are a val and a test split. "
-            "Choose one with --split, or by adding it to the path, as in "
-            f".../{re.sub(r'-[0-9]+-of-.*', '-*', chosen)}."
-        )
-    return BenchbenchError(
-        f"{where} holds images in several places ({some_of(sorted(root or '.' for root in roots))}), and "
-        f"nothing says which is {benchmark.name}. Name just that one, with its images directly in their "
-        "class folders; an archive that holds them all must be unpacked first."
-    )
-
-
-_CONDITION = r"(?i)(?P<corruption>[^/]+)/(?:severity[-_ ]?)?(?P<severity>[1-9][0-9]?)"
-_OWN_CONDITION, _OWN_CONDITION_OF_ROWS = (
-    re.compile(f"{_CONDITION}/[^/]+(?:/{IMAGE_FOLDER})?$"),
-    re.compile(f"{_CONDITION}$"),
-)
-_STRENGTH = re.compile(r"[0-9]+\.[0-9]+")
 
 
 class ParsedFolder(NamedTuple):
@@ -189,7 +71,7 @@ class ParsedFolder(NamedTuple):
 
 
 class FolderLayout:
-    """A parser for the folder paths of one benchmark."""
+    """The parser of one benchmark's folder paths."""
 
     def __init__(self, benchmark: Benchmark, file_labels: Collection[str] | None = None) -> None:
         """Take as `file_labels` the labels of a label file that overrides the folders' names."""
@@ -284,15 +166,6 @@ class ImageGroup:
     labels: list[str | None]
     parsed: ParsedFolder = ParsedFolder("")  # noqa: RUF009 - it is a tuple
 
-    def only(self, mask: Sequence[bool]) -> "ImageGroup":
-        """Return a group of the images that the mask keeps."""
-        keys, names, labels = (
-            compress(self.keys, mask),
-            compress(self.names, mask),
-            compress(self.labels, mask),
-        )
-        return replace(self, keys=array("i", keys), names=list(names), labels=list(labels))
-
     def paths(self) -> list[str]:
         """Return the images' names relative to the set."""
         return [
@@ -320,11 +193,29 @@ def group_images(parts: list[SetPart]) -> list[ImageGroup]:
             group.names += names[start:end]
             group.labels += labels[start:end]
         groups += by_folder.values()
-        _check_class_links(part)
+        for key, name in part.container.other_files.items():
+            if is_wnid(name):
+                raise BenchbenchError(
+                    f"{part.container.locate(key)} is a file or a broken link, not a class folder. Remove it."
+                )
     return groups
 
 
-def conditions_in(benchmark: Benchmark, where: str, groups: list[ImageGroup]) -> tuple[Condition, ...]:
+def only_where(groups: list[ImageGroup], masks: Sequence[Sequence[bool]]) -> list[ImageGroup]:
+    """Return the groups with only the images that their masks keep."""
+    return [
+        replace(
+            group,
+            keys=array("i", compress(group.keys, mask)),
+            names=list(compress(group.names, mask)),
+            labels=list(compress(group.labels, mask)),
+        )
+        for group, mask in zip(groups, masks, strict=True)
+        if any(mask)
+    ]
+
+
+def own_conditions(groups: list[ImageGroup]) -> tuple[Condition, ...]:
     """Return the conditions of an own set whose folders are CORRUPTION/SEVERITY/CLASS, or else none."""
     found: dict[tuple[str, int], None] = {}
     for group in groups:
@@ -333,30 +224,6 @@ def conditions_in(benchmark: Benchmark, where: str, groups: list[ImageGroup]) ->
         if named := layout.search(group.folder):
             found[composed(named["corruption"]), int(named["severity"])] = None
     return tuple(Condition(*pair) for pair in sorted(found))
-
-
-class HoldsCorruptions(BenchbenchError):
-    """The error for a set that was given as clean but is laid out as a corruption set."""
-
-
-def _check_not_corrupted(benchmark: Benchmark, where: str, groups: list[ImageGroup]) -> None:
-    """Raise if all of an own set's folders are CORRUPTION/SEVERITY/CLASS, in more than one condition."""
-    found = [_OWN_CONDITION.search(group.folder) for group in groups]
-    conditions = {(named["corruption"], named["severity"]) for named in found if named}
-    if all(found) and len(conditions) > 1 and not any(split_named(name) for name, _ in conditions):
-        raise HoldsCorruptions(
-            f"{where} is laid out as CORRUPTION/SEVERITY/CLASS, and this needs clean images. Give those as "
-            f"{benchmark.name}. To score the corrupted ones beside them, add --shift NAME={where}."
-        )
-
-
-def _check_class_links(part: SetPart) -> None:
-    if broken := [
-        key for key, name in part.container.other_files.items() if len(name) == 9 and is_wnid(name)
-    ]:
-        raise BenchbenchError(
-            f"{part.container.locate(broken[0])} is a file or a broken link, not a class folder. Remove it."
-        )
 
 
 def in_chosen_split(
@@ -385,24 +252,6 @@ def _has_image_folders(groups: list[ImageGroup]) -> bool:
     return len(above) > 1 and not all(map(split_named, above))
 
 
-def _without_masks(groups: list[ImageGroup]) -> list[ImageGroup]:
-    """Leave out CLASS/masks beside CLASS/images, which annotates those images."""
-    if not any(group.parsed.extra_folder for group in groups):
-        return groups
-    folders = {group.folder.lower() for group in groups}
-    return [
-        group
-        for group in groups
-        if (group.parsed.extra_folder or "").lower() != MASK_FOLDER
-        or joined(group.folder.lower().rpartition("/")[0], IMAGE_FOLDER) not in folders
-    ]
-
-
-def _top_of(group: ImageGroup) -> str:
-    parsed = group.parsed
-    return joined(parsed.root, parsed.corruption or "", parsed.level or "") or group.folder or "."
-
-
 def _reclassify_wrappers(groups: list[ImageGroup]) -> None:
     """Treat pets as a wrapper, not a class, where pets/preview.png lies beside pets/cat/1.jpg."""
     roots = Counter(group.parsed.root for group in groups if group.parsed.class_name)
@@ -417,6 +266,19 @@ def _reclassify_splits(groups: list[ImageGroup]) -> None:
     if all(split_named(group.parsed.class_name or "") for group in labelled):
         for group in labelled:
             group.parsed = group.parsed if group.part.container.is_table else ParsedFolder(group.folder)
+
+
+def _without_masks(groups: list[ImageGroup]) -> list[ImageGroup]:
+    """Leave out CLASS/masks beside CLASS/images, which annotates those images."""
+    if not any(group.parsed.extra_folder for group in groups):
+        return groups
+    folders = {group.folder.lower() for group in groups}
+    return [
+        group
+        for group in groups
+        if (group.parsed.extra_folder or "").lower() != MASK_FOLDER
+        or joined(group.folder.lower().rpartition("/")[0], IMAGE_FOLDER) not in folders
+    ]
 
 
 def _rank_strengths(
@@ -444,14 +306,23 @@ def check_one_copy(benchmark: Benchmark, where: str, groups: list[ImageGroup]) -
         if (first := roots.setdefault((parsed.corruption, parsed.level), parsed.root)) == parsed.root:
             continue
         if not parsed.corruption:
-            if benchmark.is_custom and benchmark.is_clean:
+            if is_own_clean_set(benchmark):
                 _check_not_corrupted(benchmark, where, groups)
             raise several_sets_error(benchmark, where, {group.parsed.root for group in groups})
-        raise BenchbenchError(
-            f"{joined(first, parsed.corruption, parsed.level or '')} and {_top_of(group)} in {where} are the "
-            "same condition. Move one away."
-        )
+        both = (joined(root, parsed.corruption, parsed.level or "") for root in (first, parsed.root))
+        raise BenchbenchError(f"{' and '.join(both)} in {where} are the same condition. Move one away.")
     check_one_series(benchmark, where, {group.part.file for group in groups})
+
+
+def _check_not_corrupted(benchmark: Benchmark, where: str, groups: list[ImageGroup]) -> None:
+    """Raise if all of an own set's folders are CORRUPTION/SEVERITY/CLASS, in more than one condition."""
+    found = [_OWN_CONDITION.search(group.folder) for group in groups]
+    conditions = {(named["corruption"], named["severity"]) for named in found if named}
+    if all(found) and len(conditions) > 1 and not any(split_named(name) for name, _ in conditions):
+        raise HoldsCorruptions(
+            f"{where} is laid out as CORRUPTION/SEVERITY/CLASS, and this needs clean images. Give those as "
+            f"{benchmark.name}. To score the corrupted ones beside them, add --shift NAME={where}."
+        )
 
 
 def check_one_series(benchmark: Benchmark, where: str, files: Iterable[str]) -> None:
@@ -462,11 +333,27 @@ def check_one_series(benchmark: Benchmark, where: str, files: Iterable[str]) -> 
         raise several_sets_error(benchmark, where, series.values())
 
 
-def find_variant(benchmark: Benchmark, where: str, groups: list[ImageGroup]) -> str | None:
-    """Return the variant that the groups' paths name, if any. Raise if they name several."""
-    places = {(group.part.file, group.parsed.root) for group in groups}
-    paths = {joined(where, *place) for place in places} or {where}
+def several_sets_error(benchmark: Benchmark, where: object, roots: Iterable[str]) -> BenchbenchError:
+    """Return the error for images that lie under several roots, none of which is clearly the set."""
+    roots = sorted(roots)
+    if set(map(split_named, roots)) == {"val", "test"}:
+        chosen = next(root for root in roots if split_named(root) == "test")
+        return BenchbenchError(
+            f"{where} holds images in several places ({some_of(roots)}), which are a val and a test split. "
+            "Choose one with --split, or by adding it to the path, as in "
+            f".../{re.sub(r'-[0-9]+-of-.*', '-*', chosen)}."
+        )
+    return BenchbenchError(
+        f"{where} holds images in several places ({some_of(sorted(root or '.' for root in roots))}), and "
+        f"nothing says which is {benchmark.name}. Name just that one, with its images directly in their "
+        "class folders; an archive that holds them all must be unpacked first."
+    )
+
+
+def find_variant(benchmark: Benchmark, where: str, places: Iterable[tuple[SetPart, str]]) -> str | None:
+    """Return the variant that these containers and root folders name, if any. Raise if they name several."""
+    paths = {joined(where, part.file, root) for part, root in places} or {where}
     variants = {variant_named(benchmark, path) for path in paths}
     if len(variants) > 1:
-        raise _mixed_variants_error(benchmark, where, variants)
+        raise mixed_variants_error(benchmark, where, variants)
     return variants.pop()

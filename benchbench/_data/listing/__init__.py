@@ -1,1 +1,0 @@
-"""Locating a data set, and building the index of its images."""
