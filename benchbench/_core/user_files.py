@@ -27,6 +27,7 @@ _FAILED_DOWNLOADS = {
     rb"version https://git-lfs": "a Git LFS pointer, not the {}. Run git lfs pull, or download the file",
     rb"/annex/objects/|\.git/annex/": "a git-annex pointer, not the {}. Run git annex get",
 }
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 # Old Windows tools end a file with Ctrl-Z.
 _INVISIBLE = str.maketrans("\xa0\u202f", "  ", "\ufeff\u200b\x1a")
 _SEPARATORS = "\t;|,"
@@ -66,9 +67,9 @@ def read_text(path: Path, what: str, limit: int = MAX_TEXT_BYTES) -> str:
 def decode_text(content: bytes, origin: str, what: str) -> str:
     """Return a text file's content, with accents composed and invisible characters removed."""
     text = decoded(content, ("utf_8", "utf_16", "utf_32", "cp1252"))
-    if text is None or "\0" in text:
+    if text is None or _CONTROL.search(text := text.translate(_INVISIBLE)):
         raise BenchbenchError(f"{origin} is not a text file. Save the {what} as plain text or CSV, in UTF-8.")
-    return unicodedata.normalize("NFC", text.translate(_INVISIBLE))
+    return unicodedata.normalize("NFC", text)
 
 
 def decoded(content: bytes, encodings: Sequence[str]) -> str | None:
@@ -101,7 +102,7 @@ def table_rows(text: str, path: Path) -> list[Row]:
     """Return the rows of a table, without empty cells at their ends.
 
     The separator is the tab, semicolon, bar or comma that most of the last 200 lines hold outside quotes.
-    If fewer than half hold it, each line is one cell. `csv.Sniffer` would be misled by a title or a total.
+    If fewer than half hold it, each line is one cell. `csv.Sniffer` fails on a title or a decimal comma.
     """
     lines = content_lines(text)
     sample = [re.sub(r'"[^"]*"', "", line) for line in list(lines.values())[-200:]]

@@ -61,6 +61,7 @@ TABLES = {
         ",file,source,cat,dog,fox", "{row},{name},https://a.org/{row}.png,{cat},{dog},{fox}"
     ),
     "one-hot below a title": b"My pets\n\n" + roboflow().replace(b", ", b";"),
+    "below a title with a comma": b"Pets, 2024\n" + table("", "{name};{label}"),
     "a URL first": table("url,file_name,label", "https://a.org/{row}.png,{name},{label}"),
     "a URL and an id": table("id,url,breed", "{stem},https://a.org/photo{row}.jpg,{label}"),
     "a URL without headings": table("", "{name},{label},https://a.org/{row}.png"),
@@ -182,6 +183,13 @@ def test_a_file_beside_the_folder_must_be_about_it():
 def test_an_image_that_the_file_names_and_the_set_lacks_is_reported():
     found = index_of(as_folder("set", images(*list(RIGHT)[1:]) | {"metadata.csv": imagefolder()}))
     assert "named in metadata.csv" in doubts(found)[0]
+
+
+@pytest.mark.parametrize("labels", [None, "set/val_annotations.txt"])
+@pytest.mark.parametrize("form", ["{name}\t{label}\t0\t5\t63\t60", "{name} {label} 0 5 63 60\r"])
+def test_a_box_after_the_label_is_no_part_of_it(form, labels):
+    as_folder("set", images(*RIGHT) | {"val_annotations.txt": table("", form)})
+    assert classes_by_file(index_of("set", labels=labels)) == RIGHT
 
 
 def test_a_given_file_outranks_a_found_one():

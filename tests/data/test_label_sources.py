@@ -8,7 +8,7 @@ from timm.data import ImageNetInfo
 
 from benchbench import BenchbenchError
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._data.labels import labeller as labeller
+from benchbench._data.labels import labeller
 from benchbench._data.labels.class_lists import read_class_list
 from benchbench._data.plan import list_data
 from benchbench._options import DataOptions, TrainOptions, fill
@@ -22,6 +22,7 @@ from tests.support.containers import (
     change_manifest,
     expected,
     flat,
+    index_of,
     listed,
     under,
     val_files,
@@ -45,11 +46,6 @@ def classes_by_file(image_index):
     }
 
 
-def catalogue_of(path, name="custom", **options):
-    (image_index,) = list_data(fill(DataOptions, {"data": {name: path}, **options})).values()
-    return image_index
-
-
 @pytest.mark.parametrize(
     "splits", [("train", "valid", "test"), ("Train", "Test"), ("train_images", "val2017")]
 )
@@ -61,9 +57,9 @@ def test_flat_splits_are_no_classes(splits):
 
 
 def test_splits_among_other_folders_get_a_warning_and_a_class_called_train_does_not():
-    (warning,) = doubts(catalogue_of(as_folder("a", images("train/1.png", "val/2.png", "extra/3.png"))))
+    (warning,) = doubts(index_of(as_folder("a", images("train/1.png", "val/2.png", "extra/3.png"))))
     assert "named as splits" in warning
-    assert doubts(catalogue_of(as_folder("b", images("train/1.png", "bus/2.png")))) == []
+    assert doubts(index_of(as_folder("b", images("train/1.png", "bus/2.png")))) == []
 
 
 @pytest.mark.parametrize("with_folders", [False, True])
@@ -81,7 +77,7 @@ def test_flat_splits_with_a_label_file(with_folders, caplog):
         splits = list_splits("custom", top, TrainOptions(labels=labels, val_data=val))
         assert list(map(classes_by_file, splits)) == right
     assert "warning" not in caplog.text.lower()
-    assert classes_by_file(catalogue_of(data, labels=labels)) == right[1]
+    assert classes_by_file(index_of(data, labels=labels)) == right[1]
 
 
 def test_one_line_for_an_image_of_each_split_stops():
@@ -109,15 +105,13 @@ STORED = {
 def test_a_label_file_outranks_storage_folders(layout, classes, pack):
     right = STORED[layout]
     labels = written("labels", "".join(f"/mnt/old/{path},{label}\n" for path, label in right.items()))
-    found = catalogue_of(
-        pack("set", images(*right)), labels=labels, classes=classes and written("c", classes)
-    )
+    found = index_of(pack("set", images(*right)), labels=labels, classes=classes and written("c", classes))
     assert (classes_by_file(found), doubts(found)) == (right, [])
 
 
 def test_a_class_folder_called_train_is_no_split_when_the_file_renumbers_it():
     as_folder("set", images("bus/1.png", "train/2.png"))
-    found = catalogue_of("set", labels=written("labels", "1.png,1\n2.png,0"))
+    found = index_of("set", labels=written("labels", "1.png,1\n2.png,0"))
     assert classes_by_file(found) == {"bus/1.png": "1", "train/2.png": "0"}
 
 
@@ -137,7 +131,7 @@ def test_one_line_for_images_in_two_storage_folders_is_ambiguous():
 @pytest.mark.parametrize("labels", [("cat", "dog"), ("Cat", "DOG"), (0, 1), (1, 2)])
 def test_a_label_file_that_agrees_with_the_folders_changes_no_id(labels):
     file = written("labels", "cat/1.png,{}\ndog/1.png,{}".format(*labels))
-    found = catalogue_of(as_folder("set", images("cat/1.png", "dog/1.png")), labels=file)
+    found = index_of(as_folder("set", images("cat/1.png", "dog/1.png")), labels=file)
     assert (found.ids, found.labels.tolist(), doubts(found)) == (["cat/1.png", "dog/1.png"], [0, 1], [])
 
 
@@ -150,7 +144,7 @@ def test_a_label_file_that_agrees_with_the_folders_changes_no_id(labels):
 )
 def test_a_label_file_that_is_not_used_is_a_doubt(text, sign):
     as_folder("set", images("cat/1.png", "dog/2.png", "dog/3.png"))
-    assert sign in doubts(catalogue_of("set", labels=written("labels", text)))[0]
+    assert sign in doubts(index_of("set", labels=written("labels", text)))[0]
 
 
 def test_a_label_file_that_differs_from_a_column_or_a_wnid_is_a_doubt():
@@ -158,7 +152,7 @@ def test_a_label_file_that_differs_from_a_column_or_a_wnid_is_a_doubt():
     for path in (as_folder("set", files), as_parquet("set.parquet", files)):
         for numbers, count in (((5, 900), 0), ((900, 5), 1)):
             rows = "".join(f"{name},{number}\n" for name, number in zip(flat(files), numbers, strict=True))
-            assert len(doubts(catalogue_of(path, "imagenet", labels=written("labels", rows)))) == count
+            assert len(doubts(index_of(path, "imagenet", labels=written("labels", rows)))) == count
 
 
 @pytest.mark.slow
@@ -174,7 +168,7 @@ def test_vals_list_casts_no_doubt_on_the_other_sets_of_a_run():
     found = list_data(fill(DataOptions, {"data": data, "labels": written("all", f"{WNIDS[7]}\n" * 50_000)}))
     assert [doubts(image_index) for image_index in found.values()] == [[]] * 4
     assert list(found.values())[1].ids == list(own)
-    assert doubts(catalogue_of("r", "imagenet-r", labels="all")) == []
+    assert doubts(index_of("r", "imagenet-r", labels="all")) == []
 
 
 @pytest.mark.parametrize(
@@ -192,15 +186,15 @@ def test_vals_list_casts_no_doubt_on_the_other_sets_of_a_run():
 def test_a_class_named_like_a_heading(classes, form, line_end):
     as_folder("set", images(*(f"{name}/1.png" for name in classes)))
     file = written("classes", form.format(line_end.join(classes)))
-    assert list(catalogue_of("set", classes=file).benchmark.classes) == classes
+    assert list(index_of("set", classes=file).benchmark.classes) == classes
 
 
 def test_a_label_files_heading_is_no_class_and_its_class_is_no_heading():
     as_folder("set", images("1.png", "2.png"))
     labels, classes = written("labels", "id,label\n1,cat\n2,dog"), written("classes", "label\ndog\ncat")
-    assert catalogue_of("set", labels=labels, classes=classes).benchmark.classes == ("dog", "cat")
+    assert index_of("set", labels=labels, classes=classes).benchmark.classes == ("dog", "cat")
     labels = written("labels", f"1.png,{WNIDS[0]},label\n2.png,{WNIDS[1]},tape")
-    assert catalogue_of("set", labels=labels).benchmark.classes == tuple(WNIDS[:2])
+    assert index_of("set", labels=labels).benchmark.classes == tuple(WNIDS[:2])
 
 
 def test_without_data_a_lone_word_below_a_possible_title_is_ambiguous():
@@ -230,7 +224,7 @@ def test_labels_that_differ_only_in_case():
     for classes, right in (("a\nb", [0, 0, 1]), ("A\na\nb", [0, 1, 2])):
         found = listed("custom", "set", labels=labels, classes=written("classes", classes))
         assert [label for label, _ in found.values()] == right
-    (warning,) = doubts(catalogue_of(as_zip("set.zip", images("A/1.png", "a/2.png", "b/3.png"))))
+    (warning,) = doubts(index_of(as_zip("set.zip", images("A/1.png", "a/2.png", "b/3.png"))))
     assert "A and a count as different classes" in warning
 
 
@@ -258,7 +252,7 @@ DESCRIPTIONS = ImageNetInfo().label_descriptions(detailed=False)
 def test_a_tables_descriptions_are_read(names):
     files = val_files([2, 10])
     assert listed("imagenet", as_parquet("a.parquet", files, names=names)) == expected(files)
-    assert assumptions(catalogue_of("a.parquet", "imagenet")) == []
+    assert assumptions(index_of("a.parquet", "imagenet")) == []
     for other in (names[::-1], [*names[:2], names[3], names[2], *names[4:]]):
         with pytest.raises(BenchbenchError, match="order of the sorted wnids"):
             listed("imagenet", as_parquet("b.parquet", files, names=other))
@@ -268,8 +262,8 @@ def test_names_that_describe_nothing_leave_an_assumption():
     files = val_files([2, 10])
     path = as_parquet("a.parquet", files, names=[f"LABEL_{number}" for number in range(1000)])
     assert listed("imagenet", path) == expected(files)
-    assert "--numbering imagenet=index" in assumptions(catalogue_of(path, "imagenet"))[0]
-    assert assumptions(catalogue_of(path, "imagenet", numbering="imagenet=index")) == []
+    assert "--numbering imagenet=index" in assumptions(index_of(path, "imagenet"))[0]
+    assert assumptions(index_of(path, "imagenet", numbering="imagenet=index")) == []
 
 
 def test_the_class_mask_needs_no_sorted_class_list(monkeypatch):

@@ -29,7 +29,7 @@ def test_a_title_above_a_blank_line_is_no_class_unless_an_image_has_it(used, fir
     assert parse_class_list(Path("classes"), "Big pets\n\ncat\ndog\n", used)[0] == first
 
 
-@pytest.mark.parametrize("content", [b"\x89PNG\r\n\x1a\n\0\0", b"a\n\x81\x8d"])
+@pytest.mark.parametrize("content", [b"\x89PNG\r\n\x1a\n\0\0", b"a\n\x81\x8d", b"\x1b[32ma\x1b[0m\nb"])
 def test_other_bytes_are_no_text(content):
     Path("classes").write_bytes(content)
     with pytest.raises(BenchbenchError, match="not a text file"):
