@@ -11,8 +11,8 @@ import xxhash
 
 from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.computed import ComputedBenchmark, code_digest
+from benchbench._core.python_files import load_function
 from benchbench._core.sizes import Size
-from benchbench._core.user_code import load_function
 from benchbench._options import UserFunction
 from benchbench._results.schema import ConditionRecord, PluginRecord
 

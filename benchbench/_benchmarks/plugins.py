@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.user_code import cause_of, run_python_file
+from benchbench._core.python_files import cause_of, run_python_file
 from benchbench._metrics.metrics import PLUGIN_METRICS
 
 ENTRY_POINT_GROUP = "benchbench"

@@ -24,8 +24,8 @@ from torchvision.transforms._presets import ImageClassification
 
 from benchbench._benchmarks.geometry import Transformed
 from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.python_files import load_function
 from benchbench._core.sizes import size_of
-from benchbench._core.user_code import load_function
 from benchbench._data.decode.unfit import UnfitImage
 from benchbench._data.in_memory.items import MODEL_INPUT
 from benchbench._models.preprocessing import UNCHANGED, Normalisation
