@@ -17,8 +17,8 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark, code_digest
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, add_benchmark
 from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.python_files import cause_of, run_python_file
 from benchbench._core.text import loosely, some_of
-from benchbench._core.user_files.python_files import cause_of, run_python_file
 from benchbench._metrics.base import Metric
 from benchbench._metrics.metrics import BUILTIN_METRICS, PART_METRICS
 from benchbench._results.rows import PUBLIC_COLUMNS, metric_column

@@ -13,8 +13,8 @@ from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.computed import ComputedBenchmark, code_digest
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE, Geometry, PreCropped, ResizeAndCrop
+from benchbench._core.python_files import load_function
 from benchbench._core.sizes import Size, sides
-from benchbench._core.user_files.python_files import load_function
 from benchbench._manifests import Corruption, Manifest
 from benchbench._options import Preprocess, UserFunction
 from benchbench._results.schema import (

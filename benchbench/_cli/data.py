@@ -44,7 +44,7 @@ def list_command(*, options: _DataRoot = _DATA_DEFAULTS) -> None:
     from benchbench._data.containers.base import read_entries
     from benchbench._data.containers.tar_cache import describe_cache
     from benchbench._data.download import download_size, how_to_get
-    from benchbench._data.listing.locate import ROOT_VARIABLE, data_root, find_under
+    from benchbench._data.locate import ROOT_VARIABLE, data_root, find_under
 
     if root := data_root(options.data_root):
         read_entries(root)
@@ -82,7 +82,7 @@ def download_command(
     """
     from benchbench._core.progress import download_progress
     from benchbench._data.download import archives_to_fetch, download, download_folder, download_size
-    from benchbench._data.listing.locate import ROOT_VARIABLE, data_root
+    from benchbench._data.locate import ROOT_VARIABLE, data_root
 
     benchmark = find_data_set(name)
     archives = archives_to_fetch(benchmark, variant, mirror)
@@ -161,7 +161,7 @@ def pack_command(
     """
     from benchbench._core.progress import progress
     from benchbench._data.decode.pixels import refusing_truncated_images
-    from benchbench._data.first_look import DOUBTS_OF_DECODING
+    from benchbench._data.listing import DOUBTS_OF_DECODING
     from benchbench._data.packs import write_pack
     from benchbench._data.plan import plan_one_set
 

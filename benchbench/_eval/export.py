@@ -29,13 +29,12 @@ from benchbench._data.containers.base import UnreadableImage, checksum, is_clutt
 from benchbench._data.containers.open import open_containers
 from benchbench._data.decode.batches import Decoded
 from benchbench._data.decode.pixels import UnfitImage, read_facts, refusing_truncated_images
-from benchbench._data.first_look import examined
 from benchbench._data.index import ImageIndex, ImageRef
-from benchbench._data.labels.devkit import read_labels
-from benchbench._data.listing.build_index import list_images
-from benchbench._data.listing.layout import set_named
-from benchbench._data.listing.locate import Location, locate_data
+from benchbench._data.labels.formats import read_labels
+from benchbench._data.listing import list_images, with_image_facts
+from benchbench._data.locate import Location, locate_data
 from benchbench._data.plan import unreadable
+from benchbench._data.splits import set_named
 from benchbench._eval.loader import Loader, in_pieces
 from benchbench._manifests import imagenet_indices
 from benchbench._options import DataOptions, ModelOptions, Preprocess, RunOptions, fill, user_path
@@ -276,7 +275,7 @@ def _list_clean_set(source: str, options: DataOptions) -> tuple[Location, ImageI
         image_index = list_images(benchmark, location, options)
     else:
         image_index = _list_by_guess(benchmark, location, options)
-    image_index = examined(image_index, options)
+    image_index = with_image_facts(image_index, options)
     # The class order affects no file's name or pixels, so that assumption is not shown.
     for notice in settle(
         str(location), [*image_index.notices, *image_index.left_out_notices], options.accept

@@ -19,7 +19,8 @@ from benchbench._core.ranks import Ranks
 from benchbench._data.containers.base import Container, Read, UnreadableImage
 from benchbench._data.decode.pixels import each_framed
 from benchbench._data.index import ImageIndex
-from benchbench._data.plan import Sources, geometry_for
+from benchbench._data.plan import geometry_for
+from benchbench._data.sampling import SourceImages
 from benchbench._options import DataOptions
 from benchbench._perturb.seeds import seeds_for
 from benchbench._results.schema import ModelInfo
@@ -174,7 +175,7 @@ class PerturbedInputs(Inputs):
     def __init__(
         self, benchmark: ComputedBenchmark, index: ImageIndex, model: ModelInfo, options: DataOptions
     ) -> None:
-        self._sources = sources = Sources(benchmark, index)
+        self._sources = sources = SourceImages(benchmark, index)
         super().__init__(benchmark.with_perturbation(drawn_from=sources.drawn_from), index, model, options)
         self.rows, self.sample, self.entries = sources.passes, sources.sample, sources.entries
         if first := benchmark.perturbed_as:

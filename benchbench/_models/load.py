@@ -19,7 +19,7 @@ from benchbench._core.device import seeded_randomness
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import settle, warn
 from benchbench._core.text import printable, shareable, some_of, suggestion
-from benchbench._core.user_files.class_lists import read_class_list
+from benchbench._data.labels.class_lists import read_class_list
 from benchbench._models.checkpoint.files import (
     STANDARD_NAMES,
     SUFFIXES,

@@ -32,8 +32,8 @@ from torchvision.transforms._presets import ImageClassification
 from benchbench._benchmarks.computed import code_digest
 from benchbench._benchmarks.geometry import Transformed
 from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.python_files import load_function
 from benchbench._core.sizes import size_of
-from benchbench._core.user_files.python_files import load_function
 from benchbench._data.containers.dataset_items import MODEL_INPUT
 from benchbench._data.decode.pixels import UnfitImage
 from benchbench._models.preprocessing import UNCHANGED, Normalisation

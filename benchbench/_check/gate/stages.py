@@ -14,7 +14,7 @@ from benchbench._check.gate.stopping import Order, order_of
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import counted
 from benchbench._data.index import ImageIndex, WantedRows
-from benchbench._data.listing.locate import Location
+from benchbench._data.locate import Location
 from benchbench._data.plan import DataPlan, list_data
 from benchbench._data.row_files import entries_of, only_named_files
 from benchbench._metrics.base import Outcomes

@@ -42,19 +42,20 @@ from benchbench._data.containers.table import NoImageColumn
 from benchbench._data.containers.tar import TarStart
 from benchbench._data.containers.torch_dataset import open_object
 from benchbench._data.index import evenly
-from benchbench._data.listing.held_out import check_paths, is_named_held_out
-from benchbench._data.listing.hub_card import CARD, in_card_split
-from benchbench._data.listing.layout import (
-    FolderLayout,
-    ParsedFolder,
+from benchbench._data.layout import FolderLayout, ParsedFolder
+from benchbench._data.left_out import FEW_IMAGES, records
+from benchbench._data.locate import Location
+from benchbench._data.splits import (
+    CARD,
+    in_card_split,
+    is_named_held_out,
     is_other_split,
     names_asked_split,
+    refuse_training_paths,
     select_split,
     set_named,
     split_named,
 )
-from benchbench._data.listing.left_out import FEW_IMAGES, records
-from benchbench._data.listing.locate import Location
 from benchbench._results.schema import LeftOut
 
 # Never opened to see whether they are archives. Checkpoints are zips, and unfinished downloads look whole.
@@ -176,7 +177,7 @@ def _single_file(benchmark: Benchmark, path: Path) -> list[SetPart]:
         if tables := cifar_tables(files, benchmark):
             return [SetPart(table) for table in tables]
         if benchmark.is_clean:
-            check_paths(benchmark, "", [path.name.replace("data_batch", "train")], path)
+            refuse_training_paths(benchmark, "", [path.name.replace("data_batch", "train")], path)
             return [SetPart(CifarBatch(files, 0, benchmark))]
     return open_parts(benchmark, path.parent, [path.name])
 

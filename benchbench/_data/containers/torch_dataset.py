@@ -41,7 +41,7 @@ from benchbench._data.containers.dataset_labels import (
 from benchbench._data.containers.folder import read_file
 from benchbench._data.containers.table import ImageTable, NoImageColumn
 from benchbench._data.index import ImageIndex, evenly
-from benchbench._data.listing.stated_splits import asked_among
+from benchbench._data.splits import find_asked_split
 from benchbench._options import Options
 
 MAX_KEPT_BYTES = 1_000_000_000
@@ -61,7 +61,7 @@ def open_object(given: Any, name: str, benchmark: Benchmark) -> ImageTable:
     """Return the container of a Dataset, a DataLoader or a `datasets.Dataset`. `name` is for messages."""
     loader = given if is_instance(given, "torch.utils.data", "DataLoader") else None
     dataset = given.dataset if loader is not None else given
-    if isinstance(dataset, Mapping) and (split := asked_among(benchmark, list(map(str, dataset)))):
+    if isinstance(dataset, Mapping) and (split := find_asked_split(benchmark, list(map(str, dataset)))):
         table = open_object(dataset[split], name, benchmark)
         table.splits = table.splits or [split] * len(table.names)
         return table

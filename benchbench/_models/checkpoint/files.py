@@ -17,7 +17,7 @@ import safetensors
 
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.text import natural_key, some_of
-from benchbench._core.user_files.text import refuse_failed_download
+from benchbench._core.user_files import refuse_failed_download
 from benchbench._models.checkpoint import torch_files
 
 SUFFIXES = (".pt", ".pth", ".safetensors", ".bin", ".ckpt", ".tar", ".th", ".pt2", ".onnx", ".pkl")

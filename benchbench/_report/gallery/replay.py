@@ -25,11 +25,11 @@ from benchbench._core.notices import open_doubts
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import Pixels, UnfitImage, decode_for, each_framed, framed
 from benchbench._data.index import ImageIndex
-from benchbench._data.listing.build_index import list_images
-from benchbench._data.listing.locate import Location, data_root, find_under, locate_data
-from benchbench._data.plan import geometry_for
+from benchbench._data.listing import list_images
+from benchbench._data.locate import Location, data_root, find_under, locate_data
+from benchbench._data.plan import geometry_for, list_set_or_corruptions
 from benchbench._data.row_files import entries_of, only_named_files
-from benchbench._data.shifts import list_set_or_corruptions, list_shifts
+from benchbench._data.shifts import list_shifts
 from benchbench._metrics.base import Notices, Outcomes, pair_with_clean
 from benchbench._metrics.result import Result
 from benchbench._models.user_preprocessing import with_checked_transform
