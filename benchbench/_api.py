@@ -500,15 +500,15 @@ def compare(
         caption: The table's caption, as plain text.
         label: The table's LaTeX label.
     """
-    from benchbench._report.compare.lineup import line_up
-    from benchbench._report.compare.paper_options import PaperOptions
-    from benchbench._report.compare.sources import find_runs
-    from benchbench._report.leaderboard.citing import cited_tables
+    from benchbench._report.compare.find_runs import find_runs
+    from benchbench._report.compare.pairing import ComparedRuns
+    from benchbench._report.compare.paper import PaperOptions
+    from benchbench._report.published import cited_tables
 
     with explaining_os_errors():
         cited = None if published is None else cited_tables(published)
         options = PaperOptions(columns, digits, cited, caption, label)
-        comparison = Comparison(line_up(find_runs(runs, group), benchmarks, names), options)
+        comparison = Comparison(ComparedRuns(find_runs(runs, group), benchmarks, names), options)
     for text in comparison.warnings:
         warn(text)
     return comparison

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from benchbench import load_result
-from benchbench._report.document import Cell, Document, Grid, Section
+from benchbench._report.document import Cell, Document, Section, Table
+from benchbench._report.wording import cells, figure_text
 from study.plan import EXTRA_CORRUPTIONS, Method, Plan, Training
 from study.runs import Workspace
 
@@ -52,17 +53,17 @@ def choose(trials: Sequence[Trial], control: Trial) -> Trial:
 def trials_document(plan: Plan, workspace: Workspace) -> Document:
     """Return the report of every trial. It warns if a recipe differs from the trial that `choose` picks."""
     control = Trial.read(plan.methods[0].trials[0], workspace)
-    grids, warnings = [], []
+    tables, warnings = [], []
     for method in plan.methods:
         trials = [Trial.read(training, workspace) for training in method.trials]
         chosen = choose(trials, control)
-        grids.append(_grid(method.title, trials, chosen))
+        tables.append(_table(method.title, trials, chosen))
         if not _has_settings_of(method, chosen.training):
             warnings.append(
                 f"The seeds of {method.title} ran {method.loaded().name}, whose settings are not those of "
                 f"the best trial, {chosen.training.name}."
             )
-    ablations = _grid("Not candidates", [Trial.read(training, workspace) for training in plan.ablations])
+    ablations = _table("Not candidates", [Trial.read(training, workspace) for training in plan.ablations])
     lead = [
         f"Each trial is {control.training.loaded().name} with the settings shown, and seed 0. It is scored "
         "on the held-out training images, clean and under the four extra corruptions at five severities. "
@@ -72,7 +73,7 @@ def trials_document(plan: Plan, workspace: Workspace) -> Document:
         "with the highest clean top-1.",
         "Cast and axis are the largest noise_cast and noise_axis in the trial's metrics.csv.",
     ]
-    sections = [Section("Choosing the settings", grids), Section("Ablations", [ablations])]
+    sections = [Section("Choosing the settings", tables), Section("Ablations", [ablations])]
     return Document("The study's trials", lead, sections, warnings, assumptions=[])
 
 
@@ -80,15 +81,15 @@ def _has_settings_of(method: Method, training: Training) -> bool:
     return method.loaded().fixed_settings() == training.loaded().fixed_settings()
 
 
-def _grid(title: str, trials: Sequence[Trial], chosen: Trial | None = None) -> Grid:
+def _table(title: str, trials: Sequence[Trial], chosen: Trial | None = None) -> Table:
     header = ["Trial", "Clean top-1↑", "Mean error↓", *EXTRA_CORRUPTIONS, "Cast", "Axis", "Settings"]
     rows = [
         [
             Cell(trial.training.name, mark="best" if trial is chosen else None),
-            *(Cell(f"{figure:.2f}") for figure in (trial.clean, trial.mean_error, *trial.errors)),
+            *(Cell(figure_text(figure)) for figure in (trial.clean, trial.mean_error, *trial.errors)),
             *([Cell(f"{share:.0f}") for share in trial.shares] or [Cell(""), Cell("")]),
             Cell(" ".join(trial.training.settings)),
         ]
         for trial in trials
     ]
-    return Grid(title, [Cell(text) for text in header], rows, notes=[])
+    return Table(title, cells(*header), rows)

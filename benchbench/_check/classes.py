@@ -9,6 +9,7 @@ from benchbench._check.verdict import Finding
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import composed, printable, some_of, suggestion
 from benchbench._metrics.paired import Pair
+from benchbench._report.wording import figure_text
 from benchbench._results.schema import BenchmarkResult
 
 COLLAPSE_RISK = 0.05
@@ -90,7 +91,7 @@ def collapse(pair: Pair, benchmark: BenchmarkResult, risk: float) -> Finding | N
     message = (
         f"Over half was lost in {len(names):,} of {len(changes):,} classes "
         f"({some_of(map(printable, names))}), which is beyond chance. The worst: {class_label(names[0])} "
-        f"went from {worst.first:.2f} to {worst.second:.2f}."
+        f"went from {figure_text(worst.first)} to {figure_text(worst.second)}."
     )
     low, high = worst.interval()
     return Finding(

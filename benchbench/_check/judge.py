@@ -24,6 +24,7 @@ from benchbench._metrics.added_metrics import with_added_metrics
 from benchbench._metrics.metrics import Metric, figures_of, headline_metrics, metric_of
 from benchbench._metrics.paired import Pair, check_finished, is_defined_differently, pair_runs
 from benchbench._metrics.per_class import ClassFigure, class_figures
+from benchbench._report.wording import figure_text
 from benchbench._results.files import CACHE_FOLDER
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult, MetricValue
@@ -357,8 +358,8 @@ def _judge_change(
     low, high = change.interval(confidence)
     direction = "worse" if regression.loss > 0 else "better" if regression.loss < 0 else "unchanged"
     message = (
-        f"{label} went from {change.first:.2f} to {change.second:.2f}: {direction}, "
-        f"{change.value:+.2f} ({low:+.2f} to {high:+.2f})."
+        f"{label} went from {figure_text(change.first)} to {figure_text(change.second)}: {direction}, "
+        f"{figure_text(change.value, signed=True)} ({low:+.2f} to {high:+.2f})."
     )
     needed, is_open = None, regression.status == "inconclusive"
     if is_open:

@@ -8,9 +8,9 @@ from xml.etree import ElementTree
 from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.sharing import shareable
 from benchbench._core.text import counted, printable
-from benchbench._report.document import Grid
-from benchbench._report.formats import bullets, escaped, grid_blocks, plain_console
-from benchbench._report.tables import Table
+from benchbench._report.document import Table
+from benchbench._report.formats import bullets, escaped, plain_console, table_blocks
+from benchbench._report.wording import cells, figure_text
 
 VERDICT_FORMAT = 1
 
@@ -76,17 +76,21 @@ def to_markdown(verdict: Verdict) -> str:
     verdict = _shared(verdict)
 
     def row(finding: Finding) -> list[str]:
-        figure, interval = f"{finding.value:.2f}", f"{finding.low:.2f} to {finding.high:.2f}"
+        figure, interval = figure_text(finding.value), f"{finding.low:.2f} to {finding.high:.2f}"
         against = ["", figure, ""]
         if finding.baseline is not None:
             interval = f"{finding.low:+.2f} to {finding.high:+.2f}"
-            against = [f"{finding.baseline:.2f}", figure, f"{finding.value - finding.baseline:+.2f}"]
+            against = [
+                figure_text(finding.baseline),
+                figure,
+                figure_text(finding.value - finding.baseline, signed=True),
+            ]
         status = finding.status.upper() if verdict.fails(finding) else finding.status
         return [finding.rule, status, *against, interval, _extent(finding)]
 
     columns = ["Rule", "Outcome", "Baseline", "Run", "Change", "Interval", "Coverage"]
-    blocks = list(
-        grid_blocks(Grid.of(Table(verdict.headline, columns, list(map(row, verdict.findings)), [])), 3)
+    blocks = table_blocks(
+        Table(verdict.headline, cells(*columns), [cells(*row(item)) for item in verdict.findings]), 3
     )
     remarks = [
         f"{finding.rule}: {finding.message}" for finding in verdict.findings if finding.status != "pass"

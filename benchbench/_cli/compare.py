@@ -10,8 +10,7 @@ from benchbench._api import compare
 from benchbench._cli.printing import print_file
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._report.compare.comparison import SUMMARY_WIDTH, Comparison
-from benchbench._report.compare.destination import Format
-from benchbench._report.formats import plain_console, print_document
+from benchbench._report.formats import Format, plain_console, plain_text, print_document, print_lines
 
 
 def _streams_are_joined() -> bool:
@@ -25,17 +24,16 @@ def _streams_are_joined() -> bool:
 def _print_tables(comparison: Comparison, *, in_full: bool) -> None:
     console = plain_console()
     if in_full and console.is_terminal:
-        print_document(console, comparison._document)
+        print_document(console, comparison._document())
     elif in_full:
         print_file(comparison.render(details=True))
     else:
         # The warnings have just gone to standard error, and one reader should not get them twice.
         warnings = [] if _streams_are_joined() else comparison.warnings
         if console.is_terminal:
-            for line in comparison._summary(console.width, warnings):
-                console.print(line, soft_wrap=True)
+            print_lines(console, comparison._summary(console.width, warnings))
         else:
-            print_file("".join(f"{line.plain}\n" for line in comparison._summary(SUMMARY_WIDTH, warnings)))
+            print_file(plain_text(comparison._summary(SUMMARY_WIDTH, warnings)))
 
 
 def compare_command(

@@ -1,8 +1,8 @@
 """`benchbench leaderboard` ranks a folder of results as a Markdown page."""
 
-import re
 import shlex
 import sys
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -11,12 +11,13 @@ from cyclopts import Parameter
 from benchbench._cli.printing import print_file
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import printable
+from benchbench._core.user_files.text import MAX_TEXT_BYTES, decode_text
 from benchbench._options import user_path
-from benchbench._results.files import check_replaceable, write_output
+from benchbench._report.formats import is_our_output
+from benchbench._results.files import check_replaceable, resolved, write_output
 
 _USUAL_PAGE = "README.md"
 _STALE = 1
-_OPENING = re.compile(r"\W*Leaderboard\s+Written by `benchbench leaderboard`")
 
 
 def leaderboard_command(
@@ -34,7 +35,6 @@ def leaderboard_command(
         check: Write nothing, and exit with 1 if --out (default: DIR/README.md) is out of date or absent.
     """
     from benchbench._report.leaderboard.folder import read_folder
-    from benchbench._report.leaderboard.freshness import staleness
     from benchbench._report.leaderboard.page import leaderboard_page
 
     if "" in (folder, out):
@@ -43,13 +43,13 @@ def leaderboard_command(
     file = _page_path(out) if out else root / _USUAL_PAGE
     page = leaderboard_page(read_folder(root))
     if check:
-        if fault := staleness(file, page):
+        if fault := _staleness(file, page):
             command = shlex.join(["benchbench", "leaderboard", str(root), "--out", str(file)])
             print(printable(f"{file} {fault}. Refresh it with: {command}"), file=sys.stderr)
             return _STALE
         print(printable(f"{file} is up to date."))
     elif out:
-        check_replaceable(file, _OPENING.match)
+        check_replaceable(file, is_our_output)
         write_output(file, page)
     else:
         print_file(page)
@@ -63,3 +63,24 @@ def _page_path(out: str) -> Path:
     if path.suffix.lower() in (".json", ".toml"):
         raise BenchbenchError(f"--out {out} is named like an entry, but the page is Markdown. End it in .md.")
     return path
+
+
+def _staleness(path: Path, page: str) -> str | None:
+    """Return None if the file holds `page`, or else a phrase that says what is wrong with it."""
+    resolved(path)  # A link loop is an error: refreshing the page would not mend it.
+    if not path.exists():
+        return "does not exist"
+    with path.open("rb") as stream:
+        content = stream.read(MAX_TEXT_BYTES)
+    try:
+        stored = _lines(content)
+    except BenchbenchError:
+        return "is not Markdown"
+    pairs = enumerate(zip_longest(stored, _lines(page.encode())), 1)
+    line = next((number for number, (found, wanted) in pairs if found != wanted), None)
+    return None if line is None else f"is stale, from line {line}"
+
+
+def _lines(content: bytes) -> list[str]:
+    """Return the lines of a page, ignoring the line ends and encoding that Git or an editor may change."""
+    return decode_text(content, "The page", "page").rstrip().splitlines()

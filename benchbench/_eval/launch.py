@@ -24,7 +24,7 @@ from benchbench._data.plan import DataPlan, plan_data
 from benchbench._options import InMemory, Options, user_path
 from benchbench._report.gallery.stale import GALLERY_FILE
 from benchbench._report.run_report import write_reports
-from benchbench._report.tables import describe_reruns
+from benchbench._report.wording import describe_reruns
 from benchbench._results.files import locked_folder
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult

@@ -1,17 +1,83 @@
-"""The decision whether two results of one benchmark compare, which needs nothing but result.json."""
+"""The rule for which results of one benchmark are comparable, which needs nothing but result.json.
+
+Figures may be ranked, averaged or joined by a line only if `differences` finds none. Pairing image by image
+asks only for the same protocol, since it can match the rows themselves.
+"""
 
 import json
+from collections.abc import Sequence
 
 from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.display import describe_attack
 from benchbench._benchmarks.geometry import CUT
+from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted, some_of
+from benchbench._manifests import EXTRA_GROUP
+from benchbench._metrics.metrics import metric_of
 from benchbench._results.result import Result
 from benchbench._results.schema import BenchmarkResult
 
+_CHECKSUM_DIGITS = 10
 
-def protocol_of(result: Result, name: str) -> dict[str, object]:
+
+def protocol_differences(first: Result, second: Result, name: str) -> list[str]:
+    """Return how two runs' protocols differ, in phrases such as "input size (224 against 384)"."""
+    return list(_protocol_differences(first, second, name).values())
+
+
+def differences(first: Result, second: Result, name: str, key: str = "") -> dict[str, str]:
+    """Return each thing besides the model in which two runs differ, with a phrase that gives both sides.
+
+    `key` names one figure, which may rest on more than the benchmark's own rows.
+    """
+    found = _protocol_differences(first, second, name)
+    ours, theirs = _data(first, name, key), _data(second, name, key)
+    found |= {what: what for what in ours | theirs if ours.get(what) != theirs.get(what)}
+    if "images" in found:
+        sides = (identify_images(result.benchmarks[name]) for result in (first, second))
+        found["images"] = f"images ({' against '.join(sides)})"
+    return found
+
+
+def comparable_sets(results: Sequence[Result], name: str, key: str = "") -> list[list[int]]:
+    """Split the results into sets within which there are no `differences`, and return their positions."""
+    facts = [_protocol(result, name) | _data(result, name, key) for result in results]
+    benchmarks = [result.benchmarks[name] for result in results]
+    sets: list[list[int]] = []
+    for place, benchmark in enumerate(benchmarks):
+        for alike in sets:
+            if facts[alike[0]] == facts[place] and all(
+                _are_framed_alike(benchmarks[other], benchmark) for other in alike
+            ):
+                alike.append(place)
+                break
+        else:
+            sets.append([place])
+    return sets
+
+
+def clean_set_of(result: Result, name: str, key: str) -> str | None:
+    """Return the name of the run's clean benchmark, if this figure depends on it."""
+    benchmark = result.benchmarks[name]
+    clean = recorded_benchmark(name, benchmark).clean
+    return clean if metric_of(key, benchmark).needs_clean_rows and clean in result.benchmarks else None
+
+
+def describe_images(benchmark: BenchmarkResult) -> str:
+    """Return how many images a result rests on, in words."""
+    images = counted(benchmark.images, "image")
+    if sample := benchmark.sample:
+        images = f"{sample.passes:,} passes drawn from {sample.drawn_from:,} images with seed {sample.seed}"
+    return images + (f", {len(benchmark.skipped):,} skipped" if benchmark.skipped else "")
+
+
+def identify_images(benchmark: BenchmarkResult) -> str:
+    """Return `describe_images` with the checksum that tells equally many images apart."""
+    return f"{describe_images(benchmark)}, checksum {_checksum(benchmark)[:_CHECKSUM_DIGITS]}"
+
+
+def _protocol(result: Result, name: str) -> dict[str, object]:
     """Return everything besides the model and the images that moves a figure."""
     benchmark = result.benchmarks[name]
     settings, plugin, metrics = benchmark.perturbation, benchmark.plugin, benchmark.plugin_metrics or {}
@@ -52,40 +118,49 @@ def protocol_of(result: Result, name: str) -> dict[str, object]:
     }
 
 
-def images_of(benchmark: BenchmarkResult) -> str:
-    """Return a checksum of the files and labels behind a result's headline metrics."""
+def _data(result: Result, name: str, key: str) -> dict[str, object]:
+    """Return what one figure was computed from, under the words that messages use."""
+    benchmark = result.benchmarks[name]
+    data: dict[str, object] = {"images": _checksum(benchmark)}
+    if benchmark.coverage == "stopped early":
+        # The rows at which the gate stopped depend on the model, so such a run is like no other.
+        data["where the gate stopped"] = result.identity
+    part = key.rpartition(".")[0]
+    if part == EXTRA_GROUP or getattr(benchmark.corruptions.get(part), "group", None) == EXTRA_GROUP:
+        data["the images of the extra corruptions"] = benchmark.data_checksum
+    if key and (clean := clean_set_of(result, name, key)):
+        data["the clean images or their protocol"] = _protocol(result, clean) | _data(result, clean, "")
+    if record := (benchmark.plugin_metrics or {}).get(key):
+        data[f"the code of {key}"] = (record.code, record.percent, record.better)
+    return data
+
+
+def _checksum(benchmark: BenchmarkResult) -> str:
+    """Return the checksum of the files and labels behind a result's headline metrics."""
     return benchmark.headline_checksum or benchmark.data_checksum
 
 
-def protocol_differences(first: Result, second: Result, name: str) -> list[str]:
-    """Return how two runs differ, in phrases such as "input size (224 against 384)"."""
-    ours, theirs = protocol_of(first, name), protocol_of(second, name)
+def _protocol_differences(first: Result, second: Result, name: str) -> dict[str, str]:
+    ours, theirs = _protocol(first, name), _protocol(second, name)
     if not _are_framed_alike(*(setups := (first.benchmarks[name], second.benchmarks[name]))):
         ours["preprocessing"], theirs["preprocessing"] = (setup.preprocess for setup in setups)
-    return [
-        f"{key} ({_shown(key, ours[key])} against {_shown(key, theirs[key])})"
-        for key in ours
-        if ours[key] != theirs[key]
-    ]
+    return {
+        what: f"{what} ({_shown(what, ours[what])} against {_shown(what, theirs[what])})"
+        for what in ours
+        if ours[what] != theirs[what]
+    }
 
 
 def _are_framed_alike(first: BenchmarkResult, second: BenchmarkResult) -> bool:
-    """Return whether two runs saw the same pixels of an own set, or each those of its model's own choice."""
+    """Return whether two runs of an own set were resized alike, or each as its model would choose."""
+    modes = {first.preprocess, second.preprocess}
     # Under none, every image has the model's size, and a squash to that size changes nothing.
-    is_untouched = {first.preprocess, second.preprocess} == {"none", "squash"}
+    is_untouched = modes == {"none", "squash"}
     are_default = first.preprocess_is_default and second.preprocess_is_default
-    return bool(first.geometry == second.geometry or is_untouched or are_default)
+    return bool(len(modes) == 1 or first.geometry == second.geometry or is_untouched or are_default)
 
 
-def describe_images(benchmark: BenchmarkResult) -> str:
-    """Return how many images a result rests on, in words."""
-    images = counted(benchmark.images, "image")
-    if sample := benchmark.sample:
-        images = f"{sample.passes:,} passes drawn from {sample.drawn_from:,} images with seed {sample.seed}"
-    return images + (f", {len(benchmark.skipped):,} skipped" if benchmark.skipped else "")
-
-
-def _shown(key: str, value: object) -> str:
+def _shown(what: str, value: object) -> str:
     if value is None:
-        return "all" if key.startswith("chosen ") else "none"
+        return "all" if what.startswith("chosen ") else "none"
     return some_of(value, 9) if isinstance(value, tuple) else str(value)

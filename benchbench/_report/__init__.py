@@ -1,1 +1,4 @@
-"""Tables, plots and pages made from results. No figure is computed here."""
+"""Tables, plots and pages made from results.
+
+Each report is built as a `Document` of `Table`s (`document`), which `formats` writes in any format.
+"""

@@ -1,23 +1,29 @@
-"""A document's tables as LaTeX. The file is ASCII and needs only standard packages."""
+"""Tables as LaTeX, in a whole document or as a float for a paper. The text is ASCII."""
 
+import math
 import re
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import groupby
 
+from benchbench._core.notices import warn
 from benchbench._core.text import composed
-from benchbench._report.document import Cell, Document, Grid, fitted
+from benchbench._report.document import Cell, Document, Table
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[a4paper,margin=18mm]{geometry}
 \usepackage{booktabs,graphicx}
-\setlength{\parindent}{0pt}
-\setlength{\parskip}{3pt}
-\setlength{\tabcolsep}{4pt}
-% Shrinks a table that is wider than the text.
-\newcommand{\fittable}[1]{\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{#1}}
 \begin{document}
-\raggedright"""
+"""
+_REPORT_STYLE = r"\setlength{\parindent}{0pt}\setlength{\parskip}{3pt}\setlength{\tabcolsep}{4pt}\raggedright"
+
+# These widths are in characters of \small type. A two-column article has a column and a page of this width.
+_COLUMN_WIDTH, _PAGE_WIDTH, _GAP = 50, 104, 2
+# A table that is only a little too wide reads better shrunk than cut. A report's may shrink to two thirds.
+_FLOAT_ROOM, _REPORT_ROOM = _PAGE_WIDTH * 1.2, 175
+_WIDEST_NAME, _WIDEST_HEADING = 40, 10
+_LINES_PER_PAGE = 40
 
 # pylatexenc's commands for these need another font encoding or package, or print a different letter.
 _NOT_IN_DEFAULT_FONT = "«»ÐðÞþĐđĄąĘęĮįŲųŊŋŉŰűĸĿŀ\xad\xb8"
@@ -27,7 +33,8 @@ _BREAK = "\0"
 # These patterns go before pylatexenc's table, which is for prose and would typeset a name differently.
 _LITERAL = {
     _BREAK: r"\\allowbreak{}",
-    r"(?<![^\s(])-(?=\d+\.\d)": "$-$",
+    r"(?<![^\s(])-(?=\d+\.\d|\d+\Z)": "$-$",
+    r"\A-\Z": "--",
     r"([-'])(?=\1)": r"\1{}",  # Two in a row would make a ligature.
     r"[\[\]*]": r"{\g<0>}",  # After \\, these would be read as its options.
     r"\|": r"\\textbar{}",
@@ -39,10 +46,6 @@ _LITERAL = {
     "‡": r"$\\ddagger$",
     "±": r"$\\pm$",
 }
-
-# These widths are in characters. A table this wide shrinks to about two thirds.
-_ROOM, _GAP = 175, 2
-_LINES_PER_PAGE = 44
 
 
 @cache
@@ -67,73 +70,198 @@ def _encoder() -> Callable[[str], str]:
     return encode
 
 
-def escaped(text: str) -> str:
-    """Return text as ASCII LaTeX that prints it as it is."""
-    return _encoder()(composed(text))
-
-
-def prose(text: str) -> str:
-    """Return a paragraph as `escaped` does, with places where a very long word may break."""
+def _prose(text: str) -> str:
+    """Return a paragraph as LaTeX that prints it as it is, with places where a very long word may break."""
     return _encoder()(_LONG_WORD.sub(lambda match: match[0] + _BREAK, composed(text)))
 
 
-def _lines(cell: Cell, width: int) -> list[str]:
-    text, detail = (
-        [_encoder()(line) for line in textwrap.wrap(composed(part), width, break_on_hyphens=False)]
-        for part in (cell.text, cell.detail)
-    )
+def _wrapped(text: str, width: int = _WIDEST_NAME) -> list[str]:
+    lines = textwrap.wrap(composed(text), width, break_long_words=False, break_on_hyphens=False)
+    return [part for line in lines for part in textwrap.wrap(line, max(width, _WIDEST_NAME))]
+
+
+def _raised(footnotes: str) -> str:
+    return rf"\textsuperscript{{{footnotes}}}" if footnotes else ""
+
+
+def _cell(cell: Cell, align: str, side: str, width: int = _WIDEST_NAME) -> str:
+    """Return a cell, with its lines stacked. `align` is b in the header and t in the body."""
+    lines = list(map(_encoder(), _wrapped(cell.text, width))) or [""]
     if cell.mark == "best":
-        text = [rf"\textbf{{{line}}}" for line in text]
-    return text + [rf"{{\scriptsize {line}}}" for line in detail]
+        lines = [rf"\textbf{{{line}}}" for line in lines]
+    if cell.spread:
+        lines[-1] += rf"{{\scriptsize$\,\pm\,${cell.spread}}}"
+    # The footnotes must not push a number out of line with those above and below it.
+    if align == "b" or not cell.footnotes:
+        lines[-1] += _raised(cell.footnotes)
+    elif cell.footnotes[1:]:
+        lines[-1] = rf"\hphantom{{{_raised(cell.footnotes)}}}{lines[-1]}{_raised(cell.footnotes)}"
+    else:
+        lines[-1] += rf"\rlap{{{_raised(cell.footnotes)}}}"
+    lines += [rf"{{\scriptsize {_encoder()(line)}}}" for line in _wrapped(cell.detail, width)]
+    joined = (r"\\[-2pt]" if cell.detail else r"\\").join(lines)
+    return rf"\begin{{tabular}}[{align}]{{@{{}}{side}@{{}}}}{joined}\end{{tabular}}" if lines[1:] else joined
 
 
-def _row(cells: list[Cell], widths: list[int], align: str) -> str:
-    def stacked(lines: list[str], side: str) -> str:
-        joined = r"\\[-2pt]".join(lines)
-        return (
-            rf"\begin{{tabular}}[{align}]{{@{{}}{side}@{{}}}}{joined}\end{{tabular}}" if lines[1:] else joined
+class _Layout:
+    """A table's columns with their widths, cut into parts that go one above the other.
+
+    A part is a list of column numbers, to which the first column is added when it is written.
+    """
+
+    def __init__(self, table: Table, room: float) -> None:
+        self.table = table
+        self._cell_widths = [
+            min(max(map(self._width_of, column)), _WIDEST_NAME)
+            for column in zip(*(row for row in table.rows if row[1:]), strict=True)
+        ]
+        self._wrap_at = [max(int(width), _WIDEST_HEADING) for width in self._cell_widths]
+        everything = range(1, len(table.header))
+        # Parts end between spans where that is possible.
+        pieces = [
+            piece
+            for span in self._spans(everything)
+            for piece in ([span] if self.width(span) <= room else [[index] for index in span])
+        ]
+        # The narrowest limit that needs no more parts makes them about equally wide.
+        fewest = len(self._packed(pieces, room))
+        choices = (self._packed(pieces, limit) for limit in range(_COLUMN_WIDTH, math.ceil(room) + 1, 5))
+        self.parts = next(parts for parts in choices if len(parts) <= fewest)
+
+    @staticmethod
+    def _width_of(cell: Cell) -> float:
+        return max(
+            len(cell.text) + 1.2 * len(cell.spread) + 0.7 * len(cell.footnotes), 0.8 * len(cell.detail)
         )
 
-    columns = enumerate(zip(cells, widths, strict=True))
-    return " & ".join(stacked(_lines(*column), "r" if index else "l") for index, column in columns) + r" \\"
+    def _packed(self, pieces: list[list[int]], limit: float) -> list[list[int]]:
+        parts = [list(pieces[0])]
+        for piece in pieces[1:]:
+            if self.width(parts[-1] + piece) > limit:
+                parts.append([])
+            parts[-1] += piece
+        return parts
+
+    def _spans(self, part: Sequence[int]) -> list[list[int]]:
+        """Return the runs of neighbouring columns that share a heading above them."""
+        return [list(span) for _, span in groupby(part, lambda index: self.table.header[index].span or index)]
+
+    def width(self, part: Sequence[int]) -> float:
+        """Return about how many characters wide a part is."""
+
+        def of_column(index: int) -> float:
+            heading = _wrapped(self.table.header[index].text, self._wrap_at[index])
+            return _GAP + max([self._cell_widths[index], *map(len, heading)])
+
+        total = self._cell_widths[0]
+        for span in self._spans(part):
+            longest_word = max(map(len, self.table.header[span[0]].span.split()), default=0)
+            total += max(sum(map(of_column, span)), _GAP + longest_word)
+        return total
+
+    def _header(self, part: Sequence[int], side: str) -> Iterator[str]:
+        header = self.table.header
+        if any(header[index].span for index in part):
+            cells, rules = [""], []
+            for span in self._spans(part):
+                title, start = header[span[0]].span, part.index(span[0]) + 2
+                text = _cell(Cell(title), "b", "c", _WIDEST_HEADING * len(span))
+                cells.append(rf"\multicolumn{{{len(span)}}}{{c}}{{{text}}}")
+                rules += [rf"\cmidrule(lr){{{start}-{start + len(span) - 1}}}"] if title else []
+            yield " & ".join(cells) + r" \\"
+            yield " ".join(rules)
+        headings = (_cell(header[index], "b", side, self._wrap_at[index]) for index in part)
+        yield " & ".join([_cell(header[0], "b", "l"), *headings]) + r" \\"
+
+    def tabular(self, part: Sequence[int], rows: Sequence[list[Cell]], side: str) -> str:
+        """Return some rows of one part, shrunk to the width of the text if they are wider."""
+        lines = [
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+            rf"\begin{{tabular}}{{l{side * len(part)}}}",
+            r"\toprule",
+            *self._header(part, side),
+            r"\midrule",
+        ]
+        # Small print must lie nearer to its own row than to the next.
+        space = r" \addlinespace[3pt]" if any(cell.detail for row in rows for cell in row) else ""
+        for row in rows:
+            if len(row) == 1:
+                title = _cell(row[0], "t", "l", max(int(self.width(part)), _WIDEST_NAME))
+                lines += [r"\midrule", rf"\multicolumn{{{len(part) + 1}}}{{l}}{{\itshape {title}}} \\"]
+                continue
+            name = _cell(row[0], "t", "l")
+            # After a rule, booktabs would read a name's opening parenthesis as an option.
+            name = f"{{{name}}}" if name.startswith("(") else name
+            lines.append(
+                " & ".join([name, *(_cell(row[index], "t", side) for index in part)]) + rf" \\{space}"
+            )
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}\par\smallskip"])
 
 
-def _pages(grid: Grid, widths: list[int]) -> Iterator[list[list[Cell]]]:
-    tallest = max(len(_lines(*column)) for row in grid.rows for column in zip(row, widths, strict=True))
-    rows = max(_LINES_PER_PAGE // max(tallest, 1), 1)
-    return (grid.rows[start : start + rows] for start in range(0, len(grid.rows), rows))
+def _footnotes(table: Table) -> list[str]:
+    return [_raised(letter) + _prose(text) for letter, text in table.footnotes.items()]
 
 
-def _grid(grid: Grid) -> Iterator[str]:
-    yield rf"\subsection*{{{prose(grid.title)}}}"
-    # Small print must lie nearer to its own row than to the next.
-    space = r" \addlinespace[3pt]" if any(cell.detail for row in grid.rows for cell in row) else ""
-    for part, widths in fitted(grid, _ROOM, _GAP):
-        for rows in _pages(part, widths):
-            lines = [
-                rf"\fittable{{\begin{{tabular}}{{l{'r' * (len(widths) - 1)}}}",
-                r"\toprule",
-                _row(part.header, widths, "b"),
-                r"\midrule",
-                *(_row(row, widths, "t") + space for row in rows),
-                r"\bottomrule",
-                r"\end{tabular}}",
-            ]
-            yield "\n".join(lines)
-    yield from (rf"{{\footnotesize {prose(note)}\par}}" for note in grid.notes)
+def _table_blocks(table: Table) -> Iterator[str]:
+    yield rf"\subsection*{{{_prose(table.title)}}}"
+    if table.rows:
+        layout, cells = _Layout(table, _REPORT_ROOM), [cell for row in table.rows for cell in row]
+        tallest = max(len(_wrapped(cell.text) + _wrapped(cell.detail)) for cell in cells)
+        per_page = max(_LINES_PER_PAGE // tallest, 1)
+        for part in layout.parts:
+            for start in range(0, len(table.rows), per_page):
+                yield layout.tabular(part, table.rows[start : start + per_page], "r")
+    notes = [*map(_prose, table.notes), *_footnotes(table), *map(_prose, table.sources)]
+    yield from (rf"{{\footnotesize {note}\par}}" for note in notes)
 
 
 def as_latex(document: Document) -> str:
     """Return a whole LaTeX file with the document's tables and notes, without its plots."""
-    grids = [grid for section in document.sections for grid in section.grids]
-    for title, notes in (("Assumptions", document.assumptions), ("Warnings", document.warnings)):
-        # These go just after the headline figures.
-        grids[1:1] = [Grid(title, [], [], notes)] if notes else []
+    tables = [table for section in document.sections for table in section.tables]
+    lists = {"Warnings": document.warnings, "Assumptions": document.assumptions}
+    # These go just after the headline figures.
+    tables[1:1] = [Table(title, [], [], notes) for title, notes in lists.items() if notes]
     blocks = [
-        _PREAMBLE,
-        rf"\section*{{{prose(document.title)}}}",
-        *map(prose, document.lead),
-        *(block for grid in grids for block in _grid(grid)),
+        _PREAMBLE + _REPORT_STYLE,
+        rf"\section*{{{_prose(document.title)}}}",
+        *map(_prose, document.lead),
+        *(block for table in tables for block in _table_blocks(table)),
         r"\end{document}",
     ]
     return "\n\n".join(blocks) + "\n"
+
+
+def latex_float(table: Table, warnings: Sequence[str], assumptions: Sequence[str]) -> str:
+    """Return a float to input, with its caption, label and notes. A wide one spans two columns."""
+    layout = _Layout(table, _FLOAT_ROOM)
+    subheadings = sum(len(row) == 1 for row in table.rows)
+    if (height := len(layout.parts) * (len(table.rows) + subheadings + 2)) > _LINES_PER_PAGE:
+        warn(
+            f"The table has about {height} lines and may not fit on a page, where LaTeX would cut it off. "
+            "Choose fewer rows or columns. FILE#TABLE cites just one published table."
+        )
+    kind = "table" if layout.width(range(1, len(table.header))) <= _COLUMN_WIDTH else "table*"
+    notes = [" ".join(map(_prose, table.notes)), " ".join(_footnotes(table)), *map(_prose, table.sources)]
+    comments = [*(f"Warning: {text}" for text in warnings), *(f"Assumption: {text}" for text in assumptions)]
+    lines = [
+        r"% This table needs \usepackage{booktabs,graphicx}.",
+        *(f"% {text.encode('unicode_escape').decode()}" for text in comments),
+        rf"\begin{{{kind}}}[tbp]",
+        r"\centering",
+        rf"\caption{{{_prose(table.title)}}}",
+        rf"\label{{{table.label}}}",
+        r"\smallskip\small\setlength{\tabcolsep}{4pt}",
+        r"\providecommand{\resizebox}[3]{#3}% Without graphicx, a wide table is not shrunk.",
+        *(layout.tabular(part, table.rows, "c") for part in layout.parts),
+        r"\parbox{\linewidth}{\scriptsize\raggedright",
+        *(rf"{text}\par" for text in notes if text),
+        "}",
+        rf"\end{{{kind}}}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def latex_table_alone(table: Table, warnings: Sequence[str], assumptions: Sequence[str]) -> str:
+    """Return a whole LaTeX file that holds one table as a float, and prints the warnings too."""
+    printed = "".join(f"\\noindent Warning: {_prose(text)}\\par\n" for text in warnings)
+    return f"{_PREAMBLE}{latex_float(table, warnings, assumptions)}{printed}\\end{{document}}\n"

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from benchbench._core.text import printable
 from benchbench._data.index import evenly
-from benchbench._report.figures import render
+from benchbench._report.plots import render
 from benchbench._results.files import atomic_file
 from benchbench._train.checkpoint import TrainingState
 from benchbench._train.data.loader import BatchLoader

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from benchbench import evaluate
-from benchbench._report import figures
+from benchbench._report import plots as figures
 from tests.support.own_sets import STATED, tinted
 
 ITEMS = [(tinted(number % 3, number), number % 3) for number in range(24)]

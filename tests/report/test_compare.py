@@ -115,7 +115,7 @@ def without_rows():
         (without_rows, "has no rows"),
     ],
 )
-def test_runs_that_do_not_pair_keep_their_figures_and_get_no_difference_or_best(cli, good, make, reason):
+def test_runs_that_do_not_pair_keep_their_figures_and_get_no_difference(cli, good, make, reason):
     make()
     for runs in ((good.path, "other"), ("other", good.path)):
         code, out, err = cli("compare", *runs, "--format", "json", "--benchmarks", "ImageNet_C")
@@ -128,14 +128,20 @@ def test_runs_that_do_not_pair_keep_their_figures_and_get_no_difference_or_best(
     comparison = compare(good, "other", benchmarks=["imagenet-c"])
     text = comparison.render("markdown")
     assert reason in text
-    assert "**" not in text.replace("**Warning:**", "")
-    assert rows_of(comparison, "ImageNet-C by corruption")["fog"][1].endswith("†")
+    # A run without its rows still says that it ran on the same images.
+    is_comparable = make is without_rows
+    assert ("**" in text.replace("**Warning:**", "")) == is_comparable
+    assert rows_of(comparison, "ImageNet-C by corruption")["fog"][1].endswith("†") != is_comparable
     assert str(Path.cwd()) not in text
 
 
-def test_one_run_that_does_not_pair_takes_the_best_mark_from_all(good, poor):
-    comparison = compare(poor, good, made_run("large", GOOD, input_size=384))
-    assert not any("**" in cell for row in rows_of(comparison, "Each run's").values() for cell in row)
+def test_a_run_that_is_not_comparable_does_not_compete_for_the_best(good, poor):
+    comparison = compare(
+        poor, good, made_run("large", {"imagenet-c": chances(1, 0.9, IMAGES)}, input_size=384)
+    )
+    mce = {run: row[3] for run, row in rows_of(comparison, "Each run's").items()}
+    assert [run for run in mce if "**" in mce[run]] == ["good"]
+    assert [run for run in mce if "†" in mce[run]] == ["large"]
     assert figures(comparison, "good")["imagenet-c", "mce"]["difference"] < 0
 
 
@@ -144,7 +150,7 @@ def test_later_runs_are_held_against_each_other_where_the_first_lacks_the_benchm
     fewer = made_run("fewer", {"imagenet-c": POOR["imagenet-c"][:, :90]})
     warnings = " ".join(compare(first, good, fewer).warnings)
     assert "first lacks imagenet-c" in warnings
-    assert "The imagenet-c runs of good and fewer differ in their images" in warnings
+    assert "The imagenet-c runs of good and fewer differ in images (150 images" in warnings
 
 
 def test_retention_over_other_clean_images_cannot_be_compared(good):
@@ -220,7 +226,21 @@ def test_the_classes_and_conditions_that_lost_most_come_first():
         ("tench (n01440764)", pytest.approx(-100 / 75)),
     ]
     assert lost["condition"][:2] == [("fog/3", -100), ("gaussian_noise/1", -50)]
-    assert "of 4 classes, 3 lost and 1 gained" in str(comparison)
+    assert "lost most" not in str(comparison)
+
+
+def test_the_tables_of_losses_leave_out_classes_of_few_images():
+    right = np.ones(95, bool)
+    wrong = right.copy()
+    # The images go to the ten classes in turn, so the first five have ten each, and the rest nine.
+    wrong[[0, 10, 1]], wrong[9::10], right[2] = False, False, False
+    runs = made_run("a", {"cifar10": right}, input_size=32), made_run("b", {"cifar10": wrong}, input_size=32)
+    rows = rows_of(comparison := compare(runs), "The classes in which b lost most")
+    assert [(name.split()[0], row[2].split()[0]) for name, row in list(rows.items())[2:]] == [
+        ("airplane", "-20.00"),
+        ("automobile", "-10.00"),
+    ]
+    assert "of 5 classes of 10 images or more, 2 lost and 1 gained" in str(comparison)
     assert "overstated" in str(comparison)
 
 

@@ -159,7 +159,7 @@ def test_a_runs_own_files_are_never_written_over(out):
         return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
 
     before = contents()
-    with pytest.raises(BenchbenchError, match="Choose another"):
+    with pytest.raises(BenchbenchError, match="another (name|place|with)"):
         compare(run).write(out)
     assert contents() == before
 

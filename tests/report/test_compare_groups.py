@@ -132,7 +132,11 @@ STOPPED = Sample(seed=0, passes=IMAGES, drawn_from=IMAGES, of_whole_set=False, s
     ("correct", "options", "message"),
     [
         (BASE[1], {"input_size": 384}, r"input size \(224 against 384\)"),
-        (BASE[1] | {"imagenet-c": BASE[1]["imagenet-c"][:, :90]}, {}, "their images"),
+        (
+            BASE[1] | {"imagenet-c": BASE[1]["imagenet-c"][:, :90]},
+            {},
+            r"images \(150 images.* against 90 images",
+        ),
         (BASE[1] | {"imagenet": BASE[1]["imagenet"][:, :90]}, {}, "clean images"),
         ({"imagenet": BASE[1]["imagenet"]}, {}, "has no imagenet-c"),
         (BASE[1] | {"imagenet-c": BASE[1]["imagenet-c"][:70]}, {}, "incomplete"),

@@ -150,17 +150,17 @@ def test_names_replace_the_runs_own_and_a_folder_says_which_is_which(cli):
 
 
 def test_a_folder_of_checkpoints_is_drawn_against_its_epochs(monkeypatch):
-    from benchbench._report.compare import figures
+    from benchbench._report.compare import plots
 
     for epoch, right, images in ((30, 6, 8), (5, 2, 8), (10, 4, 8), (20, 4, 5)):
         made_run(f"runs/e{epoch}", clean(right, images), epoch=epoch)
-    lines, draw = [], figures.draw_training
+    lines, draw = [], plots._draw_training
 
     def watched(*arguments):
         draw(*arguments)
         lines.append(arguments[-1].axes[0].lines[0].get_xydata().tolist())
 
-    monkeypatch.setattr(figures, "draw_training", watched)
+    monkeypatch.setattr(plots, "_draw_training", watched)
     compare("runs").write("out")
     assert lines == [[[5, 25], [10, 50], [30, 75]]]
     assert {file.suffix[1:] for file in Path("out/plots").iterdir()} == set(PICTURE_KINDS)

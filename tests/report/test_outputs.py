@@ -1,13 +1,17 @@
 """What holds for every file that a command writes."""
 
 import csv
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from benchbench._core.sharing import shareable
 from benchbench._core.text import printable
-from benchbench._report.csv_text import csv_text
+from benchbench._report.document import Table
+from benchbench._report.formats import as_csv
+from benchbench._report.wording import cells
 from tests.support.made_runs import made_run
 
 MINE = "# My project\nWords that took a week.\n"
@@ -97,4 +101,15 @@ def test_a_name_is_no_command_in_a_ci_log(name):
 
 
 def test_a_name_is_no_formula_in_a_spreadsheet():
-    assert list(csv.reader([csv_text([["=2+2", "fog", -1.5]])])) == [["'=2+2", "fog", "-1.5"]]
+    text = as_csv(Table("", cells("=2+2", "fog", -1.5), []))
+    assert list(csv.reader([text])) == [["'=2+2", "fog", "-1.5"]]
+
+
+def test_a_figure_halfway_between_two_roundings_prints_alike_in_compare_and_check(cli):
+    """A figure that is computed again from the rows is off in its last bits, to either side."""
+    for right in (153, 157, 161, 229):
+        made_run("old", {"imagenet": np.arange(800) < right})
+        made_run("new", {"imagenet": np.arange(800) < right + 2})
+        old, new = re.findall(r"^(?:old|new) +([\d.]+)", cli("compare", "old", "new")[1], re.MULTILINE)
+        assert f"from {old} to {new}" in cli("check", "new", "--baseline", "old", "--summary", "check.md")[1]
+        assert f"| {old} | {new} |" in Path("check.md").read_text()

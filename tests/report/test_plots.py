@@ -15,7 +15,7 @@ from PIL import Image
 from scipy.stats import binomtest
 
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._report import figures
+from benchbench._report.plots import draw_plot
 from benchbench._report.run_report import write_reports
 from tests.benchmarks.test_frequencies import grey_images, tuned_to
 from tests.support.made_runs import chances, made_run
@@ -82,7 +82,7 @@ def test_the_clean_line_is_the_error_on_the_originals_and_not_on_the_whole_clean
     write_reports(result, ["imagenet-c"])
     assert "clean, on the same 4 images: 25.00%" in texts("run/plots/imagenet-c.svg")
     benchmark, figure = result.benchmarks["imagenet-c"], Figure()
-    figures.draw_plot(recorded_benchmark("imagenet-c", benchmark).plot(benchmark), figure)
+    draw_plot(recorded_benchmark("imagenet-c", benchmark).plot(benchmark), figure)
     assert [list(axes.lines[-1].get_ydata()) for axes in figure.axes] == [[25, 25]] * 4
 
 
@@ -105,7 +105,7 @@ def test_there_is_no_clean_line_unless_every_image_has_its_original():
 @pytest.mark.slow
 def test_a_pdf_has_truetype_fonts_and_is_the_same_in_every_process():
     script = (
-        "import sys; from benchbench._report.figures import render;"
+        "import sys; from benchbench._report.plots import render;"
         f"sys.stdout.buffer.write(render(lambda figure: figure.subplots(), [{NAME + '😀'!a}])['pdf'])"
     )
     first, second = (

@@ -64,8 +64,7 @@ def test_val_and_imagenet_c_fit_25_lines_on_both_streams_with_each_assumption_on
     assert code == 0
     assert screen_lines(err + out) <= 25, err + out
     assert f"top-1 75.00 ({interval(3, 4)})" in out
-    assert "top-1: fog at 20.0" in out
-    assert "stingray at 0.0 (1 image)" in out
+    assert "Weakest" not in out
     for text in (
         "subset, 4 images",
         "mCE is",
@@ -103,13 +102,13 @@ def test_details_prints_the_tables_and_stores_the_same_result(cli, capsys):
     assert cli(*command, "--details", "--json")[1] == stored
 
 
-def test_the_weakest_corruptions_are_means_over_severities_and_ties_are_counted(summary):
-    right = np.ones((15, 5, 4), bool)
+def test_the_weakest_corruptions_are_means_over_severities(summary):
+    right = np.ones((15, 5, 10), bool)
     right[C_NAMES.index("snow"), 2:] = False
     for name in ("fog", "frost", "pixelate", "contrast"):
         right[C_NAMES.index(name), 4] = False
-    text = flat(summary(made_run("run", {"imagenet-c": right.reshape(75, 4)})))
-    assert "snow at 40.0, frost at 80.0, fog at 80.0, 2 more as low" in text
+    text = flat(summary(made_run("run", {"imagenet-c": right.reshape(75, 10)})))
+    assert "snow at 40.0, frost at 80.0, fog at 80.0 Figures" in text
     assert "Weakest classes" not in text
     assert "For retention and relative mCE, run it together with the imagenet set." in text
     assert "Retention is" not in text
@@ -142,8 +141,8 @@ def test_every_kind_of_benchmark_keeps_its_coverage_geometry_and_warnings(summar
 
 
 def test_a_result_without_rows_has_a_summary_without_classes(summary):
-    result = made_run("run", {"imagenet": np.arange(8) < 6})
-    assert "Weakest classes" in summary(result)
+    result = made_run("run", {"cifar10": np.arange(100) < 75})
+    assert "Weakest classes, CIFAR-10 top-1: dog at 70.0 (10 images)" in summary(result)
     shutil.rmtree("run/predictions")
     text = summary(result)
     assert "Weakest" not in text

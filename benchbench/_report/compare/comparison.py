@@ -1,30 +1,56 @@
-"""The `Comparison` that `benchbench.compare` returns.
+"""The `Comparison` that `benchbench.compare` returns, and the files that it writes.
 
-Slow imports, such as matplotlib, are put off until a format needs them.
+Slow imports, such as pandas and matplotlib, are put off until a format needs them.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, get_args
 
+from rich.text import Text
+
 from benchbench._core.errors import BenchbenchError, explaining_os_errors, naming_keywords
 from benchbench._options import user_path
-from benchbench._report.compare.destination import FILES, TABLE_FILES, Format, format_at, make_room
-from benchbench._report.compare.seal import is_comparison, sealed
 from benchbench._report.document import Document, Picture
-from benchbench._report.formats import as_html, as_markdown
-from benchbench._results.files import check_replaceable, output_file, plot_path, write_output
+from benchbench._report.formats import WRITERS, Format, as_csv, is_our_output, plain_text, with_checksum
+from benchbench._report.latex import latex_float
+from benchbench._results.files import (
+    PAGE_FILE,
+    PICTURE_KINDS,
+    PLOTS_FOLDER,
+    REPORT_FILE,
+    RESULT_FILE,
+    RUN_FILE,
+    check_replaceable,
+    output_file,
+    plot_path,
+    read_json,
+    resolved,
+    write_output,
+)
 
 if TYPE_CHECKING:
-    from rich.text import Text
-
-    from benchbench._report.compare.lineup import Lineup
-    from benchbench._report.compare.paper_options import PaperOptions
-    from benchbench._report.compare.paper_table import PaperTable
+    from benchbench._report.compare.pairing import ComparedRuns
+    from benchbench._report.compare.paper import PaperOptions, PaperTable
 
 SUMMARY_WIDTH = 100
+
+_FILES: dict[Format, str] = {
+    **{format: writer.file for format, writer in WRITERS.items() if writer.file},
+    "csv": "comparison.csv",
+    "json": "comparison.json",
+}
+_TABLE_FILES = {
+    format: f"comparison-table{Path(file).suffix}"
+    for format, file in _FILES.items()
+    if format == "csv" or (format in WRITERS and WRITERS[format].table_alone)
+}
+_FORMAT_OF_SUFFIX = {Path(file).suffix: format for format, file in _FILES.items()}
+# A folder may have dots in its name, as models do, but hardly these endings.
+_OTHER_SUFFIXES = (".txt", ".htm", ".pdf", ".png", ".svg", ".tsv", ".xml", ".xlsx", ".docx")
 
 
 class Comparison:
@@ -33,15 +59,15 @@ class Comparison:
     Print it, get it as text with `render`, or save it with `write`.
     """
 
-    def __init__(self, lineup: "Lineup", options: "PaperOptions") -> None:
-        self._lineup, self._options = lineup, options
+    def __init__(self, compared: "ComparedRuns", options: "PaperOptions") -> None:
+        self._compared, self._options = compared, options
         # A table that was asked for is built at once, so that a wrong column fails where it was named.
-        self._chosen_table = self._table if options.are_given else None
+        self._chosen_table = self._paper if options.are_given else None
 
     @property
     def warnings(self) -> list[str]:
         """Warnings about what could not be compared in full, along with each run's own warnings."""
-        return self._lineup.warnings
+        return list(self._compared.warnings)
 
     @naming_keywords
     def render(self, format: Format = "table", *, details: bool | None = None, fragment: bool = False) -> str:
@@ -63,19 +89,12 @@ class Comparison:
             raise BenchbenchError(
                 "--fragment is one LaTeX table. Use it with --format latex and without --details."
             )
-        return sealed(self._text(format, details, fragment=fragment), format)
-
-    def _text(self, format: Format, details: bool | None, *, fragment: bool) -> str:
-        if format == "model-card":
-            from benchbench._report.compare.model_card import as_model_card
-
-            return as_model_card(self._lineup, self._table)
         is_short = fragment or (self._options.are_given if details is None else not details)
         if is_short and format == "table":
-            return "".join(f"{line.plain}\n" for line in self._summary(SUMMARY_WIDTH, self.warnings))
-        if is_short and format in TABLE_FILES:
+            return plain_text(self._summary(SUMMARY_WIDTH, self.warnings))
+        if is_short and format in _TABLE_FILES:
             return self._one_table(format, fragment=fragment)
-        return self._in_full(format)
+        return self._in_full(format, with_plots=format == "html")
 
     @naming_keywords
     def write(
@@ -96,82 +115,134 @@ class Comparison:
             raise BenchbenchError("--out is empty. Name a folder or a file.")
         path = user_path(out)
         with explaining_os_errors():
-            if found := format_at(path):
-                check_replaceable(path, is_comparison)
+            if found := _format_at(path):
+                check_replaceable(path, is_our_output)
                 found = "model-card" if (found, format) == ("markdown", "model-card") else found
                 write_output(
                     path, self.render(found, details=details, fragment=fragment and found == "latex")
                 )
                 return path
             self._write_folder(path, with_table=fragment or self._options.are_given)
-        return path / FILES["html"]
+        return path / PAGE_FILE
 
     def __str__(self) -> str:
         return self.render()
 
-    def _summary(self, width: int, warnings: Sequence[str]) -> list["Text"]:
-        from benchbench._report.compare.paper_formats import as_lines
-        from benchbench._report.compare.summary import closing, summary_lines
+    def _summary(self, width: int, warnings: Sequence[str]) -> Iterator[Text]:
+        from benchbench._report.compare.tables import closing_lines, summary_lines
 
-        table = self._chosen_table
-        lines = as_lines(table, width) if table else summary_lines(self._lineup, width)
-        return [*lines, *closing(self._lineup, width, warnings)]
+        paper = self._chosen_table
+        yield from paper.lines(width) if paper else summary_lines(self._compared, width)
+        yield from closing_lines(self._compared, width, warnings)
 
     def _one_table(self, format: Format, *, fragment: bool) -> str:
-        from benchbench._report.compare import paper_formats, paper_latex
+        write = latex_float if fragment else format in WRITERS and WRITERS[format].table_alone
+        if not write:
+            return as_csv(self._paper.for_csv())
+        return with_checksum(write(self._paper.table, self.warnings, self._compared.assumptions), format)
 
-        if format == "latex":
-            return (paper_latex.as_fragment if fragment else paper_latex.as_document)(self._table)
-        return (paper_formats.as_csv if format == "csv" else paper_formats.as_markdown)(self._table)
+    def _in_full(self, format: Format, *, with_plots: bool) -> str:
+        from benchbench._report.compare.records import as_json, as_model_card, figure_records
+        from benchbench._report.wording import table_of_records
 
-    def _in_full(self, format: Format) -> str:
-        from benchbench._report.compare.records import as_csv, as_json
-        from benchbench._report.formats import as_text
-        from benchbench._report.latex import as_latex
-
-        if format in ("csv", "json"):
-            return (as_csv if format == "csv" else as_json)(self._lineup)
-        if format == "html":
-            return as_html(self._with_plots)
-        return {"table": as_text, "markdown": as_markdown, "latex": as_latex}[format](self._document)
+        if format == "csv":
+            return as_csv(table_of_records(figure_records(self._compared)))
+        if format == "json":
+            return as_json(self._compared)
+        if format == "model-card":
+            return with_checksum(as_model_card(self._compared, self._paper), "markdown")
+        return with_checksum(WRITERS[format].document(self._document(with_plots=with_plots)), format)
 
     def _write_folder(self, folder: Path, *, with_table: bool) -> None:
-        document = self._with_plots
-        texts = {name: sealed(self._in_full(format), format) for format, name in FILES.items()}
-        texts[FILES["markdown"]] = sealed(as_markdown(document), "markdown")
-        if with_table:
-            texts |= {
-                name: self.render(format, details=False, fragment=format == "latex")
-                for format, name in TABLE_FILES.items()
-            }
-        files = {folder / name: text.encode() for name, text in texts.items()}
-        for picture in (picture for section in document.sections for picture in section.pictures):
+        texts = {file: self._in_full(format, with_plots=True) for format, file in _FILES.items()}
+        for format, file in _TABLE_FILES.items() if with_table else ():
+            texts[file] = self._one_table(format, fragment=format == "latex")
+        files = {folder / file: text.encode() for file, text in texts.items()}
+        for picture in self._pictures:
             files |= {
                 plot_path(folder, picture.name, kind): content for kind, content in picture.files.items()
             }
-        make_room(folder, files)
+        _make_room(folder, files)
         for path, content in files.items():
             with output_file(path) as stream:
                 stream.write(content)
 
-    def _outline(self, pictures: Sequence[Picture] = ()) -> Document:
-        from benchbench._report.compare.outline import outline
-        from benchbench._report.compare.paper_formats import as_grid
+    def _document(self, *, with_plots: bool = False) -> Document:
+        from benchbench._report.compare.tables import comparison_document
 
-        return outline(self._lineup, pictures, as_grid(self._chosen_table) if self._chosen_table else None)
-
-    @cached_property
-    def _table(self) -> "PaperTable":
-        from benchbench._report.compare.paper_table import paper_table
-
-        return paper_table(self._lineup, self._options)
+        paper = self._chosen_table.table if self._chosen_table else None
+        return comparison_document(self._compared, paper, self._pictures if with_plots else ())
 
     @cached_property
-    def _document(self) -> Document:
-        return self._outline()
+    def _paper(self) -> "PaperTable":
+        from benchbench._report.compare.paper import PaperTable
+
+        return PaperTable(self._compared, self._options)
 
     @cached_property
-    def _with_plots(self) -> Document:
+    def _pictures(self) -> list[Picture]:
         from benchbench._report.compare.plots import pictures
 
-        return self._outline(list(pictures(self._lineup)))
+        return list(pictures(self._compared))
+
+
+def _is_run_folder(folder: Path) -> bool:
+    return (folder / RUN_FILE).exists() or (folder / RESULT_FILE).exists()
+
+
+def _belongs_to_a_run(file: Path) -> bool:
+    if file.name in (RUN_FILE, RESULT_FILE, REPORT_FILE, PAGE_FILE) and _is_run_folder(file.parent):
+        return True
+    return file.parent.name == PLOTS_FOLDER and _is_run_folder(file.parent.parent)
+
+
+def _format_at(path: Path) -> Format | None:
+    """Return the format that the path's ending names, or None if the path stands for a folder.
+
+    Raises BenchbenchError for an unsupported ending, a run folder or one of a run's own files.
+    """
+    target = resolved(path)
+    suffix = "" if path.is_dir() else path.suffix.lower()
+    if format := _FORMAT_OF_SUFFIX.get(suffix):
+        if _belongs_to_a_run(target):
+            raise BenchbenchError(f"{path} is one of a run's own files. Choose another name with --out.")
+        return format
+    if suffix in _OTHER_SUFFIXES or (path.exists() and not path.is_dir()):
+        raise BenchbenchError(
+            f"Cannot write a comparison to {path}. "
+            f"Give --out a folder, or a file that ends in {', '.join(_FORMAT_OF_SUFFIX)}."
+        )
+    if _is_run_folder(path):
+        raise BenchbenchError(
+            f"{path} is a run folder, with reports of its own. "
+            f"Choose another with --out, such as {path / 'comparison'}."
+        )
+    return None
+
+
+def _make_room(folder: Path, files: Iterable[Path]) -> None:
+    """Refuse to replace others' files, and delete an earlier comparison's, which would pass for new ones."""
+    record = folder / _FILES["json"]
+    check_replaceable(record, is_our_output)
+    earlier = _earlier_plots(folder) if record.exists() else set()
+    for file in files:
+        if file not in earlier:
+            check_replaceable(file, is_our_output)
+    for name in _TABLE_FILES.values():
+        with suppress(BenchbenchError):
+            check_replaceable(folder / name, is_our_output)
+            earlier.add(folder / name)
+    for file in earlier:
+        file.unlink(missing_ok=True)
+
+
+def _earlier_plots(folder: Path) -> set[Path]:
+    """Return the paths that the plots of the comparison in a folder may have."""
+    from benchbench._report.compare.plots import possible_names
+
+    names = []
+    with suppress(ValueError, LookupError, TypeError):
+        # The file may have been edited, so only a plain name is taken from it.
+        listed = {figure["benchmark"] for figure in read_json(folder / _FILES["json"])["figures"]}
+        names = [name for name in listed if Path(name).name == name]
+    return {plot_path(folder, name, kind) for name in possible_names(names) for kind in PICTURE_KINDS}

@@ -7,7 +7,7 @@ from benchbench._core.text import counted
 from benchbench._options import GalleryOptions
 from benchbench._report.gallery.failures import MAX_FAILURES, Failures
 from benchbench._report.gallery.page import Card
-from benchbench._report.headlines import coverage_of
+from benchbench._report.wording import coverage_of
 from benchbench._results.result import Result
 from benchbench._results.unfinished import read_unfinished
 

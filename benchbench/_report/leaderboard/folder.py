@@ -1,27 +1,30 @@
-"""Discovery and validation of the results and published figures in a folder, at any depth."""
+"""The results, published figures and seed groups in a leaderboard's folder, at any depth."""
 
-import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Final, Literal
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
-from benchbench._core.user_files.toml import MAX_TOML_BYTES
+from benchbench._core.text import composed
+from benchbench._core.user_files.toml import MAX_TOML_BYTES, read_toml, validated
 from benchbench._metrics.added_metrics import with_added_metrics
 from benchbench._metrics.metrics import headline_metrics
-from benchbench._report.leaderboard.published import Source, read_source
-from benchbench._report.leaderboard.seed_groups import SEED_GROUPS_FILE, SeedGroup, read_seed_groups
+from benchbench._report.compare.find_runs import walk
+from benchbench._report.published import Publication, read_publication
 from benchbench._results.files import RESULT_FILE, RUN_FILE, check_format, read_json
 from benchbench._results.result import RESULT_FORMAT, Result
 from benchbench._results.unfinished import read_unfinished
 
 PUBLISHED_FOLDER = "published"
+SEED_GROUPS_FILE = "seed-groups.toml"
+SEED_GROUPS_FORMAT: Final = 1
 
 # A result names its format at its start.
 _SEARCHED_JSON_BYTES = 65_536
@@ -41,33 +44,67 @@ class ResultFile:
     result: Result
 
 
+_Text = Annotated[str, Field(min_length=1, max_length=1000)]
+
+
+class _GroupsFile(BaseModel):
+    """The content of seed-groups.toml: a pattern of model names for each group's name."""
+
+    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+
+    format: Literal[1]
+    groups: dict[_Text, _Text]
+
+
 @dataclass(frozen=True)
-class Contents:
-    """The results, sources of published figures and seed groups in a folder."""
+class GroupPattern:
+    """A seed group's name, and the pattern that its models' names match."""
+
+    name: str
+    pattern: str
+    file: Path
+    """The file's path, which is used in messages only and never appears on the page."""
+
+    def matches(self, model_name: str) -> bool:
+        """Return whether a model of this name is a member. Letter case is ignored."""
+        return fnmatchcase(composed(model_name).casefold(), composed(self.pattern).casefold())
+
+
+@dataclass(frozen=True)
+class LeaderboardFolder:
+    """The results, publications and seed groups in a folder."""
 
     results: list[ResultFile]
-    sources: list[Source]
-    groups: list[SeedGroup]
+    publications: list[Publication]
+    groups: list[GroupPattern]
 
 
-def read_folder(folder: Path) -> Contents:
+def read_folder(folder: Path) -> LeaderboardFolder:
     """Read all results and published figures under a folder. A damaged one is an error."""
     if not folder.is_dir():
         state = "is not a folder" if folder.exists() else "does not exist"
         raise BenchbenchError(f"{folder} {state}. Name a folder that holds run folders or result files.")
-    results, sources, groups = [], [], []
+    results, publications, groups = [], [], []
     for file in _files_in(folder):
         if file.suffix.lower() == ".json":
             results += [ResultFile(file, _checked(file, content)) for content in _results_in(file)]
         elif file.name.lower() == SEED_GROUPS_FILE:
-            groups += read_seed_groups(file)
+            groups += _read_seed_groups(file)
         elif file.suffix.lower() == ".toml" and _is_published(file):
-            sources.append(read_source(file))
-    if not results and not sources:
+            publications.append(read_publication(file))
+    if not results and not publications:
         raise BenchbenchError(
             f"{folder} holds no results. Add a run with: benchbench eval MODEL --out {folder / 'NAME'}"
         )
-    return Contents(results, sources, groups)
+    return LeaderboardFolder(results, publications, groups)
+
+
+def _read_seed_groups(file: Path) -> list[GroupPattern]:
+    """Read and validate one file of groups."""
+    content = read_toml(file, "file of seed groups")
+    check_format(file, content.get("format"), SEED_GROUPS_FORMAT)
+    written = validated(_GroupsFile, content, str(file))
+    return [GroupPattern(name, pattern, file) for name, pattern in written.groups.items()]
 
 
 def _is_published(file: Path) -> bool:
@@ -85,17 +122,7 @@ def _start_of(file: Path, size: int) -> bytes:
 
 
 def _files_in(folder: Path) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    visited: set[Path] = set()
-    for name, folders, files in os.walk(folder, onerror=refuse, followlinks=True):
-        here = Path(name)
-        if here.resolve() in visited:
-            folders.clear()
-            continue
-        visited.add(here.resolve())
-        folders[:] = sorted(inner for inner in folders if not inner.startswith("."))
+    for here, _, files in walk(folder):
         if RUN_FILE in files and RESULT_FILE not in files:
             warn(f"{here} has a {RUN_FILE} and no {RESULT_FILE}. Has its run finished?")
         elif RUN_FILE in files and (reason := read_unfinished(here).explain(here)):
