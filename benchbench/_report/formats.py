@@ -209,11 +209,12 @@ def _cell_lines(cell: Cell, longest: int, wrap_at: int, *, is_inline: bool = Fal
     return [*lines, *(Text(line, "dim") for line in details)]
 
 
-def _heading_lines(cell: Cell, wrap_at: int) -> list[Text]:
+def _heading_lines(cell: Cell, wrap_at: int, column_width: int) -> list[Text]:
     text, detail = (
         (cell.span, _text_of(cell._replace(span=""))) if cell.span else (_text_of(cell), cell.detail)
     )
-    *first, last = textwrap.wrap(text, wrap_at, break_long_words=False, break_on_hyphens=False) or [""]
+    room = max(wrap_at, column_width)
+    *first, last = textwrap.wrap(text, room, break_long_words=False, break_on_hyphens=False) or [""]
     cells = [*map(Cell, first), Cell(last, detail)]
     return [line for part in cells for line in _cell_lines(part, _WIDEST_NAME, wrap_at)]
 
@@ -229,6 +230,11 @@ def _row_lines(row: Sequence[list[Text]], widths: Sequence[int]) -> Iterator[Tex
         yield line
 
 
+def _widths(rows: Sequence[Sequence[list[Text]]]) -> list[int]:
+    columns = zip(*rows, strict=True)
+    return [max((text.cell_len for cell in column for text in cell), default=0) for column in columns]
+
+
 def _fitted(table: Table, width: int) -> tuple[list[list[list[Text]]], list[int]]:
     """Return the lines of each cell, header first and without subheadings, and the columns' widths.
 
@@ -242,20 +248,22 @@ def _fitted(table: Table, width: int) -> tuple[list[list[list[Text]]], list[int]
     halved = min(whole, max(math.ceil(longest / 2), _WIDEST_NAME // 2))
     layouts = [(inline, whole, _WIDE_HEADING) for inline in range(rows[-1][0] + 1, -1, -1)]
     layouts += [(0, whole, _NARROW_HEADING), (0, halved, _WIDE_HEADING), (0, halved, _NARROW_HEADING)]
-    for inline_blocks, name_width, wrap_at in (*layouts, (0, whole, _NARROW_HEADING)):
+    for inline_blocks, name_width, wrap_at in (*layouts, (0, whole, _WIDE_HEADING)):
         limits = [name_width, *[width] * len(table.header[1:])]
-        laid_out = [[_heading_lines(cell, wrap_at) for cell in table.header]] + [
+        body = [
             [
                 _cell_lines(cell, limit, _WIDE_HEADING, is_inline=block < inline_blocks)
                 for cell, limit in zip(row, limits, strict=True)
             ]
             for block, row in rows
         ]
-        columns = zip(*laid_out, strict=True)
-        widths = [max((text.cell_len for cell in column for text in cell), default=0) for column in columns]
+        header = [
+            _heading_lines(cell, wrap_at, own) for cell, own in zip(table.header, _widths(body), strict=True)
+        ]
+        widths = _widths([header, *body])
         if sum(widths) + _GAP * (len(widths) - 1) <= width:
             break
-    return laid_out, widths
+    return [header, *body], widths
 
 
 def table_lines(table: Table, width: int) -> Iterator[Text]:
@@ -326,7 +334,7 @@ WRITERS: dict[Format, Writer] = {
 
 _CHECKSUM_WORDS = "Written by benchbench, which replaces this file only while it matches checksum"
 _CHECKSUM_LINE = re.compile(rf"^\S+ {_CHECKSUM_WORDS} (\w+).*", re.MULTILINE)
-# CSV and JSON have no comments, and the leaderboard says that edits are lost. So each is known by its opening.
+# CSV and JSON have no comments, and the leaderboard says that edits are lost. So their openings tell.
 _OPENINGS = re.compile(
     r'"run","parameters","gmacs","benchmark",|"model",.*"runs","source","best","notes"'
     r'|\{\s*"format": \d+,\s*"runs": \[|\W*Leaderboard\s+Written by `benchbench leaderboard`'

@@ -179,9 +179,10 @@ def _cited(given: object) -> Iterator[CitedTable]:
     ]
     known = list(dict.fromkeys(row.model for table in tables for row in table.rows))
     if unknown := [word for word in words if word not in titles and word not in known]:
+        known_titles = some_of((table.title for table in publication.tables), 8)
         raise BenchbenchError(
             f"{path} has no table or model '{unknown[0]}' to choose. After # give the start of a title "
-            f"({some_of((table.title for table in publication.tables), 8)}), or a model ({some_of(known, 20)})."
+            f"({known_titles}), or a model ({some_of(known, 20)})."
         )
     models = [word for word in words if word not in titles]
     citation = " ".join([publication.citation, *filter(None, [publication.url]), *publication.notes])

@@ -125,7 +125,7 @@ def test_a_narrow_terminal_keeps_every_figure_whole(cli, monkeypatch):
     for interval in ("40.93 to 92.85", "7.15 to 59.07", "21.52 to 78.48"):
         assert interval in out
         assert interval in summary
-    assert out.count(" run ") >= 3
+    assert out.count("\nrun ") >= 3
 
 
 def test_out_writes_a_folder_or_one_file(cli, hostile):
@@ -159,7 +159,7 @@ def test_a_runs_own_files_are_never_written_over(out):
         return {file: file.read_bytes() for file in Path().rglob("*") if file.is_file()}
 
     before = contents()
-    with pytest.raises(BenchbenchError, match="another (name|place|with)"):
+    with pytest.raises(BenchbenchError, match=r"another (name|place|with)"):
         compare(run).write(out)
     assert contents() == before
 

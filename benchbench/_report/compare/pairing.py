@@ -215,7 +215,9 @@ class ComparedRuns:
     def _group_warnings(self) -> Iterator[str]:
         for row in self.rows:
             if row.mixes_models:
-                yield f"The runs of {row.name} differ in architecture or precision, and not only in their seed."
+                yield (
+                    f"The runs of {row.name} differ in architecture or precision, and not only in their seed."
+                )
             yield from filter(None, (_no_mean(row, name) for name in self.benchmarks))
         for group, runs in self.found.groups.items():
             if not runs[1:]:

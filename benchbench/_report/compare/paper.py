@@ -339,7 +339,7 @@ class PaperTable:
         )
 
     def _with_footnotes(self) -> tuple[list[Cell], list[list[Cell]]]:
-        """Return the header and the rows. A footnote that every figure of a column has goes on its heading."""
+        """Return the header and the rows. A footnote on all of a column's figures goes on its heading."""
 
         def letters(cautions: set[str]) -> str:
             return ",".join(letter for letter, text in self._footnotes.items() if text in cautions)

@@ -329,7 +329,7 @@ class Losses(NamedTuple):
 def losses(
     compared: ComparedRuns, row: SeedGroup, kind: LossKind, fewest_images: int = 1
 ) -> Iterator[Losses]:
-    """Yield the classes or conditions in which a run lost most top-1, for each benchmark on which it pairs."""
+    """Yield the classes or conditions in which a run lost most top-1, for each benchmark that pairs."""
     for name in compared.benchmarks:
         if not ((pairing := compared.pairing(row, name)) and (setup := row.setup(name))):
             continue
@@ -382,8 +382,8 @@ def _losses_table(compared: ComparedRuns, row: SeedGroup, kind: LossKind) -> Tab
     if not notes:
         return None
     caution = (
-        "These are the worst of many, so the losses are overstated, and the intervals do not correct for that. "
-        "Even an equally good model loses on some."
+        "These are the worst of many, so the losses are overstated, and the intervals do not correct for "
+        "that. Even an equally good model loses on some."
     )
     header = [*cells(kind.capitalize(), "Images", "Top-1↑"), Cell("Difference↑", "paired 95% interval")]
     title = f"The {LOSS_KINDS[kind]} in which {row.name} lost most against {first.name}"

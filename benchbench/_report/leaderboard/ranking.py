@@ -234,9 +234,10 @@ def ranked_groups(
         rows = [row for row in ranking.rows if any(_is_member(listed, pattern) for listed in row.models)]
         group = SeedGroup(pattern.name, [row.stored.result for row in rows])
         if twins := group.same_weights():
+            first, second = (rows[place].stored.file for place in twins)
             raise BenchbenchError(
-                f"{' and '.join(str(rows[place].stored.file) for place in twins)} in the group {group.name} have "
-                f"the same weights, which would understate its spread. Remove one, or narrow {pattern.file}."
+                f"{first} and {second} in the group {group.name} have the same weights, which would "
+                f"understate its spread. Remove one, or narrow {pattern.file}."
             )
         if group.is_averaged:
             weights = {listed.model.sha256 for listed in models if _is_member(listed, pattern)}
