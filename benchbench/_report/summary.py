@@ -28,6 +28,7 @@ from benchbench._report.formats import plain_console, print_lines, table_lines
 from benchbench._report.wording import (
     ARROWS,
     FEWEST_IMAGES,
+    ROUNDING,
     assumptions_of,
     describe_model,
     extent_of,
@@ -104,8 +105,6 @@ class ClassFindings(NamedTuple):
 
     weakest: list[WeakPart]
     """The lowest of the classes that have enough images and some error. Among equals, the larger is first."""
-    best: float
-    """The highest top-1 of any class."""
     classes: int
     has_small_classes: bool
     confusions: list[Confusion]
@@ -119,20 +118,21 @@ def weakest_parts(result: Result, limit: int, with_classes: int = 1) -> list[Wea
     """Return up to `limit` of the weakest conditions of each benchmark, and then of the weakest classes.
 
     Classes are given for the first `with_classes` benchmarks that have them. A part that does as well as the
-    best one is never called weak.
+    whole benchmark is never called weak, although it may be the lowest of those that have enough images.
     """
 
-    def below(best: float, parts: list[WeakPart]) -> list[WeakPart]:
-        return [part for part in parts[:limit] if part.top1.value < best]
+    def lowest(name: str, parts: list[WeakPart]) -> list[WeakPart]:
+        rising = sorted(parts, key=lambda part: part.top1.value)[:limit]
+        whole = result.benchmarks[name].metrics
+        return [part for part in rising if part.top1.value < whole["top1"].value - ROUNDING]
 
     found = []
     for name, benchmark in result.benchmarks.items():
         kind, parts = _conditions(benchmark)
-        if parts := sorted(parts, key=lambda part: part.top1.value):
-            found.append(Weakest(name, kind, below(parts[-1].top1.value, parts), len(parts)))
+        found.append(Weakest(name, kind, lowest(name, parts), len(parts)))
     by_class = ((name, item) for name in result.benchmarks if (item := class_findings(result, name)))
     for name, item in islice(by_class, with_classes):
-        found.append(Weakest(name, "class", below(item.best, item.weakest), item.classes))
+        found.append(Weakest(name, "class", lowest(name, item.weakest), item.classes))
     return [item for item in found if item.parts]
 
 
@@ -142,9 +142,14 @@ def _conditions(benchmark: BenchmarkResult) -> tuple[str, list[WeakPart]]:
         return "condition", []
     scored = {name: item.error for name, item in benchmark.corruptions.items() if item.group != EXTRA_GROUP}
     if len(scored) > 1:
+        rows = {
+            name: sum(item.images for item in benchmark.conditions if item.corruption == name)
+            for name in scored
+        }
         return "corruption", [
             WeakPart(name, MetricValue(value=100 - error.value, low=100 - error.high, high=100 - error.low))
             for name, error in scored.items()
+            if rows[name] >= FEWEST_IMAGES
         ]
     large = [item for item in benchmark.conditions if item.images >= FEWEST_IMAGES]
     return "condition", [WeakPart(Condition.of(item).key, top1_of(item)) for item in large]
@@ -184,8 +189,7 @@ def _from_rows(result: Result, name: str) -> ClassFindings | None:
         WeakPart(class_name(classes[found.labels[place]]), top1[place], int(found.images[place]))
         for place in weak[:_MAX_CLASSES]
     ]
-    best = top1[rising[-1]].value
-    return ClassFindings(weakest, best, len(top1), not is_large.all(), list(_confusions(outcomes)))
+    return ClassFindings(weakest, len(top1), not is_large.all(), list(_confusions(outcomes)))
 
 
 def _confusions(outcomes: Outcomes) -> Iterator[Confusion]:

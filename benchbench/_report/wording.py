@@ -25,6 +25,8 @@ LEGEND = "Figures are in percent, with 95% intervals over source images."
 ARROWS = "Arrows point the better way."
 STORED_DECIMALS = 6
 """The decimals that result.json keeps."""
+ROUNDING = 1e-5
+"""The gap within which two stored figures are the same."""
 DIGEST_DIGITS = 10
 """The digits of a run's identity with which the name of its default folder ends."""
 FEWEST_IMAGES = 10

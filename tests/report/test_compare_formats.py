@@ -223,4 +223,4 @@ def test_help_imports_nothing_heavy_and_comparing_no_torch():
         "cli.main(['compare', 'a', 'b', '--details', '--out', 'both']); sys.exit('torch' in sys.modules)"
     )
     out = subprocess.check_output([sys.executable, "-c", script]).decode()
-    assert "electric ray" in out
+    assert "-25.00" in out

@@ -114,6 +114,12 @@ def test_the_weakest_corruptions_are_means_over_severities(summary):
     assert "Retention is" not in text
 
 
+def test_a_class_that_beats_the_whole_set_is_not_called_weak_for_being_the_only_large_one(summary):
+    right = np.arange(91) % 10 == 0
+    right[0] = False
+    assert "Weakest" not in summary(made_run("run", {"cifar10": right}))
+
+
 def test_what_was_not_logged_is_printed_and_the_rest_is_counted(summary):
     result = made_run("run", {"imagenet": [True]}, assumptions=["One.", "Two."], warnings=["Random."])
     text = summary(result, logged=["run: One."])

@@ -18,6 +18,7 @@ from benchbench._report.compare.find_runs import FoundRuns, chosen_benchmarks, n
 from benchbench._report.document import Mark
 from benchbench._report.seed_groups import SeedGroup
 from benchbench._report.wording import (
+    ROUNDING,
     assumptions_of,
     figure_text,
     overview_keys,
@@ -31,8 +32,6 @@ from benchbench._stats.paired import Change, Linearised
 from benchbench._stats.seeds import group_change
 
 ALL_RUNS = "All runs: "
-# result.json rounds to six decimals.
-_ROUNDING = 1e-5
 
 
 @dataclass(frozen=True)
@@ -348,7 +347,7 @@ def _pair(first: SeedGroup, row: SeedGroup, name: str) -> Pairing | str:
     for key, change in changes.items():
         # The clean rows and the extra corruptions can be narrowed when the others are not.
         is_own = all(
-            (figure := side.figure(name, key)) and math.isclose(shared, figure.value, abs_tol=_ROUNDING)
+            (figure := side.figure(name, key)) and math.isclose(shared, figure.value, abs_tol=ROUNDING)
             for shared, side in ((change.first, first), (change.second, row))
         )
         found[key] = Difference(metric_of(key, ours.benchmarks[name]), change, pair.is_narrowed or not is_own)
