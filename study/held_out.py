@@ -1,4 +1,4 @@
-"""This module sets a tenth of CIFAR-10's training images aside, so that no choice is made on the test set."""
+"""A tenth of CIFAR-10's training images, set aside so that no choice is made on the test set."""
 
 import shutil
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module lists what the study trains: two bases, the trials that chose the settings, and the seeds."""
+"""What the study trains: two bases, the trials that chose the settings, and the seeds."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ EXTRA_CORRUPTIONS = ("speckle_noise", "gaussian_blur", "spatter", "saturate")
 
 @dataclass(frozen=True)
 class Training:
-    """A Training is a recipe with some settings changed, under a name of its own."""
+    """A recipe with some settings changed, under a name of its own."""
 
     name: str
     recipe: str
@@ -23,7 +23,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Method:
-    """A Method is one row of the comparison. Its recipe has the settings of the best of its trials."""
+    """One row of the comparison. Its recipe has the settings of the best of its trials."""
 
     title: str
     recipe: str
@@ -40,7 +40,7 @@ class Method:
 
 @dataclass(frozen=True)
 class Plan:
-    """A Plan holds every training of a study."""
+    """Every training of a study."""
 
     architectures: tuple[Training, ...]
     """These are trained from scratch. The fine-tunings start from the one that their recipe names."""

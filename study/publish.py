@@ -1,4 +1,4 @@
-"""This module writes a finished study into a report folder and onto a leaderboard."""
+"""A finished study's report folder and leaderboard entries."""
 
 import shutil
 from pathlib import Path

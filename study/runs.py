@@ -1,4 +1,4 @@
-"""This module trains and evaluates the study's models, by running the benchbench command."""
+"""Training and evaluation of the study's models, through the benchbench command."""
 
 import csv
 import os
@@ -13,14 +13,14 @@ from study.plan import EXTRA_CORRUPTIONS, Training
 
 @dataclass(frozen=True)
 class Workspace:
-    """A Workspace holds the study's images, checkpoints and runs. Finished work is not done again."""
+    """The study's images, checkpoints and runs. Finished work is not done again."""
 
     cifar10: Path
     folder: Path
 
     @property
     def images(self) -> Path:
-        """This folder holds the training images in train/, and the held-out ones in val/."""
+        """The folder with the training images in train/, and the held-out ones in val/."""
         return self.folder / "images"
 
     def training_folder(self, name: str) -> Path:

@@ -1,4 +1,4 @@
-"""This module reads the trials' held-out figures, chooses each method's settings, and tabulates both."""
+"""The trials' held-out figures, and the choice of each method's settings."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ MAX_CLEAN_LOSS = 1.0
 
 @dataclass(frozen=True)
 class Trial:
-    """A Trial holds one training's figures on the held-out images, in percent."""
+    """One training's figures on the held-out images, in percent."""
 
     training: Training
     clean: float
