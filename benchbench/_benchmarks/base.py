@@ -1,7 +1,7 @@
 """The base class of every benchmark, and the conditions under which it shows its images."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import PurePosixPath
@@ -149,8 +149,6 @@ class Benchmark:
     """Unstated model settings are tested on the set with the lowest number. None rules a set out."""
     needs: ClassVar[Sequence[str]] = ()
     """The benchmarks, apart from the clean set, whose rows it uses if the run has them."""
-    row_checks: ClassVar[Sequence[Callable[..., None]]] = ()
-    """Functions that take a `Scoring` and add warnings to it."""
     overview_metrics: ClassVar[Sequence[str]] = ()
     """The metrics that overviews show, if not the headline ones."""
     resembles = ""

@@ -15,6 +15,7 @@ from benchbench._core.text import composed, counted, printable, some_of, suggest
 from benchbench._metrics.metrics import metric_of
 from benchbench._metrics.paired import Pair, is_defined_differently
 from benchbench._metrics.result import ClassFigure, Result
+from benchbench._report.wording import STORED_DECIMALS, figure_text
 from benchbench._results.schema import BenchmarkResult, MetricValue
 from benchbench._stats.paired import CONFIDENCE, Change
 
@@ -22,8 +23,6 @@ PASS_RISK = 0.0125
 """How often a loss over the tolerance is proved to be within it. The gate's looks take as much again."""
 
 _POWER = 0.8
-# A result stores this many decimals. Without that rounding, 19.125 could print otherwise here than there.
-_DECIMALS = 6
 # Means of 0s and 1s miss a round figure in their last digits, and 0.5 is not over a tolerance of 0.5.
 _ROUNDING = 1e-9
 
@@ -145,10 +144,10 @@ def against_baseline(
         regression = Regression(change, meaning.better == "higher", points, confidence)
         low, high = change.interval(confidence)
         direction = "worse" if regression.loss > 0 else "better" if regression.loss < 0 else "unchanged"
-        before, after = round(change.first, _DECIMALS), round(change.second, _DECIMALS)
+        before, after = round(change.first, STORED_DECIMALS), round(change.second, STORED_DECIMALS)
         message = (
-            f"{label} went from {before:.2f} to {after:.2f}: {direction}, "
-            f"{change.value:+.2f} ({low:+.2f} to {high:+.2f})."
+            f"{label} went from {figure_text(before)} to {figure_text(after)}: {direction}, "
+            f"{figure_text(change.value, signed=True)} ({low:+.2f} to {high:+.2f})."
         )
         needed, is_open = None, regression.status == "inconclusive"
         if is_open:
@@ -271,11 +270,10 @@ def collapse(pair: Pair, benchmark: BenchmarkResult, risk: float) -> Finding | N
     changes, name = pair.top1_by_class, pair.first.benchmark.name
     names.sort(key=lambda item: changes[item].value)
     worst = changes[names[0]]
-    before, after = round(worst.first, _DECIMALS), round(worst.second, _DECIMALS)
     message = (
         f"Over half was lost in {len(names):,} of {len(changes):,} classes "
         f"({some_of(map(printable, names))}), which is beyond chance. The worst: {_class_label(names[0])} "
-        f"went from {before:.2f} to {after:.2f}."
+        f"went from {figure_text(worst.first)} to {figure_text(worst.second)}."
     )
     low, high = worst.interval()
     return Finding(

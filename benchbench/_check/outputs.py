@@ -14,9 +14,9 @@ from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError, explaining_os_errors
 from benchbench._core.text import counted, printable, shareable
 from benchbench._options import user_path
-from benchbench._report.document import Grid
-from benchbench._report.formats import bullets, escaped, grid_blocks, plain_console
-from benchbench._report.tables import Table
+from benchbench._report.document import Table
+from benchbench._report.formats import bullets, escaped, plain_console, table_blocks
+from benchbench._report.wording import cells, figure_text
 from benchbench._results.files import check_replaceable, write_output
 
 VERDICT_FORMAT = 1
@@ -73,16 +73,22 @@ def to_markdown(verdict: Verdict) -> str:
     verdict = _shared(verdict)
 
     def row(finding: Finding) -> list[str]:
-        figure, interval = f"{finding.value:.2f}", f"{finding.low:.2f} to {finding.high:.2f}"
+        figure, interval = figure_text(finding.value), f"{finding.low:.2f} to {finding.high:.2f}"
         against = ["", figure, ""]
         if finding.baseline is not None:
             interval = f"{finding.low:+.2f} to {finding.high:+.2f}"
-            against = [f"{finding.baseline:.2f}", figure, f"{finding.value - finding.baseline:+.2f}"]
+            against = [
+                figure_text(finding.baseline),
+                figure,
+                figure_text(finding.value - finding.baseline, signed=True),
+            ]
         status = finding.status.upper() if verdict.fails(finding) else finding.status
         return [finding.rule, status, *against, interval, _extent(finding)]
 
     columns = ["Rule", "Outcome", "Baseline", "Run", "Change", "Interval", "Coverage"]
-    blocks = grid_blocks(Grid.of(Table(verdict.headline, columns, list(map(row, verdict.findings)), [])), 3)
+    blocks = table_blocks(
+        Table(verdict.headline, cells(*columns), [cells(*row(item)) for item in verdict.findings]), 3
+    )
     remarks = [
         f"{finding.rule}: {finding.message}" for finding in verdict.findings if finding.status != "pass"
     ]

@@ -8,8 +8,9 @@ from cyclopts import Parameter
 
 from benchbench._api import check
 from benchbench._check.verdict import Verdict
-from benchbench._core.errors import BenchbenchError, command_line_message, describe
+from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.notices import warn
+from benchbench._options import RULES, CheckOptions, flags
 
 _CHECK_FAILED = 1
 _UNFINISHED = "The command is still running, or was killed before it had a verdict."
@@ -19,34 +20,22 @@ def check_command(
     run: Annotated[str, Parameter(name="RUN")],
     /,
     *,
-    baseline: Annotated[str | None, Parameter(metavar="RUN")] = None,
-    tolerance: Annotated[float | None, Parameter(metavar="POINTS")] = None,
-    require: Annotated[list[str] | None, Parameter(metavar="RULE")] = None,
-    rules: Annotated[str | None, Parameter(metavar="FILE")] = None,
-    benchmarks: Annotated[list[str] | None, Parameter(metavar="A,B")] = None,
-    strict: bool = False,
-    accept: Annotated[list[str] | None, Parameter(metavar="KIND")] = None,
-    junit: Annotated[str | None, Parameter(metavar="FILE")] = None,
-    summary: Annotated[str | None, Parameter(metavar="FILE")] = None,
-    json: bool = False,
+    baseline: Annotated[str | None, Parameter(metavar="RUN", group=RULES)] = None,
+    options: Annotated[CheckOptions | None, flags(group=RULES)] = None,
+    junit: Annotated[str | None, Parameter(metavar="FILE", group=RULES)] = None,
+    summary: Annotated[str | None, Parameter(metavar="FILE", group=RULES)] = None,
+    json: Annotated[bool, Parameter(group=RULES)] = False,
 ) -> int:
     """Check a run against limits and a baseline. Exit code 0: passed, 1: failed, 2: could not be checked.
 
     Args:
         run: The run folder to check.
         baseline: Fail if the run is worse than the one in this folder.
-        tolerance: Let each headline metric lose this many points against the baseline. Default: 0.5.
-        require: Require a limit, such as 'imagenet-c.mce<=55' or 'custom.top1[cat]>=80'. Repeat for more.
-        rules: Read these settings from a TOML file. Default: tool.benchbench.check in pyproject.toml.
-        benchmarks: Compare only these benchmarks with the baseline. Default: all.
-        strict: Fail a rule that holds only as measured, or on a doubt that only eval accepted.
-        accept: Let a rule pass despite this kind of doubt, which its message names.
         junit: Write JUnit XML to this file.
         summary: Write a Markdown summary to this file. It is also added to $GITHUB_STEP_SUMMARY.
         json: Print the verdict as JSON and nothing else.
     """
-    checks = {"tolerance": tolerance, "require": require or (), "benchmarks": benchmarks, "strict": strict}
-    decide = partial(check, run, baseline, rules=rules, accept=accept or (), **checks)  # type: ignore[arg-type]
+    decide = partial(check, run, baseline, **vars(options or CheckOptions()))
     return report_verdict(decide, junit, summary, as_json=json)
 
 
@@ -68,7 +57,7 @@ def report_verdict(
         # Replace the reports, or an earlier job's green ones would stay. If only printing failed, the
         # verdict still holds.
         if not (reports and isinstance(error, OSError | SystemExit)):
-            cause = command_line_message(error) if isinstance(error, BenchbenchError) else describe(error)
+            cause = str(error) if isinstance(error, BenchbenchError) else describe(error)
             reports = outputs.CiReports.of_error(cause)
         for failure in reports.write(junit, summary):
             warn(str(failure))

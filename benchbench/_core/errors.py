@@ -54,11 +54,6 @@ def _in_python(value: object) -> str:
     return value if isinstance(value, str) and value.isupper() else repr(value)
 
 
-def command_line_message(error: BenchbenchError) -> str:
-    """Return an error's message."""
-    return str(error)
-
-
 def describe(error: BaseException, limit: int = 300) -> str:
     """Return another library's exception as one short line, to quote inside one of our messages."""
     text = " ".join(str(error).split())

@@ -24,7 +24,7 @@ from benchbench._options import InMemory, Options, user_path
 from benchbench._plugins import using_plugins
 from benchbench._report.gallery import GALLERY_FILE
 from benchbench._report.run_report import write_reports
-from benchbench._report.tables import describe_reruns
+from benchbench._report.wording import describe_reruns
 from benchbench._results.files import locked_folder
 from benchbench._results.folder import note_attempt, read_unfinished
 from benchbench._results.schema import BenchmarkResult

@@ -10,7 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from benchbench._report.figures import render
+from benchbench._report.plots import render
 from benchbench._results.files import atomic_file, write_text
 
 METRICS_FILE, CURVES_FILE, NOISE_FILE = "metrics.csv", "curves.png", "noise.png"

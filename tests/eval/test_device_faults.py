@@ -143,11 +143,12 @@ def srun(monkeypatch):
     """Return a function that gives the last of four ranks on two machines, without LOCAL_WORLD_SIZE."""
 
     def last_rank(gpus, neighbours_cores=frozenset({0, 1})):
-        ranks = _GlooRanks(SimpleNamespace(rank=lambda: 3, size=lambda: 4))
-        ranks.gather = lambda own: [("a", {0, 1}), ("a", {0, 1}), ("b", neighbours_cores), own]
+        def gather(values, own, _):
+            values[:] = [("a", {0, 1}), ("a", {0, 1}), ("b", neighbours_cores), own]
+
+        monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-        ranks.find_neighbours()
-        return ranks
+        return _GlooRanks(SimpleNamespace(rank=lambda: 3, size=lambda: 4))
 
     monkeypatch.setattr(platform, "node", lambda: "b")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1}, raising=False)

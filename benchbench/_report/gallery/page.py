@@ -18,7 +18,7 @@ from benchbench._metrics.result import Result
 from benchbench._options import GalleryOptions
 from benchbench._report.gallery import GENERATOR
 from benchbench._report.gallery.failures import MAX_FAILURES, Answer, Failures
-from benchbench._report.headlines import coverage_of
+from benchbench._report.wording import coverage_of
 from benchbench._results.folder import read_unfinished
 
 
