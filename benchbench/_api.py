@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Unpack
 
 from benchbench._check.verdict import Verdict
-from benchbench._core.errors import BenchbenchError, explaining_os_errors, refusing_exit_0
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, option, refusing_exit_0
 from benchbench._core.extras import LazyModule
 from benchbench._core.notices import warn
 from benchbench._keywords import CheckKeywords, EvaluateKeywords, GateKeywords, ModelKeywords, StrPath
@@ -180,7 +180,9 @@ def gate(
 
     given = {name: value for name, value in {**options, "data": data}.items() if value is not None}
     if given.get("quick") or given.get("sample"):
-        raise BenchbenchError("The gate chooses its own sample. To limit it, give --max-passes N.")
+        raise BenchbenchError(
+            f"The gate chooses its own sample. To limit it, give {option('max_passes', 'N')}."
+        )
     filed = Config() if config is None else read_config(user_path(config))
     with using_plugins(filed.plugins(given.get("plugin"))):
         return run_gate_with(model, baseline, filed, given, max_passes)
@@ -199,13 +201,17 @@ def run_gate_with(
     from benchbench._check.rules import RuleFiles
 
     if max_passes is not None and not (isinstance(max_passes, int) and max_passes > 0):
-        raise BenchbenchError(f"Bad value for --max-passes ({max_passes}): give a whole number above 0.")
+        raise BenchbenchError(
+            f"Bad value for {option('max_passes')} ({max_passes}): give a whole number above 0."
+        )
     checks = {name: given.pop(name, None) for name in field_names(CheckOptions)}
     rules = checks.pop("rules")
     with explaining_os_errors():
         files = RuleFiles.read(None if rules is None else user_path(rules), filed.file)
         if (baseline := files.baseline if baseline is None else baseline) is None:
-            raise BenchbenchError("The gate needs the run that the model is held to. Give --baseline RUN.")
+            raise BenchbenchError(
+                f"The gate needs the run that the model is held to. Give {option('baseline', 'RUN')}."
+            )
         against = _result_of(baseline)
         gathered = files.with_options(against, **checks)
         return run_gate(model, against, options_for(against, gathered, filed, given), gathered, max_passes)

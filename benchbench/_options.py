@@ -426,9 +426,13 @@ class DataOptions(ReadingOptions):
 
     def __post_init__(self) -> None:
         if self.quick and self.sample:
-            raise BenchbenchError("--quick and --sample both set the number of passes. Keep one.")
+            raise BenchbenchError(
+                f"{option('quick', True)} and {option('sample')} both set the number of passes. Keep one."
+            )
         if self.transform is not None and self.preprocess not in (None, "standard"):
-            raise BenchbenchError("--transform and --preprocess both say how images are resized. Keep one.")
+            raise BenchbenchError(
+                f"{option('transform')} and {option('preprocess')} both say how images are resized. Keep one."
+            )
 
     @property
     def own_names(self) -> list[str]:
@@ -494,7 +498,10 @@ class RunOptions(ComputeOptions):
 
     def __post_init__(self) -> None:
         if self.compile and self.no_speedups:
-            raise BenchbenchError("--compile is a speed-up, and --no-speedups turns them all off. Keep one.")
+            raise BenchbenchError(
+                f"{option('compile', True)} is a speed-up, and {option('no_speedups', True)} turns them all "
+                "off. Keep one."
+            )
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import Size, sides, sides_text, size_of, size_text
 
 if TYPE_CHECKING:  # The workers that decode would spend a third of a second on these.
@@ -145,13 +145,15 @@ def own_crop(model: ModelInfo) -> str:
     """Return the model's own resize and crop as crop:SHARE or squash:SHARE."""
     if model.crop_pct is None:
         raise BenchbenchError(
-            f"--preprocess native needs the model's own crop, and nothing records one for {model.arch}. "
-            "State it, as in --preprocess crop:0.95, or give --arch a timm name with its tag."
+            f"{option('preprocess', 'native')} needs the model's own crop, and nothing records one for "
+            f"{model.arch}. State it, as in {option('preprocess', 'crop:0.95')}, or give {option('arch')} a "
+            "timm name with its tag."
         )
     if pads(model):
         raise BenchbenchError(
-            f"The own preprocessing of {model.arch} pads the image, which --preprocess cannot do. Pass that "
-            "preprocessing as --transform, or choose another, as with --preprocess standard."
+            f"The own preprocessing of {model.arch} pads the image, which {option('preprocess')} cannot do. "
+            f"Pass that preprocessing as {option('transform')}, or choose another, as with "
+            f"{option('preprocess', 'standard')}."
         )
     return f"{'squash' if model.crop_mode == 'squash' else 'crop'}:{model.crop_pct!r}"
 

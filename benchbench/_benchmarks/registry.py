@@ -10,7 +10,7 @@ from benchbench._benchmarks.builtin.attacks import AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, shift_named
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import loosely, suggestion
 from benchbench._options import OWN_NAME
 from benchbench._results.schema import BenchmarkSetup, PluginRecord
@@ -85,7 +85,7 @@ def benchmark_name(name: str, stored: Iterable[str] = ()) -> str:
     raise BenchbenchError(
         f"There is no benchmark or data set '{name}'.{suggestion(name, names)} The names are "
         f"{', '.join(names)}. Data with your own classes goes by the name {sets.Custom.name}. To run "
-        "one from a plug-in, load its file with --plugin."
+        f"one from a plug-in, load its file with {option('plugin')}."
     )
 
 
@@ -93,8 +93,8 @@ def find_data_set(name: str) -> Benchmark:
     """Return the data set that the user means."""
     if (known := benchmark_name(name)) in COMPUTED:
         raise BenchbenchError(
-            f"{known} is no data set: it is computed from a clean one. Write --data {Benchmark.clean}=PATH "
-            f"--benchmarks {known}."
+            f"{known} is no data set: it is computed from a clean one. Write "
+            f"{option('data', {Benchmark.clean: 'PATH'})} {option('benchmarks', known)}."
         )
     return DATA_SETS[known]
 

@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import note
 from benchbench._core.text import counted
 from benchbench._results.schema import Sample
@@ -66,7 +66,8 @@ class Draw:
         if self.budget is None and passes > len(self):
             note(
                 f"{benchmark.name}: {counted(len(self), 'image')} cannot reach "
-                f"{counted(passes, 'condition')} at one pass each, so --quick shows some of them again."
+                f"{counted(passes, 'condition')} at one pass each, so {option('quick', True)} shows some of "
+                "them again."
             ).tell()
         return Plan(self, self.slots(benchmark), passes)
 
@@ -76,8 +77,8 @@ def passes_for(benchmark: Benchmark, budget: int | None, sources: int) -> int:
     fewest = len(benchmark.required_conditions)
     if budget is not None and budget < fewest:
         raise BenchbenchError(
-            f"--sample {budget} cannot reach the {fewest:,} conditions of {benchmark.name}. "
-            f"The minimum is --sample {fewest}."
+            f"{option('sample', budget)} cannot reach the {fewest:,} conditions of {benchmark.name}. "
+            f"The minimum is {option('sample', fewest)}."
         )
     return min(budget or max(sources, fewest), sources * fewest)
 

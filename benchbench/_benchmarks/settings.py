@@ -121,4 +121,7 @@ def warn_of_unused_settings(parsed: Mapping[str, Any], running: list[str]) -> No
     """Warn of each setting whose benchmark is not in the run."""
     for keyword, setting in all_settings().items():
         if keyword in parsed and setting.benchmark.name not in running:
-            warn(f"{option(setting.keyword)} is not used: add {setting.benchmark.name} to --benchmarks.")
+            warn(
+                f"{option(setting.keyword)} is not used: add {setting.benchmark.name} to "
+                f"{option('benchmarks')}."
+            )

@@ -10,7 +10,7 @@ from benchbench._benchmarks.display import attack_of, describe_attack
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._check.rules import EVERY_CLASS, FigureName, Requirement
 from benchbench._check.verdict import Finding, Status
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, counted, printable, some_of, suggestion
 from benchbench._metrics.metrics import metric_of
 from benchbench._metrics.paired import Pair, is_defined_differently
@@ -204,7 +204,7 @@ def _advice(needed: int | None, benchmark: BenchmarkResult, official: int | None
     advice = f"About {needed:,} images would tell."
     if official and needed > official:
         can_grow = benchmark.sample and len(benchmark.conditions) > 1
-        more_passes = "try a larger --sample, or " if can_grow else ""
+        more_passes = f"try a larger {option('sample')}, or " if can_grow else ""
         advice += f" The set has {official:,}, so {more_passes}raise the tolerance."
     return advice
 
@@ -282,8 +282,8 @@ def collapse(pair: Pair, benchmark: BenchmarkResult, risk: float) -> Finding | N
         benchmark=name,
         coverage=benchmark.coverage,
         images=worst.sources,
-        value=after,
-        baseline=before,
+        value=round(worst.second, STORED_DECIMALS),
+        baseline=round(worst.first, STORED_DECIMALS),
         low=low,
         high=high,
         message=message,

@@ -19,7 +19,7 @@ from benchbench._check.findings import (
 )
 from benchbench._check.rules import DEFAULT_TOLERANCE, EVERY_CLASS, FigureName, Rules
 from benchbench._check.verdict import Finding, Verdict
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts, warning_texts
 from benchbench._core.text import some_of, suggestion
 from benchbench._metrics.checks import near_chance
@@ -51,11 +51,13 @@ def judge(
     """
     if baseline is None and not rules.requirements:
         raise BenchbenchError(
-            "There is nothing to check. Give --baseline RUN, --require 'imagenet-c.mce<=55' or --rules FILE."
+            f"There is nothing to check. Give {option('baseline', 'RUN')}, "
+            f"{option('require', 'imagenet-c.mce<=55')} or {option('rules', 'FILE')}."
         )
     if baseline is None and (rules.tolerance is not None or rules.tolerances):
         raise BenchbenchError(
-            "A tolerance is set, but there is no baseline to compare the run with. Give --baseline RUN."
+            "A tolerance is set, but there is no baseline to compare the run with. Give "
+            f"{option('baseline', 'RUN')}."
         )
     if run._folder and not knows_stops:
         _check_up_to_date(run, rules)
@@ -130,7 +132,7 @@ def _check_up_to_date(run: Result, rules: Rules) -> None:
         figures += [figure for figure in rules.tolerances if figure.benchmark in rules.benchmarks]
         read = [*rules.benchmarks, *(name for figure in figures for name in figure.benchmarks_behind(run))]
     if reason := unfinished.explain(run.path, read):
-        rest = "" if read else ", or check the rest with --benchmarks"
+        rest = "" if read else f", or check the rest with {option('benchmarks')}"
         advice = f"Run that eval again, which reuses all finished work{rest}."
         if unfinished.failed_to_start:
             advice = (
@@ -166,7 +168,7 @@ def tolerances_for(run: Result, names: list[str], rules: Rules) -> dict[FigureNa
         if not headline_metrics(run.benchmarks[name]):
             raise BenchbenchError(
                 f"The {name} run of {run.name} has no figure to compare. "
-                f"{' '.join(run.benchmarks[name].warnings)} Or leave it out with --benchmarks."
+                f"{' '.join(run.benchmarks[name].warnings)} Or leave it out with {option('benchmarks')}."
             )
     tolerances = {
         FigureName(name, key): usual for name in names for key in headline_metrics(run.benchmarks[name])
@@ -253,7 +255,7 @@ def _repairs(run: Result, baseline: Result, rules: Rules) -> list[Notice]:
         return []
     text = (
         f"A trial set this model up otherwise than the baseline. {' '.join(chosen)} State what it will be "
-        "served with, by --mean, --std, --channels or --classes."
+        f"served with, by {option('mean')}, {option('std')}, {option('channels')} or {option('classes')}."
     )
     return accepting([doubt("preprocessing", text)], rules.accept)
 

@@ -145,9 +145,9 @@ class CiReports(NamedTuple):
         """
         failures, of_job = [], os.environ.get(_SUMMARY_VARIABLE)
 
-        def replace_file(path: Path, text: str, is_ours: Callable[[str], bool], flag: str) -> None:
+        def replace_file(path: Path, text: str, is_ours: Callable[[str], bool], keyword: str) -> None:
             if is_final or os.path.isfile(path):  # noqa: PTH113
-                check_replaceable(path, is_ours, flag)
+                check_replaceable(path, is_ours, keyword)
                 write_output(path, text)
 
         def append(path: Path) -> None:
@@ -155,11 +155,11 @@ class CiReports(NamedTuple):
                 stream.write(f"\n{self.summary}")
 
         writes: list[tuple[str | None, Callable[[Path], None]]] = [
-            (junit, lambda path: replace_file(path, self.junit, _is_junit, "--junit")),
+            (junit, lambda path: replace_file(path, self.junit, _is_junit, "junit")),
             # The job's own summary holds what other steps wrote, and is only ever added to.
             (
                 None if summary == of_job else summary,
-                lambda path: replace_file(path, self.summary, _is_summary, "--summary"),
+                lambda path: replace_file(path, self.summary, _is_summary, "summary"),
             ),
             (of_job if is_final else None, append),
         ]

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from benchbench._core.errors import option
 from benchbench._core.text import counted
 
 Status = Literal["pass", "fail", "inconclusive"]
@@ -69,7 +70,7 @@ class Verdict:
             undecided = statuses.count("inconclusive")
             return (
                 f"Inconclusive: {self.name}{against}. Every rule holds as measured, but for {undecided} of "
-                f"{rules} a regression is not ruled out. --strict would fail this run."
+                f"{rules} a regression is not ruled out. {option('strict', True)} would fail this run."
             )
         why = "" if self.passed or "fail" in statuses else " The run is not shown to meet them."
         return f"{outcome}: {self.name}{against}. Of {rules}, {', '.join(counts)}.{why}"

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, backends, nn
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.precision import Arithmetic, Precision, arithmetic_of
 from benchbench._core.ranks import Ranks
 from benchbench._core.temporary import swapped
@@ -38,7 +38,7 @@ def choose_device(name: str) -> torch.device:
     except Exception as error:  # Each backend reports its absence in its own way.
         raise BenchbenchError(
             f"Cannot use the device '{name}' ({describe(error, 120)}). {how_to_get(name)} To run without it, "
-            "give --device cpu."
+            f"give {option('device', 'cpu')}."
         ) from None
     return device
 
@@ -66,13 +66,13 @@ def device_of_rank(name: str, ranks: Ranks) -> torch.device:
         return choose_device(name if ranks.local_count == 1 else "cpu")
     if name not in ("auto", "cuda"):
         raise BenchbenchError(
-            f"{ranks.local_count} ranks cannot share --device {name}. Leave --device out, and choose the "
-            "GPUs with CUDA_VISIBLE_DEVICES."
+            f"{ranks.local_count} ranks cannot share {option('device', name)}. Leave {option('device')} "
+            "out, and choose the GPUs with CUDA_VISIBLE_DEVICES."
         )
     if ranks.local_count > (found := torch.cuda.device_count()):
         raise BenchbenchError(
             f"{ranks.local_count} ranks need a GPU each, and this machine shows {found}. Start fewer, or add "
-            "--device cpu."
+            f"{option('device', 'cpu')}."
         )
     return choose_device(f"cuda:{ranks.local_index}")
 
@@ -91,7 +91,7 @@ def check_precision(device: torch.device, precision: Precision) -> None:
         except RuntimeError:
             available = False
     if not available:
-        raise BenchbenchError(f"{device} cannot compute in {precision}. Use --precision fp32.")
+        raise BenchbenchError(f"{device} cannot compute in {precision}. Use {option('precision', 'fp32')}.")
 
 
 @contextmanager

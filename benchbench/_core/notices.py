@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.errors import BenchbenchError, log, option
 
 DoubtKind = Literal[
     "training-images",
@@ -97,7 +97,9 @@ def warning_texts(notices: Iterable[Notice]) -> list[str]:
     """Return the distinct texts of the warnings and doubts, as results and reports show them."""
     return list(
         dict.fromkeys(
-            f"{notice.text} Accepted with --accept {notice.kind}." if notice.accepted else notice.text
+            f"{notice.text} Accepted with {option('accept', notice.kind)}."
+            if notice.accepted
+            else notice.text
             for notice in notices
             if notice.is_doubt or notice.kind == "warning"
         )
@@ -119,7 +121,7 @@ def explained(doubts: Collection[Notice]) -> str:
     """Return the doubts' texts, followed by the --accept that goes on despite them."""
     said = " ".join(dict.fromkeys(notice.text for notice in doubts))
     kinds = ",".join(dict.fromkeys(notice.kind for notice in doubts))
-    return f"{said} To go on all the same, add --accept {kinds}."
+    return f"{said} To go on all the same, add {option('accept', kinds)}."
 
 
 def settle(
@@ -139,8 +141,8 @@ def settle(
         )
     if strict and (assumed := texts(marked, "assumption")):
         raise BenchbenchError(
-            f"--strict stops the run, because {subject} needs assumptions. {' '.join(assumed)} "
-            "State the values with flags, or leave --strict out."
+            f"{option('strict', True)} stops the run, because {subject} needs assumptions. "
+            f"{' '.join(assumed)} State the values with flags, or leave {option('strict', True)} out."
         )
     return marked
 

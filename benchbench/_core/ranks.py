@@ -17,7 +17,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.subprocess_channel import Channel, Child, channel_to_parent
 
 _Value = TypeVar("_Value")
@@ -172,7 +172,7 @@ def torchrun_ranks() -> Iterator[Ranks]:
     except (RuntimeError, ValueError) as error:
         raise BenchbenchError(
             f"WORLD_SIZE is set, but the other ranks cannot be reached ({describe(error)}). Check "
-            "MASTER_ADDR and GLOO_SOCKET_IFNAME, or add --devices 1 to run alone."
+            f"MASTER_ADDR and GLOO_SOCKET_IFNAME, or add {option('devices', 1)} to run alone."
         ) from None
     try:
         yield _GlooRanks(group)

@@ -11,7 +11,7 @@ import requests
 import urllib3
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError, describe, log
+from benchbench._core.errors import BenchbenchError, describe, log, option
 from benchbench._core.text import in_bytes
 from benchbench._data.containers.archives import container_kind
 from benchbench._data.locate import find_under
@@ -62,7 +62,7 @@ def how_to_get(benchmark: Benchmark) -> str:
     """Return advice on how to obtain a set, as a sentence without its full stop."""
     manifest = benchmark.manifest
     if not manifest.archives:
-        return f"Give your own class folders with --data {benchmark.name}=PATH"
+        return f"Give your own class folders with {option('data', {benchmark.name: 'PATH'})}"
     if manifest.registration:
         files = " and ".join(archive.file for archive in manifest.archives)
         return f"Register at {manifest.registration}, and save {files} in the data root"
@@ -123,7 +123,7 @@ def _check_room(archive: Archive, part: Path, total: int | None) -> None:
     if needed > (free := shutil.disk_usage(part.parent).free):
         raise BenchbenchError(
             f"{archive.file} needs {in_bytes(needed)} more, and {part.parent} has {in_bytes(free)} free. "
-            "Free some space, or choose another --data-root."
+            f"Free some space, or choose another {option('data_root')}."
         )
 
 

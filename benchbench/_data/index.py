@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.sampling import Draw, Plan
+from benchbench._core.errors import option
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.text import some_of
 from benchbench._data.containers.base import Container, Read, UnreadableImage, checksum
@@ -100,7 +101,7 @@ class ImageIndex:
         """The assumed order of the classes, which matters only to a model without names."""
         order = (
             "A checkpoint without class names is assumed to have its outputs in the order "
-            f"{some_of(self.benchmark.own_classes)}. Pass --classes to confirm."
+            f"{some_of(self.benchmark.own_classes)}. Pass {option('classes')} to confirm."
         )
         return [assumption(order)] if self.assumes_class_order else []
 

@@ -14,7 +14,7 @@ from itertools import compress, groupby
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, loosely, some_of
 from benchbench._data.containers.base import SetPart, joined
 from benchbench._data.labels.class_names import is_wnid, whole_number
@@ -321,7 +321,8 @@ def _check_not_corrupted(benchmark: Benchmark, where: str, groups: list[ImageGro
     if all(found) and len(conditions) > 1 and not any(split_named(name) for name, _ in conditions):
         raise HoldsCorruptions(
             f"{where} is laid out as CORRUPTION/SEVERITY/CLASS, and this needs clean images. Give those as "
-            f"{benchmark.name}. To score the corrupted ones beside them, add --shift NAME={where}."
+            f"{benchmark.name}. To score the corrupted ones beside them, add "
+            f"{option('shifts', {'NAME': where})}."
         )
 
 
@@ -340,7 +341,7 @@ def several_sets_error(benchmark: Benchmark, where: object, roots: Iterable[str]
         chosen = next(root for root in roots if split_named(root) == "test")
         return BenchbenchError(
             f"{where} holds images in several places ({some_of(roots)}), which are a val and a test split. "
-            "Choose one with --split, or by adding it to the path, as in "
+            f"Choose one with {option('split')}, or by adding it to the path, as in "
             f".../{re.sub(r'-[0-9]+-of-.*', '-*', chosen)}."
         )
     return BenchbenchError(

@@ -13,7 +13,7 @@ from benchbench._benchmarks.base import Benchmark, Condition, val_number
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import size_of
 from benchbench._core.text import counted, loosely, some_of
@@ -140,8 +140,8 @@ def _check_name(benchmark: Benchmark, location: Location) -> list[Notice]:
     other = None if location.files or benchmark.is_custom else set_named(path.name)
     if other and other != benchmark.name and not DATA_SETS[other].shows_val_images:
         texts.append(
-            f"The data is scored as {benchmark.name}, though its name says {other}. Give it as --data "
-            f"{other}=PATH, or rename it."
+            f"The data is scored as {benchmark.name}, though its name says {other}. Give it as "
+            f"{option('data', {other: 'PATH'})}, or rename it."
         )
     *_, corruption, severity = ("", "", *(location.hub_name or location.set_path).split("/"))
     is_condition = severity_named(severity).isdecimal() and corruption in ImageNetC().manifest.corruptions
@@ -149,7 +149,7 @@ def _check_name(benchmark: Benchmark, location: Location) -> list[Notice]:
         texts.append(
             f"{corruption}/{severity} looks like one condition of a corruption set. As {benchmark.name} it "
             "is resized and cropped again, which changes the corruption. Give its top folder as imagenet-c, "
-            "or use --benchmarks corruptions."
+            f"or use {option('benchmarks')} corruptions."
         )
     return [doubt("other-set", text) for text in texts]
 
@@ -201,14 +201,14 @@ def _check_table_options(
 ) -> None:
     if is_pack and (options.split or options.label_column):
         raise BenchbenchError(
-            f"{location} is a pack, whose rows and labels were chosen when it was made. Leave out --split "
-            "and --label-column."
+            f"{location} is a pack, whose rows and labels were chosen when it was made. Leave out "
+            f"{option('split')} and {option('label_column')}."
         )
     used = {file.label_column, *(part.container.label_column for part in parts)}
     if (asked := options.label_column) and loosely(asked) not in {loosely(name or "") for name in used}:
         raise BenchbenchError(
-            f"No table of {location} has a column named {asked}. Correct --label-column, or give its table "
-            "with --labels."
+            f"No table of {location} has a column named {asked}. Correct {option('label_column')}, or give "
+            f"its table with {option('labels')}."
         )
 
 
@@ -347,11 +347,11 @@ def _check_split(
         return []
     if is_own_clean_set(benchmark):
         raise BenchbenchError(
-            f"{location} has no split named {asked}{f', only {stated}' if stated else ''}. Correct --split, "
-            "or leave it out."
+            f"{location} has no split named {asked}{f', only {stated}' if stated else ''}. Correct "
+            f"{option('split')}, or leave it out."
         )
     why = f"has no split named {asked}" if benchmark.is_custom else "is scored on its official split"
-    return [note(f"It {why}, so --split does not apply to it.")]
+    return [note(f"It {why}, so {option('split')} does not apply to it.")]
 
 
 class _IndexBuilder:

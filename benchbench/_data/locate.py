@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, warn
 from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.base import (
@@ -80,9 +80,11 @@ def locate_data(options: DataOptions) -> dict[Benchmark, Location]:
     named: dict[Benchmark, Path | InMemory] = {}
     for name, path in options.data or ():
         if named.setdefault(find_data_set(name), path) != path:
-            raise BenchbenchError(f"--data gives {name} twice. Keep one.")
+            raise BenchbenchError(f"{option('data')} gives {name} twice. Keep one.")
     if options.benchmarks == ():
-        raise BenchbenchError("--benchmarks is empty. Name some, or leave it out to run every set found.")
+        raise BenchbenchError(
+            f"{option('benchmarks')} is empty. Name some, or leave it out to run every set found."
+        )
     asked = {find_data_set(name) for name in options.benchmarks or ()}
     root = data_root(options.data_root)
 
@@ -96,10 +98,13 @@ def locate_data(options: DataOptions) -> dict[Benchmark, Location]:
             found[benchmark] = location
         elif asked:
             where = (
-                f"{root} has no folder named {benchmark.manifest.folders[0]}" if root else "no --data-root"
+                f"{root} has no folder named {benchmark.manifest.folders[0]}"
+                if root
+                else f"no {option('data_root')}"
             )
             raise BenchbenchError(
-                f"No data for {benchmark.name} ({where}). Give it with --data {benchmark.name}=PATH."
+                f"No data for {benchmark.name} ({where}). Give it with "
+                f"{option('data', {benchmark.name: 'PATH'})}."
             )
     if not found:
         raise BenchbenchError(_nothing_found(root))
@@ -115,8 +120,8 @@ def find_clean_sets(options: DataOptions, asked: list[Benchmark], needed_by: str
     if clean := [item for item in DATA_SETS.values() if root and item.is_clean and find_under(root, item)]:
         return clean
     raise BenchbenchError(
-        f"{needed_by} needs a clean set, and none was found. Give one with --data custom=PATH, or as "
-        "imagenet, cifar10, cifar100 or tiny-imagenet."
+        f"{needed_by} needs a clean set, and none was found. Give one with "
+        f"{option('data', {'custom': 'PATH'})}, or as imagenet, cifar10, cifar100 or tiny-imagenet."
     )
 
 
@@ -133,7 +138,7 @@ def with_needed_clean_sets(
         if clean in named or (root and find_under(root, clean)):
             locations = locate_data(replace(options, benchmarks=(clean.name,))) | locations
         elif benchmark in named or options.benchmarks or len(locations) == 1:
-            raise BenchbenchError(f"{problem} Give it with --data {clean.name}=PATH.")
+            raise BenchbenchError(f"{problem} Give it with {option('data', {clean.name: 'PATH'})}.")
         else:
             warn(f"{problem} It is left out.")
             locations = {other: location for other, location in locations.items() if other != benchmark}
@@ -189,7 +194,7 @@ def find_under(root: Path, benchmark: Benchmark) -> Location | None:
     if len(copies) > 1:
         raise BenchbenchError(
             f"Several folders could be {benchmark.name}: {some_of(root / name for name in copies)}. "
-            f"Choose one with --data {benchmark.name}=PATH."
+            f"Choose one with {option('data', {benchmark.name: 'PATH'})}."
         )
     if copies:
         return Location(root / copies[0])
@@ -209,9 +214,15 @@ def find_under(root: Path, benchmark: Benchmark) -> Location | None:
 
 def _nothing_found(root: Path | None) -> str:
     if root is None:
-        return f"No data given. Use --data imagenet=PATH, --data-root DIR or the {ROOT_VARIABLE} variable."
+        return (
+            f"No data given. Use {option('data', {'imagenet': 'PATH'})}, {option('data_root', 'DIR')} or "
+            f"the {ROOT_VARIABLE} variable."
+        )
     names = ", ".join(benchmark.manifest.folders[0] for benchmark in DATA_SETS.values())
-    return f"No data set found in {root}. Name its folders {names}, or give each with --data NAME=PATH."
+    return (
+        f"No data set found in {root}. Name its folders {names}, or give each with "
+        f"{option('data', {'NAME': 'PATH'})}."
+    )
 
 
 class MetadataFile(NamedTuple):

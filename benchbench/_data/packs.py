@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from pydantic import model_validator
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, texts, warning_texts
 from benchbench._core.text import some_of
 from benchbench._data.containers.base import UnreadableImage, damaged_error, reason_of
@@ -102,7 +102,7 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
 def _class_order_marker(benchmark: Benchmark) -> str:
     """Return how format 1 stores `assumes_class_order`. It is never shown, and must not be reworded."""
     start = "Took the model's outputs, unless it names them, to be in the order"
-    return f"{start} {some_of(benchmark.own_classes)}. Say so with --classes FILE."
+    return f"{start} {some_of(benchmark.own_classes)}. Say so with {option('classes', 'FILE')}."
 
 
 def _check_replaceable(image_index: ImageIndex, path: Path) -> None:
@@ -115,7 +115,7 @@ def _check_replaceable(image_index: ImageIndex, path: Path) -> None:
     if not is_pack or any(path.samefile(container.path) for container in image_index.containers):
         raise BenchbenchError(
             f"{path} exists and is {'the data being read' if is_pack else 'not a packed sample'}. "
-            "Name another file with --out."
+            f"Name another file with {option('out')}."
         )
 
 
@@ -234,12 +234,12 @@ def _as_packed(benchmark: Benchmark, header: _Header, path: Path) -> Benchmark:
     if header.benchmark != benchmark.name:
         raise BenchbenchError(
             f"{path} is a pack of {header.benchmark}, not of {benchmark.name}. "
-            f"Give it as --data {header.benchmark}={path}."
+            f"Give it as {option('data', {header.benchmark: path})}."
         )
     if benchmark.own_classes and list(benchmark.own_classes) != header.classes:
         raise BenchbenchError(
-            f"{path} was packed with the classes {some_of(header.classes)}, and --classes gives others. "
-            "Leave --classes out, or pack again with it."
+            f"{path} was packed with the classes {some_of(header.classes)}, and {option('classes')} gives "
+            f"others. Leave {option('classes')} out, or pack again with it."
         )
     return replace(
         benchmark,

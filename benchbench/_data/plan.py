@@ -12,7 +12,7 @@ from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.own_tests import Shift, perturbation_named
 from benchbench._benchmarks.registry import COMPUTED, check_own_names, computed_name, find_data_set
 from benchbench._benchmarks.settings import settings_for
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import note, warn
 from benchbench._core.text import loosely
 from benchbench._data.containers.base import UnreadableImage, reason_of
@@ -85,8 +85,9 @@ def list_data(
         locations = with_needed_clean_sets(locations, options)
     if options.classes and not any(benchmark.is_custom for benchmark in locations):
         raise BenchbenchError(
-            "--classes orders the classes of the custom set, which is not in this run. Add --data "
-            "custom=PATH; for a model whose outputs are in another order, use --head-classes."
+            f"{option('classes')} orders the classes of the custom set, which is not in this run. Add "
+            f"{option('data')} custom=PATH; for a model whose outputs are in another order, use "
+            f"{option('head_classes')}."
         )
 
     has_shifts = bool(options.running(options.shifts))
@@ -150,9 +151,9 @@ def list_set_or_corruptions(benchmark: Benchmark, location: Location, options: D
 
 def _warn_of_unused_options(sets: list[ImageIndex], options: DataOptions) -> None:
     if options.exif == "apply" and not any(found.benchmark.exif for found in sets):
-        warn("--exif is not used: it is for your own sets, and official sets ignore EXIF data.")
+        warn(f"{option('exif')} is not used: it is for your own sets, and official sets ignore EXIF data.")
     if options.bit_depth and not any(found.benchmark.bit_depth for found in sets):
-        warn("--bit-depth is not used: it is for your own sets.")
+        warn(f"{option('bit_depth')} is not used: it is for your own sets.")
     if options.labels and not any(found.uses_label_file for found in sets):
         warn(f"{options.labels} is not used: the images have labels of their own.")
 
@@ -197,7 +198,7 @@ def check_one_source(asked: Iterable[Benchmark], fitting: Iterable[Benchmark], m
             problem = f"could be computed from {either}" if sources else f"has no clean set for {model}"
             example = sources[0] if sources else "imagenet"
             raise BenchbenchError(
-                f"{name} {problem}. Name one beside it, as in --benchmarks {example},{name}."
+                f"{name} {problem}. Name one beside it, as in {option('benchmarks', example + ',' + name)}."
             )
 
 
@@ -272,5 +273,5 @@ def unreadable(path: str, reason: str) -> BenchbenchError:
     """Return the error for an image that cannot be read."""
     return BenchbenchError(
         f"Cannot read the image {path}: {reason}. Replace the file and run the same command to resume, "
-        "or add --skip-unreadable."
+        f"or add {option('skip_unreadable', True)}."
     )

@@ -8,7 +8,7 @@ import numpy as np
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.sampling import Draw, Plan, class_of, passes_for
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._metrics.checks import is_official_set
@@ -106,7 +106,8 @@ def _check_same_images(whole: ImageIndex, planned: ImageIndex, plan: Plan) -> No
     if len(np.unique(planned.condition)) < len(present) or len(planned) < expected / 2:
         raise BenchbenchError(
             f"The conditions in {whole.where} do not show the same images: it has only {len(planned):,} of "
-            f"the {plan.passes:,} files planned. Run it without --quick and --sample, or use a whole copy."
+            f"the {plan.passes:,} files planned. Run it without {option('quick', True)} and "
+            f"{option('sample')}, or use a whole copy."
         )
 
 
@@ -117,11 +118,13 @@ def _from_pack(
     if passes > held.passes:
         raise BenchbenchError(
             f"{image_index.where} holds a sample of {held.passes:,} passes, not the {passes:,} that "
-            f"{f'--sample {budget}' if budget else '--quick'} asks for. Leave that flag out, or pack again "
-            "with it."
+            f"{option('sample', budget) if budget else option('quick', True)} asks for. Leave that flag "
+            "out, or pack again with it."
         )
     if seed != held.seed:
-        warn(f"{image_index.where} was packed with --seed {held.seed}, so its sample keeps that seed.")
+        warn(
+            f"{image_index.where} was packed with {option('seed', held.seed)}, so its sample keeps that seed."
+        )
     return replace(
         image_index.only(np.flatnonzero(turn < passes)), sample=held.model_copy(update={"passes": passes})
     )

@@ -12,7 +12,7 @@ import numpy as np
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import ResizeAndCrop
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, Shift, shift_named
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import sides, size_of
 from benchbench._core.text import some_of
@@ -43,10 +43,10 @@ def list_shifts(sets: list[ImageIndex], options: DataOptions) -> list[ImageIndex
             # Its files may have the same names as the clean set's, so that set's label file must not serve.
             listed = list_images(shift, location, replace(options, labels=None))
         except BenchbenchError as error:
-            if isinstance(source, InMemory) or "--labels" not in str(error):
+            if isinstance(source, InMemory) or option("labels") not in str(error):
                 raise
             raise BenchbenchError(
-                f"The images of the shift {name} have no labels. A shift does not use --labels: "
+                f"The images of the shift {name} have no labels. A shift does not use {option('labels')}: "
                 "sort them into class folders, or put a metadata.csv beside them."
             ) from None
         listed = replace(listed, notices=[*listed.notices, *_copy_notices(clean, originals, listed)])
@@ -71,7 +71,7 @@ def _clean_set(sets: list[ImageIndex]) -> ImageIndex:
         names = [found.benchmark.name for found in clean]
         raise BenchbenchError(
             f"A shift could be measured against {' or '.join(names)}. Name one, as in "
-            f"--benchmarks {names[0]}."
+            f"{option('benchmarks', names[0])}."
         )
     return clean[0]
 
@@ -177,7 +177,7 @@ def with_orientation_doubt(shift: ImageIndex, sets: Sequence[ImageIndex], option
         return shift
     text = (
         "Its files may have been made without turning the photographs upright, as the clean ones now are. "
-        "Write them again with `data corrupt`, or give this command --exif ignore."
+        f"Write them again with `data corrupt`, or give this command {option('exif', 'ignore')}."
     )
     return replace(shift, notices=[*shift.notices, doubt("unpaired", text)])
 
@@ -199,10 +199,10 @@ def check_same_crop(shift: Shift, model: ModelInfo, options: DataOptions) -> Non
     made_for = model.model_copy(update={"input_size": shift.cropped_size})
     if theirs != ours and _part_shown(clean, made_for, theirs) != _part_shown(clean, model, ours):
         raise BenchbenchError(
-            f"The files of {shift.name} {'were' if made else 'seem to have been'} cropped as by --preprocess "
-            f"{theirs}, and {model.arch} would see the clean images as by --preprocess {ours}. Write them "
-            f"again with `data corrupt --preprocess {ours}`, or give this command the --preprocess that they "
-            "were made with."
+            f"The files of {shift.name} {'were' if made else 'seem to have been'} cropped as by "
+            f"{option('preprocess', theirs)}, and {model.arch} would see the clean images as by "
+            f"{option('preprocess', ours)}. Write them again with `data corrupt --preprocess {ours}`, or "
+            f"give this command the {option('preprocess')} that they were made with."
         )
 
 

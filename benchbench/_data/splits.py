@@ -13,7 +13,7 @@ from typing import Any
 
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.base import SetPart, is_image, is_packed, joined, unpacked_name
@@ -42,12 +42,7 @@ _TRAINING_NAME = re.compile(r"(n[0-9]{8})_[0-9]+(_\1)?\.JPEG")
 _HUB_FOLDER = re.compile(
     r"data|default|snapshots|[0-9a-f]{40}|(partial-)?train(ing)?|train-.*|[0-9]+\.parquet"
 )
-_ONLY_TRAIN = doubt(
-    "training-images",
-    "The data has only a split named train, and figures on training images are too good. Name a held-out "
-    "split, or if the model never saw this one, confirm it with --split 'train'.",
-)
-_ASKED_FOR_TRAIN = note("The split named train is scored, as --split asks.")
+
 _RECORDED_TRAIN = doubt(
     "training-images",
     "The saved Dataset records its split as train, and figures on training images are too good. Name a "
@@ -158,8 +153,8 @@ def mixed_variants_error(
 ) -> BenchbenchError:
     return BenchbenchError(
         f"{where} holds several variants of {benchmark.manifest.title} "
-        f"({some_of(sorted(map(str, variants)))}), which differ in difficulty. Choose one with --data "
-        f"{benchmark.name}=PATH."
+        f"({some_of(sorted(map(str, variants)))}), which differ in difficulty. Choose one with "
+        f"{option('data', {benchmark.name: 'PATH'})}."
     )
 
 
@@ -192,8 +187,9 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
     problem = f"none is {benchmark.asked_split}" if benchmark.asked_split else "nothing says which to score"
     example = (named["test"] or fitting or [max(set(splits).difference(named["train"]) or splits)])[0]
     raise BenchbenchError(
-        f"{where} has the splits {shown}, and {problem}. Name the held-out one, as in --split {example!r}. "
-        f"To read the set as if it stated no splits, give --split {ALL_SPLITS!r}."
+        f"{where} has the splits {shown}, and {problem}. Name the held-out one, as in "
+        f"{option('split', example)}. To read the set as if it stated no splits, give "
+        f"{option('split', ALL_SPLITS)}."
     )
 
 
@@ -350,7 +346,15 @@ def check_held_out_images(
         splits, paths = {"train"}, {f"its split {stated}"}
     if not _must_be_held_out(benchmark):
         is_asked = split_named(benchmark.asked_split or "") == "train"
-        return [_ASKED_FOR_TRAIN if is_asked else _ONLY_TRAIN] if splits == {"train"} else []
+        return (
+            [
+                note(f"The split named train is scored, as {option('split')} asks.")
+                if is_asked
+                else _only_train()
+            ]
+            if splits == {"train"}
+            else []
+        )
     names, containers = list(names), [part.container for part, _ in places]
     has_training_names = any(map(_TRAINING_NAME.fullmatch, names))
     is_named = is_named_held_out(benchmark, set_path)
@@ -366,9 +370,17 @@ def check_held_out_images(
     if has_training_names or not is_named:
         raise _training_images_error(benchmark, where, paths)
     if len(names) != benchmark.manifest.images:
-        return [_ONLY_TRAIN]
+        return [_only_train()]
     text = (
         f"The split named train is scored as {held_out_name(benchmark)}, since the set's name says so and it "
         f"has {len(names):,} images."
     )
     return [note(text)]
+
+
+def _only_train() -> Notice:
+    return doubt(
+        "training-images",
+        "The data has only a split named train, and figures on training images are too good. Name a held-out "
+        f"split, or if the model never saw this one, confirm it with {option('split', 'train')}.",
+    )

@@ -11,7 +11,7 @@ import numpy as np
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.sampling import class_of
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._core.text import loosely, some_of, suggestion
 from benchbench._core.user_files import content_lines, read_text
@@ -24,7 +24,6 @@ _PUBLISHED = {"robustbench": "8bd4ebd803b6119fe1766bcd34925703fe025b5d527d5dda99
 _WNID = re.compile(r"\bn[0-9]{8}\b", re.IGNORECASE)
 _EXAMPLE = "n01440764/ILSVRC2012_val_00000293.JPEG"
 _MAX_HEADER_LINES = 3
-_USE_WHOLE_SET = "Give the whole set, and add --quick or --sample for a short run."
 
 
 def only_chosen_conditions(
@@ -36,12 +35,12 @@ def only_chosen_conditions(
     """
     graded = [benchmark for benchmark in (*unlisted, *data) if _severities(benchmark)]
     if options.benchmarks and options.corruptions and not any(map(_corruptions, graded)):
-        warn("--corruptions is not used: none of the chosen benchmarks has corruptions.")
+        warn(f"{option('corruptions')} is not used: none of the chosen benchmarks has corruptions.")
         if options.severities is None:
             return data
         options = replace(options, corruptions=None)
     if options.benchmarks and not graded:
-        warn("--severities is not used: none of the chosen benchmarks has severities.")
+        warn(f"{option('severities')} is not used: none of the chosen benchmarks has severities.")
         return data
     _check_choice(graded, options)
     narrowed = {}
@@ -73,9 +72,9 @@ def _check_choice(graded: list[Benchmark], options: DataOptions) -> None:
     severities = sorted({level for benchmark in graded for level in _severities(benchmark)})
     if not (corruptions if options.corruptions else severities):
         raise BenchbenchError(
-            f"{'--corruptions' if options.corruptions else '--severities'} chooses among a benchmark's "
+            f"{option('corruptions' if options.corruptions else 'severities')} chooses among a benchmark's "
             "corruptions, and none in this run has any. To generate them from the clean set, name "
-            "corruptions in --benchmarks."
+            f"corruptions in {option('benchmarks')}."
         )
     for name in options.corruptions or ():
         if loosely(name) not in map(loosely, corruptions):
@@ -111,7 +110,7 @@ def _of_conditions(image_index: ImageIndex, chosen: Benchmark) -> ImageIndex:
     if image_index.sample:
         raise BenchbenchError(
             f"{image_index.where} is a packed sample of all conditions, so it cannot be narrowed to some. "
-            + _USE_WHOLE_SET
+            + _use_whole_set()
         )
     codes = {condition: code for code, condition in enumerate(chosen.conditions)}
     new_code = np.array([codes.get(item, -1) for item in image_index.benchmark.conditions], dtype=np.int32)
@@ -131,9 +130,11 @@ def only_val_images_in(sets: list[ImageIndex], name: str, path: Path) -> list[Im
     whole = [found for found in sets if not found.benchmark.shows_val_images]
     names = " or ".join(found.benchmark.name for found in whole)
     if whole and len(whole) == len(sets):
-        raise BenchbenchError(f"--subset lists ImageNet val images, which are not in {names}. Leave it out.")
+        raise BenchbenchError(
+            f"{option('subset')} lists ImageNet val images, which are not in {names}. Leave it out."
+        )
     if whole:
-        warn(f"--subset lists ImageNet val images, so it does not narrow {names}.")
+        warn(f"{option('subset')} lists ImageNet val images, so it does not narrow {names}.")
     return [found if found in whole else _of_list(found, subset, classes, path) for found in sets]
 
 
@@ -161,7 +162,8 @@ def _of_list(
 ) -> ImageIndex:
     if image_index.sample and image_index.benchmark.subset != subset:
         raise BenchbenchError(
-            f"{image_index.where} is a packed sample, drawn without this list. Give --subset the whole set."
+            f"{image_index.where} is a packed sample, drawn without this list. Give {option('subset')} the "
+            "whole set."
         )
 
     def is_listed(image: str) -> bool:
@@ -190,13 +192,17 @@ def only_classes(image_index: ImageIndex, classes: tuple[str, ...]) -> ImageInde
     if image_index.sample:
         raise BenchbenchError(
             f"{image_index.where} is a packed sample of all classes, and the model has only {len(classes):,} "
-            f"of them. {_USE_WHOLE_SET}"
+            f"of them. {_use_whole_set()}"
         )
     kept = set(classes)
     narrowed = image_index.with_images(lambda image: class_of(image) in kept)
     if not len(narrowed):
         raise BenchbenchError(
             f"{image_index.where} has no image of the model's classes ({some_of(classes, 3)}). Check the "
-            "data and --head-classes."
+            f"data and {option('head_classes')}."
         )
     return replace(narrowed, benchmark=replace(image_index.benchmark, class_subset=classes))
+
+
+def _use_whole_set() -> str:
+    return f"Give the whole set, and add {option('quick', True)} or {option('sample')} for a short run."

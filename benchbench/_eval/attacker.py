@@ -20,7 +20,7 @@ from benchbench._core.device import (
     needs_contiguous_gradients,
     to_unit_floats,
 )
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import warn
 from benchbench._core.precision import Arithmetic
 from benchbench._eval.device_model import DeviceModel, ForwardFailed
@@ -66,12 +66,12 @@ def _check_gradients(device_model: DeviceModel, benchmark: str) -> None:
         if isinstance(error, ForwardFailed) and exact.layout != device_model.layout:
             raise BenchbenchError(
                 f"{benchmark} needs the contiguous memory layout on {exact.device}, and {name} fails with it "
-                f"({cause}). Add --device cpu."
+                f"({cause}). Add {option('device', 'cpu')}."
             ) from error
         raise BenchbenchError(
             f"{benchmark} needs gradients, and none lead from the outputs of {name} to its input ({cause}). "
             "Look in its forward for no_grad, inference_mode, detach, NumPy, integers or quantised layers, "
-            f"or leave {benchmark} out of --benchmarks."
+            f"or leave {benchmark} out of {option('benchmarks')}."
         ) from error
     if exact.precision != device_model.precision:
         warn(attack_precision_note(device_model.precision))
@@ -97,7 +97,8 @@ class Attacker(Evaluator):
         if loaded.graph:
             raise BenchbenchError(
                 f"{benchmark} needs gradients, and ONNX Runtime gives none for {loaded.name}. Give the "
-                f"PyTorch checkpoint that it was exported from, or leave {benchmark} out of --benchmarks."
+                f"PyTorch checkpoint that it was exported from, or leave {benchmark} out of "
+                f"{option('benchmarks')}."
             )
 
     @classmethod

@@ -16,7 +16,7 @@ from torch import Tensor
 from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.device import CPU, arithmetic, seeded_randomness, to_unit_floats
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, warning
 from benchbench._core.precision import Arithmetic
 from benchbench._core.text import some_of
@@ -118,12 +118,12 @@ def check_model(
             "device",
             f"On {device}, the model's outputs differ from those of {basis} by more than fp32 usually "
             "rounds. A model that quantises its activations does that, and so may a faulty device. Run "
-            "`benchbench doctor`, and compare a sample with --device cpu.",
+            f"`benchbench doctor`, and compare a sample with {option('device', 'cpu')}.",
         )
     is_precision = mismatch == f"{model.precision} outputs" and model.precision != "fp32"
     raise DeviceMismatch(
         f"On {device}, the {mismatch} of {name} differ from those of {basis} by more than rounding.",
-        f"Use {'--precision fp32' if is_precision else '--device cpu'}, and run "
+        f"Use {option('precision', 'fp32') if is_precision else option('device', 'cpu')}, and run "
         f"`benchbench doctor --device {device}` to see whether the device or the model is the cause.",
     )
 
@@ -159,7 +159,7 @@ class _Reference:
             except RuntimeError as failure:
                 raise ForwardFailed(
                     f"The backward pass of {model.classifier.name} fails on {model.device} "
-                    f"({describe(failure)}). Use --device cpu for attacks."
+                    f"({describe(failure)}). Use {option('device', 'cpu')} for attacks."
                 ) from failure
             if not (error <= _MAX_GRADIENT_ERROR * expected.norm(dim=1)).all():
                 return "gradients"

@@ -17,7 +17,7 @@ from benchbench._core.device import (
     to_device,
     to_unit_floats,
 )
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import warn
 from benchbench._core.precision import Arithmetic
 from benchbench._core.sizes import sides
@@ -228,11 +228,15 @@ class DeviceModel:
 
 def invalid_logits(name: str, where: str, precision: Arithmetic) -> BenchbenchError:
     """Return the error for logits that give no distribution."""
-    overflow = "Try --precision bf16 or fp32; if that fails too, check" if precision == "fp16" else "Check"
+    overflow = (
+        f"Try {option('precision', 'bf16')} or fp32; if that fails too, check"
+        if precision == "fp16"
+        else "Check"
+    )
     return BenchbenchError(
         f"{name} gives NaN or infinite logits for {where}. "
         f"{overflow} the weights for a diverged training run, "
-        "and --mean and --std."
+        f"and {option('mean')} and {option('std')}."
     )
 
 
@@ -276,5 +280,5 @@ def explaining_lack_of_memory(device: torch.device) -> Iterator[None]:
         # The cause is quoted, because cuDNN uses the same words for an operation that it lacks.
         raise BenchbenchError(
             f"{device} ran out of memory ({describe(error, 160)}). Free some, or run again with a smaller "
-            "--batch-size or fewer models."
+            f"{option('batch_size')} or fewer models."
         ) from error

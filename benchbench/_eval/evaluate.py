@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
-from benchbench._core.errors import BenchbenchError, explaining_os_errors, log
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, log, option
 from benchbench._core.notices import open_doubts, settle, without_repeated_warnings
 from benchbench._core.ranks import Ranks, follow, local_ranks, torchrun_ranks, under_torchrun
 from benchbench._core.text import loosely
@@ -70,8 +70,10 @@ def with_folders_opened(models: Sequence[str]) -> list[str]:
 def check_before_listing(models: "Sequence[Model]", options: Options, ranks: Ranks) -> None:
     """Raise for the mistakes that are cheap to find, because listing millions of files takes minutes."""
     if options.model.name and len(models) > 1:
-        raise BenchbenchError("--name names one model. Leave it out, or run the models one at a time.")
-    for flag, path in (("--labels", options.data.labels), ("--classes", options.data.classes)):
+        raise BenchbenchError(
+            f"{option('name')} names one model. Leave it out, or run the models one at a time."
+        )
+    for flag, path in ((option("labels"), options.data.labels), (option("classes"), options.data.classes)):
         if isinstance(path, Path) and not path.exists():
             raise BenchbenchError(
                 f"Cannot read {path}, the file for {flag}: it does not exist. Check the path."
@@ -114,7 +116,10 @@ def evaluate_and_report(
     With --gallery, each run's folder also gets its gallery at the end.
     """
     if options.run.gallery and not options.writes_files:
-        raise BenchbenchError("--gallery writes into the run folder, and there is none. Give --out DIR.")
+        raise BenchbenchError(
+            f"{option('gallery', True)} writes into the run folder, and there is none. Give "
+            f"{option('out', 'DIR')}."
+        )
     plotted: dict[tuple[Path, str], BenchmarkResult] = {}
 
     def tell(result: Result, names: Sequence[str]) -> None:
@@ -287,7 +292,7 @@ def _ranks_for(models: Sequence[object], options: Options, *, joins_torchrun: bo
     devices = options.run.devices
     if joins_torchrun and under_torchrun() and devices != 1:
         if devices:
-            raise BenchbenchError("torchrun already starts the ranks. Leave --devices out.")
+            raise BenchbenchError(f"torchrun already starts the ranks. Leave {option('devices')} out.")
         with torchrun_ranks() as ranks, ExitStack() as restore:
             restore.callback(log.setLevel, log.level)
             yield ranks
@@ -308,7 +313,9 @@ def _check_portable(models: Sequence[object], options: Options) -> None:
     if any(isinstance(value, InMemory) or callable(value) for _, value in given):
         raise BenchbenchError(f"{loads} data and the perturbations itself. Give paths, and file.py:function.")
     if not options.writes_files:
-        raise BenchbenchError("With several devices, the processes meet in the run folder. Give --out DIR.")
+        raise BenchbenchError(
+            f"With several devices, the processes meet in the run folder. Give {option('out', 'DIR')}."
+        )
     if callable(data.transform):
         raise BenchbenchError(f"{loads} transform itself. Give it as file.py:function.")
 

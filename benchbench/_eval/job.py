@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchbench._benchmarks.base import Benchmark, Condition
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, accepting, note, settle, texts, warn, warning_texts
 from benchbench._core.ranks import Ranks
 from benchbench._data.decode.batches import FILE_FACTS
@@ -25,7 +25,7 @@ from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
 from benchbench._eval.device_model import DeviceModel, invalid_logits
 from benchbench._eval.inputs import FileOrder, Inputs, RowPlan
-from benchbench._eval.prepare.probe import ADAPTS
+from benchbench._eval.prepare.probe import changes_as_it_runs
 from benchbench._eval.stored_rows import (
     ROW_KEY,
     Columns,
@@ -182,7 +182,7 @@ class Job(ABC):
 
     def note_adapting(self) -> None:
         """Take note that scoring has changed the model, and raise unless that is accepted."""
-        self._notices += settle(self.name, [ADAPTS], self._options.accepted)
+        self._notices += settle(self.name, [changes_as_it_runs()], self._options.accepted)
 
     @abstractmethod
     def record(self, keys: RowKeys, columns: Columns) -> None:
@@ -345,7 +345,7 @@ class BenchmarkJob(Job):
         if dropped := [name for name in self._store.metrics_before if name not in plugin_metrics]:
             warn(
                 f"{benchmark.name}: this run has no plug-in for {', '.join(dropped)}, so the result no "
-                "longer holds that. Add --plugin to get it back; the rows are reused."
+                f"longer holds that. Add {option('plugin')} to get it back; the rows are reused."
             )
 
     def _clean_rows(self) -> CleanReference | None:

@@ -18,7 +18,7 @@ from torch import Tensor
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._core.cuda import pinned
 from benchbench._core.device import Uploader
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import warn
 from benchbench._core.ranks import usable_cores
 from benchbench._core.sizes import sides
@@ -268,7 +268,10 @@ class WaitMonitor:
     def _remedy(self) -> str:
         workers, cores = self._workers, usable_cores()
         if self._reading > self._loading / 2:
-            return f"Reading is slow. Copy the files to a local disk, or try --workers {max(2 * workers, 4)}."
+            return (
+                "Reading is slow. Copy the files to a local disk, or try "
+                f"{option('workers', max(2 * workers, 4))}."
+            )
         if workers < cores:
-            return f"Decoding is slow, and cores are free. Try --workers {cores}."
+            return f"Decoding is slow, and cores are free. Try {option('workers', cores)}."
         return "Decoding takes every core. Use more cores, or give one command several models."

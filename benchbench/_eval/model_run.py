@@ -16,7 +16,7 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.settings import warn_of_unused_settings
 from benchbench._core.device import check_precision, cudnn_autotuning, device_of_rank, is_cpu, tuned_for
-from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.errors import BenchbenchError, log, option
 from benchbench._core.notices import Notice, settle, warn, warning_texts
 from benchbench._core.ranks import Ranks, usable_cores
 from benchbench._core.text import shareable
@@ -55,7 +55,6 @@ from benchbench._version import __version__
 _DEFAULT_HOME = Path("reports")
 _IMAGES_TO_COMPARE = 6
 _MAX_WORKERS = 16
-_SHARE_THE_FOLDER = "Give --out a folder that all nodes share."
 
 
 def parts_for(benchmark: Benchmark) -> tuple[type[Inputs], type[Evaluator]]:
@@ -110,7 +109,10 @@ class ModelRun:
                 ready = parts_for(benchmark)[1].prepare(model, benchmark.name, self.tuner, rows)
                 self.device_models[benchmark.name] = benchmark, ready
         if not is_auditable and (options.run.compile or options.run.precision == "fp16-checked"):
-            warn(f"{prepared.name} cannot be audited, so it runs without --compile or fp16-checked.")
+            warn(
+                f"{prepared.name} cannot be audited, so it runs without {option('compile', True)} or "
+                "fp16-checked."
+            )
         for notice in notices:
             notice.tell(prepared.name)
         self.folder = self._folder_for(_record_of(prepared, notices, options.run), is_alone, avoiding)
@@ -154,7 +156,8 @@ class ModelRun:
         if not overwrite and (names := self._narrowing(folder)):
             raise BenchbenchError(
                 f"{folder.path} holds a full result of {' and '.join(names)}, which this partial run would "
-                "replace. Choose another folder with --out, or replace it with --overwrite."
+                f"replace. Choose another folder with {option('out')}, or replace it with "
+                f"{option('overwrite', True)}."
             )
         if not self._prepared.probe.is_steady:
             return
@@ -223,7 +226,7 @@ class ModelRun:
         if stored is None or stored.header != header:
             rows = with_needed_columns(store.load(files), benchmark, self.device_models)
             stored = RowCache(benchmark, header, store, rows)
-        ranks.check_alike(stored.count, f"stored rows in {folder.path}", _SHARE_THE_FOLDER)
+        ranks.check_alike(stored.count, f"stored rows in {folder.path}", _share_the_folder())
         return stored
 
     def outcomes(self, name: str) -> Outcomes:
@@ -313,7 +316,7 @@ def claimed_runs(
         if ranks.count > 1:
             ranks.gather(None)  # Until the first has claimed the folders.
             is_claimed = [(run.folder.path / RUN_FILE).exists() for run in runs]
-            ranks.check_alike(is_claimed, f"view of {runs[0].folder.path}", _SHARE_THE_FOLDER)
+            ranks.check_alike(is_claimed, f"view of {runs[0].folder.path}", _share_the_folder())
         yield runs, context
 
 
@@ -392,3 +395,7 @@ def _cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.processor() or platform.machine()
+
+
+def _share_the_folder() -> str:
+    return f"Give {option('out')} a folder that all nodes share."

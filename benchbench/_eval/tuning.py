@@ -13,7 +13,7 @@ import torch
 
 from benchbench._core.cuda import can_capture
 from benchbench._core.device import cudnn_autotuning, is_cpu
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import warn
 from benchbench._core.sizes import Size, area
 from benchbench._data.decode.pixels import Pixels
@@ -234,7 +234,9 @@ class Tuner:
             seconds = self._time(model, speedups, choice.batch_size, _TIMED_SECONDS * self.is_long())
         except ForwardFailed as error:
             name = model.classifier.name
-            raise BenchbenchError(f"Cannot compile {name}: {error.cause}. Leave --compile out.") from error
+            raise BenchbenchError(
+                f"Cannot compile {name}: {error.cause}. Leave {option('compile', True)} out."
+            ) from error
         if self.is_long():
             self._timings[model.classifier, speedups, choice.batch_size] = seconds
         return choice._replace(speedups=speedups)

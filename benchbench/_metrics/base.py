@@ -16,6 +16,7 @@ from scipy.special import stdtrit
 
 from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._core.errors import option
 from benchbench._core.extras import LazyModule
 from benchbench._core.notices import DoubtKind, Notice, doubt, note, warning
 from benchbench._core.text import counted
@@ -267,8 +268,9 @@ class Scoring(Notices):
             self.warn(f"No {figures}: the gate stopped {stopped[0]} early, which would bias that.")
         elif clean.setup.preprocess != self.setup.preprocess:
             self.warn(
-                f"No {figures}: {name} was run with --preprocess {clean.setup.preprocess} and {own} has the "
-                f"{self.setup.preprocess} crop. Run both with --preprocess standard."
+                f"No {figures}: {name} was run with {option('preprocess', clean.setup.preprocess)} and "
+                f"{own} has the {self.setup.preprocess} crop. Run both with "
+                f"{option('preprocess', 'standard')}."
             )
         elif (before := self.setup.run_with) and (before.data_checksum, before.geometry) != (
             clean.setup.data_checksum,
@@ -342,7 +344,7 @@ class Scoring(Notices):
             self.warn(
                 f"No retention or relative mCE: too few of the sampled photographs were also scored in "
                 f"{clean.benchmark.name}. Run both sets in one command on copies that show the same "
-                "photographs, or take a larger --sample."
+                f"photographs, or take a larger {option('sample')}."
             )
             return False
         unpaired = (

@@ -6,6 +6,7 @@ from typing import Literal
 import numpy as np
 
 from benchbench._benchmarks.builtin.data_sets import CueConflict, ImageNetO, chance_aupr
+from benchbench._core.errors import option
 from benchbench._metrics.base import Metric, Outcomes, RateMetric, Scoring
 from benchbench._stats import calibration, detection
 from benchbench._stats.intervals import (
@@ -106,7 +107,8 @@ class ShapeBias(Metric):
             scoring.doubt(
                 "chance",
                 "The model names an image's shape or texture no more often than chance would, so it has no "
-                "shape bias to speak of. Check its weights, --mean and --std on ImageNet's val.",
+                f"shape bias to speak of. Check its weights, {option('mean')} and {option('std')} on "
+                "ImageNet's val.",
             )
         return wilson(shape / (shape + texture), shape + texture) if shape + texture else None
 
@@ -145,7 +147,7 @@ class _Detection(Metric):
         if not stored or not (scores := _scores(outcomes, known := _known(stored.outcomes))):
             scoring.warn(
                 "No AUPR, AUROC or FPR: they need val images of its classes, scored in the same way. Run it "
-                "in one command with a copy of val that has some, or take a larger --sample."
+                f"in one command with a copy of val that has some, or take a larger {option('sample')}."
             )
             return None
         scoring.record_use_of(stored, len(known.source), paired=False)

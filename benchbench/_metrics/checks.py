@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import Tiny
+from benchbench._core.errors import option
 from benchbench._core.notices import Notice, doubt, note, texts, warning
 from benchbench._core.text import counted, printable, some_of
 from benchbench._metrics.base import Outcomes, Scoring
@@ -210,7 +211,7 @@ def range_doubts(traits: NDArray[np.integer], name_of: Callable[[int], str]) -> 
             "pixel-range",
             f"Most of its 16-bit files, such as {name_of(int(narrow[0]))}, hold no value over "
             f"{2**NARROW_BITS - 1:,}, so they are nearly black if 65,535 is white. Say how many bits they "
-            "use, as with --bit-depth 12, 14 or 16.",
+            f"use, as with {option('bit_depth', 12)}, 14 or 16.",
         )
 
 
@@ -312,9 +313,9 @@ def near_chance(benchmark: Benchmark, figures: Mapping[str, MetricValue]) -> Ite
         if share < least or (benchmark.is_clean and share < _LUCKY and figure.low / 100 <= chance):
             yield (
                 f"{label} is {figure.value:.1f}%, near chance ({chance:.1%}) or below it. Likely causes: "
-                "untrained weights; the wrong --arch or --channels; the wrong --mean and --std, or a model "
-                f"that also normalises inside; outputs in another class order than {order}; wrong labels, or "
-                "labels in another numbering."
+                f"untrained weights; the wrong {option('arch')} or {option('channels')}; the wrong "
+                f"{option('mean')} and {option('std')}, or a model that also normalises inside; outputs in "
+                f"another class order than {order}; wrong labels, or labels in another numbering."
             )
             return
 
@@ -337,6 +338,6 @@ def check_class_order(scoring: Scoring) -> None:
             scoring.doubt(
                 "class-order",
                 f"The model's outputs seem to be in another class order: {fits.mean():.1%} of its "
-                f"predictions would be right instead of {right:.1%}. Run it with --head-classes "
-                f"{name}.",
+                f"predictions would be right instead of {right:.1%}. Run it with "
+                f"{option('head_classes', name)}.",
             )

@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from benchbench._benchmarks.builtin.attacks import AutoAttack, Pgd, step_size_at, unit_length
+from benchbench._core.errors import option
 from benchbench._core.sizes import Size
 from benchbench._core.text import counted, eps_text
 from benchbench._metrics.base import Outcomes, Scoring
@@ -45,7 +46,7 @@ def check_attack(scoring: Scoring, attack: Attack, size: Size) -> None:
     if attack.steps * step_size_at(attack, eps) < _NEARLY * eps:
         scoring.warn(
             f"The steps add up to less than eps {eps_text(eps)}, so the search is weaker than that bound "
-            f"allows. Raise --{benchmark.name}-steps or --{benchmark.name}-step-size."
+            f"allows. Raise {option(benchmark.name + '_steps')} or {option(benchmark.name + '_step_size')}."
         )
     if is_pgd:
         _check_against_autoattack(scoring)

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Condition
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted
 from benchbench._metrics.base import Outcomes
 from benchbench._metrics.comparability import describe_images, protocol_differences
@@ -120,10 +120,10 @@ def pair_runs(
         shared = _on_shared_rows(ours, theirs, *results)
     except NotComparable as error:
         are_samples = all(result.sample for result in results)
-        cut = " If `benchbench baseline` cut one from a sampled run, use that run's --sample."
+        cut = f" If `benchbench baseline` cut one from a sampled run, use that run's {option('sample')}."
         raise NotComparable(
             f"The {name} runs of {runs} are on different images: {error}. Run both on one copy of the data, "
-            f"with one --seed, --split and --exif.{cut if are_samples else ''}"
+            f"with one {option('seed')}, {option('split')} and {option('exif')}.{cut if are_samples else ''}"
         ) from None
     pair = Pair(*shared, results, is_one_model=first.identity == second.identity)
     pair.is_narrowed = _scored_rows(ours) != _scored_rows(theirs)
@@ -143,14 +143,14 @@ def check_finished(result: Result, name: str, *, knows_stops: bool = False) -> N
     run = f"{result.name} in {result.path}" if result._folder else result.name
     if name not in result.benchmarks:
         raise NotComparable(
-            f"The run of {run} has no {name}; it has "
-            f"{', '.join(result.benchmarks)}. Run that benchmark too, or leave it out with --benchmarks."
+            f"The run of {run} has no {name}; it has {', '.join(result.benchmarks)}. Run that benchmark "
+            f"too, or leave it out with {option('benchmarks')}."
         )
     if result.benchmarks[name].coverage == "stopped early" and not knows_stops:
         raise NotComparable(
             f"The gate stopped the {name} run of {run} early, which biases its figures. Finish it with "
             "the `benchbench eval` command that made the baseline, given this model and this folder as "
-            "--out. That reuses its rows."
+            f"{option('out')}. That reuses its rows."
         )
     if missing := result.benchmarks[name].missing:
         example = Condition.of(missing[0])

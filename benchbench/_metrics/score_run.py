@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, in_order, recorded_benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import accepting, doubt, warning, warning_texts
 from benchbench._metrics import checks, migration
 from benchbench._metrics.base import Outcomes, Scoring, StoredBenchmark
@@ -43,7 +43,7 @@ class RunScorer:
         if self._scored[changed.name] is None:
             raise BenchbenchError(
                 f"The {changed.name} rows just written to {self._folder.path} do not read back. "
-                "Check the disk, or choose another folder with --out."
+                f"Check the disk, or choose another folder with {option('out')}."
             )
         record, scored = self._folder.record, {name: item for name in names if (item := self._scored[name])}
         has_fp16 = any(
@@ -110,7 +110,7 @@ def score(
     if setup.audit and setup.audit.failed:
         scoring.warn(
             "The audit found that speed-ups change this model's outputs, so the rows were computed without "
-            "them. The figures hold. --no-speedups saves the second pass."
+            f"them. The figures hold. {option('no_speedups', True)} saves the second pass."
         )
     reference = setup.perturbation and setup.perturbation.reference
     if reference and reference.data_checksum != setup.data_checksum:

@@ -16,7 +16,7 @@ from torch import nn
 
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.device import seeded_randomness
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import settle, warn
 from benchbench._core.text import printable, shareable, some_of, suggestion
 from benchbench._data.labels.class_lists import read_class_list
@@ -238,7 +238,10 @@ def _refuse_checkpoint_flags(options: ModelOptions, subject: str) -> None:
     """Raise if --arch, --weights or --entry was given for a model that is not a state dict."""
     if options.arch:
         raise BenchbenchError(
-            f"--arch is for state dict files. {subject} has its own architecture. Leave --arch out."
+            f"{option('arch')} is for state dict files. {subject} has its own architecture. Leave "
+            f"{option('arch')} out."
         )
     if options.weights == "ema" or options.entry:
-        raise BenchbenchError(f"{subject} has one set of weights. Leave --weights and --entry out.")
+        raise BenchbenchError(
+            f"{subject} has one set of weights. Leave {option('weights')} and {option('entry')} out."
+        )

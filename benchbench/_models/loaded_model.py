@@ -15,7 +15,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, fx, nn
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.text import shareable, some_of
 from benchbench._models.graphs import retarget_fx, script_on
@@ -133,12 +133,12 @@ class LoadedModel:
             assumed.insert(
                 0,
                 f"Assumed the architecture {self.arch}. The same weights also fit {others}. "
-                "Set --arch to change it.",
+                f"Set {option('arch')} to change it.",
             )
         if graph and graph.takes_bytes and normalises(values):
             raise BenchbenchError(
-                f"{self.name} takes pixels as bytes, which cannot be normalised beforehand. Leave --mean and "
-                "--std out, and any Normalize of --transform."
+                f"{self.name} takes pixels as bytes, which cannot be normalised beforehand. Leave "
+                f"{option('mean')} and {option('std')} out, and any Normalize of {option('transform')}."
             )
         tensors = chain(self.network.parameters(), packed_weights(self.network))
         info = ModelInfo(
@@ -220,7 +220,7 @@ def choose_output(holds_floats: Mapping[str, bool], wanted: str | None, model: o
         raise BenchbenchError(f"{model} returns no tensor of floats. Make it return its logits.")
     problem = "several outputs" if wanted is None else f"no output of floats called {wanted}"
     raise BenchbenchError(
-        f"{model} has {problem}. Choose the class scores among {some_of(floats, 8)} with --output."
+        f"{model} has {problem}. Choose the class scores among {some_of(floats, 8)} with {option('output')}."
     )
 
 
@@ -228,7 +228,7 @@ def chosen_output(output: object, wanted: str | None, model: str) -> Tensor:
     """Return the tensor to score of what a network returned: a tensor, a tuple, a mapping or an object."""
     if isinstance(output, Tensor):
         if wanted not in (None, "0", _LOGITS):
-            raise BenchbenchError(f"{model} has only one output. Leave --output out.")
+            raise BenchbenchError(f"{model} has only one output. Leave {option('output')} out.")
         return output
     parts = _by_name(output)
     holds_floats = {

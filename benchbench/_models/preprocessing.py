@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import size_of, size_text
 from benchbench._options import Interpolation, ModelOptions
 
@@ -101,7 +101,7 @@ def _three_numbers(name: str, value: Any) -> tuple[float, ...]:
             return three
     raise BenchbenchError(
         f"The model's recorded {name}, {str(value)[:60]}, is not three usable numbers, or one. "
-        "Give --mean and --std."
+        f"Give {option('mean')} and {option('std')}."
     )
 
 
@@ -119,7 +119,7 @@ def resolve_preprocessing(hints: PreprocessingHints) -> tuple[dict[str, Any], li
         if averaged := {key: grey[key] for key in grey if key in stated and grey[key] != values[key]}:
             assumptions.append(
                 f"Assumed {describe_normalisation(averaged)} for the grey channel, the average of the three "
-                "stated. Set --mean and --std to one number each."
+                f"stated. Set {option('mean')} and {option('std')} to one number each."
             )
         values |= grey
     if unstated := [key for key in ("mean", "std") if key not in stated]:
@@ -127,17 +127,19 @@ def resolve_preprocessing(hints: PreprocessingHints) -> tuple[dict[str, Any], li
         if hints.normalises_inside and not normalises(values):
             taken += ", since the network holds a normaliser of its own"
         assumptions.append(
-            f"Assumed {taken}. Set --mean and --std if training used others "
+            f"Assumed {taken}. Set {option('mean')} and {option('std')} if training used others "
             "(0,0,0 and 1,1,1 if the model normalises inside)."
         )
     if "interpolation" not in stated:
-        assumptions.append(f"Assumed {values['interpolation']} resizing. Set --interpolation to change it.")
+        assumptions.append(
+            f"Assumed {values['interpolation']} resizing. Set {option('interpolation')} to change it."
+        )
     if "input_size" not in stated:
         size = size_text(values["input_size"])
-        assumptions.append(f"Assumed {size} px input. Set --input-size to change it.")
+        assumptions.append(f"Assumed {size} px input. Set {option('input_size')} to change it.")
     if hints.normalises_inside and normalises(values):
         assumptions.append(
             "Assumed that pixels must be normalised before the network, although it has a normaliser too. "
-            "If that normalises them twice, pass --mean 0,0,0 --std 1,1,1."
+            f"If that normalises them twice, pass {option('mean', '0,0,0')} {option('std', '1,1,1')}."
         )
     return values, assumptions

@@ -14,7 +14,7 @@ from PIL import Image
 
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Transformed
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import assumption, warn
 from benchbench._core.sizes import size_of, size_text
 from benchbench._data.containers.base import UnreadableImage, reason_of
@@ -50,7 +50,8 @@ def _example(data: DataPlan, flag: str) -> tuple[Image.Image, str]:
             if not isinstance(found, BenchbenchError):
                 return found
             failures.append(f"None of the first can be read. {found}")
-    raise BenchbenchError(f"{flag} needs an image to find the input size. {[*failures, 'Give --data.'][0]}")
+    cause = failures[0] if failures else f"Give {option('data')}."
+    raise BenchbenchError(f"{flag} needs an image to find the input size. {cause}")
 
 
 def with_checked_transform(options: Options, data: DataPlan) -> Options:
@@ -59,14 +60,14 @@ def with_checked_transform(options: Options, data: DataPlan) -> Options:
         return options
     from benchbench._models.user_transform import as_geometry
 
-    image, where = _example(data, "--transform")
+    image, where = _example(data, option("transform"))
     try:
         geometry = as_geometry(options.data.transform, image)
     except UnfitImage as error:
         raise error.at(where) from error.__cause__
     _refuse_contradictions(geometry, options.model)
     if options.model.interpolation:
-        warn("--interpolation is not used: the transform does its own resizing.")
+        warn(f"{option('interpolation')} is not used: the transform does its own resizing.")
     for image_index in dict.fromkeys(data.values()):
         _warn_of_second_crop(image_index, geometry)
     if geometry.draws and any(isinstance(benchmark, ComputedBenchmark) for benchmark in data):
@@ -78,13 +79,13 @@ def with_checked_transform(options: Options, data: DataPlan) -> Options:
 def _refuse_contradictions(geometry: Transformed, flags: ModelOptions) -> None:
     if flags.input_size not in (None, geometry.size):
         raise BenchbenchError(
-            f"The transform returns {size_text(geometry.size)} px images. Leave --input-size out."
+            f"The transform returns {size_text(geometry.size)} px images. Leave {option('input_size')} out."
         )
     for key, stated in geometry.stated.items():
         given = getattr(flags, key)
         if given and not (given == stated if isinstance(given, str) else np.allclose(given, stated)):
             step = "returns one channel" if isinstance(given, str) else f"normalises with another {key}"
-            raise BenchbenchError(f"The transform {step}. Leave --{key} out.")
+            raise BenchbenchError(f"The transform {step}. Leave {option(key)} out.")
 
 
 def _warn_of_second_crop(image_index: ImageIndex, geometry: Transformed) -> None:
@@ -98,7 +99,7 @@ def _warn_of_second_crop(image_index: ImageIndex, geometry: Transformed) -> None
                 warn(
                     f"{benchmark.name}: Its files are already resized and cropped, and the transform changes "
                     "them again. Resampling weakens most corruptions. For figures that compare with "
-                    "published ones, leave --transform out."
+                    f"published ones, leave {option('transform')} out."
                 )
 
 
@@ -117,7 +118,7 @@ def with_user_preprocessing(loaded: LoadedModel, data: DataPlan, options: Option
         stated |= {**(UNCHANGED if is_final else {}), **geometry.stated}
         hints = replace(hints, knows_channels=hints.knows_channels or geometry.gives_floats)
     else:
-        source = "--preprocess none"
+        source = f"{option('preprocess', 'none')}"
         stated = {"input_size": size_of(*_example(data, source)[0].size[::-1])}
     # Nothing is resized with it, so it is no assumption.
     stated["interpolation"] = resolve_preprocessing(hints.with_flags(options.model))[0]["interpolation"]
@@ -128,8 +129,9 @@ def with_user_preprocessing(loaded: LoadedModel, data: DataPlan, options: Option
         if not np.allclose(theirs, stated[key], atol=1e-3)
     ]
     assumed = (
-        f"The model records {' and '.join(overruled)}, which {source} does not give it. Assumed that this is "
-        "intended. To confirm, state the values in use with --input-size, --mean and --std."
+        f"The model records {' and '.join(overruled)}, which {source} does not give it. Assumed that this "
+        f"is intended. To confirm, state the values in use with {option('input_size')}, {option('mean')} "
+        f"and {option('std')}."
     )
     notices = [*loaded.notices, *([assumption(assumed)] if overruled else [])]
     return replace(loaded, hints=replace(hints, recorded={**hints.recorded, **stated}), notices=notices)

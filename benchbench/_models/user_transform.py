@@ -31,7 +31,7 @@ from torchvision.transforms._presets import ImageClassification
 
 from benchbench._benchmarks.computed import code_digest
 from benchbench._benchmarks.geometry import Transformed
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.python_files import load_function
 from benchbench._core.sizes import size_of
 from benchbench._data.containers.dataset_items import MODEL_INPUT
@@ -141,8 +141,8 @@ def _loaded(given: UserFunction) -> _Step:
         ) from error
     if not callable(built):
         raise BenchbenchError(
-            f"{transform.__name__}() returned a {type(built).__name__}. For --transform, give a function "
-            "that takes a PIL image, or one that takes nothing and returns the transform."
+            f"{transform.__name__}() returned a {type(built).__name__}. For {option('transform')}, give a "
+            "function that takes a PIL image, or one that takes nothing and returns the transform."
         )
     return built  # type: ignore[no-any-return]
 

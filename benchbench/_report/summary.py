@@ -16,7 +16,7 @@ from rich.console import Console
 from benchbench._benchmarks.base import CONDITION_FIELDS, Condition
 from benchbench._benchmarks.display import NOT_RELEASED, attack_of, top1_of
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted, printable
 from benchbench._data.labels.class_names import class_name
 from benchbench._manifests import EXTRA_GROUP
@@ -437,7 +437,9 @@ def _print_ending(console: Console, results: Sequence[Result], logged: Collectio
     assumed = _print_unlogged(console, "Assumption", assumptions, logged)
     if warned := _print_unlogged(console, "Warning", warnings, logged):
         _print(console, [f"Mind the {counted(warned, 'warning')} above, on standard error."], style="yellow")
-    hint = (f"{counted(assumed, 'assumption')} above; " if assumed else "") + "--details prints more"
+    hint = (
+        f"{counted(assumed, 'assumption')} above; " if assumed else ""
+    ) + f"{option('details', True)} prints more"
     paths = [f"Report: {_short(result.path / PAGE_FILE)}" for result in results]
     if len(paths) > _MAX_PATHS and len({result.path.parent for result in results}) == 1:
         paths = [f"Reports: {PAGE_FILE} in each run's folder, under {_short(results[0].path.parent)}"]

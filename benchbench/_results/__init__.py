@@ -1,1 +1,1 @@
-"""The reading and writing of a run folder. docs/results.md describes the formats."""
+"""The reading and writing of a run folder. docs/formats.md describes the formats."""

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import filelock
 
-from benchbench._core.errors import BenchbenchError, link_loop
+from benchbench._core.errors import BenchbenchError, link_loop, option
 from benchbench._core.text import in_bytes
 
 RESULT_FILE = "result.json"
@@ -61,8 +61,8 @@ def explaining_write_errors(path: Path) -> Iterator[None]:
                 "Free some space and run the same command to resume."
             ) from error
         raise BenchbenchError(
-            f"Cannot write {path}: {error.strerror or error}. Give --out, or the flag that names it, a "
-            "writable place."
+            f"Cannot write {path}: {error.strerror or error}. Give {option('out')}, or the flag that names "
+            "it, a writable place."
         ) from error
 
 
@@ -123,17 +123,18 @@ def read_start(path: Path) -> str:
         return stream.read(MAX_JSON_BYTES)
 
 
-def not_ours(path: Path, flag: str = "--out") -> BenchbenchError:
+def not_ours(path: Path, keyword: str = "out") -> BenchbenchError:
     """Return the error for a file of the user's that stands where benchbench would write."""
     return BenchbenchError(
-        f"{path} exists, and is not as benchbench wrote it. Delete it, or give {flag} another place."
+        f"{path} exists, and is not as benchbench wrote it. Delete it, or give {option(keyword)} another "
+        "place."
     )
 
 
-def check_replaceable(path: Path, is_ours: Callable[[str], object], flag: str = "--out") -> None:
+def check_replaceable(path: Path, is_ours: Callable[[str], object], keyword: str = "out") -> None:
     """Raise if `path` is a file with content, unless `is_ours` knows its text as benchbench's own."""
     if has_content(path) and not is_ours(read_start(path)):
-        raise not_ours(path, flag)
+        raise not_ours(path, keyword)
 
 
 @contextmanager

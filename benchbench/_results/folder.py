@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pydantic import Field, PrivateAttr
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.precision import Arithmetic
 from benchbench._results.files import (
     CACHE_FOLDER,
@@ -54,7 +54,6 @@ UNFINISHED_FORMAT: Final = 1
 # The tolerance for `differing_outputs`. It is well above fp32 rounding, which differs between devices.
 PROBE_TOLERANCE = 1e-3
 
-_REPLACE_IT = "Choose another folder with --out, or replace its run with --overwrite."
 # Every release has begun its records like this. One that was cut short may end sooner.
 _START_OF_RECORD = re.compile(r'\{\s*(\Z|"format":\s*\d+\s*(\Z|,\s*"(name|benchmarks)"))')
 _IN_EVERY_REPORT = "SHA-256 of the tensors"
@@ -275,7 +274,9 @@ class RunFolder:
 
     def locked(self) -> AbstractContextManager[None]:
         """Return a context manager that creates the folder and keeps other processes from writing to it."""
-        return locked_folder(self.path, "Wait for it to finish, or choose another folder with --out.")
+        return locked_folder(
+            self.path, f"Wait for it to finish, or choose another folder with {option('out')}."
+        )
 
     def check_other_files(self, has_plot: Mapping[str, bool]) -> None:
         """Raise if a run of these benchmarks would replace a file that benchbench did not write."""
@@ -312,15 +313,15 @@ class RunFolder:
         if not file.exists():
             if found := self._outputs():
                 raise BenchbenchError(
-                    f"{found[0]} exists, and no {RUN_FILE} says whose run it is. {_REPLACE_IT}"
+                    f"{found[0]} exists, and no {RUN_FILE} says whose run it is. {_replace_it()}"
                 )
             return None
-        earlier = RunRecord.read(file, RUN_FORMAT, "record of a run", _REPLACE_IT)
+        earlier = RunRecord.read(file, RUN_FORMAT, "record of a run", _replace_it())
         changed = [f"its answers for the same {self.changed_benchmark} images, as when code has changed"]
         if differences := self.record.differences(earlier) or (self.changed_benchmark and changed):
             raise BenchbenchError(
                 f"{self.path} holds another model's run ({earlier.name}); it differs in "
-                f"{' and '.join(differences)}. {_REPLACE_IT}"
+                f"{' and '.join(differences)}. {_replace_it()}"
             )
         return earlier
 
@@ -411,3 +412,7 @@ def _have_a_plot(rows: Path) -> bool:
     except BenchbenchError:
         return True
     return bool(file.header.setup.perturbation) or file.table["corruption"].null_count < len(file.table)
+
+
+def _replace_it() -> str:
+    return f"Choose another folder with {option('out')}, or replace its run with {option('overwrite', True)}."

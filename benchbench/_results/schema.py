@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, note, texts, warning_texts
 from benchbench._core.sizes import Size
 from benchbench._core.text import counted, printable, shareable, some_of
@@ -121,7 +121,7 @@ class ModelInfo(Record):
         names = {"raw": "raw", "ema": "EMA"}
         ran = f"Using the {names[self.weights]} weights{f' under {self.entry}' if self.entry else ''}."
         if other := self.other_weights:
-            return f"{ran} The file also has {names[other]} weights: --weights {other} runs those."
+            return f"{ran} The file also has {names[other]} weights: {option('weights', other)} runs those."
         return ran
 
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from benchbench._architectures.design import OPTIONS, VariantOptions, redesign
 from benchbench._architectures.factory import create_model
-from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.errors import BenchbenchError, log, option
 from benchbench._core.notices import warn
 from benchbench._core.text import shareable
 from benchbench._models.checkpoint.strict_loading import differences_from, load_strictly
@@ -48,7 +48,7 @@ def build_initial_network(
         network = _with_weights(network, source, model.arch, arguments, classes)
         values, assumed = resolve_preprocessing(source.hints)
         for assumption in [] if model.mean and model.std else assumed:
-            if "--mean" in assumption:
+            if option("mean") in assumption:
                 warn(f"{weights}: {assumption.split('. ')[0]}. Set model.mean and model.std to change it.")
         if not all(weight.isfinite().all() for weight in network.parameters()):
             raise BenchbenchError(

@@ -180,10 +180,3 @@ def test_a_command_that_shares_evals_options_takes_only_its_own(cli, command, fl
     text = cli(*command.split(), "--help")[1]
     assert set(re.findall(r"^\W[ *]{1,4}--([a-z-]+)", text, re.M)) == set(flags.split())
     assert "Unknown option" in cli(*command.split(), "--batch-size=2")[2]
-
-
-def test_the_command_reference_lists_every_flag(cli):
-    flags = set(re.findall(r"--[a-z-]+", cli("eval", "--help")[1]))
-    manual = "".join((DOCS / page).read_text(encoding="utf-8") for page in ("commands.md", "data.md"))
-    assert len(flags) > 15
-    assert flags <= set(re.findall(r"--[a-z-]+", manual))

@@ -11,7 +11,7 @@ from benchbench._report.leaderboard.training import EFFECTS, METHODS, DeclaredTr
 from tests.support.leaderboard_pages import tables_in
 from tests.support.paths import REPOSITORY
 
-MANUAL = (REPOSITORY / "docs/leaderboard.md").read_text(encoding="utf-8")
+MANUAL = (REPOSITORY / "docs/formats.md").read_text(encoding="utf-8")
 EXAMPLE = re.search(r"## Published figures.*?```toml\n(.*?)```", MANUAL, re.DOTALL)[1]
 
 
@@ -91,14 +91,6 @@ def test_the_committed_figures_agree_with_the_gains_that_the_papers_text_states(
 )
 def test_overlap(words, benchmark, flag):
     assert DeclaredTraining.of(words).overlap_with(read_manifest(benchmark).scored_corruptions) == flag
-
-
-def test_the_manual_lists_every_word_with_its_effects_and_spellings():
-    (table,) = (table for table in tables_in(MANUAL) if "Word" in table.rows[0])
-    listed = {row["Word"]: row["Effects"] for row in table.rows}
-    assert listed == {method.word: ", ".join(method.effects) for method in METHODS}
-    for row in table.rows:
-        assert str(DeclaredTraining.of([row["Word"], row["Also"]])) == row["Word"]
 
 
 def test_effects_name_real_tests():

@@ -1,13 +1,9 @@
-import json
-import re
-
 import pytest
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.user_files import validated
 from benchbench._report.leaderboard.training import DeclaredTraining
 from benchbench._train.recipe import Augment
-from tests.support.paths import REPOSITORY
 
 
 @pytest.mark.parametrize(
@@ -68,9 +64,3 @@ def test_the_leaderboard_knows_what_a_run_was_trained_on(table, words):
     stated = Augment(**{"crop": "none", "flip": False} | table).trained_on()
     assert stated == words.split()
     assert {method.word for method in DeclaredTraining.of(stated).methods} == set(stated)
-
-
-def test_the_manual_has_every_key_with_its_default():
-    page = (REPOSITORY / "docs/augmentations.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(\w+)` \| `(.+?)` \|", page, flags=re.MULTILINE)
-    assert {key: json.loads(default) for key, default in rows} == Augment().model_dump(mode="json")

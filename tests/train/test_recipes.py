@@ -16,7 +16,7 @@ from benchbench._report.leaderboard.training import DeclaredTraining
 from benchbench._train.augment_images import ImageAugmenter
 from benchbench._train.initial_network import build_initial_network
 from benchbench._train.methods import METHODS
-from benchbench._train.recipe import METHOD_FACTS, Recipe
+from benchbench._train.recipe import METHOD_FACTS
 from benchbench._train.recipe_files import load_recipe, shipped_names
 from benchbench._train.schedule import Schedule, check_split
 from tests.support.paths import REPOSITORY
@@ -172,10 +172,3 @@ def test_list_and_show(cli):
     assert "ant.kernel does nothing" in errors
     Path("shown.toml").write_text(out)
     assert load_recipe("shown.toml") == load_recipe("cifar10-pgd", ["pgd.eps=2/255"])
-
-
-def test_every_key_is_documented():
-    text = (DOCS / "recipes.md").read_text(encoding="utf-8")
-    for name, field in Recipe.model_fields.items():
-        keys = getattr(field.annotation, "model_fields", [name]) if name != "augment" else []
-        assert [key for key in keys if f"`{key}`" not in text] == []

@@ -21,7 +21,7 @@ from benchbench._benchmarks.display import (
     top1_of,
 )
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.extras import import_extra
 from benchbench._core.notices import warn
 from benchbench._core.sizes import Size, area, equal_side, size_text
@@ -76,11 +76,11 @@ class AttackBenchmark(ComputedBenchmark):
     def resolve(self, size: Size, seed: int) -> Mapping[str, object]:
         if len(self.classes) < 2:
             raise BenchbenchError(
-                f"{self.name} needs two classes or more. List them all with --classes FILE."
+                f"{self.name} needs two classes or more. List them all with {option('classes', 'FILE')}."
             )
         attack = self.choose_attack(equal_side(size))
-        _check_units(f"--{self.name}-eps", attack.eps[-1], attack.norm, size)
-        _check_units(f"--{self.name}-step-size", attack.step_size or 0, attack.norm, size)
+        _check_units(option(f"{self.name}_eps"), attack.eps[-1], attack.norm, size)
+        _check_units(option(f"{self.name}_step_size"), attack.step_size or 0, attack.norm, size)
         return {"seed": seed, "attack": attack}
 
     def list_conditions(self) -> list[Condition]:
@@ -210,13 +210,13 @@ class AutoAttack(AttackBenchmark):
         if "apgd-t" in attacks and classes < _MIN_CLASSES_FOR_DLR:
             problem = f"apgd-t needs {_MIN_CLASSES_FOR_DLR} classes, and there are {classes}"
             if chosen.attacks:
-                raise BenchbenchError(f"{problem}. Leave it out of --autoattack-attacks.")
+                raise BenchbenchError(f"{problem}. Leave it out of {option('autoattack_attacks')}.")
             warn(f"autoattack: {problem}, so this is a custom version without it.")
             attacks.remove("apgd-t")
         if "square" in attacks and chosen.norm == "l2" and size < _MIN_PIXELS_FOR_L2_SQUARE:
             raise BenchbenchError(
                 f"Square needs {_MIN_PIXELS_FOR_L2_SQUARE} px under L2. Name the other attacks in "
-                "--autoattack-attacks."
+                f"{option('autoattack_attacks')}."
             )
         queries = chosen.queries if "square" in attacks else None
         return Attack(

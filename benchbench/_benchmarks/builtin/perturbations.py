@@ -24,7 +24,7 @@ from benchbench._benchmarks.display import (
     top1_of,
 )
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import Size, equal_side, sides
 from benchbench._core.text import some_of
 from benchbench._manifests import Manifest, Normaliser
@@ -80,8 +80,8 @@ class GeneratedCorruptions(PixelScaleBenchmark):
         path = self.settings.reference
         if path and self.selection:
             raise BenchbenchError(
-                "--reference is for mCE, which a run of chosen corruptions or severities does not have. "
-                "Leave it out, or run them all."
+                f"{option('reference')} is for mCE, which a run of chosen corruptions or severities does "
+                "not have. Leave it out, or run them all."
             )
         return {"seed": seed, "reference": path and self._read_reference(path, size)}
 
@@ -126,7 +126,7 @@ class GeneratedCorruptions(PixelScaleBenchmark):
         hint = (
             []
             if result.normaliser or self.selection
-            else ["For an mCE, name another model's run with --reference."]
+            else [f"For an mCE, name another model's run with {option('reference')}."]
         )
         return [f"Made from the clean images ({describe_settings(result)}). {NOT_RELEASED}", *hint]
 
@@ -140,7 +140,9 @@ class GeneratedCorruptions(PixelScaleBenchmark):
         """Read the run whose errors take the place of AlexNet's."""
         result = ResultRecord.load(path)
         theirs = result.benchmarks.get(self.name)
-        again = f"Run that model with --benchmarks {self.name} on the same data, at the same input size."
+        again = (
+            f"Run that model with {option('benchmarks', self.name)} on the same data, at the same input size."
+        )
         if not (theirs and theirs.metrics and theirs.perturbation):
             raise BenchbenchError(f"The reference {path} has no finished {self.name} benchmark. {again}")
         compared = {
@@ -243,14 +245,15 @@ def _frequencies(size: int, grid: int | str | None, window: int | None) -> list[
     span = window or size
     if span > size:
         raise BenchbenchError(
-            f"--fourier-window {window} is wider than the {size} frequencies of a {size} px image. Lower it."
+            f"{option('fourier_window', window)} is wider than the {size} frequencies of a {size} px image. "
+            "Lower it."
         )
     if not isinstance(grid, int):
         grid = span if grid or window or size <= _EVERY_CELL_UP_TO else _DEFAULT_GRID
     if grid > span:
         raise BenchbenchError(
-            f"--fourier-grid {grid} is finer than the {span} frequencies that it spans. "
-            "Lower it, or write --fourier-grid all."
+            f"{option('fourier_grid', grid)} is finer than the {span} frequencies that it spans. "
+            f"Lower it, or write {option('fourier_grid', 'all')}."
         )
     return [round(step * span / grid) for step in range(-(grid // 2), (grid + 1) // 2)]
 

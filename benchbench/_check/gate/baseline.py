@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._check.gate.stopping import order_of
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._metrics.base import Outcomes, StoredBenchmark
 from benchbench._metrics.paired import check_finished
 from benchbench._metrics.result import Result
@@ -64,7 +64,9 @@ def _cut(name: str, file: RowFile, most: int) -> RowFile:
     conditions = int(outcomes.required.sum())
     if conditions > 1 and outcomes.required[outcomes.condition].sum() > most:
         if most < conditions:
-            raise BenchbenchError(f"--sample {most} cannot reach the {conditions} conditions of {name}.")
+            raise BenchbenchError(
+                f"{option('sample', most)} cannot reach the {conditions} conditions of {name}."
+            )
         seed = setup.sample.seed if setup.sample else 0
         kept = order_of(outcomes, seed, most).outcomes
         table = kept.rows.take(np.lexsort((kept.source, kept.condition)))

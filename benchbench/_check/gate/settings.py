@@ -13,7 +13,7 @@ from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, benchmark_name, recorded_benchmark
 from benchbench._check.gate.tracks import benchmarks_for
 from benchbench._check.rules import Rules
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._eval.config import Config
 from benchbench._metrics.result import Result
@@ -108,19 +108,22 @@ def _recorded(baseline: Result, names: list[str]) -> dict[str, Any]:
 def _check(options: Options, baseline: Result, names: list[str]) -> None:
     out = options.run.out
     if out and baseline._folder and out.resolve() == baseline.path.resolve():
-        raise BenchbenchError(f"{out} is the baseline, which the gate would write over. Give another --out.")
+        raise BenchbenchError(
+            f"{out} is the baseline, which the gate would write over. Give another {option('out')}."
+        )
     if out:
         note_attempt(out, names)
     if (options.run.devices or 1) > 1 or options.data.skip_unreadable:
-        flag = "--skip-unreadable" if options.data.skip_unreadable else "--devices"
+        flag = option("skip_unreadable", True) if options.data.skip_unreadable else option("devices")
         raise BenchbenchError(f"The gate scores each of the baseline's rows on one device. Leave {flag} out.")
     if options.run.gallery:
         warn("The gate writes no gallery. Run `benchbench gallery RUN --baseline RUN` after it.")
     for name in names:
         if name not in (*DATA_SETS, *COMPUTED, OWN_CORRUPTION_SET, *options.data.own_names):
             raise BenchbenchError(
-                f"The baseline has {name}, which this command does not define. Give its --shift, "
-                "--perturbation or --plugin, or leave it out with --benchmarks."
+                f"The baseline has {name}, which this command does not define. Give its {option('shifts')}, "
+                f"{option('perturbations')} or {option('plugin')}, or leave it out with "
+                f"{option('benchmarks')}."
             )
 
 
@@ -137,5 +140,5 @@ def _check_nothing_is_dropped(data: DataOptions, baseline: Result) -> None:
         if name not in (*baseline.benchmarks, *sources):
             raise BenchbenchError(
                 f"The baseline has no {name}, so the gate cannot hold the model to it. Make the baseline "
-                f"again with {name}, or leave it out with --benchmarks."
+                f"again with {name}, or leave it out with {option('benchmarks')}."
             )

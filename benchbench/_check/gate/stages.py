@@ -11,7 +11,7 @@ import numpy as np
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._check.gate.stopping import Order, order_of
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted
 from benchbench._data.index import ImageIndex, WantedRows
 from benchbench._data.locate import Location
@@ -110,11 +110,12 @@ def plan_stages(
         data[benchmark] = replace(first, sample=None, turn=None, trial_pool=image_index)
     if absent := [name for name in names if name not in stages]:
         raise BenchbenchError(
-            f"There is no data for {absent[0]}. Give it, or leave it out with --benchmarks."
+            f"There is no data for {absent[0]}. Give it, or leave it out with {option('benchmarks')}."
         )
     if budget < (fewest := sum(item.order.shortest for item in stages.values())):
         raise BenchbenchError(
-            f"--max-passes {budget} cannot reach every condition. The minimum is --max-passes {fewest}."
+            f"{option('max_passes', budget)} cannot reach every condition. The minimum is "
+            f"{option('max_passes', fewest)}."
         )
     return stages, data
 
@@ -141,12 +142,12 @@ def _check_present(rows: Outcomes, entries: Codes, where: str) -> None:
         raise BenchbenchError(
             f"{where} lacks {counted(len(lacking), 'image')} of the baseline's {rows.benchmark.name}, such "
             f"as {rows.rows['image'][int(lacking[0])]}. Give the data that the baseline ran on, and its "
-            "--split, which is all if it was scored whole."
+            f"{option('split')}, which is all if it was scored whole."
         )
     if len(np.unique(rows.condition)) < rows.required.sum():
         raise BenchbenchError(
             f"{where} and the baseline's {rows.benchmark.name} share too few rows to reach every condition. "
-            "Make both with the same --seed."
+            f"Make both with the same {option('seed')}."
         )
 
 

@@ -10,7 +10,7 @@ from benchbench._check.gate.stopping import EarlyRule, Order, Track, has_failed
 from benchbench._check.judge import guards_classes, judge, stored_figure, tolerances_for
 from benchbench._check.rules import FigureName, Rules
 from benchbench._check.verdict import Finding, Verdict
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted
 from benchbench._metrics.base import Metric
 from benchbench._metrics.metrics import metric_of
@@ -93,8 +93,8 @@ def check_budget(baseline: Result, rules: Rules, tracks: Sequence[Track], budget
             fewest = sum(max(min(rows[item.name], rows[clean]), item.order.shortest) for item in tracks)
             if budget < fewest:
                 raise BenchbenchError(
-                    f"The rule on {figure} needs all {rows[clean]:,} rows of {clean}. Give --max-passes "
-                    f"{fewest} or more, or leave that rule out."
+                    f"The rule on {figure} needs all {rows[clean]:,} rows of {clean}. Give "
+                    f"{option('max_passes', fewest)} or more, or leave that rule out."
                 )
 
 
@@ -156,7 +156,7 @@ def _rows_left(track: Track) -> int:
 
 def _way_out(track: Track) -> str:
     if left := _rows_left(track):
-        return f"The baseline has {counted(left, 'more row')}, so raise --max-passes."
+        return f"The baseline has {counted(left, 'more row')}, so raise {option('max_passes')}."
     return "The baseline has no more rows, so make one on more images, or raise the tolerance."
 
 

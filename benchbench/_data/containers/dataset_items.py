@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.sizes import Size, size_of
 from benchbench._core.text import some_of
 from benchbench._data.containers.base import UnreadableImage
@@ -132,7 +132,7 @@ def _image_and_label(item: Any, label_key: str | None) -> tuple[Any, Any, str | 
         if not (image and label):
             raise BadItem(
                 f"has the keys {some_of(item)}. Name two of them image and label, or give the label's key as "
-                "--label-column."
+                f"{option('label_column')}."
             )
         return item[image], item[label], label
     if not isinstance(item, tuple | list) or len(item) < 2:

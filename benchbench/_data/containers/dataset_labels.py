@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.dataset_items import LABEL_KEYS
@@ -137,7 +137,8 @@ def named_labels(
     if not classes and numbers != set(range(len(numbers))):
         raise BenchbenchError(
             f"The labels of {name} are {some_of(sorted(numbers))}, and they must count the model's outputs "
-            "from 0. If they count from 1, subtract 1. If some classes have no image, list all in --classes."
+            "from 0. If they count from 1, subtract 1. If some classes have no image, list all in "
+            f"{option('classes')}."
         )
     found = list(labels)
     for key, (label, origin) in enumerate(zip(labels, origins, strict=True)):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import note
 from benchbench._core.text import composed, loosely, some_of
 from benchbench._data import limits
@@ -164,7 +164,7 @@ def _needed(benchmark: Benchmark, location: Location, loose: Folder, files: list
         return needed
     raise BenchbenchError(
         f"{location} has no images of {some_of(wanted)}, judging by the names of its archives "
-        f"({some_of(files)}). Add them, or choose others with --corruptions."
+        f"({some_of(files)}). Add them, or choose others with {option('corruptions')}."
     )
 
 

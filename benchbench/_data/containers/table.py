@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.base import Container, ImageColumns, Read, check_member_count, joined
 from benchbench._data.containers.dataset_items import in_mode
@@ -141,7 +141,7 @@ def _label_column(
     if not named and len(several := fitting or list(recorded)) > 1:
         raise BenchbenchError(
             f"Several columns of {path} could hold the labels ({some_of(several)}). Name one with "
-            "--label-column."
+            f"{option('label_column')}."
         )
     return named or next(iter(recorded), None)
 

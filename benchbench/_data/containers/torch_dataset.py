@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.sizes import Size
 from benchbench._core.text import some_of
@@ -346,7 +346,8 @@ def without_second_resize(options: Options, sets: Iterable[ImageIndex], *, is_li
         return options
     if options.data.transform is not None:
         raise BenchbenchError(
-            f"{resized[0].where} resizes its images itself, and --transform would do so again. Keep one."
+            f"{resized[0].where} resizes its images itself, and {option('transform')} would do so again. "
+            "Keep one."
         )
     for other in (found for found in sets if found not in resized):
         if not any(map(other.benchmark.stored_size, other.benchmark.conditions)):

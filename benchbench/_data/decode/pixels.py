@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile, ImageOps, ImageSequence, TiffImagePlugin, UnidentifiedImageError
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop, Transformed, Unresized
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.sizes import sides, sides_text, size_of
 from benchbench._data import limits
 from benchbench._data.containers.base import UnreadableImage
@@ -228,8 +228,9 @@ def framed(image: Image.Image, geometry: Geometry) -> Pixels:
     if isinstance(geometry, Unresized):
         if (size := size_of(image.height, image.width)) != geometry.size:
             raise UnfitImage(
-                f"its height and width are {sides_text(size)}, and --preprocess none needs every image to be "
-                f"{sides_text(geometry.size)}. Use --preprocess squash for images of several sizes"
+                f"its height and width are {sides_text(size)}, and {option('preprocess', 'none')} needs "
+                f"every image to be {sides_text(geometry.size)}. Use {option('preprocess', 'squash')} for "
+                "images of several sizes"
             )
     elif not isinstance(geometry, PreCropped):
         image = _resize_and_crop(image, geometry)
@@ -364,8 +365,10 @@ def _white_of_signed(image: Image.Image, values: NDArray[Any], stated: int | Non
         return stated
     raise UnreadableImage(
         f"its {'floating-point' if image.mode == 'F' else 'signed or 32-bit'} values run from "
-        f"{values.min():g} to {values.max():g}, and nothing says which range stands for black to white; "
-        f"{'give --bit-depth, or ' * bool(values.min() >= 0)}save it with 8 or 16 bits, or as floats in 0..1"
+        f"{values.min():g} to {values.max():g}, and nothing says which range stands for black to white; "(
+            f"give {option('bit_depth')}, or " if values.min() >= 0 else ""
+        )
+        + "save it with 8 or 16 bits, or as floats in 0..1"
     )
 
 
@@ -373,7 +376,7 @@ def _scaled(values: NDArray[Any], white: int, *, is_inverted: bool) -> Image.Ima
     if (high := values.max()) > white * (1 + _FLOAT_SLACK * (white == 1)):
         raise UnfitImage(
             f"it holds the value {high:,.0f}, and {white.bit_length()} bits end at {white:,}. Give "
-            "--bit-depth the number of bits that the files use"
+            f"{option('bit_depth')} the number of bits that the files use"
         )
     values = white - values if is_inverted else values
     return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))

@@ -13,7 +13,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, val_number
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, loosely, some_of
 from benchbench._core.user_files import Row
 from benchbench._data.containers.base import is_image
@@ -93,7 +93,8 @@ class ColumnRoles:
                 raise BenchbenchError(
                     f"{self.path} has a column of 0 and 1 for each class, and line {row.number} gives "
                     f"{row.cells[self.name]} {f'several ({some_of(marked)})' if marked else 'none'}. Each "
-                    "image needs exactly one class. If one column holds the label, give --label-column."
+                    "image needs exactly one class. If one column holds the label, give "
+                    f"{option('label_column')}."
                 )
             return marked[0]
         if not cells:
@@ -105,7 +106,11 @@ class ColumnRoles:
             return wnids.pop()
         if len(cells) > 1 or wnids:
             columns = some_of([self.headings[column] for column in self.labels], 8)
-            way_out = f"Name its column with --label-column ({columns})" if self.labels[1:] else "Keep one"
+            way_out = (
+                f"Name its column with {option('label_column')} ({columns})"
+                if self.labels[1:]
+                else "Keep one"
+            )
             raise BenchbenchError(
                 f"{self.path} is ambiguous: line {row.number} ('{row.text[:80]}') has several cells that "
                 f"could be the label. {way_out}, or head its column with 'label'."

@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.user_files import Row, content_lines, decode_text, read_bytes, table_rows
 from benchbench._data import limits
 from benchbench._data.containers.archives import container_kind
@@ -155,7 +155,7 @@ def _devkit_labels(files: Container) -> LabelFile:
 
     if absent := [name for name in _DEVKIT_FILES if name not in files.names]:
         raise BenchbenchError(
-            f"{files.path} holds no {absent[0]}. Give --labels ImageNet's devkit or a label list."
+            f"{files.path} holds no {absent[0]}. Give {option('labels')} ImageNet's devkit or a label list."
         )
     truth, meta = (read_member(files, files.names.index(name)) for name in _DEVKIT_FILES)
     text = decode_text(truth, f"{_GROUND_TRUTH} in {files.path}", "label file")

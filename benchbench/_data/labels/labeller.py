@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from benchbench._benchmarks.base import Benchmark, val_number
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, assumption, doubt
 from benchbench._core.text import composed, loosely, some_of
 from benchbench._data.containers.base import joined
@@ -33,7 +33,6 @@ _DESCRIPTIONS = (
     " Descriptions are not unique, so they serve only where a table records all of them in the order of the "
     "sorted wnids. Add a column named wnid."
 )
-_GIVE_CLASSES = "Give --classes FILE, with the classes in the order of the model's outputs."
 
 
 class RawLabel(NamedTuple):
@@ -123,7 +122,7 @@ class Labeller:
             self.assumptions.append(
                 assumption(
                     f"The class names that the table records are not those of {benchmark.manifest.title}, so "
-                    f"nothing confirms its label numbers. Pass --numbering {benchmark.name}="
+                    f"nothing confirms its label numbers. Pass {option('numbering')} {benchmark.name}="
                     f"{kinds['label column']} to confirm them."
                 )
             )
@@ -173,7 +172,7 @@ class Labeller:
             if number not in self._tables[kind]:
                 raise BenchbenchError(
                     f"{name} has the label {text} in the {raw.origin} of {where}, which is not a class of "
-                    f"{benchmark.name} in the {kind} numbering. Check the set and --numbering."
+                    f"{benchmark.name} in the {kind} numbering. Check the set and {option('numbering')}."
                 )
             return self._tables[kind][number]
         for exact in (text, leading_wnid(text), benchmark.clean_manifest.class_aliases.get(text)):
@@ -184,11 +183,10 @@ class Labeller:
             owner = benchmark.clean if benchmark.is_custom else benchmark.manifest.title
             is_description = benchmark.is_imagenet and raw.origin == "label column" and not is_wnid(text)
             raise BenchbenchError(
-                f"{where} has a class that is not among the {len(self._positions)} of "
-                f"{owner}: {text or '(blank)'}, for {name}. Its classes are "
-                f"{some_of(self._positions, 3)}. Check that this is the right "
-                f"set{' and --classes' if benchmark.own_classes else ''}, or correct the {raw.origin}."
-                + (_DESCRIPTIONS if is_description else "")
+                f"{where} has a class that is not among the {len(self._positions)} of {owner}: "
+                f"{text or '(blank)'}, for {name}. Its classes are {some_of(self._positions, 3)}. Check "
+                f"that this is the right set{' and ' + option('classes') if benchmark.own_classes else ''}, "
+                f"or correct the {raw.origin}." + (_DESCRIPTIONS if is_description else "")
             )
         return alike[0]
 
@@ -210,7 +208,7 @@ class Labeller:
         if not self.file.labels and (is_val or not self._class_roots):
             example = benchmark.shown_classes[0] if benchmark.shown_classes else "cat"
             raise BenchbenchError(
-                f"{path} has no label: no class folders hold it. Give --labels FILE"
+                f"{path} has no label: no class folders hold it. Give {option('labels', 'FILE')}"
                 f"{' (the devkit, the Kaggle CSV or a list)' if is_val else ''}, or sort the images into "
                 f"folders with names like {example}."
             )
@@ -222,7 +220,7 @@ def with_own_classes(
     """Return a custom set with the classes that its data shows, for when --classes is not given."""
     recorded = {tuple(map(composed, group.part.container.class_names)) for group in groups}
     if len(recorded) > 1 or len(set(classes := recorded.pop())) < len(classes):
-        raise BenchbenchError(f"The files of {where} record different or repeated classes. {_GIVE_CLASSES}")
+        raise BenchbenchError(f"The files of {where} record different or repeated classes. {_give_classes()}")
     found: set[RawLabel] = set()
     for name, raw in raw_labels(benchmark, file, groups):
         if raw and not raw.text:
@@ -239,7 +237,7 @@ def with_own_classes(
     if len(classes) < 2:
         raise BenchbenchError(
             f"{where} has fewer than two classes. Name the folder that holds one folder per class, or give "
-            "--labels."
+            f"{option('labels')}."
         )
     return replace(benchmark, own_classes=classes)
 
@@ -251,13 +249,13 @@ def _sorted_classes(where: str, found: set[RawLabel]) -> tuple[str, ...]:
     if names and not written and all(map(split_named, names)):
         raise BenchbenchError(
             f"The folders in {where} ({some_of(names)}) are splits, not classes, and their images have no "
-            "labels. Give --labels FILE, or sort each split into class folders. If they really are the "
-            "classes, list them in --classes FILE."
+            f"labels. Give {option('labels', 'FILE')}, or sort each split into class folders. If they "
+            f"really are the classes, list them in {option('classes', 'FILE')}."
         )
     if alike := _spelt_alike(written):
         raise BenchbenchError(
             f"The classes of {where} are ambiguous: its labels {' and '.join(alike)} differ only in letter "
-            f"case or spacing. {_GIVE_CLASSES} List one spelling to merge them, or each to keep them apart."
+            f"case or spacing. {_give_classes()} List one spelling to merge them, or each to keep them apart."
         )
     if not all(map(str.isdecimal, names)):
         return names
@@ -265,13 +263,13 @@ def _sorted_classes(where: str, found: set[RawLabel]) -> tuple[str, ...]:
         numbers = sorted(set(map(int, names)))
         if numbers != list(range(len(numbers))):
             raise BenchbenchError(
-                f"The classes of {where} are ambiguous: its labels are {some_of(numbers)}. {_GIVE_CLASSES}"
+                f"The classes of {where} are ambiguous: its labels are {some_of(numbers)}. {_give_classes()}"
             )
         return tuple(map(str, numbers))
     if list(names) != sorted(names, key=int):
         raise BenchbenchError(
             f"The class order of {where} is ambiguous: as text, its folders sort as {some_of(names)}. "
-            f"{_GIVE_CLASSES}"
+            f"{_give_classes()}"
         )
     return names
 
@@ -294,4 +292,10 @@ def class_folder_doubts(groups: list[ImageGroup]) -> list[Notice]:
     splits = sorted(name for name in names if split_named(name))
     if len(set(map(split_named, splits))) > 1 and not split_named(groups[0].parsed.root):
         warnings.append(f"The folders {some_of(splits)} count as classes, though they are named as splits.")
-    return [doubt("labels", f"{text} If that is right, pass --classes to confirm.") for text in warnings]
+    return [
+        doubt("labels", f"{text} If that is right, pass {option('classes')} to confirm.") for text in warnings
+    ]
+
+
+def _give_classes() -> str:
+    return f"Give {option('classes', 'FILE')}, with the classes in the order of the model's outputs."

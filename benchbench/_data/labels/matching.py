@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark, val_number
 from benchbench._benchmarks.registry import computed_name
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.text import composed, counted, loosely, some_of
 from benchbench._data.containers.base import is_image, joined, read_entries
@@ -157,8 +157,8 @@ def unused_file_doubts(
     else:
         return []
     text = (
-        f"The file of --labels is not used: it {fault}. The set's own labels count. Correct the file, or "
-        "leave --labels out."
+        f"The file of {option('labels')} is not used: it {fault}. The set's own labels count. Correct the "
+        f"file, or leave {option('labels')} out."
     )
     return [doubt("labels", text)]
 

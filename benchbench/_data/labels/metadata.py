@@ -11,7 +11,7 @@ from itertools import accumulate
 from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import composed, loosely
 from benchbench._core.user_files import refuse_failed_download
@@ -48,8 +48,8 @@ def read_metadata(
     above = {path for group in stored for path in ("", *accumulate(group.folder.split("/"), joined))}
     if is_named and files[0].folder not in above:
         raise BenchbenchError(
-            f"{files[0].path} labels another split than the one to read. Leave out --labels, so that each "
-            "split's own file is used, or name that split's folder."
+            f"{files[0].path} labels another split than the one to read. Leave out {option('labels')}, so "
+            "that each split's own file is used, or name that split's folder."
         )
     files = [file for file in files if file.folder in above]
 
@@ -96,7 +96,8 @@ def _unless_in_class_folders(
         return LabelFile(), []
     if is_needed and benchmark.is_custom and not file.labels:
         raise BenchbenchError(
-            f"{files[0].path} has no column of labels. Add one headed 'label', or give --label-column."
+            f"{files[0].path} has no column of labels. Add one headed 'label', or give "
+            f"{option('label_column')}."
         )
     if not has_class_folders:
         return file, []
@@ -110,7 +111,7 @@ def _unless_in_class_folders(
             return LabelFile(), []
     text = (
         f"The class folders give other labels than {Path(file.path).name} does, and the folders count. "
-        "To use the file, name it with --labels. Otherwise move it away."
+        f"To use the file, name it with {option('labels')}. Otherwise move it away."
     )
     return LabelFile(), [doubt("labels", text)]
 

@@ -10,7 +10,7 @@ from typing import Literal
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET
 from benchbench._benchmarks.registry import find_data_set
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import some_of
 from benchbench._data.labels.class_names import whole_number
 from benchbench._manifests import devkit_classes
@@ -82,7 +82,7 @@ def stated_numbering(benchmark: Benchmark, options: DataOptions) -> Numbering | 
     kind = stated.get(benchmark.name) or stated.get(given_as)
     if kind and kind not in (known := numberings(benchmark)):
         raise BenchbenchError(
-            f"{benchmark.name} has no {kind} numbering. Give --numbering one of {', '.join(known)}."
+            f"{benchmark.name} has no {kind} numbering. Give {option('numbering')} one of {', '.join(known)}."
         )
     return kind
 
@@ -146,7 +146,7 @@ def _agrees_with_val(table: Mapping[int, str], of_val_images: Mapping[int, int])
 def _assumption(benchmark: Benchmark, observed: LabelNumbers, kind: Numbering) -> str:
     return (
         f"The numbers in the {observed.origin} of {benchmark.name} are assumed to be {_MEANINGS[kind]}. "
-        f"Pass --numbering {benchmark.name}={kind} to confirm."
+        f"Pass {option('numbering', {benchmark.name: kind})} to confirm."
     )
 
 
@@ -157,7 +157,8 @@ def _ambiguous(
         f"The numbering in the {observed.origin} of {observed.where} is ambiguous. The numbers "
         f"({some_of(sorted(observed.numbers))}) could be "
         f"{' or '.join(f'{kind} ({_MEANINGS[kind]})' for kind in kinds)}, and {doubt}. Say which with "
-        f"--numbering {benchmark.name}=KIND, or label by {'wnid' if benchmark.is_imagenet else 'name'}."
+        f"{option('numbering', {benchmark.name: 'KIND'})}, or label by "
+        f"{'wnid' if benchmark.is_imagenet else 'name'}."
     )
 
 

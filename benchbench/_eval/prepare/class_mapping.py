@@ -9,7 +9,7 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.data_sets import Custom, ImageNet
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET
 from benchbench._benchmarks.registry import computed_name, find_data_set
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._core.text import counted, loosely, some_of
 from benchbench._data.plan import DataPlan
@@ -20,7 +20,6 @@ from benchbench._options import Options
 
 # ImageNet-21k's lists lack a few of the 1000.
 _MAX_ABSENT_SHARE = 0.01
-_NAME_THEM = "Name the class of each output with --head-classes FILE."
 
 
 @dataclass(frozen=True)
@@ -114,18 +113,19 @@ def _map_one(
             absent = [name for name in benchmark.shown_classes if name not in named]
             foreign = [name for name in names if name not in classes]
             raise _OtherClasses(
-                f"--head-classes lacks {len(absent):,} of the classes of {benchmark.name} "
+                f"{option('head_classes')} lacks {len(absent):,} of the classes of {benchmark.name} "
                 f"({some_of(absent, 3)}){f', and lists others ({some_of(foreign, 3)})' if foreign else ''}. "
-                "Write the names as the data has them, or choose other --benchmarks."
+                f"Write the names as the data has them, or choose other {option('benchmarks')}."
             )
     if width == len(classes):
         assumption = (
             f"Assumed that its {width:,} outputs are in sorted order, as ImageFolder gives it. Confirm it "
-            f"with --head-classes {benchmark.clean}, or name another: {' or '.join(facts.other_orders)}."
+            f"with {option('head_classes', benchmark.clean)}, or name another: "
+            f"{' or '.join(facts.other_orders)}."
         )
         return ClassMapping(assumption=assumption if facts.other_orders else None)
     if benchmark.is_imagenet and width == len(classes) + 1:
-        assumption = f"Assumed that the first of its {width:,} outputs is a background class. {_NAME_THEM}"
+        assumption = f"Assumed that the first of its {width:,} outputs is a background class. {_name_them()}"
         return ClassMapping(tuple(range(1, width)), assumption)
     raise _OtherClasses(
         f"The head of {model} has {counted(width, 'output')}, and {benchmark.name} needs {len(classes):,} "
@@ -150,7 +150,7 @@ def _from_imagenet_head(
     columns = whole.columns or range(width)
     assumption = (
         f"Assumed that its {width:,} outputs are ImageNet's classes, and that it is not a model of "
-        f"{benchmark.clean} with unused outputs. Confirm that with --head-classes {ImageNet.name}."
+        f"{benchmark.clean} with unused outputs. Confirm that with {option('head_classes', ImageNet.name)}."
     )
     is_named = bool(names and (set(names) & indices.keys() or _by_description(ImageNet(), model, names)))
     return ClassMapping(
@@ -163,19 +163,23 @@ def _from_imagenet_head(
 def _way_out(benchmark: Benchmark, width: int) -> str:
     if width == len(benchmark.shown_classes):
         return (
-            f"If they are that set's own classes in sorted wnid order, add --head-classes {benchmark.name}."
+            "If they are that set's own classes in sorted wnid order, add "
+            f"{option('head_classes', benchmark.name)}."
         )
     if not benchmark.clean_manifest.classes:
         return (
-            "List all of the model's classes, in order, with --classes FILE. If a table holds the labels, "
-            "name its column with --label-column."
+            f"List all of the model's classes, in order, with {option('classes', 'FILE')}. If a table holds "
+            f"the labels, name its column with {option('label_column')}."
         )
     if width == len(imagenet_indices()) and _is_cut_from_imagenet(benchmark):
-        return f"If they are ImageNet's classes, name the set with --benchmarks {benchmark.name}."
+        return f"If they are ImageNet's classes, name the set with {option('benchmarks', benchmark.name)}."
     if width > len(benchmark.classes):
-        return _NAME_THEM
+        return _name_them()
     other = "Use a model that was trained on those classes, or check that it has its classifier head."
-    part = " For a head of some ImageNet classes, list their wnids in its order with --head-classes FILE."
+    part = (
+        " For a head of some ImageNet classes, list their wnids in its order with "
+        f"{option('head_classes', 'FILE')}."
+    )
     return other + (part if benchmark.is_imagenet else "")
 
 
@@ -250,5 +254,9 @@ def _by_description(benchmark: Benchmark, model: str, names: Sequence[str]) -> C
     raise _OtherClasses(
         f"{model} names its outputs {some_of(names, 3)}, which is another order than that of "
         f"{benchmark.name} ({some_of(benchmark.classes, 3)}). List the outputs in the model's order, spelled "
-        "as in that data set, with --head-classes FILE."
+        f"as in that data set, with {option('head_classes', 'FILE')}."
     )
+
+
+def _name_them() -> str:
+    return f"Name the class of each output with {option('head_classes', 'FILE')}."

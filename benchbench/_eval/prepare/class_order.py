@@ -7,6 +7,7 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from benchbench._core.errors import option
 from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import natural_key, some_of
 from benchbench._data.index import ImageIndex
@@ -98,7 +99,7 @@ def _winning_order(
     if not (fits and all(is_clearly_more(right[best], right[other]) for other in others)):
         return None
     figures = f"top-1 {right[best].mean():.0%} against {right[others[0]].mean():.0%}"
-    change, advice = f"the class order {some_of(best)}", "Pass --classes to confirm."
+    change, advice = f"the class order {some_of(best)}", f"Pass {option('classes')} to confirm."
     return best, chosen_by_trial(change, f"{len(labels)} images ({figures})", advice)
 
 
@@ -108,7 +109,7 @@ def _order_in_doubt(orders: Sequence[Order]) -> Notice:
     shown = " or ".join(dict.fromkeys(f"({some_of(order[max(first - 1, 0) :], 4)})" for order in orders))
     return doubt(
         "class-order",
-        f"Nothing states the order of the model's outputs, the class names can be sorted as {shown}, and the "
-        "model's answers do not show which is right. Give --classes FILE, with the classes in the "
-        "model's order.",
+        f"Nothing states the order of the model's outputs, the class names can be sorted as {shown}, and "
+        f"the model's answers do not show which is right. Give {option('classes', 'FILE')}, with the "
+        "classes in the model's order.",
     )

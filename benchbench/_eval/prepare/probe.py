@@ -20,7 +20,7 @@ from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.device import to_unit_floats
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, assumption, doubt, note, texts
 from benchbench._core.precision import Arithmetic
 from benchbench._core.sizes import Size, sides
@@ -48,18 +48,6 @@ _USUAL_SIDES = (224, 32, 28, 64, 96, 112, 128, 160, 192, 240, 256, 288, 299, 300
 SMALL_SIZE = 32
 
 _IF_ACCEPTED = "If accepted, each condition's images are shuffled, so that a batch holds several classes."
-DEPENDS_ON_BATCH = doubt(
-    "batch-dependent",
-    "The model gives other outputs for the same image in another batch. It is random or mixes images, so its "
-    "figures depend on --batch-size and may not repeat. Look for dropout that ignores eval mode, and for "
-    f"BatchNorm without running statistics. {_IF_ACCEPTED}",
-)
-ADAPTS = doubt(
-    "batch-dependent",
-    "The model changes its weights or buffers while it is scored, so its figures depend on the order of the "
-    f"images and on --batch-size. Look for layers that ignore eval mode. {_IF_ACCEPTED}",
-)
-_ROUNDS_BY_BATCH = "The model rounds coarsely, so another --batch-size may turn a near tie."
 _SUM_TO_ONE = "Assumed that the outputs, which sum to 1, are probabilities. Return logits to avoid this."
 _WITHIN_ONE = (
     "Assumed that the one output, which stayed within 0..1 on extreme inputs, is a probability and not a "
@@ -129,7 +117,9 @@ def probe_likeliest_input(
                 failures.append((error, candidate))
     is_grey = has_grey_stem(model.network)
     if is_grey and model.hints.recorded.get("channels", "grey") != "grey":
-        raise BenchbenchError(f"{failures[0][0]} Its first layer takes one channel, so try --channels grey.")
+        raise BenchbenchError(
+            f"{failures[0][0]} Its first layer takes one channel, so try {option('channels', 'grey')}."
+        )
     failure, likeliest = failures[-len(sizes) if is_grey else 0]
     raise _with_size_advice(failure, _on_device(likeliest, device))
 
@@ -171,12 +161,15 @@ def probe_model(model: LoadedModel, device: torch.device, precision: Arithmetic)
     if precision != "fp32":
         _outputs(device_model)
     notices = [assumption(_WITHIN_ONE if is_single else _SUM_TO_ONE)] if probabilities else []
-    notices += [ADAPTS] if adapts else [DEPENDS_ON_BATCH] if is_unsteady else []
+    notices += [changes_as_it_runs()] if adapts else [depends_on_batch()] if is_unsteady else []
     notices += [
-        note(f"The model's own code computes in {name.removeprefix('torch.')}, whatever --precision says.")
+        note(
+            f"The model's own code computes in {name.removeprefix('torch.')}, whatever "
+            f"{option('precision')} says."
+        )
         for name in sorted(map(str, halves))
     ]
-    notices += [note(_ROUNDS_BY_BATCH)] if is_coarse else []
+    notices += [note(_rounds_by_batch())] if is_coarse else []
     rounded = [float(f"{value:.6g}") for value in outputs.flatten().tolist()]
     return Probe(model, device_model, rounded, notices, is_coarse)
 
@@ -221,7 +214,7 @@ def _with_size_advice(failure: ForwardFailed, model: DeviceModel) -> ForwardFail
     """Blame the input size if another one works, or changes the numbers in the same error."""
     if failure.__cause__ is None:
         return failure
-    setting = "the size that the transform gives" if model.classifier.info.transform else "--input-size"
+    setting = "the size that the transform gives" if model.classifier.info.transform else option("input_size")
     causes, advice = set(), None
     with model.active():
         for side in _USUAL_SIDES:
@@ -326,3 +319,26 @@ def cached_check(network: nn.Module, name: str, inputs: object, check: Callable[
     if name not in earlier or earlier[name][0] != inputs:
         earlier[name] = inputs, check()
     return earlier[name][1]  # type: ignore[no-any-return]
+
+
+def depends_on_batch() -> Notice:
+    """Return the doubt about a model whose output for an image depends on the others."""
+    return doubt(
+        "batch-dependent",
+        "The model gives other outputs for the same image in another batch. It is random or mixes images, "
+        f"so its figures depend on {option('batch_size')} and may not repeat. Look for dropout that ignores "
+        f"eval mode, and for BatchNorm without running statistics. {_IF_ACCEPTED}",
+    )
+
+
+def changes_as_it_runs() -> Notice:
+    """Return the doubt about a model that learns from the images that it is scored on."""
+    return doubt(
+        "batch-dependent",
+        "The model changes its weights or buffers while it is scored, so its figures depend on the order "
+        f"of the images and on {option('batch_size')}. Look for layers that ignore eval mode. {_IF_ACCEPTED}",
+    )
+
+
+def _rounds_by_batch() -> str:
+    return f"The model rounds coarsely, so another {option('batch_size')} may turn a near tie."

@@ -14,7 +14,7 @@ import torch
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._core.device import choose_device
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, assumption, doubt, note, settle
 from benchbench._data.decode.pixels import refusing_truncated_images
 from benchbench._data.plan import (
@@ -37,10 +37,6 @@ from benchbench._models.user_preprocessing import with_checked_transform, with_u
 from benchbench._options import Options
 from benchbench._results.schema import Inspection, ModelInfo
 
-_TRAINED_SIDEWAYS = (
-    "Its training ignored EXIF orientation, and these photographs have one. Give --exif ignore to show them "
-    "as training did, or --exif apply to turn them upright."
-)
 _GREY = (
     "The model takes one channel, so it gets each image's luminance. Perturbations act on the three channels "
     "before that, so independent noise and an L2 bound reach it at about two thirds of their strength."
@@ -109,7 +105,7 @@ def _device_for(loaded: LoadedModel, wanted: torch.device, options: Options) -> 
         return wanted
     if options.run.precision not in ("auto", "fp32"):
         raise BenchbenchError(
-            f"{loaded.name} is an ONNX model, whose precision is fixed. Leave --precision out."
+            f"{loaded.name} is an ONNX model, whose precision is fixed. Leave {option('precision')} out."
         )
     return onnx.device_for(loaded.network, wanted)
 
@@ -119,7 +115,7 @@ def _with_stated_preprocessing(loaded: LoadedModel, data: DataPlan, options: Opt
         loaded = loaded.mapped(lambda model: with_user_preprocessing(model, data, options))
     is_turned = any(images.has_turned_images for images in data.values())
     if loaded.was_trained_sideways and is_turned and not options.data.exif:
-        loaded = loaded.changed(doubt("preprocessing", _TRAINED_SIDEWAYS))
+        loaded = loaded.changed(doubt("preprocessing", _trained_sideways()))
     return loaded.with_flags(options.model)
 
 
@@ -173,3 +169,11 @@ def _notes(info: ModelInfo, mappings: Mappings) -> list[str]:
                 f"The model has one output. A high value means {positive}, and a low one {negative}."
             )
     return list(dict.fromkeys(notes))
+
+
+def _trained_sideways() -> str:
+    return (
+        "Its training ignored EXIF orientation, and these photographs have one. Give "
+        f"{option('exif', 'ignore')} to show them as training did, or {option('exif')} apply to turn them "
+        "upright."
+    )

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import Geometry
-from benchbench._core.errors import log
+from benchbench._core.errors import log, option
 from benchbench._core.notices import Notice, assumption, doubt, note
 from benchbench._core.sizes import size_text
 from benchbench._data.containers.base import UnreadableImage, checksum
@@ -93,10 +93,6 @@ _NOT_CHOSEN = {
     TrialOutcome.SAME: "gave the same outputs",
     TrialOutcome.OPEN: "were not clearly better or worse on {} images",
 }
-_FAR_BETTER = (
-    "The model does far better with {} on {}, but these images cannot show that it was trained so. State "
-    "what training used, with --mean and --std, --channels, --input-size or --arch."
-)
 _UNTESTED = note("Too few clean labelled images were found to test the assumptions about this model.")
 
 
@@ -228,7 +224,7 @@ def _best_configuration(probe: Probe, mappings: Mappings, data: DataPlan, option
             choices.append(chosen_by_trial(other.change, figures))
             current, doubts = rival, []
         elif is_large:
-            doubts.append(doubt("preprocessing", _FAR_BETTER.format(other.change, figures)))
+            doubts.append(_far_better(other.change, figures))
     notes = [
         note(f"These alternatives {text.format(benchmark.name)}: {'; '.join(outcomes[outcome])}.")
         for outcome, text in _NOT_CHOSEN.items()
@@ -261,7 +257,7 @@ def _alternatives(model: LoadedModel, benchmarks: Sequence[Benchmark]) -> Iterat
                 yield assuming(values, describe_normalisation(values))
     if "channel order" in model.unstated and now.get("channels") != "grey":
         order = "rgb" if now.get("channels") == "bgr" else "bgr"
-        yield assuming({"channels": order}, f"{order.upper()} channel order (--channels {order})")
+        yield assuming({"channels": order}, f"{order.upper()} channel order ({option('channels', order)})")
     for arch in model.other_architectures:
         yield _Alternative(arch, f"the architecture {arch}", partial(_built_as, arch, model, benchmarks))
 
@@ -410,3 +406,12 @@ def _spread(image_index: ImageIndex, count: int) -> list[ImageRef]:
 
 def _shuffled(sample: list[LabelledImage]) -> list[LabelledImage]:
     return [sample[place] for place in np.random.default_rng(0).permutation(len(sample))]
+
+
+def _far_better(change: str, figures: str) -> Notice:
+    return doubt(
+        "preprocessing",
+        f"The model does far better with {change} on {figures}, but these images cannot show that it was "
+        f"trained so. State what training used, with {option('mean')} and {option('std')}, "
+        f"{option('channels')}, {option('input_size')} or {option('arch')}.",
+    )

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import some_of
 from benchbench._models.checkpoint.keys import BOOKKEEPING, TRAINING_STATE, State, normaliser_tensors
 from benchbench._models.checkpoint.torch_files import ModuleWeights
@@ -128,7 +128,8 @@ def choose_entry(
         pool = _without_repeats([entry for entry in networks if entry.weights == wanted])
     if not pool or pool[0].weights != (weights or pool[0].weights):
         raise BenchbenchError(
-            f"{file} has no {weights} weights{f' under {name}' if name else ''}. Leave --weights out."
+            f"{file} has no {weights} weights{f' under {name}' if name else ''}. Leave {option('weights')} "
+            "out."
         )
     other = next(iter(kinds - {pool[0].weights}), None)
     if len(pool) == 1:
@@ -137,11 +138,13 @@ def choose_entry(
     if _preference(first) == _preference(second) or _preference(first) == len(_USUAL_NAMES):
         raise BenchbenchError(
             f"{file} holds several networks: {some_of(entry.name for entry in pool)}. Choose one with "
-            "--entry."
+            f"{option('entry')}."
         )
     others = some_of(entry.name for entry in pool[1:])
     return EntryChoice(
-        first, other, [f"Assumed the weights under '{first.name}', not {others}. Set --entry to change it."]
+        first,
+        other,
+        [f"Assumed the weights under '{first.name}', not {others}. Set {option('entry')} to change it."],
     )
 
 
@@ -178,4 +181,6 @@ def _named(entries: list[CheckpointEntry], name: str, file: Path) -> CheckpointE
                 return inner
     names = some_of(entry.name for entry in entries if entry.name)
     others = f", or one of {names}" if names else ""
-    raise BenchbenchError(f"{file} has no weights under '{name}'. Give --entry a prefix of its keys{others}.")
+    raise BenchbenchError(
+        f"{file} has no weights under '{name}'. Give {option('entry')} a prefix of its keys{others}."
+    )

@@ -15,7 +15,7 @@ from typing import Any
 
 import safetensors
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.text import natural_key, some_of
 from benchbench._core.user_files import refuse_failed_download
 from benchbench._models.checkpoint import torch_files
@@ -50,10 +50,6 @@ class FileFormat(StrEnum):
 
 _UNPACK = "Unpack it, and name the checkpoint inside"
 _CONVERT = "Convert the model to PyTorch or ONNX"
-_NOT_WEIGHTS = {
-    rb"\x1f\x8b\x08|\xfd7zXZ\0|BZh\d1AY|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": f"is compressed. {_UNPACK}",
-    rb"\xff\xd8\xff|\x89PNG\r\n": "is an image. Name the model first, and the images with --data",
-}
 # ONNX has no signature: this is protobuf for a small IR version, followed by another of its fields.
 _ONNX = re.compile(rb"\x08[\x01-\x1f][\x12\x1a\x22\x28\x32\x3a\x42]")
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
@@ -90,7 +86,7 @@ def detect_format(path: Path) -> FileFormat:
             return FileFormat.SAFETENSORS
         text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
         refuse_failed_download(start, path, "weights")
-        for marker, problem in _NOT_WEIGHTS.items():
+        for marker, problem in _not_weights().items():
             if re.match(marker, text):
                 raise BenchbenchError(f"{path} {problem}.")
         if start[257:262] == b"ustar":
@@ -331,3 +327,12 @@ def refuse_foreign_folder(folder: Path, *, has_checkpoint: bool) -> None:
     _refuse_foreign_members(folder, [path.name for path in (*inside, *folder.glob("Data/*"))])
     for path in () if has_checkpoint else inside:
         _refuse_foreign_file(path, b"", trust_name=True)
+
+
+def _not_weights() -> dict[bytes, str]:
+    return {
+        rb"\x1f\x8b\x08|\xfd7zXZ\0|BZh\d1AY|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!": f"is compressed. {_UNPACK}",
+        rb"\xff\xd8\xff|\x89PNG\r\n": (
+            f"is an image. Name the model first, and the images with {option('data')}"
+        ),
+    }

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted, some_of
 from benchbench._models.checkpoint.key_layouts import KeyLayout, translated, with_plain_weights
 from benchbench._models.preprocessing import Normalisation
@@ -160,7 +160,7 @@ def _without_normaliser(candidate: CandidateState, file: Path) -> CandidateState
     if len(values := distinct_normalisations(pairs.values())) > 1:
         raise BenchbenchError(
             f"{file} saves several normalisers that differ ({some_of(keys)}). "
-            "Give the network that uses them with --arch file.py:function."
+            f"Give the network that uses them with {option('arch', 'file.py:function')}."
         )
     kept = {key: tensor for key, tensor in candidate.state.items() if key not in keys}
     return replace(

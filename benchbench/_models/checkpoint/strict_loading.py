@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from benchbench._architectures.design import OVERLAP_KEY
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.text import counted, some_of
 from benchbench._models.checkpoint.keys import State
 
@@ -88,7 +88,7 @@ def load_strictly(
     state: State,
     file: Path,
     arch: str,
-    fix: str = "Check --arch.",
+    fix: str = "",
     *,
     reshapes: bool = False,
 ) -> None:
@@ -96,6 +96,7 @@ def load_strictly(
 
     Only keys that match SPARE_KEY may be absent or extra. With `reshapes`, axes of length 1 are ignored.
     """
+    fix = fix or f"Check {option('arch')}."
     if found := differences_from(network, state, reshapes=reshapes):
         raise BenchbenchError(f"{file} does not fit {arch}: {found}. {fix}")
     own = network.state_dict()

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from benchbench._core.errors import option
 from benchbench._core.sizes import sides
 from benchbench._models.checkpoint.keys import unit_channels
 from benchbench._models.checkpoint.metadata import (
@@ -149,7 +150,8 @@ def _mmpretrain(source: str, file: Path) -> CheckpointMetadata:
             stated={},
             assumptions=[
                 f"Ignored the preprocessing in {file.name}, because it records to_rgb=False. If the model "
-                "takes BGR, add --channels bgr with its --mean and --std in r,g,b order."
+                f"takes BGR, add {option('channels', 'bgr')} with its {option('mean')} and {option('std')} "
+                "in r,g,b order."
             ],
         )
     assumptions = ["Assumed that Pillow resizes closely enough to OpenCV, which mmpretrain uses."]

@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from benchbench._architectures import factory
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import Size, sides
 from benchbench._core.text import some_of, suggestion
 from benchbench._models.checkpoint.keys import without_wrappers
@@ -207,7 +207,7 @@ def _keywords(arguments: str, text: str) -> dict[str, Any]:
     except (SyntaxError, ValueError):
         pass
     raise BenchbenchError(
-        f"Cannot read the arguments in --arch {text}. Write them as in "
+        f"Cannot read the arguments in {option('arch', text)}. Write them as in "
         "vit_small_patch16_224(num_heads=12, global_pool='avg')."
     )
 

@@ -4,48 +4,26 @@ import re
 from pathlib import Path
 
 from benchbench._architectures.design import without_additions
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import some_of
 from benchbench._models.checkpoint.keys import State
 from benchbench._models.checkpoint.strict_loading import shapes_of
 from benchbench._models.identify.architecture import Architecture
-from benchbench._models.identify.fastai import OWN_FUNCTION
+from benchbench._models.identify.fastai import give_own_function
 from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.index import pattern_of
 from benchbench._models.identify.match import CIFAR_STEM, Match, has_small_stem
 
 _MAX_NEAREST = 3
 _ADD_A_HEAD = "Train a head on it first, or give the whole classifier as file.py:function."
-_OWN_CODE = "Name the architecture with --arch file.py:function, where the function returns the bare network."
 # These patterns are looked for, in order, among the keys that the nearest architecture lacks.
-_SIGNS = {
-    r"(.*\.)?(mask_token|decoder_pred\.weight)": f"is from masked pretraining and has no head. {_ADD_A_HEAD}",
-    r"(.*\.)?(zero_point|_packed_params.*)": (
-        "holds quantised weights. Save the model as TorchScript or ONNX, or give it as file.py:function."
-    ),
-    r"(.*\.)?(parametrizations\..*|weight_orig)": (
-        "holds weights under a parametrisation that only its own code can compute. Give the network with "
-        "--arch file.py:function, or call torch.nn.utils.parametrize.remove_parametrizations on each such "
-        "layer and save it again."
-    ),
-    r"0\.(4\.0\.conv1|model\..*)\.weight": (
-        f"has a numbered body, as fastai saves, but a head that is not fastai's usual one. {OWN_FUNCTION}"
-    ),
-    r".*\.(lora_A|lora_down)\..*": "holds a LoRA adapter. Merge it into its base model and save that.",
-    r".*(\.attention\.attention\.query|\.embedder\.convolution|embeddings\.patch_embeddings)\..*": (
-        "has transformers' keys, which need their config.json. Give the folder that save_pretrained wrote."
-    ),
-    r"(.*\.)?(class_embedding|attnpool\.positional_embedding)": (
-        f"holds a CLIP image tower without its text tower or a head. {_ADD_A_HEAD}"
-    ),
-}
 
 
 def no_match_error(file: Path, match: Match, state: State) -> BenchbenchError:
     """Return the most specific error for weights that fit nothing."""
     nearest = match.near_misses[0] if match.near_misses else None
     unexpected = nearest.differences.unexpected if nearest else state
-    for pattern, problem in _SIGNS.items():
+    for pattern, problem in _signs().items():
         if any(re.fullmatch(pattern, key) for key in unexpected):
             return BenchbenchError(f"{file} {problem}")
     if nearest and nearest.lacks_head and not nearest.candidate.loose_head:
@@ -54,29 +32,29 @@ def no_match_error(file: Path, match: Match, state: State) -> BenchbenchError:
         return BenchbenchError(
             f"{file} holds a {nearest.architecture} backbone without its classifier head: it lacks "
             f"{some_of(found.missing, 3)}{in_place}. "
-            + (f"If that is a head of your own: {_OWN_CODE}" if found.unexpected else _ADD_A_HEAD)
+            + (f"If that is a head of your own: {_own_code()}" if found.unexpected else _ADD_A_HEAD)
         )
     variant = _variant_hint(nearest) if nearest else ""
     if nearest and match.by == "user":
         return BenchbenchError(
             f"{file} does not fit {nearest.architecture}: {nearest.differences}.{variant} "
-            "Check --arch, or leave it out to have the architecture found."
+            f"Check {option('arch')}, or leave it out to have the architecture found."
         )
     last = [tensor for tensor in state.values() if tensor.dim() >= 2][-1:]
     if all(tensor.dim() != 2 for tensor in state.values()) and last and len(last[0]) == 3:
         return BenchbenchError(
             f"{file} does not look like a classifier: it ends in a convolution to 3 channels, as a noise "
-            f"generator does. Give the classifier's checkpoint. If this file is the classifier: {_OWN_CODE}"
+            f"generator does. Give the classifier's checkpoint. If this file is the classifier: {_own_code()}"
         )
     closest = {
         str(found.architecture): found.differences for found in reversed(match.near_misses[:_MAX_NEAREST])
     }
     listed = "".join(f" {name}: {found}." for name, found in reversed(closest.items()))
     return BenchbenchError(
-        f"{file} fits no architecture of timm or torchvision.{listed and f' The nearest are these.{listed}'}"
-        f"{variant} "
-        f"{_OWN_CODE} A timm name also takes arguments, as in --arch 'vit_tiny_patch16_224(patch_size=4)'. "
-        "If the keys hold several networks, --entry PREFIX chooses one."
+        f"{file} fits no architecture of timm or "
+        f"torchvision.{listed and f' The nearest are these.{listed}'}{variant} {_own_code()} A timm name "
+        f"also takes arguments, as in {option('arch', 'vit_tiny_patch16_224(patch_size=4)')}. If the keys "
+        f"hold several networks, {option('entry', 'PREFIX')} chooses one."
     )
 
 
@@ -85,14 +63,49 @@ def _variant_hint(nearest: Fit) -> str:
     if len(misshapen) == len(nearest.differences) and set(map(pattern_of, misshapen)) <= set(
         nearest.signature.sized
     ):
-        return " If it was trained on images that are not square, give --input-size HxW."
+        return f" If it was trained on images that are not square, give {option('input_size', 'HxW')}."
     if nearest.architecture.name.startswith(("pvt_v2", "cvt_")) and not nearest.differences.unexpected:
-        return " An ablation needs its option, as in --arch 'NAME(without_overlap=True)'."
+        return f" An ablation needs its option, as in {option('arch', 'NAME(without_overlap=True)')}."
     if has_small_stem(shapes_of(nearest.candidate.state)) and "conv1.weight" in nearest.differences.misshapen:
         edited = nearest.architecture.with_arguments(CIFAR_STEM)
-        return f" For a 3 x 3 stem with stride 1 and no max-pool, write --arch '{edited}'."
+        return f" For a 3 x 3 stem with stride 1 and no max-pool, write {option('arch', edited)}."
     stock, options = without_additions(shapes_of(nearest.candidate.state))
     unexpected = nearest.differences.unexpected
     if not unexpected or any(key in stock for key in unexpected):
         return ""
-    return f" Its added layers suggest --arch '{Architecture.named('NAME').with_arguments(options)}'."
+    return (
+        " Its added layers suggest "
+        f"{option('arch', str(Architecture.named('NAME').with_arguments(options)))}."
+    )
+
+
+def _own_code() -> str:
+    return f"Name the architecture with {option('arch', 'file.py:function')}, where the function returns the bare network."
+
+
+def _signs() -> dict[str, str]:
+    return {
+        r"(.*\.)?(mask_token|decoder_pred\.weight)": (
+            f"is from masked pretraining and has no head. {_ADD_A_HEAD}"
+        ),
+        r"(.*\.)?(zero_point|_packed_params.*)": (
+            "holds quantised weights. Save the model as TorchScript or ONNX, or give it as file.py:function."
+        ),
+        r"(.*\.)?(parametrizations\..*|weight_orig)": (
+            "holds weights under a parametrisation that only its own code can compute. Give the network "
+            f"with {option('arch', 'file.py:function')}, or call "
+            "torch.nn.utils.parametrize.remove_parametrizations on each such layer and save it again."
+        ),
+        r"0\.(4\.0\.conv1|model\..*)\.weight": (
+            "has a numbered body, as fastai saves, but a head that is not fastai's usual one. "
+            f"{give_own_function()}"
+        ),
+        r".*\.(lora_A|lora_down)\..*": "holds a LoRA adapter. Merge it into its base model and save that.",
+        r".*(\.attention\.attention\.query|\.embedder\.convolution|embeddings\.patch_embeddings)\..*": (
+            "has transformers' keys, which need their config.json. Give the folder that save_pretrained "
+            "wrote."
+        ),
+        r"(.*\.)?(class_embedding|attnpool\.positional_embedding)": (
+            f"holds a CLIP image tower without its text tower or a head. {_ADD_A_HEAD}"
+        ),
+    }

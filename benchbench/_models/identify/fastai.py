@@ -7,7 +7,7 @@ from pathlib import Path
 from torch import nn
 
 from benchbench._architectures.fastai_model import TimmBody, torchvision_body, with_fastai_head
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import Size
 from benchbench._models.checkpoint.keys import CandidateState, State
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
@@ -23,10 +23,6 @@ _CUT_FAMILIES = (
     r"densenet|vgg|alexnet|squeezenet",
     r"convnext|efficientnet|mobilenet|regnet",
 )
-OWN_FUNCTION = (
-    "Give --arch file.py:function, where the function builds the model as training did, such as with "
-    "fastai's create_vision_model(xresnet18, CLASSES, pretrained=False)."
-)
 
 
 def match_body(candidate: CandidateState, named: Architecture | None, size: Size | None, file: Path) -> Match:
@@ -37,7 +33,7 @@ def match_body(candidate: CandidateState, named: Architecture | None, size: Size
         fits = _torchvision_fits(_under("0.", candidate.state), named)
     if not fits:
         problem = f"does not fit {named}" if named else "is not one that benchbench recognises"
-        raise BenchbenchError(f"{file} has fastai's layout, but its body {problem}. {OWN_FUNCTION}")
+        raise BenchbenchError(f"{file} has fastai's layout, but its body {problem}. {give_own_function()}")
     fits = [replace(found, candidate=candidate, has_fastai_head=True) for found in fits]
     return Match(fits, "user" if named else "shapes")
 
@@ -87,3 +83,11 @@ def _torchvision_fits(body: State, named: Architecture | None) -> list[Fit]:
         if not (found := differences(saved, own)):
             return [Fit(architecture, signature_of(architecture), CandidateState(body), 0, None, found)]
     return []
+
+
+def give_own_function() -> str:
+    """Return the way out for a fastai model that cannot be rebuilt from its weights."""
+    return (
+        f"Give {option('arch', 'file.py:function')}, where the function builds the model as training did, "
+        "such as with fastai's create_vision_model(xresnet18, CLASSES, pretrained=False)."
+    )

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from benchbench._core.errors import BenchbenchError, describe, log
+from benchbench._core.errors import BenchbenchError, describe, log, option
 from benchbench._core.extras import import_extra
 from benchbench._core.notices import note
 from benchbench._core.text import suggestion
@@ -49,17 +49,21 @@ def from_state(state: State, file: Path, options: ModelOptions) -> LoadedModel:
     if options.arch:
         name = options.arch.removeprefix(PREFIX)
         if name not in (known := open_clip.list_models()):
-            raise BenchbenchError(f"open_clip has no model '{name}'.{suggestion(name, known)} Check --arch.")
+            raise BenchbenchError(
+                f"open_clip has no model '{name}'.{suggestion(name, known)} Check {option('arch')}."
+            )
         return _build(open_clip, name, [name], state, file, "user")
     if file.with_name(CONFIG).is_file():
         if "trust_remote_code" in json.dumps(read_json(file.with_name(CONFIG))) and not options.trust:
-            raise BenchbenchError(f"{file.with_name(CONFIG)} asks to run code. If you trust it, add --trust.")
+            raise BenchbenchError(
+                f"{file.with_name(CONFIG)} asks to run code. If you trust it, add {option('trust', True)}."
+            )
         name = f"local-dir:{file.parent}"
         return _build(open_clip, name, [name], state, file, "metadata")
     if not (names := sorted(_fitting(open_clip, state, file), key=len)):
         raise BenchbenchError(
             f"{file} holds a CLIP model that fits none of open_clip's built-in configs. "
-            f"Put its {CONFIG} beside it, or name it with --arch {PREFIX}NAME."
+            f"Put its {CONFIG} beside it, or name it with {option('arch', PREFIX + 'NAME')}."
         )
     return _build(open_clip, names[0], names, state, file, "shapes")
 
@@ -73,7 +77,8 @@ def _quiet(file: Path) -> Iterator[None]:
         yield
     except Exception as error:  # A model's constructor may raise any exception.
         raise BenchbenchError(
-            f"open_clip cannot build the model of {file} ({describe(error)}). Check its config and --arch."
+            f"open_clip cannot build the model of {file} ({describe(error)}). Check its config and "
+            f"{option('arch')}."
         ) from error
     finally:
         logging.disable(before)
@@ -117,7 +122,7 @@ def _build(
 ) -> LoadedModel:
     clip = _create(open_clip, name, file, "cpu")
     arch = f"{PREFIX}{type(clip).__name__ if by == 'metadata' else name}"
-    load_strictly(clip, state, file, arch, "Check its config and --arch.")
+    load_strictly(clip, state, file, arch, f"Check its config and {option('arch')}.")
     with _quiet(file):
         tokenizer, config = open_clip.get_tokenizer(name), open_clip.get_model_config(name)
     own = open_clip.get_model_preprocess_cfg(clip)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from benchbench._benchmarks.geometry import STANDARD_SIZE
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.extras import import_extra
 from benchbench._core.notices import warn
 from benchbench._core.sizes import Size, sides, size_of, size_text
@@ -137,7 +137,7 @@ def from_file(file: Path, options: ModelOptions) -> LoadedModel:
         network = _Session(session, file, options.output, open_on_gpu)
     if network.size and options.input_size not in (None, network.size):
         raise BenchbenchError(
-            f"{file} takes only {size_text(network.size)} px input. Leave --input-size out."
+            f"{file} takes only {size_text(network.size)} px input. Leave {option('input_size')} out."
         )
     parameters = sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
     macs = _macs(onnx, model, network, network.size or options.input_size or STANDARD_SIZE)

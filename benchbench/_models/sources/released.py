@@ -9,7 +9,7 @@ from typing import Any
 
 import timm
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import assumption
 from benchbench._core.sizes import size_text
 from benchbench._models.checkpoint.keys import candidate_states
@@ -30,10 +30,13 @@ def from_timm(text: str, options: ModelOptions) -> LoadedModel:
     arch, config = architecture.name, architecture.preprocessing()
     if architecture.arguments:
         raise BenchbenchError(
-            f"Released weights take no arguments. For weights of your own: FILE --arch '{architecture}'."
+            f"Released weights take no arguments. For weights of your own: FILE "
+            f"{option('arch', architecture)}."
         )
     if not architecture.has_released_weights:
-        raise BenchbenchError(f"timm has no trained weights for {text}. Give your own: FILE --arch {arch}.")
+        raise BenchbenchError(
+            f"timm has no trained weights for {text}. Give your own: FILE {option('arch', arch)}."
+        )
     name = f"{arch}.{config['tag']}" if config.get("tag") else arch
     assumptions = []
     if not architecture.tag and len(architecture.released_tags) > 1:
@@ -48,7 +51,7 @@ def from_timm(text: str, options: ModelOptions) -> LoadedModel:
         arguments["img_size"] = options.input_size
         assumptions.append(
             f"Assumed that {name} still works after timm adapts it to {size_text(options.input_size)} px "
-            "input. Leave --input-size out to run it as released."
+            f"input. Leave {option('input_size')} out to run it as released."
         )
     try:
         network = timm.create_model(name, pretrained=True, **arguments)
@@ -127,5 +130,5 @@ def _fetch(text: re.Match[str], patterns: list[str]) -> Path:
 def _unreachable(name: str, source: str, error: Exception) -> BenchbenchError:
     return BenchbenchError(
         f"Cannot get the weights of {name} ({describe(error)}). "
-        f"Check the connection to {source}, or give a local file: FILE --arch {name}."
+        f"Check the connection to {source}, or give a local file: FILE {option('arch', name)}."
     )

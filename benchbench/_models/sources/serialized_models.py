@@ -16,7 +16,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.sizes import size_of
 from benchbench._models.checkpoint.entries import CheckpointEntry
 from benchbench._models.checkpoint.files import FileFormat, check_records, detect_format, file_digest
@@ -26,7 +26,6 @@ from benchbench._models.loaded_model import LoadedModel, WeightsOrigin
 from benchbench._models.sources import user_code
 from benchbench._options import ModelOptions
 
-_TRUST = "If you trust where it came from, add --trust."
 _TRAINING_FLAGS = ("train", "training")
 # This is how the magic number that starts a legacy torch.save file looks once pickled.
 _TORCH_MAGIC = b"\x8a\x0a\x6c\xfc\x9c\x46"
@@ -37,7 +36,7 @@ def from_archive(file: Path, file_format: FileFormat, options: ModelOptions) -> 
     """Load a TorchScript or torch.export file."""
     if not options.trust:
         raise BenchbenchError(
-            f"{file} is a {file_format} program, and opening it would run its code. {_TRUST}"
+            f"{file} is a {file_format} program, and opening it would run its code. {_trust_it()}"
         )
     check_records(file)
     stated: dict[str, Any] = {}
@@ -84,7 +83,7 @@ def from_pickled_module(
     if not options.trust:
         raise BenchbenchError(
             f"{file} holds a whole pickled module ({entry.module_class}), and opening it would run its code. "
-            f"{_TRUST} Or name its architecture with --arch, which reads the weights alone."
+            f"{_trust_it()} Or name its architecture with {option('arch')}, which reads the weights alone."
         )
     folders = user_code.importing_from(file.absolute().parent), user_code.importing_from(Path.cwd())
     with _explaining_failure(file), folders[0], folders[1]:
@@ -132,7 +131,7 @@ def _explaining_failure(file: Path) -> Iterator[None]:
     except (ImportError, AttributeError) as error:
         raise BenchbenchError(
             f"{file} needs its author's code ({describe(error)}). Put that beside it or install it, "
-            "or name the architecture with --arch, which reads the weights alone."
+            f"or name the architecture with {option('arch')}, which reads the weights alone."
         ) from error
     except (Exception, SystemExit) as error:
         raise BenchbenchError(
@@ -187,3 +186,7 @@ def _refuse_training_mode(program: torch.export.ExportedProgram, file: Path) -> 
                 f"{file} was exported in training mode ({node.target}), which cannot be undone. "
                 "Call model.eval() and export it again."
             )
+
+
+def _trust_it() -> str:
+    return f"If you trust where it came from, add {option('trust', True)}."

@@ -9,7 +9,7 @@ import torch
 
 from benchbench._architectures.fastai_model import has_fastai_head
 from benchbench._core.device import seeded_randomness
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import assumption, note
 from benchbench._core.sizes import Size, size_text
 from benchbench._core.text import some_of
@@ -97,7 +97,7 @@ def _unused_size(recorded: CheckpointMetadata, loaded: LoadedModel, options: Mod
         reason = "they differ" if len(recorded.sizes) > 1 else "it is not a height and a width"
     return [
         f"Ignored what the checkpoint records as its input size ({'; '.join(recorded.sizes)}), because "
-        f"{reason}. Set --input-size to confirm the size."
+        f"{reason}. Set {option('input_size')} to confirm the size."
     ]
 
 
@@ -132,7 +132,7 @@ def from_state_dict(
         raise BenchbenchError(
             f"The weights in {file} are for {size_text(built_for)} px input, not "
             f"{size_text(options.input_size)}, and resampling them would change the model. "
-            "Leave --input-size out."
+            f"Leave {option('input_size')} out."
         )
     return _load_fit(match.fits[0], match, recorded, file)
 
@@ -148,7 +148,9 @@ def _match_flag(
     try:
         return match_named(architecture, candidates, size or tagged or recorded.stated.get("input_size"))
     except Exception as error:  # A model's constructor may raise any exception.
-        raise BenchbenchError(f"Cannot build {architecture} ({describe(error)}). Check --arch.") from error
+        raise BenchbenchError(
+            f"Cannot build {architecture} ({describe(error)}). Check {option('arch')}."
+        ) from error
 
 
 def _fixed_size(found: Fit) -> Size | None:
@@ -189,24 +191,24 @@ def _assumptions(found: Fit, match: Match, recorded: CheckpointMetadata) -> list
     if found.has_fastai_head:
         assumptions.append(
             f"Assumed that this is fastai's model on {arch}, with its usual pooling and a ReLU between the "
-            "head's linear layers. For a custom head, use --arch file.py:function."
+            f"head's linear layers. For a custom head, use {option('arch', 'file.py:function')}."
         )
     if head := found.candidate.loose_head:
         assumptions.append(
             f"Assumed that {some_of(head)} are the linear head of {arch}, with at most dropout before it. "
-            "If not, use --arch file.py:function."
+            f"If not, use {option('arch', 'file.py:function')}."
         )
     usual = match.fits[0].architecture
     if has_open_stem := match.by == "shapes" and "conv1" in usual.arguments:
         assumptions.append(
             "The first convolution is 3 x 3, and the weights do not show its stride and padding or whether a "
-            "max-pool follows. State them with --arch, where conv1 is (kernel, stride, padding)."
+            f"max-pool follows. State them with {option('arch')}, where conv1 is (kernel, stride, padding)."
         )
     named = [other.name for other in recorded_architectures(recorded)]
     if match.by == "shapes" and named and not (has_open_stem and usual.name in named):
         assumptions.append(
             f"Assumed that the recorded name, {named[0]}, is wrong or from another version: "
-            "the weights do not fit it. Set --arch to confirm."
+            f"the weights do not fit it. Set {option('arch')} to confirm."
         )
     return assumptions
 

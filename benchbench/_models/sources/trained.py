@@ -8,7 +8,7 @@ from pydantic import JsonValue, ValidationError
 
 from benchbench._architectures.factory import create_model
 from benchbench._benchmarks.builtin.data_sets import Custom
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import note
 from benchbench._models.checkpoint.entries import choose_entry, find_entries
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
@@ -91,7 +91,7 @@ def from_training(content: dict[str, Any], file: Path, options: ModelOptions) ->
     elif names_a_function(card.arch):
         raise BenchbenchError(
             f"{file} holds weights for your own code, which benchbench runs only if you name it. "
-            f"Add --arch {card.arch}."
+            f"Add {option('arch', card.arch)}."
         )
     else:
         loaded = _as_recorded(card, networks, file, options)

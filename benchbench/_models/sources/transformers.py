@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.extras import import_extra
 from benchbench._core.sizes import size_of
 from benchbench._core.text import some_of
@@ -63,7 +63,8 @@ def from_folder(
     has_own_class = config.get("auto_map") and str(config["model_type"]) not in transformers.CONFIG_MAPPING
     if (has_own_class or _HUB_KERNEL.search(json.dumps(config))) and not options.trust:
         raise BenchbenchError(
-            f"{folder} brings its own modelling code. If you trust where it came from, add --trust."
+            f"{folder} brings its own modelling code. If you trust where it came from, add "
+            f"{option('trust', True)}."
         )
     for part in weights:
         if detect_format(part) == FileFormat.ZIP:

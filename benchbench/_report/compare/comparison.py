@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, get_args
 
 from rich.text import Text
 
-from benchbench._core.errors import BenchbenchError, explaining_os_errors
+from benchbench._core.errors import BenchbenchError, explaining_os_errors, option
 from benchbench._options import user_path
 from benchbench._report.document import Document, Picture
 from benchbench._report.formats import WRITERS, Format, as_csv, is_our_output, plain_text, with_checksum
@@ -86,7 +86,8 @@ class Comparison:
             )
         if fragment and (format != "latex" or details):
             raise BenchbenchError(
-                "--fragment is one LaTeX table. Use it with --format latex and without --details."
+                f"{option('fragment', True)} is one LaTeX table. Use it with {option('format', 'latex')} and "
+                f"without {option('details', True)}."
             )
         is_short = fragment or (self._options.are_given if details is None else not details)
         if is_short and format == "table":
@@ -110,7 +111,7 @@ class Comparison:
         `format` matters only as "model-card", which makes a .md file a model card.
         """
         if out == "":
-            raise BenchbenchError("--out is empty. Name a folder or a file.")
+            raise BenchbenchError(f"{option('out')} is empty. Name a folder or a file.")
         path = user_path(out)
         with explaining_os_errors():
             if found := _format_at(path):
@@ -203,17 +204,19 @@ def _format_at(path: Path) -> Format | None:
     suffix = "" if path.is_dir() else path.suffix.lower()
     if format := _FORMAT_OF_SUFFIX.get(suffix):
         if _belongs_to_a_run(target):
-            raise BenchbenchError(f"{path} is one of a run's own files. Choose another name with --out.")
+            raise BenchbenchError(
+                f"{path} is one of a run's own files. Choose another name with {option('out')}."
+            )
         return format
     if suffix in _OTHER_SUFFIXES or (path.exists() and not path.is_dir()):
         raise BenchbenchError(
             f"Cannot write a comparison to {path}. "
-            f"Give --out a folder, or a file that ends in {', '.join(_FORMAT_OF_SUFFIX)}."
+            f"Give {option('out')} a folder, or a file that ends in {', '.join(_FORMAT_OF_SUFFIX)}."
         )
     if _is_run_folder(path):
         raise BenchbenchError(
             f"{path} is a run folder, with reports of its own. "
-            f"Choose another with --out, such as {path / 'comparison'}."
+            f"Choose another with {option('out')}, such as {path / 'comparison'}."
         )
     return None
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from benchbench._benchmarks.registry import benchmark_name, in_order
-from benchbench._core.errors import BenchbenchError, log
+from benchbench._core.errors import BenchbenchError, log, option
 from benchbench._core.text import composed, counted, natural_key, some_of
 from benchbench._metrics.migration import migrated
 from benchbench._metrics.result import Result, read_result
@@ -108,7 +108,7 @@ def _members(name: str, pattern: Run) -> list[Result]:
     if not matches:
         raise BenchbenchError(
             f"The pattern {pattern} of the group {name} matches no run. Write one such as 'runs/seed-*', "
-            "or repeat --group with the same name for each run."
+            f"or repeat {option('group')} with the same name for each run."
         )
     # A seed that did not finish is an error, since leaving it out would move the mean.
     return [
@@ -229,19 +229,21 @@ def _chosen_names(own: list[str], single: int, wanted: str | Iterable[str] | Non
     """
     names = own
     if wanted is not None:
-        items = listed_words(wanted, "--names")
+        items = listed_words(wanted, option("names"))
         split = [word for item in items for word in item.split(",")]
         choices = [words for count in (len(own), single) for words in (items, split) if len(words) == count]
         if not choices:
             raise BenchbenchError(
-                f"--names has {counted(len(split), 'name')} for {counted(len(own), 'row')}. Give one "
-                f"for each of {some_of(own, 12)}, in that order."
+                f"{option('names')} has {counted(len(split), 'name')} for {counted(len(own), 'row')}. Give "
+                f"one for each of {some_of(own, 12)}, in that order."
             )
         names = [composed(word.strip()) for word in choices[0]] + own[len(choices[0]) :]
         if not all(names):
-            raise BenchbenchError("--names has an empty name. Give every row one.")
+            raise BenchbenchError(f"{option('names')} has an empty name. Give every row one.")
     if repeated := [name for name, uses in Counter(names).items() if uses > 1]:
-        raise BenchbenchError(f"Two rows are named {repeated[0]}. Give each its own name with --names.")
+        raise BenchbenchError(
+            f"Two rows are named {repeated[0]}. Give each its own name with {option('names')}."
+        )
     return names
 
 
@@ -253,11 +255,11 @@ def chosen_benchmarks(results: Sequence[Result], wanted: str | Iterable[str] | N
         raise BenchbenchError("These runs hold no benchmark. Run their eval commands again.")
     if wanted is None:
         return present
-    words = [word.strip() for item in listed_words(wanted, "--benchmarks") for word in item.split(",")]
+    words = [word.strip() for item in listed_words(wanted, option("benchmarks")) for word in item.split(",")]
     names = list(dict.fromkeys(benchmark_name(word, found) for word in words if word))
     way_out = f"Choose among {', '.join(present)}."
     if not names:
-        raise BenchbenchError(f"--benchmarks is empty. {way_out}")
+        raise BenchbenchError(f"{option('benchmarks')} is empty. {way_out}")
     if absent := [name for name in names if name not in present]:
         raise BenchbenchError(f"None of these runs has {' or '.join(absent)}. {way_out}")
     return names

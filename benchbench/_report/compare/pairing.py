@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from benchbench._benchmarks.base import Condition
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted, some_of
 from benchbench._metrics.base import Metric
 from benchbench._metrics.comparability import comparable_sets, differences
@@ -226,7 +226,9 @@ class ComparedRuns:
     def _pairing_warnings(self) -> Iterator[str]:
         for row in self.rows:
             if absent := [name for name in self.benchmarks if not row.setup(name)]:
-                yield f"{_lacks(row.name, absent)} Run what is missing, or choose with --benchmarks."
+                yield (
+                    f"{_lacks(row.name, absent)} Run what is missing, or choose with {option('benchmarks')}."
+                )
         for name in self.benchmarks:
             for row in self.others:
                 if row.setup(name) and self.first.setup(name):
@@ -285,7 +287,7 @@ def _check_group(group: SeedGroup, benchmarks: Sequence[str]) -> None:
                 raise BenchbenchError(
                     f"Cannot average the group {group.name}: the {name} runs of {first.name} and {run.name} "
                     f"differ in {' and '.join(causes.values())}. Run its members with the same settings and "
-                    "data, narrow its pattern, or choose with --benchmarks."
+                    f"data, narrow its pattern, or choose with {option('benchmarks')}."
                 )
 
 

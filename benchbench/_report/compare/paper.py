@@ -11,7 +11,7 @@ from rich.text import Text
 
 from benchbench._benchmarks.display import describe_settings
 from benchbench._benchmarks.registry import DATA_SETS, benchmark_name, recorded_benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, some_of, suggestion
 from benchbench._manifests import EXTRA_GROUP, Manifest
 from benchbench._metrics.comparability import clean_set_of
@@ -58,10 +58,10 @@ class PaperOptions:
     def __post_init__(self) -> None:
         if self.digits is not None and not (type(self.digits) is int and 0 <= self.digits <= _MAX_DIGITS):
             raise BenchbenchError(
-                f"--digits is {self.digits!r:.80}. Give a whole number from 0 to {_MAX_DIGITS}."
+                f"{option('digits')} is {self.digits!r:.80}. Give a whole number from 0 to {_MAX_DIGITS}."
             )
         if self.caption is not None and not (isinstance(self.caption, str) and self.caption.strip()):
-            raise BenchbenchError("--caption has no text. Write a sentence, or leave it out.")
+            raise BenchbenchError(f"{option('caption')} has no text. Write a sentence, or leave it out.")
         # LaTeX cannot escape a label.
         if self.label is not None and not (
             isinstance(self.label, str) and re.fullmatch(r"[\w:.+/-]+", self.label, re.ASCII)
@@ -101,7 +101,9 @@ def _chosen_columns(compared: ComparedRuns, options: PaperOptions) -> list[Paper
     if options.columns is None:
         return [_column(compared, name, key) for name, key in compared.columns]
     known, columns = _known(compared, options), []
-    for text in (text for item in listed_words(options.columns, "--columns") for text in item.split(",")):
+    for text in (
+        text for item in listed_words(options.columns, option("columns")) for text in item.split(",")
+    ):
         word, _, heading = (part.strip() for part in text.partition("="))
         found = list(_expanded(compared, word, known)) if text.strip() else []
         if heading and found[1:]:
@@ -111,7 +113,7 @@ def _chosen_columns(compared: ComparedRuns, options: PaperOptions) -> list[Paper
         columns += [PaperColumn(*found[0][:2], composed(heading), is_renamed=True)] if heading else found
     names = [column.name for column in columns]
     if not names:
-        raise BenchbenchError(f"--columns is empty. Name some, such as {known[0]}.")
+        raise BenchbenchError(f"{option('columns')} is empty. Name some, such as {known[0]}.")
     if repeated := [name for name in names if names.count(name) > 1]:
         raise BenchbenchError(f"The column {repeated[0]} is named twice. Name each once.")
     return [
@@ -286,7 +288,8 @@ def _cited_rows(
     if lacking := [table for table in tables if table.citation not in notes]:
         raise BenchbenchError(
             f"The published {lacking[0].title} has none of the table's columns. It has "
-            f"{', '.join(lacking[0].rows[0][1])}. Choose among those with --columns, or cite another table."
+            f"{', '.join(lacking[0].rows[0][1])}. Choose among those with {option('columns')}, or cite "
+            "another table."
         )
     return cited, [
         " ".join([f"Source {number}: {citation}", *dict.fromkeys(said)])

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from benchbench._benchmarks.display import NOT_RELEASED, describe_settings
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._core.errors import option
 from benchbench._core.text import counted
 from benchbench._data.labels.class_names import imagenet_descriptions
 from benchbench._manifests import EXTRA_GROUP
@@ -440,5 +441,10 @@ def closing_lines(compared: ComparedRuns, width: int, warnings: Sequence[str]) -
     yield from wrapped((text for text in compared.assumptions if not text.startswith(ALL_RUNS)), width)
     yield from wrapped((f"Warning: {text}" for text in warnings), width, "yellow")
     yield from wrapped(
-        ["--details prints every table, and --out DIR writes a page with plots."], width, "dim"
+        [
+            f"{option('details', True)} prints every table, and {option('out', 'DIR')} writes a page with "
+            "plots."
+        ],
+        width,
+        "dim",
     )

@@ -20,7 +20,7 @@ from benchbench._benchmarks.own_tests import FunctionPerturbation, Shift, pertur
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, find_data_set
 from benchbench._benchmarks.settings import all_settings
 from benchbench._core.device import choose_device, seeded_randomness, to_bytes, to_unit_floats
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import open_doubts
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import Pixels, UnfitImage, decode_for, each_framed, framed
@@ -68,7 +68,9 @@ class FromFiles:
     @property
     def flags(self) -> str:
         """The flags that say where the files are."""
-        return f"--data {self.set_name}=PATH" + ("" if self.benchmark.is_builtin else " and its --plugin")
+        return f"{option('data', {self.set_name: 'PATH'})}" + (
+            "" if self.benchmark.is_builtin else f" and its {option('plugin')}"
+        )
 
     @property
     def has_originals(self) -> bool:
@@ -127,8 +129,8 @@ class FromShift(FromFiles):
     @property
     def flags(self) -> str:
         """The flags that say where both sets are."""
-        shift = f" and --shift {self.set_name}=PATH" if self.benchmark.has_clean_set else ""
-        return f"--data {self.benchmark.clean}=PATH{shift}"
+        shift = f" and {option('shifts', {self.set_name: 'PATH'})}" if self.benchmark.has_clean_set else ""
+        return f"{option('data', {self.benchmark.clean: 'PATH'})}{shift}"
 
     def list_into(self, sets: Sets, rows: Outcomes, options: DataOptions, *, with_clean: bool) -> None:
         """Add the clean set, and then the shift."""
@@ -162,7 +164,7 @@ class FromCleanSet(FromFiles):
     @property
     def flags(self) -> str:
         """The flag that says where the clean set is."""
-        return f"--data {self.set_name}=PATH"
+        return f"{option('data', {self.set_name: 'PATH'})}"
 
     @property
     def has_originals(self) -> bool:
@@ -197,7 +199,7 @@ class FromCleanSet(FromFiles):
         if not is_same:
             raise BenchbenchError(
                 f"The code of {recorded.name}, or what it returns, has changed since the run. Give the file "
-                "as it was, or run eval again with --gallery."
+                f"as it was, or run eval again with {option('gallery', True)}."
             )
         return Perturber(own, _CPU if isinstance(own, FunctionPerturbation) else replay.device())
 
@@ -211,8 +213,9 @@ class FromCleanSet(FromFiles):
         if name in COMPUTED:
             return COMPUTED[name].of(clean, _stored_settings(COMPUTED[name], self.benchmark))
         raise BenchbenchError(
-            f"Its pixels come from your own code. Give that with --perturbation {name}=FILE.py:FUNCTION "
-            "or --plugin FILE.py, as for the run, or in Python call evaluate with gallery=True."
+            "Its pixels come from your own code. Give that with "
+            f"{option('perturbations', {name: 'FILE.py:FUNCTION'})} or {option('plugin', 'FILE.py')}, as "
+            "for the run, or in Python call evaluate with gallery=True."
         )
 
 
@@ -271,8 +274,8 @@ class Replay:
     def _transform_options(self) -> DataOptions:
         if self.transform is None:
             raise BenchbenchError(
-                "The run's images went through its own transform. Give it with --transform FILE.py:FUNCTION, "
-                "or in Python call evaluate with gallery=True."
+                "The run's images went through its own transform. Give it with "
+                f"{option('transform', 'FILE.py:FUNCTION')}, or in Python call evaluate with gallery=True."
             )
         options = Options(ModelOptions(), DataOptions(transform=self.transform), RunOptions())
         return with_checked_transform(options, {found.benchmark: found for found in self.sets.values()}).data
@@ -343,5 +346,5 @@ def _stored_settings(kind: type[ComputedBenchmark], recorded: ComputedBenchmark)
     except (ValidationError, ValueError, TypeError):
         raise BenchbenchError(
             f"The plug-in of {kind.name} does not take the settings that the run stored. Run its eval "
-            "command again with --gallery."
+            f"command again with {option('gallery', True)}."
         ) from None

@@ -12,7 +12,7 @@ from PIL import Image
 
 from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._core.text import counted, in_bytes
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
@@ -158,7 +158,7 @@ class _Budget:
                 what = "failure" if queue.taken is queue.section.failures else "example of its conditions"
                 queue.section.note(
                     f"No {what} fits on the page. Give `benchbench gallery` a larger --max-mb, or fewer "
-                    "--benchmarks."
+                    f"{option('benchmarks')}."
                 )
 
 

@@ -79,7 +79,7 @@ cp RUN/result.json DIR/NAME.json
 benchbench leaderboard DIR --out DIR/README.md
 ```
 
-Published figures go in `DIR/published/NAME.toml`. benchbench's `docs/leaderboard.md` gives that format, and
+Published figures go in `DIR/published/NAME.toml`. benchbench's `docs/formats.md#published-figures` gives that format, and
 the words for `--trained-on`."""
 
 _SPREAD = (
