@@ -160,7 +160,7 @@ class Benchmark:
     """A custom set's classes, once its data is listed."""
     variant: str | None = None
     generated: bool = False
-    """Whether its files come from `data corrupt`, and not from the set's authors."""
+    """Whether other files stand in for the authors', as those of `data corrupt` and of the demo do."""
     subset: Subset | None = None
     class_subset: tuple[str, ...] = ()
     """The classes that it is narrowed to, for a head that has only some of ImageNet's."""

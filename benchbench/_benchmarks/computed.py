@@ -107,6 +107,7 @@ class ComputedBenchmark(Benchmark):
             source=source,
             own_classes=source.own_classes,
             subset=source.subset,
+            generated=source.generated,
             exif=source.exif,
             bit_depth=source.bit_depth,
             settings=settings,

@@ -1,5 +1,6 @@
 """`benchbench demo` runs a small evaluation that needs no data set."""
 
+import logging
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -8,24 +9,25 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from benchbench._benchmarks.settings import read_options
-from benchbench._core.notices import watched_log
+from benchbench._core.errors import log
 from benchbench._core.text import printable
 from benchbench._options import RUNNING, GalleryOptions, RunOptions, flags
 from benchbench._report.gallery import GALLERY_FILE
 from benchbench._report.run_report import print_result
-from benchbench._report.summary import print_summary
+from benchbench._report.summary import print_headlines
+from benchbench._results.files import PAGE_FILE
 
 _MODEL = "resnet18.a1_in1k"
 _OUT = "reports/demo"
 _SETTINGS = {"fourier_grid": 5, "low_pass_radii": (7, 14, 28, 56, 112), "gallery": True}
-_GALLERY = GalleryOptions(max_mb=25)
-_NEXT = f"""Gallery: {{gallery}}
+_GALLERY = GalleryOptions(max_mb=4)
+_NEXT = f"""Figures are in percent. The 95% intervals are wide, as {{images}} images say little.
+mCE is error relative to AlexNet's. Retention is top-1 over clean top-1.
 
-{{images}} images make only a rough figure, as the wide intervals show. For the real benchmarks:
-  benchbench data list
-  benchbench eval {_MODEL} --data-root DATA
-With only a clean set, yours or ImageNet's:
-  benchbench eval model.pt --data imagenet=VAL --benchmarks corruptions,fourier,low-pass"""
+Open {{page}} for the plots, and {GALLERY_FILE} for the failures.
+Next, try your own model, or the real benchmarks:
+  benchbench eval model.pt --data custom=VAL --benchmarks corruptions
+  benchbench eval {_MODEL} --data-root DATA --quick"""
 
 
 def demo_command(
@@ -48,14 +50,14 @@ def demo_command(
     run = options or RunOptions()
     chosen = read_options({"out": run.out or _OUT, "device": run.device, **_SETTINGS})
     chosen = replace(chosen, gallery_options=_GALLERY)
-    with watched_log(enabled=not (details or json)) as logged:
-        [result] = evaluate_and_report(lambda: demo_data(chosen.settings), [_MODEL], chosen, Ranks())
+    log.setLevel(logging.WARNING)
+    [result] = evaluate_and_report(lambda: demo_data(chosen.settings), [_MODEL], chosen, Ranks())
     if json:
         print(result.to_json(), end="")
     elif details:
         print_result(result)
     else:
-        print_summary([result], logged)
+        print_headlines(result)
     images = max(benchmark.images for benchmark in result.benchmarks.values())
-    gallery = printable(str(Path(run.out or _OUT, GALLERY_FILE)))
-    print(_NEXT.format(images=images, gallery=gallery), file=sys.stderr if json else sys.stdout)
+    page = printable(str(Path(run.out or _OUT, PAGE_FILE)))
+    print(_NEXT.format(images=images, page=page), file=sys.stderr if json else sys.stdout)

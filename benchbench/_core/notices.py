@@ -97,9 +97,7 @@ def warning_texts(notices: Iterable[Notice]) -> list[str]:
     """Return the distinct texts of the warnings and doubts, as results and reports show them."""
     return list(
         dict.fromkeys(
-            f"{notice.text} Accepted with {option('accept', notice.kind)}."
-            if notice.accepted
-            else notice.text
+            f"{notice.text} Accepted with --accept {notice.kind}." if notice.accepted else notice.text
             for notice in notices
             if notice.is_doubt or notice.kind == "warning"
         )

@@ -151,6 +151,7 @@ def select_split(benchmark: Benchmark, paths: Iterable[str], where: object) -> l
 def mixed_variants_error(
     benchmark: Benchmark, where: object, variants: Iterable[str | None]
 ) -> BenchbenchError:
+    """Return the error for a place that holds more than one variant of a set."""
     return BenchbenchError(
         f"{where} holds several variants of {benchmark.manifest.title} "
         f"({some_of(sorted(map(str, variants)))}), which differ in difficulty. Choose one with "

@@ -12,7 +12,7 @@ from benchbench._benchmarks.builtin.data_sets import ImageNet
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._core.errors import BenchbenchError
-from benchbench._core.notices import assumption
+from benchbench._core.notices import note
 from benchbench._data.listing import list_images
 from benchbench._data.locate import Location
 from benchbench._data.plan import DataPlan, with_computed
@@ -45,10 +45,11 @@ def demo_data(settings: Mapping[str, Any]) -> DataPlan:
         labels.write_text("".join(f"{match[0]},{clean.classes[int(match['label'])]}\n" for match in found))
         location = Location(folder, tuple(("", match[0]) for match in found))
         image_index = list_images(clean, location, DataOptions(labels=labels))
-    origin = f"The images are the {len(found)} samples of the foolbox package, standing in for ImageNet val."
-    data = with_computed(
-        [replace(image_index, notices=[assumption(origin)])], list(_PASSES), {clean.name}, settings
+    origin = note(f"The images are the {len(found)} samples of the foolbox package, and not ImageNet val.")
+    stand_in = replace(
+        image_index, benchmark=replace(image_index.benchmark, generated=True), notices=[origin]
     )
+    data = with_computed([stand_in], list(_PASSES), {clean.name}, settings)
     return {
         benchmark: draw_sources(images, None, _PASSES[type(benchmark)], seed=0)
         if isinstance(benchmark, ComputedBenchmark)

@@ -218,7 +218,7 @@ def range_doubts(traits: NDArray[np.integer], name_of: Callable[[int], str]) -> 
 def _pixel_notices(outcomes: Outcomes, setup: BenchmarkSetup) -> Iterator[Notice]:
     """Yield a notice for each way in which the model saw other pixels than the files store."""
     benchmark, traits = outcomes.benchmark, outcomes.rows["traits"].fill_null(0).to_numpy()
-    is_official = benchmark.is_builtin or benchmark.shows_val_images
+    is_official = (benchmark.is_builtin or benchmark.shows_val_images) and not setup.generated
     if len(rows := _images_with(outcomes, Trait.EXIF_ROTATION)):
         if setup.exif:
             done = "were turned upright by it" if setup.exif == "apply" else "were left as they are stored"

@@ -240,6 +240,8 @@ class _RealTop1(Metric):
     is_in_overview = is_on_leaderboard = is_added_to_stored_runs = True
 
     def estimate(self, scoring: Scoring) -> Estimate | None:
+        if scoring.setup.generated:  # Files that stand in for val have no reassessed labels.
+            return None
         if isinstance(hits := _real_hits(scoring.outcomes), str):
             scoring.withheld[self.name] = f"No {self.label}: {hits}"
             return None

@@ -187,7 +187,7 @@ def _why_unlike_published(result: Result, name: str) -> str | None:
     definition = recorded_benchmark(name, benchmark)
     reasons = (
         (benchmark.missing, "the data lacks some conditions"),
-        (benchmark.generated, "the files were generated, and are not the released ones"),
+        (benchmark.generated, "its files are not the released ones"),
         (benchmark.class_subset, "the model has only some of the classes"),
         (benchmark.selection, "only some corruptions or severities ran"),
         (

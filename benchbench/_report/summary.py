@@ -288,10 +288,9 @@ def print_summary(results: Sequence[Result], logged: Collection[str] = ()) -> No
     """
     if not results:
         return
-    console = plain_console()
-    console.width = max(shutil.get_terminal_size((_WIDTH_OF_A_LOG, 0)).columns, _MIN_WIDTH)
+    console = _console()
     if len(results) == 1:
-        _print_run(console, results[0])
+        print_headlines(results[0])
         notes = [_LEGEND]
     else:
         print_lines(console, table_lines(_table(results), console.width))
@@ -299,6 +298,12 @@ def print_summary(results: Sequence[Result], logged: Collection[str] = ()) -> No
         notes = [_LEGEND, ARROWS, *_differences(results)]
     _print(console, [*notes, *reading_notes(results), *_geometry(results)], style="dim")
     _print_ending(console, results, logged)
+
+
+def _console() -> Console:
+    console = plain_console()
+    console.width = max(shutil.get_terminal_size((_WIDTH_OF_A_LOG, 0)).columns, _MIN_WIDTH)
+    return console
 
 
 def _print(console: Console, phrases: Iterable[str], *, style: str = "", indent: str = "") -> None:
@@ -327,7 +332,9 @@ def _listed(items: Sequence[str], separator: str = ",", end: str = "") -> list[s
     return [item + separator for item in items[:-1]] + [items[-1] + end]
 
 
-def _print_run(console: Console, result: Result) -> None:
+def print_headlines(result: Result) -> None:
+    """Print a run's headline figures and its weakest parts."""
+    console = _console()
     console.print(printable(f"{result.name}: {describe_model(result)}"), style="bold", soft_wrap=True)
     titles = {name: printable(short_title(name, item)) for name, item in result.benchmarks.items()}
     width = max(map(cell_len, titles.values()), default=0) + 1

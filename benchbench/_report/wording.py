@@ -153,7 +153,7 @@ def title_of(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
     if manifest.variants:
         part = f" {benchmark.variant or 'of unstated variant'}{part}"
     protocol = ", non-standard preprocessing" if benchmark.is_non_standard else ""
-    title = f"Generated stand-in for {manifest.title}" if benchmark.generated else manifest.title
+    title = f"Stand-in for {manifest.title}" if benchmark.generated else manifest.title
     if attack := attack_of(benchmark):
         protocol += f"; {describe_attack(attack)}"
     return f"{title}{part} ({benchmark.coverage}, {extent}{protocol})"
@@ -168,7 +168,7 @@ def _departures(benchmark: BenchmarkResult) -> Iterator[str]:
     if benchmark.selection:
         yield f"only {benchmark.selection}"
     if benchmark.generated:
-        yield "generated"
+        yield "stand-in files"
     if benchmark.is_non_standard:
         yield "non-standard"
     if attack := attack_of(benchmark):

@@ -158,7 +158,7 @@ def test_bad_settings(cli, flag, message):
 
 def test_settings_for_a_benchmark_that_is_not_running_are_pointed_out(caplog):
     read_colours(grey_images(1), low_pass_radii="3")
-    assert "--low-pass-radii is not used: add low-pass" in caplog.text
+    assert "low_pass_radii= is not used: add low-pass" in caplog.text
 
 
 @pytest.mark.parametrize("size", [31, 32])

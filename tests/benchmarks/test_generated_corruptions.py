@@ -71,7 +71,7 @@ def test_a_set_from_data_corrupt_scores_alike_and_says_what_it_is(cli):
     direct = direct[direct["corruption"].isin(["snow", "glass_blur"])]
     assert files["loss"].tolist() == pytest.approx(direct["loss"].tolist(), abs=1e-5)
     assert result.benchmarks["imagenet-c"].generated
-    assert "## Generated stand-in for ImageNet-C" in Path("run/report.md").read_text()
+    assert "## Stand-in for ImageNet-C" in Path("run/report.md").read_text()
 
 
 @pytest.mark.slow
@@ -175,16 +175,21 @@ def test_the_clean_set_is_the_one_that_the_model_is_for():
 def test_the_demo(cli, monkeypatch):
     monkeypatch.setattr("benchbench._cli.demo._MODEL", f"{NETWORKS}:small")
     monkeypatch.setattr("benchbench._perturb.corruptions.corrupt", lambda pixels, *_: pixels)
-    code, output, _ = cli("demo")
+    code, output, logged = cli("demo")
     assert code == 0
-    assert "20 images make only a rough figure" in output
+    # This untrained network is near chance, but nothing is said against the demo's own images.
+    assert "resized" not in logged
+    assert "ReaL" not in Path("reports/demo/report.md").read_text()
+    assert len(output.splitlines()) <= 22
+    assert sum(file.stat().st_size for file in Path("reports").rglob("*")) < 5_000_000
+    assert "20 images say little" in output
     assert "--data-root DATA" in output
     result = json.loads(Path("reports/demo/result.json").read_text())
     assert {name: found["images"] for name, found in result["benchmarks"].items()} == dict.fromkeys(
         ["imagenet", "corruptions", "fourier", "low-pass"], 20
     )
     assert Path("reports/demo/gallery.html").is_file()
-    assert f"Gallery: {Path('reports/demo/gallery.html')}" in output
+    assert f"Open {Path('reports/demo/report.html')} " in output
     assert not list(Path().rglob("*.jpg"))
     monkeypatch.setitem(sys.modules, "foolbox", None)
     assert "[demo] extra" in cli("demo")[2]

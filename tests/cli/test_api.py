@@ -69,7 +69,7 @@ def test_the_docs_describe_every_public_name():
     headings = re.findall(r"^### (\w+)$", (REPOSITORY / "docs/api.md").read_text(encoding="utf-8"), re.M)
     plugins = "".join(page.read_text(encoding="utf-8") for page in REPOSITORY.glob("docs/plugins.md"))
     assert set(headings) <= set(PUBLIC)
-    assert set(PUBLIC) <= {*headings, *re.findall(r"`@?(?:benchbench\.)?(\w+)", plugins)}
+    assert set(PUBLIC) <= {*headings, *re.findall(r"(?:`|@benchbench\.)(\w+)", plugins)}
 
 
 def test_only_the_classifier_type_imports_torch():

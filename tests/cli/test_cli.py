@@ -171,7 +171,8 @@ LABEL_FLAGS = "labels classes numbering label-column accept"
         ),
         (
             "train",
-            f"data val-data out set {LABEL_FLAGS} exif bit-depth overwrite device workers quiet list show",
+            f"data val-data out set {LABEL_FLAGS} exif bit-depth overwrite device workers quiet list all "
+            "show",
         ),
         ("demo", "out device details json"),
     ],

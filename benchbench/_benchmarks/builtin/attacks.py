@@ -79,8 +79,8 @@ class AttackBenchmark(ComputedBenchmark):
                 f"{self.name} needs two classes or more. List them all with {option('classes', 'FILE')}."
             )
         attack = self.choose_attack(equal_side(size))
-        _check_units(option(f"{self.name}_eps"), attack.eps[-1], attack.norm, size)
-        _check_units(option(f"{self.name}_step_size"), attack.step_size or 0, attack.norm, size)
+        _check_units(f"{self.name}_eps", attack.eps[-1], attack.norm, size)
+        _check_units(f"{self.name}_step_size", attack.step_size or 0, attack.norm, size)
         return {"seed": seed, "attack": attack}
 
     def list_conditions(self) -> list[Condition]:
@@ -124,12 +124,13 @@ def unit_length(norm: Norm, size: Size) -> float:
     return 1.0 if norm == "linf" else math.sqrt(3 * area(size))
 
 
-def _check_units(flag: str, value: float, norm: Norm, size: Size) -> None:
+def _check_units(keyword: str, value: float, norm: Norm, size: Size) -> None:
     # Half the way from black to white turns any image grey. Under L-infinity, only 1 and up is surely a slip.
     if value >= (1 if norm == "linf" else unit_length(norm, size) / 2):
         raise BenchbenchError(
-            f"{flag} {value:g} looks like 0..255 units: under {NORM_NAMES[norm]} it could erase any "
-            f"{size_text(size)} px image. Pixels are on a 0..1 scale here, so write {value:g}/255."
+            f"{option(keyword, int(value) if value % 1 == 0 else value)} looks like 0..255 units: under "
+            f"{NORM_NAMES[norm]} it could erase any {size_text(size)} px image. Pixels are on a 0..1 scale "
+            f"here, so write {value:g}/255."
         )
 
 

@@ -363,12 +363,11 @@ def _white_of_signed(image: Image.Image, values: NDArray[Any], stated: int | Non
         return 1
     if stated and values.min() >= 0:
         return stated
+    state_it = f"give {option('bit_depth')}, or " if values.min() >= 0 else ""
     raise UnreadableImage(
         f"its {'floating-point' if image.mode == 'F' else 'signed or 32-bit'} values run from "
-        f"{values.min():g} to {values.max():g}, and nothing says which range stands for black to white; "(
-            f"give {option('bit_depth')}, or " if values.min() >= 0 else ""
-        )
-        + "save it with 8 or 16 bits, or as floats in 0..1"
+        f"{values.min():g} to {values.max():g}, and nothing says which range stands for black to white; "
+        f"{state_it}save it with 8 or 16 bits, or as floats in 0..1"
     )
 
 

@@ -122,8 +122,8 @@ class Labeller:
             self.assumptions.append(
                 assumption(
                     f"The class names that the table records are not those of {benchmark.manifest.title}, so "
-                    f"nothing confirms its label numbers. Pass {option('numbering')} {benchmark.name}="
-                    f"{kinds['label column']} to confirm them."
+                    f"nothing confirms its label numbers. Pass "
+                    f"{option('numbering', {benchmark.name: kinds['label column']})} to confirm them."
                 )
             )
         return kinds

@@ -80,7 +80,8 @@ def _variant_hint(nearest: Fit) -> str:
 
 
 def _own_code() -> str:
-    return f"Name the architecture with {option('arch', 'file.py:function')}, where the function returns the bare network."
+    way = option("arch", "file.py:function")
+    return f"Name the architecture with {way}, where the function returns the bare network."
 
 
 def _signs() -> dict[str, str]:

@@ -79,8 +79,8 @@ cp RUN/result.json DIR/NAME.json
 benchbench leaderboard DIR --out DIR/README.md
 ```
 
-Published figures go in `DIR/published/NAME.toml`. benchbench's `docs/formats.md#published-figures` gives that format, and
-the words for `--trained-on`."""
+Published figures go in `DIR/published/NAME.toml`. benchbench's `docs/formats.md` gives that format, and
+`docs/papers.md` the words for `--trained-on`."""
 
 _SPREAD = (
     "Each figure is the mean and the sample standard deviation over a group's models, best first. "
