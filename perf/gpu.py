@@ -6,6 +6,10 @@ python -m perf.gpu --device cpu      # a dry run at a small size
 It times each model with perf/gpu_rates.py, and then runs the `gpu` tests and `benchbench doctor`. Each is a
 process that is stopped when the time is up. It writes a Markdown table, with a gap for whatever did not
 finish, and exits 1 unless everything passed.
+
+Only trained weights give a true share of reruns in fp32, and so a true rate. Each 1% of reruns should cost
+about 7% of the bare model's time. If the rate is lower than that explains, the GPU is waiting for the loader
+or the host. `python -m perf.host_work` counts the host's work for each corruption.
 """
 
 import argparse

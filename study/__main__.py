@@ -1,6 +1,8 @@
 """Run the CIFAR-10 study of noise training and ViT design, and write its report and leaderboard entries.
 
 Run it from the repository's root. It takes about 4.5 CPU hours. To resume, repeat the command.
+Do not move the checkpoints' folder in between, because each fine-tuning records the path of the model that
+it started from.
 """
 
 import argparse

@@ -76,6 +76,7 @@ class Stage(nn.Module):
         self.blocks = nn.ModuleList()
         for rate in rates:
             attention = ConvAttention(width, heads, self.prefix_tokens)
+            # QuickGELU is the authors' activation. transformers' CvT differs from them here.
             mlp = Mlp(width, int(mlp_ratio * width), act_layer=QuickGELU)
             self.blocks.append(Block(width, attention, mlp, rate, _EPSILON))
 

@@ -45,10 +45,17 @@ class VariantOptions:
     """How a variant differs from the stock network. The defaults change nothing."""
 
     overlap: int = 0
+    """The pixels that each patch gains on every side.
+
+    Tian et al. give Swin's patch size as 16. It stays 4 here, and patch merging stays as it is, because that
+    gives their FLOPs and parameter counts.
+    """
     conv_ffn: bool = False
     conv_ffn_experts: int = 0
     without_overlap: bool = False
+    """Whether every stage's embedding loses its overlap, since PVTv1 has it in none."""
     without_conv_ffn: bool = False
+    """Whether the FFNs lose their convolution. No position embedding is added, so only one thing changes."""
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -66,7 +66,10 @@ class Grid:
 
 
 class ConvMlp(nn.Module):
-    """The base class of MLPs with a depthwise 3 x 3 convolution before the activation."""
+    """The base class of MLPs with a depthwise 3 x 3 convolution before the activation.
+
+    The convolution has a bias but no norm or skip, as in PVTv2, which the paper follows.
+    """
 
     def __init__(self, stock: Mlp, grid: Grid, prefix_tokens: int) -> None:
         super().__init__()
@@ -107,7 +110,11 @@ class DepthwiseMlp(ConvMlp):
 
 
 class ConditionalMlp(ConvMlp):
-    """A convolutional FFN that mixes its experts' kernels and biases anew for each image."""
+    """A convolutional FFN that mixes its experts' kernels and biases anew for each image.
+
+    No row of the paper reports this form. Its routing, by one sigmoid router in each block, is taken from
+    the paper's noise generator.
+    """
 
     def __init__(
         self, stock: Mlp, grid: Grid, prefix_tokens: int, experts: int, *, keep_function: bool

@@ -15,7 +15,10 @@ from benchbench._core.sizes import Size, sides, size_of
 # The default heatmap has 113 waves.
 @lru_cache(maxsize=128)
 def fourier_basis(u: int, v: int, size: Size, device: torch.device) -> Tensor:
-    """Return the plane wave of norm 1 with u cycles down and v across, in the phase of Yin et al.'s code."""
+    """Return the plane wave of norm 1 with u cycles down and v across, in the phase of Yin et al.'s code.
+
+    That code is freq_heatmap.py in google-research/google-research.
+    """
     height, width = sides(size)
     period = math.lcm(height, width)
     turns = torch.arange(period, dtype=torch.float64, device="cpu") * (2 * math.pi / period)

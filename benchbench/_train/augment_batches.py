@@ -142,6 +142,7 @@ def prime(images: Tensor, limits: PrimeLimits) -> Tensor:
 def filtered(images: Tensor, deviation: float) -> Tensor:
     """Apply a random 3 x 3 filter to each image. Its channels share the kernel."""
     kernels = deviation * torch.randn(len(images), 1, 3, 3, device=images.device)
+    # The authors' code has this impulse in a corner, which also shifts the image by a pixel.
     kernels[:, :, 1, 1] += 1
     by_channel = functional.conv2d(images.transpose(0, 1), kernels, padding=1, groups=len(images))
     return by_channel.transpose(0, 1).clamp(0, 1)

@@ -165,6 +165,7 @@ class PixMix:
             partner = _floats(altered(image, severity) if random.random() < 0.5 else picture())
             combine = random.choice((added, multiplied))
             mixed = combine(mixed, partner, *weights(self._settings.pixmix_beta)).clip(0, 1)
+        # The authors keep floats, but the loader passes on 8-bit images.
         return Image.fromarray(np.rint(mixed * 255).astype(np.uint8))
 
 

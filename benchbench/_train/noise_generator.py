@@ -60,7 +60,11 @@ class NoiseGenerator(nn.Module):
         )
 
     def routing(self, images: Tensor) -> Tensor:
-        """Return each image's weights for the experts, which depend on its mean colour."""
+        """Return each image's weights for the experts, which depend on its mean colour.
+
+        Tian et al. leave the details open. That one router serves all layers, that biases are mixed too, and
+        the experts' initial spread (0.005 for 16) are our choices.
+        """
         if self.router is None:
             return images.new_ones(len(images), 1)
         return torch.sigmoid(self.router(images.mean((2, 3))))

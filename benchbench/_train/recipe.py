@@ -14,6 +14,7 @@ _MAX_SIZE = 1_000_000
 """The limit on a recipe's counts and weights, where no lower one applies."""
 
 # These are the deviations of ImageNet-C's five severities, which Rusak et al. (2020) trained on.
+# Tian et al. do not name their five levels of speckle, so we assume these.
 _NOISE_LEVELS = {"gaussian": (0.08, 0.12, 0.18, 0.26, 0.38), "speckle": (0.15, 0.2, 0.35, 0.45, 0.6)}
 
 
@@ -161,11 +162,24 @@ class AntSettings(RecipeTable):
     noise: Literal["gaussian", "speckle"] = "gaussian"
     kernel: Literal[1, 3] = 1
     eps: Annotated[float, Field(gt=0, le=_MAX_SIZE)] = 80
-    """The noise's L2 norm at 224 px. Other sizes get the same noise per pixel."""
+    """The noise's L2 norm at 224 px. Other sizes get the same noise per pixel.
+
+    Tian et al. give only "80". As in Rusak et al.'s code, it is taken over the whole image in 0..1 units,
+    and holds exactly after clipping.
+    """
     generator_lr: _Positive = 8e-5
     objective: Literal["true_label", "random_target"] = "true_label"
+    """Whether the generator raises the true label's loss, or lowers that of a random one.
+
+    Tian et al.'s Table XIV calls the default "targeted", but its two names look swapped.
+    """
     mixing: Literal["early", "full", "separate"] = "separate"
     duplicate: bool = False
+    """Whether every image is shown both clean and noisy, as in Tian et al.'s Table XVI.
+
+    The details are ours: the copy is split 60/40 between current and earlier noise, the loss is the mean
+    over both halves, and the learning rate is scaled by the batch size before duplication.
+    """
     experts: Annotated[int, Field(gt=0, le=1024)] = 16
     history_momentum: _Fraction | None = None
     restart_steps: Annotated[int, Field(ge=0, le=_MAX_SIZE)] = 0

@@ -66,7 +66,10 @@ class Schedule:
         return min(self.steps, self.recipe.max_steps or self.steps)
 
     def lr(self, step: int) -> float:
-        """Return the learning rate at `step`: a linear warm-up, then a cosine decay."""
+        """Return the learning rate at `step`: a linear warm-up, then a cosine decay.
+
+        It changes at every step, whereas DeiT's script changes it once an epoch.
+        """
         settings = self.recipe.optimiser
         scale = self.recipe.batch_size / settings.lr_batch_size if settings.lr_batch_size else 1
         peak = settings.lr * scale

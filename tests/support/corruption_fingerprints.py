@@ -1,6 +1,9 @@
 """Three numbers that tell a corrupted image from a slightly different one, and the scenes they are of.
 
 The file beside this one holds them for Hendrycks and Dietterich's original functions, given our draws.
+Code outside this repository made them, by passing our random numbers to make_imagenet_c.py and
+make_cifar_c.py in place of numpy.random's, with scikit-image 0.26, OpenCV 5.1 and ImageMagick 6.9.11.
+scikit-image draws impulse noise itself, so for that corruption the original confirms only the amounts.
 """
 
 from pathlib import Path

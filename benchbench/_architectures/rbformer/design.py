@@ -62,7 +62,7 @@ ROWS = {
         product(("ori", "conv"), ("ori", "none", "conv"), (True, False), (True, False)), start=1
     )
 }
-"""The rows of the paper's Tables A2 and A3."""
+"""The rows of the paper's Tables A2 and A3. Several without skips stayed at chance there."""
 
 
 @dataclass(frozen=True)

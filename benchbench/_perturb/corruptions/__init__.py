@@ -28,6 +28,7 @@ SEVERITIES = (1, 2, 3, 4, 5)
 CIFAR_SIDE = 32
 SMALLEST_SIDE = 8
 # Increase this with any change to the generated pixels, so that old and new images are never mixed.
+# Raise the `protocol` of the benchmark `GeneratedCorruptions` too, so that stored rows are not reused.
 VERSION = 1
 
 Parameters = float | tuple[float | str, ...]

@@ -137,7 +137,8 @@ def streak(planes: Tensor, radius: int, sigma: float, degrees: NDArray[np.float6
     total = torch.zeros_like(planes)
     for weight, window in zip(weights[distances], shifted, strict=True):
         total.add_(window, alpha=weight)
-    # ImageMagick 6 rounds to 16 bits, and truncates those to 8 as it saves.
+    # ImageMagick 6.9.11 rounds to 16 bits, and truncates those to 8 as it saves. The version behind the
+    # released files is not known.
     return total.mul_(1 / _STREAK_TOTAL).add_(0.5 / 257).floor_()
 
 

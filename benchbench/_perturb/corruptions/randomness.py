@@ -3,7 +3,7 @@
 A GPU computes NumPy's PCG64 itself. That generator steps a 128-bit state by `state * A + increment`. After n
 steps that is `state * A^n + increment * (1 + A + ... + A^(n-1))`, so every word of every stream comes from
 one matrix product of seeds and a table. It multiplies 32-bit digits by 16-bit ones, which keeps each sum
-under 2^52 and so exact in float64.
+under 2^52 and so exact in float64. It costs more on cards with slow float64, as does the DCT in jpeg.py.
 """
 
 import math
@@ -74,6 +74,7 @@ class RandomStreams:
 
 @cache
 def _normal_quantiles(device: torch.device) -> Tensor:
+    """Return the table from which Gaussian noise is drawn. Its size cuts the tails off at 4.3 sigma."""
     return to_device(ndtri((np.arange(LEVELS) + 0.5) / LEVELS).astype(np.float32), device)
 
 

@@ -18,6 +18,8 @@ _BLURS = (
     *("near_focus", "far_focus", "xy_motion_blur", "z_motion_blur", "blur"),
 )
 # The corruptions that each effect resembles. A benchmark without corruptions is matched by its `resembles`.
+# To flag training on a new built-in benchmark, add its corruptions here, or set its `resembles` to one of
+# the names in these tuples.
 EFFECTS: dict[str, tuple[str, ...]] = {
     "noise": _NOISES,
     "blur": _BLURS,
@@ -48,6 +50,7 @@ class Method(NamedTuple):
 _ANT = r"(gaussian|speckle)?(ant|adversarialnoise(training)?)(gaussian|speckle)?(1x1|3x3)?"
 _POLICY = ("brightness", "contrast", "sharpness", "posterising")
 _NONE = Method("none")
+# A new word also goes in docs/papers.md, which a test checks.
 METHODS = (
     Method("gaussian-noise", ("noise",), "gauss(ian)?"),
     Method("speckle-noise", ("noise",), "speckle"),
