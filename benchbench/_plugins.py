@@ -125,12 +125,12 @@ def _problem_with_data_set(benchmark: type[Benchmark]) -> str | None:
         return "only a subclass of ComputedBenchmark can have Settings, list_conditions or transform."
     if "retention" in benchmark.metrics:
         return "retention needs the same images clean and perturbed, so a data set cannot list it."
-    clean_sets = [name for name, found in DATA_SETS.items() if found.is_clean and found.classes]
+    clean_sets = [name for name, found in DATA_SETS.items() if found.is_clean and found.class_map.labels]
     if benchmark.clean not in clean_sets:
         return f"its clean set is {benchmark.clean!r}. Choose among {', '.join(clean_sets)}."
     if problem := _problem_with_groups(benchmark):
         return problem
-    classes, shown = DATA_SETS[benchmark.clean].classes, benchmark.class_names
+    classes, shown = DATA_SETS[benchmark.clean].class_map.labels, benchmark.class_names
     if foreign := [name for name in shown if name not in classes]:
         return (
             f"{some_of(foreign, 3)} in its class_names are not classes of {benchmark.clean}, whose names "
@@ -148,7 +148,7 @@ def _problem_with_groups(benchmark: type[Benchmark]) -> str | None:
         return "its border must be a number of pixels."
     if not (groups := benchmark.class_groups):
         return None
-    classes = set(DATA_SETS[benchmark.clean].classes)
+    classes = set(DATA_SETS[benchmark.clean].class_map.labels)
     are_lists = isinstance(groups, Mapping) and all(
         isinstance(item, list | tuple) for item in groups.values()
     )

@@ -44,7 +44,7 @@ def source_files(scratch: Path, benchmark: str, test_data: Path | None) -> list[
 
 
 def class_folders(folder: Path, files: list[Path], images: int, classes: int = 1000) -> Path:
-    names = DATA_SETS["imagenet"].classes[: min(classes, images)]
+    names = DATA_SETS["imagenet"].class_map.labels[: min(classes, images)]
     for name in names:
         (folder / name).mkdir(parents=True)
     for number, name, file in zip(range(1, images + 1), itertools.cycle(names), itertools.cycle(files)):

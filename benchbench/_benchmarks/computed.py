@@ -14,29 +14,20 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import xxhash
 from pydantic_core import to_jsonable_python
 
-from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
-from benchbench._benchmarks.display import (
-    Curve,
-    DetailTable,
-    Plot,
-    clean_line,
-    condition_row,
-    describe_settings,
-    top1_of,
-)
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import (
     Geometry,
     PreCropped,
     ResizeAndCrop,
 )
+from benchbench._benchmarks.outputs import Scorer
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.extras import LazyModule
 from benchbench._core.sizes import Size
-from benchbench._core.text import counted
 from benchbench._manifests import Manifest, read_manifest
 from benchbench._options import Preprocess
 from benchbench._results.schema import (
-    BenchmarkResult,
     BenchmarkSetup,
     ConditionRecord,
     ModelInfo,
@@ -66,20 +57,17 @@ class ComputedBenchmark(Benchmark):
         """A benchmark has no settings unless it declares them."""
 
     metrics: ClassVar[Sequence[str]] = (*Benchmark.metrics, "retention")
-    may_score_near_chance = True
+    scorer = Scorer(may_score_near_chance=True)
+    _preposition = "of"
     keeps_small_images = False
     """Whether small images are perturbed at their own size, and resized afterwards."""
 
-    source: Benchmark
-    """The clean set."""
+    clean: str = field()
+    """The name of the clean set, whose `source` it shares."""
     settings: Any = field(default=None, compare=False)
     """The user's choices, as an instance of `Settings`."""
     perturbation: Perturbation = field(compare=False)
     """What is stored about the settings. It is complete once `for_model` has seen the input size."""
-
-    def __post_init__(self) -> None:
-        for name in ("clean", "is_custom", "shows_val_images", *CLEAN_SET_TRAITS):
-            object.__setattr__(self, name, getattr(self.source, name))
 
     def list_conditions(self) -> Sequence[Condition]:
         """Return the conditions under which each image is shown. By default there is one."""
@@ -101,18 +89,10 @@ class ComputedBenchmark(Benchmark):
         raise NotImplementedError
 
     @classmethod
-    def of(cls, source: Benchmark, settings: Any = None, perturbation: Perturbation | None = None) -> Self:
+    def of(cls, clean: Benchmark, settings: Any = None, perturbation: Perturbation | None = None) -> Self:
         """Return the benchmark as computed from a clean set."""
-        return cls(
-            source=source,
-            own_classes=source.own_classes,
-            subset=source.subset,
-            generated=source.generated,
-            exif=source.exif,
-            bit_depth=source.bit_depth,
-            settings=settings,
-            perturbation=perturbation or Perturbation(source=source.name),
-        )
+        perturbation = perturbation or Perturbation(source=clean.name)
+        return cls(clean=clean.name, source=clean.source, settings=settings, perturbation=perturbation)
 
     @property
     def max_images(self) -> int | None:
@@ -159,16 +139,11 @@ class ComputedBenchmark(Benchmark):
         where = f"The transform of {self.name}, under {condition},"
         return apply_checked(lambda images: self.transform(images, condition, seeds), pixels, where)
 
-    def whole_manifest(self) -> Manifest:
+    def _whole_manifest(self) -> Manifest:
         """Return the facts about the clean set, under this benchmark's title."""
-        source = read_manifest(self.clean)
-        title = f"{self.title or self.name} {'on' if self.needs_gradients else 'of'} {source.title}"
-        return source.model_copy(update={"title": title, "archives": ()})
-
-    @property
-    def short_title(self) -> str:
-        """What column headings call it."""
-        return self.name if self.title == self.name else self.name.capitalize()
+        clean = read_manifest(self.clean)
+        title = f"{self.title or self.name} {self._preposition} {clean.title}"
+        return clean.model_copy(update={"title": title, "archives": ()})
 
     @cached_property
     def conditions(self) -> list[Condition]:
@@ -181,34 +156,18 @@ class ComputedBenchmark(Benchmark):
             _check_conditions(self.name, conditions)
         return conditions
 
-    def stored_size(self, condition: Condition) -> int | None:
-        """Return the side that the clean set's files must have, if they are stored already cropped."""
-        return self.source.stored_size(Condition())
-
-    def source_of(self, image: str) -> str:
-        """Return the photograph behind an image id, as the clean set tells it."""
-        return self.source.source_of(image)
-
-    def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
-        """Return how the clean images are resized and cropped before they are perturbed."""
-        return self.source.geometry(Condition(), model, preprocess)
-
     @property
     def perturbed_as(self) -> Geometry | None:
         """How the files are decoded, if `geometry` applies only after the perturbation."""
         if not (self.perturbation.resized_afterwards and isinstance(side := self.perturbation.size, int)):
             return None
-        if self.stored_side:
+        if self.source.stored_side:
             return PreCropped(side, "bilinear", side)
-        return self.decoding(ResizeAndCrop(side, "bilinear", side, squash=True))
-
-    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
-        """Return the --preprocess that applies to the clean set."""
-        return self.source.preprocess_for(asked, model)
+        return self.source.decoding(ResizeAndCrop(side, "bilinear", side, squash=True))
 
     def setup(self, model: ModelInfo, asked: Preprocess | None) -> BenchmarkSetup:
         """Return what is stored beside its rows, with its settings."""
-        geometry = [self.geometry(Condition(), model, self.preprocess_for(asked, model)).key]
+        geometry = [self.source.geometry(Condition(), model, self.source.preprocess_for(asked, model)).key]
         own = {"geometry": geometry, "perturbation": self.perturbation}
         return super().setup(model, asked).model_copy(update=own)
 
@@ -220,24 +179,6 @@ class ComputedBenchmark(Benchmark):
             "file_digest": xxhash.xxh3_64_hexdigest(file.read_bytes()) if file.is_file() else None,
         }
         return super()._plugin_record().model_copy(update=own)
-
-    def notes(self, result: BenchmarkResult) -> list[str]:
-        """Return the sentences that stand under its table of metrics."""
-        return [f"Means over {counted(len(result.conditions), 'condition')} ({describe_settings(result)})."]
-
-    def table(self, result: BenchmarkResult) -> DetailTable | None:
-        """Return a table of top-1 under each condition."""
-        rows = [([Condition.of(item).key], top1_of(item)) for item in result.conditions]
-        return DetailTable(" by condition", ["Condition", "Top-1"], rows) if rows[1:] else None
-
-    def plot(self, result: BenchmarkResult) -> Plot | None:
-        """Return top-1 against the parameter's value, if the conditions lie on one such curve."""
-        points = {item.value: item for item in result.conditions if item.value is not None}
-        parameters = {str(item.parameter) for item in result.conditions}
-        if len(parameters) > 1 or len(points) < max(2, len(result.conditions)):
-            return None
-        rows = [{"value": value, **condition_row(points[value], "top1")} for value in sorted(points)]
-        return Curve(rows, "value", parameters.pop(), self.title, clean=clean_line(result))
 
 
 def _check_conditions(name: str, conditions: list[Condition]) -> None:

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import xxhash
 
-from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.computed import ComputedBenchmark, code_digest
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE, Geometry, PreCropped, ResizeAndCrop
+from benchbench._benchmarks.outputs import Scorer
+from benchbench._benchmarks.source import Condition, Source
 from benchbench._core.python_files import load_function
 from benchbench._core.sizes import Size, sides
-from benchbench._manifests import Corruption, Manifest
+from benchbench._manifests import Corruption, Manifest, read_manifest
 from benchbench._options import Preprocess, UserFunction
 from benchbench._results.schema import (
-    BenchmarkResult,
     BenchmarkSetup,
     ConditionRecord,
     ModelInfo,
@@ -38,17 +39,11 @@ _SEVERITIES = (1, 2, 3, 4, 5)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Shift(Benchmark):
-    """A further test set of the user's own, with the classes and geometry of the clean set.
-
-    Laid out as CORRUPTION/SEVERITY/CLASS, it is a corruption set.
-    """
+class ShiftSource(Source):
+    """The files of a shift, which are resized as the clean set's are unless they come cropped."""
 
     is_custom = True
-    records_clean_rows = True
-    source: ClassVar[Benchmark]
-    """The clean set."""
-
+    clean: Source
     found: tuple[Condition, ...] = ()
     """The corruptions and severities that its folders name, if any."""
     is_paired: bool = False
@@ -57,48 +52,17 @@ class Shift(Benchmark):
     """The size of its files, if they were cropped before they were corrupted."""
 
     @property
-    def has_clean_set(self) -> bool:
-        """Whether there is a clean set to measure it against."""
-        return self.name != OWN_CORRUPTION_SET
-
-    @property
-    def metrics(self) -> tuple[str, ...]:  # type: ignore[override]
-        own = (*Benchmark.metrics, *(["mean_error"] if self.found else []))
-        return (*own, "retention", "gap") if self.has_clean_set else own
-
-    @property
-    def shows_clean_images(self) -> bool:  # type: ignore[override]
+    def shows_clean_images(self) -> bool:
         return self.is_paired
 
-    def whole_manifest(self) -> Manifest:
-        names = dict.fromkeys(str(condition.corruption) for condition in self.found)
-        usual = ImageNetC().manifest
-        # With all of ImageNet-C's corruptions it has the same groups, and the extra ones do not count.
-        known = usual.corruptions if names.keys() >= set(usual.scored_corruptions) else {}
-        facts = {
-            "credit": "Your own images",
-            "terms": "Your own",
-            "corruptions": {
-                name: Corruption(group=known[name].group if name in known else None) for name in names
-            },
-            "severities": tuple(sorted({condition.severity or 0 for condition in self.found})),
-        }
-        return super().whole_manifest().model_copy(update=facts)
-
-    @cached_property
-    def conditions(self) -> list[Condition]:
-        chosen = self.manifest
-        kept = [
-            condition
-            for condition in self.found
-            if condition.corruption in chosen.corruptions and condition.severity in chosen.severities
-        ]
-        return kept or [Condition()]
+    def photograph_of(self, image: str) -> str:
+        return self.clean.photograph_of(image) if self.is_paired else image
 
     def stored_size(self, condition: Condition) -> int | None:
-        return (
-            self.cropped_size if isinstance(self.cropped_size, int) else self.source.stored_size(Condition())
-        )
+        return self.cropped_size if isinstance(self.cropped_size, int) else self.stored_side
+
+    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
+        return self.clean.preprocess_for(asked, model)
 
     def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
         size, depth = model.input_size, self.bit_depth
@@ -109,50 +73,77 @@ class Shift(Benchmark):
                 return PreCropped(size, model.interpolation, side, bit_depth=depth)
         if self.cropped_size == size:
             return ResizeAndCrop(size, model.interpolation, size, squash=True, bit_depth=depth)
-        return self.decoding(self.source.geometry(Condition(), model, preprocess))
-
-    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
-        return self.source.preprocess_for(asked, model)
-
-    def source_of(self, image: str) -> str:
-        return self.source.source_of(image) if self.is_paired else image
-
-    def setup(self, model: ModelInfo, asked: Preprocess | None) -> BenchmarkSetup:
-        standard = self.source.setup(model, asked).standard
-        return super().setup(model, asked).model_copy(update={"standard": standard})
-
-    def _plugin_record(self) -> PluginRecord:
-        own = {
-            "conditions": [ConditionRecord(**vars(condition)) for condition in self.found] or None,
-            "shift": ShiftRecord(paired=self.is_paired, cropped_size=self.cropped_size),
-        }
-        return super()._plugin_record().model_copy(update=own)
+        return self.decoding(self.clean.geometry(condition, model, preprocess))
 
     def as_recorded(self, setup: BenchmarkSetup) -> Self:
         assert setup.plugin
         assert setup.plugin.shift
         return replace(
-            self,
+            super().as_recorded(setup),
             found=tuple(map(Condition.of, setup.plugin.conditions or ())),
             is_paired=setup.plugin.shift.paired,
             cropped_size=setup.plugin.shift.cropped_size,
-            exif=setup.exif or "ignore",
-            bit_depth=setup.bit_depth,
         )
 
-    def notes(self, result: BenchmarkResult) -> list[str]:
-        if not (clean := result.clean):
-            return []
-        images = "the originals of its images" if clean.paired else f"all {clean.images:,} images"
-        return [f"Retention and gap are measured against {images} in the {self.clean} set."]
+
+@dataclass(frozen=True, kw_only=True)
+class Shift(Benchmark):
+    """A further test set of the user's own, with the classes and geometry of the clean set.
+
+    Laid out as CORRUPTION/SEVERITY/CLASS, it is a corruption set.
+    """
+
+    scorer = Scorer(records_clean_rows=True)
+    source: ShiftSource
+
+    @property
+    def has_clean_set(self) -> bool:
+        """Whether there is a clean set to measure it against."""
+        return self.name != OWN_CORRUPTION_SET
+
+    @property
+    def metrics(self) -> tuple[str, ...]:  # type: ignore[override]
+        own = (*Benchmark.metrics, *(["mean_error"] if self.source.found else []))
+        return (*own, "retention", "gap") if self.has_clean_set else own
+
+    def _whole_manifest(self) -> Manifest:
+        names = dict.fromkeys(str(condition.corruption) for condition in self.source.found)
+        usual = read_manifest(ImageNetC.name)
+        # With all of ImageNet-C's corruptions it has the same groups, and the extra ones do not count.
+        known = usual.corruptions if names.keys() >= set(usual.scored_corruptions) else {}
+        facts = {
+            "credit": "Your own images",
+            "terms": "Your own",
+            "corruptions": {
+                name: Corruption(group=known[name].group if name in known else None) for name in names
+            },
+            "severities": tuple(sorted({condition.severity or 0 for condition in self.source.found})),
+        }
+        return super()._whole_manifest().model_copy(update=facts)
+
+    @cached_property
+    def conditions(self) -> list[Condition]:
+        chosen = self.manifest
+        kept = [
+            condition
+            for condition in self.source.found
+            if condition.corruption in chosen.corruptions and condition.severity in chosen.severities
+        ]
+        return kept or [Condition()]
+
+    def _plugin_record(self) -> PluginRecord:
+        own = {
+            "conditions": [ConditionRecord(**vars(condition)) for condition in self.source.found] or None,
+            "shift": ShiftRecord(paired=self.source.is_paired, cropped_size=self.source.cropped_size),
+        }
+        return super()._plugin_record().model_copy(update=own)
 
 
 def shift_named(name: str, clean: Benchmark) -> Shift:
     """Return a shift of this clean set, before anything is known about its layout."""
-    traits = {trait: getattr(clean, trait) for trait in CLEAN_SET_TRAITS}
-    kind = type(name, (Shift,), {"name": name, "clean": clean.name, "source": clean, **traits})
-    shift: Shift = kind(own_classes=clean.own_classes)
-    return shift
+    kind: type[Shift] = type(name, (Shift,), {"name": name, "clean": clean.name})
+    files = clean.source
+    return kind(source=ShiftSource(clean=files, stored_side=files.stored_side, own_classes=files.own_classes))
 
 
 @dataclass(frozen=True, kw_only=True)

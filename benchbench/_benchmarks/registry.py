@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
-from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin import data_sets as sets
 from benchbench._benchmarks.builtin.attacks import AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, shift_named
+from benchbench._benchmarks.source import Condition, Source
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import loosely, suggestion
 from benchbench._options import OWN_NAME
@@ -19,7 +20,7 @@ _Class = TypeVar("_Class", bound=type[Benchmark])
 
 # They run in this order, with the clean sets first, so that a broken model shows within minutes.
 DATA_SETS: dict[str, Benchmark] = {
-    benchmark.name: benchmark()
+    benchmark.name: benchmark.unlisted()
     for benchmark in (
         *(sets.ImageNet, sets.Cifar10, sets.Cifar100, sets.TinyImageNet, sets.Custom),
         *(sets.ImageNetC, sets.ImageNet3DCC),
@@ -42,15 +43,12 @@ def add_benchmark(benchmark: type[Benchmark]) -> None:
     if issubclass(benchmark, ComputedBenchmark):
         COMPUTED[benchmark.name] = benchmark
     else:
-        DATA_SETS[benchmark.name] = _with_traits_of_clean_set(benchmark)()
+        DATA_SETS[benchmark.name] = _plugin_set(benchmark)
 
 
-def _with_traits_of_clean_set(benchmark: _Class) -> _Class:
-    for trait in CLEAN_SET_TRAITS:
-        setattr(benchmark, trait, getattr(DATA_SETS[benchmark.clean], trait))
-    # Its labels are then names of its own, and no wnids.
-    benchmark.is_imagenet &= not benchmark.class_groups
-    return benchmark
+def _plugin_set(kind: type[Benchmark]) -> Benchmark:
+    """Return a plug-in's data set, whose files are stored at a final size if its clean set's are."""
+    return kind.unlisted(Source(stored_side=DATA_SETS[kind.clean].source.stored_side))
 
 
 def check_own_names(names: Iterable[str]) -> None:
@@ -103,7 +101,7 @@ def recorded_benchmark(name: str, setup: BenchmarkSetup) -> Benchmark:
     """Return a benchmark as it ran, from what its run folder stores. This never needs a plug-in."""
     benchmark = _unselected(name, setup)
     if classes := setup.class_subset:
-        if not set(classes) <= set(benchmark.shown_classes):
+        if not set(classes) <= set(benchmark.class_map.shown):
             raise _does_not_fit(name)
         benchmark = replace(benchmark, class_subset=tuple(classes))
     if not (selection := setup.selection):
@@ -119,18 +117,24 @@ def _unselected(name: str, setup: BenchmarkSetup) -> Benchmark:
     if clean is None or not (plugin or name in BUILTIN_NAMES):
         raise BenchbenchError(f"This release has no benchmark {name}. Upgrade benchbench.")
     # The name goes into the names of files, and a result may come from anyone.
-    if plugin and not (OWN_NAME.fullmatch(name) and set(plugin.class_names or ()) <= set(clean.classes)):
+    if plugin and not (
+        OWN_NAME.fullmatch(name) and set(plugin.class_names or ()) <= set(clean.class_map.labels)
+    ):
         raise BenchbenchError(f"The stored result of {name!r:.80} was altered. Run its eval command again.")
     if settings is None:
         if plugin and plugin.shift:
-            return shift_named(name, clean.as_recorded(setup)).as_recorded(setup)
+            return _as_recorded(shift_named(name, _as_recorded(clean, setup)), setup)
         if plugin:
-            return _with_traits_of_clean_set(_stand_in(name, plugin, Benchmark))()
+            return _plugin_set(_stand_in(name, plugin, Benchmark))
         if name in DATA_SETS:
-            return DATA_SETS[name].as_recorded(setup)
+            return _as_recorded(DATA_SETS[name], setup)
     elif computed := _stand_in(name, plugin, ComputedBenchmark) if plugin else COMPUTED.get(name):
-        return computed.of(clean.as_recorded(setup), perturbation=settings)
+        return computed.of(_as_recorded(clean, setup), perturbation=settings)
     raise _does_not_fit(name)
+
+
+def _as_recorded(benchmark: Benchmark, setup: BenchmarkSetup) -> Benchmark:
+    return replace(benchmark, source=benchmark.source.as_recorded(setup))
 
 
 def _stand_in(name: str, record: PluginRecord, base: _Class) -> _Class:

@@ -116,7 +116,7 @@ def against_limit(
     if figure.classes is None:
         return finding(figure.metric(run).label, benchmark.images, whole)
     scored = classes_of(figure.benchmark)
-    known = recorded_benchmark(figure.benchmark, benchmark).shown_classes
+    known = recorded_benchmark(figure.benchmark, benchmark).class_map.shown
     names = sorted(
         _classes_named(figure, known, scored),
         key=lambda name: scored[name].top1.value * (1 if rule.is_floor else -1),
@@ -176,7 +176,7 @@ def against_baseline(
         )
 
     if figure.classes is not None:
-        changes, known = pair.top1_by_class, pair.first.benchmark.shown_classes
+        changes, known = pair.top1_by_class, pair.first.benchmark.class_map.shown
         names = sorted(_classes_named(figure, known, changes), key=lambda name: changes[name].value)
         # The classes share their rule's chance of a false alarm, so that the other rules stay as sharp.
         each = 1 - (1 - confidence) / len(names)

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
 
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.registry import COMPUTED, benchmark_name, computed_name, recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import DoubtKind
@@ -72,7 +73,7 @@ class FigureName(NamedTuple):
         text = text if "." in text else text.replace("/", ".")  # As `Result.to_dict` writes it.
         benchmark, *part, metric = [word.strip() for word in text.split(".")] if "." in text else [text, ""]
         computed = COMPUTED.get(computed_name(benchmark) or "")
-        if part and computed and computed.needs_gradients and "top1" in computed.metrics:
+        if part and computed and issubclass(computed, AttackBenchmark) and "top1" in computed.metrics:
             return cls._at_eps(text, benchmark, ".".join(part), metric)
         names = [*BUILTIN_METRICS, *(key for item in run.benchmarks.values() for key in metrics_of(item))]
         known = {loosely(name): name for name in (("ce", "error") if part else names)}

@@ -8,10 +8,10 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
-from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import without_repeated_warnings
 from benchbench._core.sizes import sides
@@ -214,7 +214,7 @@ def corrupt_command(
         model_options.interpolation: Resize with this filter, unless by the standard crop. Default: bilinear.
         run_options.workers: Use this many threads. Default: one per core, up to 8.
     """
-    manifest = ImageNetC().manifest
+    manifest = ImageNetC.unlisted().manifest
     names = _chosen("--corruptions", corruptions, list(manifest.corruptions))
     levels = _chosen("--severities", severities, list(map(str, manifest.severities)))
     conditions = [Condition(name, int(level)) for name in names for level in levels]
@@ -230,7 +230,9 @@ def corrupt_command(
     hint = "" if is_sized else " For a model of another size, give --input-size."
     print(f"Geometry: {written.geometry.key}.{hint}")
     clean = written.benchmark
-    if (released := DATA_SETS.get(f"{clean.name}-c")) and written.geometry.size == released.standard_size:
+    if (
+        released := DATA_SETS.get(f"{clean.name}-c")
+    ) and written.geometry.size == released.source.standard_size:
         print(f"These are not the released {released.manifest.title}. To score a model on them:")
         data = ["--data", f"{released.name}={run.out}"]
     else:

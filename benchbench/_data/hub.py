@@ -264,7 +264,9 @@ def _data_files(
         inside = _of_chosen_conditions(benchmark, inside, options) or [
             next(filter(_holds_images, inside), inside[0])
         ]
-    if benchmark.is_cifar and (arrays := [file for file in inside if is_cifar_file(file.rpartition("/")[2])]):
+    if benchmark.source.is_cifar and (
+        arrays := [file for file in inside if is_cifar_file(file.rpartition("/")[2])]
+    ):
         return HubFiles(snapshot, arrays, [], [], split=split)
     if packed := [file for file in inside if is_packed(file) and not is_map_cache(file)]:
         return HubFiles(snapshot, *_packed_files(benchmark, name, packed, inside), [], split=split)
@@ -296,7 +298,7 @@ def _of_chosen_conditions(benchmark: Benchmark, files: list[str], options: DataO
 
 
 def _no_split_error(benchmark: Benchmark, name: str, files: Iterable[str]) -> BenchbenchError:
-    kind = "training" if benchmark.split == "train" else "held-out"
+    kind = "training" if benchmark.source.split == "train" else "held-out"
     return BenchbenchError(
         f"No {kind} images of {benchmark.name} in {name}, which has {some_of(files, 3)}. Training needs a "
         "split named train, and one named val or test unless --val-data gives it."

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.sampling import Draw, Plan
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import option
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.text import some_of
@@ -101,7 +102,7 @@ class ImageIndex:
         """The assumed order of the classes, which matters only to a model without names."""
         order = (
             "A checkpoint without class names is assumed to have its outputs in the order "
-            f"{some_of(self.benchmark.own_classes)}. Pass {option('classes')} to confirm."
+            f"{some_of(self.benchmark.source.own_classes)}. Pass {option('classes')} to confirm."
         )
         return [assumption(order)] if self.assumes_class_order else []
 
@@ -177,7 +178,7 @@ class ImageIndex:
             column.astype("<i4").tobytes() for column in (self.condition, self.image, self.labels)
         )
         # Training checkpoints store it, so the empty list must stay.
-        others: object = self.ids, [], self.sample, self.benchmark.subset
+        others: object = self.ids, [], self.sample, self.benchmark.source.subset
         return checksum(columns + ascii((others, self.draw and (self.draw.seed, self.draw.budget))).encode())
 
     def stamp(self, entry: int) -> int | None:
@@ -198,7 +199,7 @@ def find_twins(
     benchmark: Benchmark, condition: Codes, image: Codes, ids: list[str]
 ) -> tuple[int, int] | None:
     """Return two entries that show the same source image under the same condition, if there are any."""
-    source = pd.factorize(pd.Index([benchmark.source_of(name) for name in ids]))[0]
+    source = pd.factorize(pd.Index([benchmark.source.photograph_of(name) for name in ids]))[0]
     key = condition.astype(np.int64) * len(ids) + source[image]
     ordered = np.sort(key)
     if not len(repeated := ordered[1:][np.diff(ordered) == 0]):

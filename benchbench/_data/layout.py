@@ -13,7 +13,8 @@ from functools import cache
 from itertools import compress, groupby
 from typing import NamedTuple
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, loosely, some_of
 from benchbench._data.containers.base import SetPart, joined
@@ -79,7 +80,11 @@ class FolderLayout:
         self.has_class_folders = file_labels is None
         self._corruptions = {loosely(name): name for name in benchmark.manifest.corruptions}
         self._levels = {str(level): level for level in benchmark.manifest.severities}
-        names = (*benchmark.classes, *benchmark.clean_manifest.class_aliases, *(file_labels or ()))
+        names = (
+            *benchmark.class_map.labels,
+            *benchmark.class_map.clean_manifest.class_aliases,
+            *(file_labels or ()),
+        )
         self._class_names = set(map(loosely, (*names, *benchmark.manifest.unscored_classes)))
         self._conditions = {(item.corruption, item.severity): item for item in benchmark.conditions}
         self.has_image_folders = False
@@ -149,7 +154,7 @@ class FolderLayout:
         return bool(is_telling) and loosely(composed(name)) not in self._class_names
 
     def _is_class(self, name: str) -> bool:
-        if self._benchmark.is_imagenet:
+        if self._benchmark.class_map.is_imagenet:
             return is_wnid(name) or (self.has_class_folders and whole_number(name) is not None)
         is_known = not self._class_names or loosely(composed(name)) in self._class_names
         return self.has_class_folders and (is_known or whole_number(name) is not None)
@@ -230,7 +235,7 @@ def in_chosen_split(
     benchmark: Benchmark, where: str, layout: FolderLayout, groups: list[ImageGroup]
 ) -> list[ImageGroup]:
     """Parse every group's folder, and return the groups in the split and variant to score."""
-    layout.has_image_folders = not benchmark.classes and _has_image_folders(groups)
+    layout.has_image_folders = not benchmark.class_map.labels and _has_image_folders(groups)
     for group in groups:
         group.parsed = layout.parse(group.folder)
         if group.part.container.is_table:

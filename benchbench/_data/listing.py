@@ -9,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition, val_number
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._benchmarks.source import Condition, val_number
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import size_of
@@ -91,16 +92,16 @@ _FILES_TO_INSPECT = 16
 
 def list_images(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
     """Return the index of the set at a location, with the files that it leaves out and any notices."""
-    benchmark = replace(benchmark, asked_split=options.split, label_column=options.label_column)
+    benchmark = benchmark.with_source(asked_split=options.split, label_column=options.label_column)
     notices = [] if location.in_memory else [*location.notices, *_check_name(benchmark, location)]
     # The held-out split of a training comes with the training split's classes.
-    class_file = None if benchmark.classes else options.classes
+    class_file = None if benchmark.class_map.labels else options.classes
     if isinstance(class_file, tuple):
-        benchmark, class_file = replace(benchmark, own_classes=class_file), None
+        benchmark, class_file = benchmark.with_source(own_classes=class_file), None
     if class_file:
         class_text = read_text(class_file, "class list")
         with suppress(BenchbenchError):  # Parsed again below, where the data tells a class from a heading.
-            benchmark = replace(benchmark, own_classes=tuple(parse_class_list(class_file, class_text)))
+            benchmark = benchmark.with_source(own_classes=tuple(parse_class_list(class_file, class_text)))
 
     parts, unread, card_split = open_containers(benchmark, location)
     pack = _only_pack(location, parts)
@@ -108,13 +109,13 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
     is_generated = any(MADE_SET_FILE in part.container.other_files.values() for part in parts)
     groups = group_images(parts)
     if isinstance(benchmark, Shift):
-        benchmark = replace(benchmark, found=own_conditions(groups))
+        benchmark = benchmark.with_source(found=own_conditions(groups))
     if benchmark.manifest.corruptions and is_generated:
-        benchmark = replace(benchmark, generated=True)
+        benchmark = benchmark.with_source(generated=True)
     file, of_file = _find_label_file(benchmark, location, parts, groups, options)
     if class_file:
         classes = parse_class_list(class_file, class_text, _possible_labels(groups, file))
-        benchmark = replace(benchmark, own_classes=tuple(classes))
+        benchmark = benchmark.with_source(own_classes=tuple(classes))
     if is_own_clean_set(benchmark):
         _check_table_options(location, parts, file, options, is_pack=pack is not None)
     if pack:
@@ -137,15 +138,17 @@ def _check_name(benchmark: Benchmark, location: Location) -> list[Notice]:
     may_name_split = path.is_file() or path.name.lower() == "train"
     if may_name_split and not (is_table_file(path.name) or is_saved_dataset(path)):
         refuse_training_paths(benchmark, location.set_path, [path.name], location)
-    other = None if location.files or benchmark.is_custom else set_named(path.name)
-    if other and other != benchmark.name and not DATA_SETS[other].shows_val_images:
+    other = None if location.files or benchmark.source.is_custom else set_named(path.name)
+    if other and other != benchmark.name and not DATA_SETS[other].source.shows_val_images:
         texts.append(
             f"The data is scored as {benchmark.name}, though its name says {other}. Give it as "
             f"{option('data', {other: 'PATH'})}, or rename it."
         )
     *_, corruption, severity = ("", "", *(location.hub_name or location.set_path).split("/"))
-    is_condition = severity_named(severity).isdecimal() and corruption in ImageNetC().manifest.corruptions
-    if is_condition and not (benchmark.manifest.corruptions or benchmark.stored_side):
+    is_condition = (
+        severity_named(severity).isdecimal() and corruption in ImageNetC.unlisted().manifest.corruptions
+    )
+    if is_condition and not (benchmark.manifest.corruptions or benchmark.source.stored_side):
         texts.append(
             f"{corruption}/{severity} looks like one condition of a corruption set. As {benchmark.name} it "
             "is resized and cropped again, which changes the corruption. Give its top folder as imagenet-c, "
@@ -235,9 +238,9 @@ def _build_index(
         if group.parsed.class_name or any(raw for _, raw in raw_labels(benchmark, file, [group]))
     ]
     check_one_copy(benchmark, where, labelled)
-    benchmark = replace(benchmark, variant=find_variant(benchmark, where, _places(labelled)))
+    benchmark = benchmark.with_source(variant=find_variant(benchmark, where, _places(labelled)))
     split = split or location.split
-    if not split and offered.labels and benchmark.is_custom:
+    if not split and offered.labels and benchmark.source.is_custom:
         split = split_named(Path(offered.path).stem)  # As train.csv does, a label file's name may tell it.
     notices += [*_check_split(benchmark, location, labelled or groups, split), *of_rows]
     names = (name for group in labelled or groups for name in group.names)
@@ -246,7 +249,7 @@ def _build_index(
     matched = file if file.labels else offered
     use = label_file_use(benchmark, location, groups, everything, matched) if matched.labels else None
 
-    if assumes_order := not benchmark.classes:
+    if assumes_order := not benchmark.class_map.labels:
         benchmark = with_own_classes(benchmark, where, file, labelled or groups)
         notices += class_folder_doubts(labelled)
     labeller = Labeller(benchmark, where, file, labelled, options)
@@ -264,7 +267,7 @@ def _build_index(
     if builder.unscored or any(part.container.other_files or part.container.special for part in parts):
         own_inputs = {path.name for path in (options.labels, options.classes) if isinstance(path, Path)}
         left_out = left_out_files(benchmark, layout, parts, labelled, builder.unscored, own_inputs)
-    if use and not benchmark.split:
+    if use and not benchmark.source.split:
         left_out += absent_files(use.absent, use.path)
     return replace(
         image_index, notices=notices, left_out=left_out, label_use=use, assumes_class_order=assumes_order
@@ -273,9 +276,9 @@ def _build_index(
 
 def _with_dataset_facts(found: ImageIndex) -> ImageIndex:
     """Return a Python Dataset's index, with what its items show."""
-    benchmark = replace(found.benchmark, holds_tensors=holds_tensors(found))
+    benchmark = found.benchmark.with_source(holds_tensors=holds_tensors(found))
     # It may number its classes itself. Names alone are sorted, as folders are.
-    states_order = found.containers[0].class_names or all(map(str.isdecimal, benchmark.classes))
+    states_order = found.containers[0].class_names or all(map(str.isdecimal, benchmark.class_map.labels))
     return replace(
         found,
         benchmark=benchmark,
@@ -321,7 +324,7 @@ def _needed_label_file(
         for name, raw in raw_labels(benchmark, LabelFile(), flat)
         if not raw or raw.origin == "file names"
     ]
-    has_val_names = benchmark.shows_val_images and any(val_number(name) is not None for name in bare)
+    has_val_names = benchmark.source.shows_val_images and any(val_number(name) is not None for name in bare)
     if not (bare and (has_val_names or len(flat) == len(groups))):
         return LabelFile()
     if offered.labels or offered.split_table:
@@ -338,7 +341,7 @@ def _check_split(
     benchmark: Benchmark, location: Location, groups: list[ImageGroup], stated: str | None
 ) -> list[Notice]:
     """Return a note if the set lacks the split of --split. For the custom set that is an error."""
-    if (asked := benchmark.asked_split) in (None, ALL_SPLITS) or (
+    if (asked := benchmark.source.asked_split) in (None, ALL_SPLITS) or (
         stated and find_asked_split(benchmark, [stated])
     ):
         return []
@@ -350,7 +353,7 @@ def _check_split(
             f"{location} has no split named {asked}{f', only {stated}' if stated else ''}. Correct "
             f"{option('split')}, or leave it out."
         )
-    why = f"has no split named {asked}" if benchmark.is_custom else "is scored on its official split"
+    why = f"has no split named {asked}" if benchmark.source.is_custom else "is scored on its official split"
     return [note(f"It {why}, so {option('split')} does not apply to it.")]
 
 
@@ -434,7 +437,7 @@ class _IndexBuilder:
             )
         manifest = benchmark.manifest
         for condition, images in zip(self._codes, np.bincount(image_index.condition).tolist(), strict=False):
-            if manifest.images and images > manifest.images and benchmark.split != "train":
+            if manifest.images and images > manifest.images and benchmark.source.split != "train":
                 raise BenchbenchError(
                     f"{where} holds {images:,} images or more"
                     f"{f' of {condition}' if condition.corruption else ''}, and {manifest.title} has only "
@@ -450,10 +453,10 @@ class _IndexBuilder:
 
 
 def _no_images_error(benchmark: Benchmark, location: Location, parts: list[SetPart]) -> BenchbenchError:
-    if benchmark.split:
-        kind = "training" if benchmark.split == "train" else "held-out"
+    if benchmark.source.split:
+        kind = "training" if benchmark.source.split == "train" else "held-out"
         return BenchbenchError(f"No {kind} images of {benchmark.name} in {location}. {SPLITS_NEEDED}")
-    example = f"{benchmark.shown_classes[0] if benchmark.classes else 'CLASS'}/IMAGE"
+    example = f"{benchmark.class_map.shown[0] if benchmark.class_map.labels else 'CLASS'}/IMAGE"
     example = next((item.file for item in benchmark.manifest.archives if item.labels), example)
     if benchmark.manifest.corruptions:
         example = f"{benchmark.conditions[0]}/{example}"
@@ -473,9 +476,9 @@ def _no_images_error(benchmark: Benchmark, location: Location, parts: list[SetPa
 def with_image_facts(image_index: ImageIndex, options: DataOptions) -> ImageIndex:
     """Return an own set's index with its rules of decoding, and the size and doubts that a few files show."""
     benchmark = image_index.benchmark
-    if benchmark.is_builtin and not benchmark.is_custom:
+    if benchmark.is_builtin and not benchmark.source.is_custom:
         return image_index
-    exif = (options.exif or "apply") if benchmark.is_custom else None
+    exif = (options.exif or "apply") if benchmark.source.is_custom else None
     found: dict[str, ImageFacts] = {}
     doubts: list[Notice] = []
     # The run reports a file that fails here, after saving the rows before it.
@@ -495,7 +498,7 @@ def with_image_facts(image_index: ImageIndex, options: DataOptions) -> ImageInde
     traits = np.array([facts.traits for facts in found.values()], np.int64)
     return replace(
         image_index,
-        benchmark=replace(benchmark, exif=exif, bit_depth=options.bit_depth, usual_size=usual_size),
+        benchmark=benchmark.with_source(exif=exif, bit_depth=options.bit_depth, usual_size=usual_size),
         notices=[*image_index.notices, *range_doubts(traits, list(found).__getitem__), *doubts],
         has_turned_images=bool((traits & Trait.EXIF_APPLIED).any()),
     )

@@ -130,7 +130,7 @@ def with_needed_clean_sets(
 ) -> dict[Benchmark, Location]:
     """Add the clean set of a set that needs one. Without it, a set that was merely found is left out."""
     named = {find_data_set(name) for name, _ in options.data or ()}
-    for benchmark in [item for item in locations if item.needs_clean_set]:
+    for benchmark in [item for item in locations if item.scorer.needs_clean_set]:
         clean, root = DATA_SETS[benchmark.clean], data_root(options.data_root)
         if clean in locations:
             continue
@@ -161,7 +161,7 @@ def named_location(
         return Location(path) if path.exists() else _shards(path) or Location(path)
     options = options or DataOptions()
     snapshot, files, left_out, notices, is_partial, split = fetch_hub_files(
-        replace(benchmark, asked_split=options.split), path.as_posix(), options
+        benchmark.with_source(asked_split=options.split), path.as_posix(), options
     )
     pairs = tuple(file.rpartition("/")[::2] for file in files)
     return Location(snapshot, pairs, path.as_posix(), tuple(notices), tuple(left_out), is_partial, split)
@@ -265,7 +265,7 @@ def find_val_labels(benchmark: Benchmark, location: Location) -> Path | None:
     if data.parts[-len(_KAGGLE_VAL) :] == _KAGGLE_VAL:
         folders.append(data.parents[len(_KAGGLE_VAL) - 1])
     places = (folder / name for folder in folders for name in _VAL_LABELS)
-    return next(filter(Path.exists, places), None) if benchmark.shows_val_images else None
+    return next(filter(Path.exists, places), None) if benchmark.source.shows_val_images else None
 
 
 def read_member(container: Container, key: int) -> bytes:

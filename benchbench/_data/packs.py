@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any, Final, Literal
@@ -72,10 +71,10 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
     header = _Header(
         format=PACK_FORMAT,
         benchmark=benchmark.name,
-        classes=list(benchmark.own_classes),
-        variant=benchmark.variant,
-        generated=benchmark.generated,
-        subset=benchmark.subset,
+        classes=list(benchmark.source.own_classes),
+        variant=benchmark.source.variant,
+        generated=benchmark.source.generated,
+        subset=benchmark.source.subset,
         sample=image_index.sample,
         assumptions=[*order, *texts(image_index.notices, "assumption")],
         warnings=warning_texts(image_index.notices),
@@ -102,7 +101,7 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
 def _class_order_marker(benchmark: Benchmark) -> str:
     """Return how format 1 stores `assumes_class_order`. It is never shown, and must not be reworded."""
     start = "Took the model's outputs, unless it names them, to be in the order"
-    return f"{start} {some_of(benchmark.own_classes)}. Say so with {option('classes', 'FILE')}."
+    return f"{start} {some_of(benchmark.source.own_classes)}. Say so with {option('classes', 'FILE')}."
 
 
 def _check_replaceable(image_index: ImageIndex, path: Path) -> None:
@@ -123,7 +122,9 @@ def _rows(image_index: ImageIndex) -> Iterator[dict[str, object]]:
     for place, item in enumerate(image_index.all_items()):
         turn: int | None = place if image_index.turn is None else int(image_index.turn[place])
         if image_index.plan:
-            turn = image_index.plan.turn(image_index.benchmark.source_of(item.image), item.condition)
+            turn = image_index.plan.turn(
+                image_index.benchmark.source.photograph_of(item.image), item.condition
+            )
         yield {
             "image": {"bytes": _checked_bytes(image_index.benchmark, item), "path": item.image},
             "label": item.label,
@@ -137,7 +138,7 @@ def _checked_bytes(benchmark: Benchmark, item: ImageRef) -> bytes:
     """Return a file's bytes if it decodes, so that no broken file gets into a pack."""
     try:
         content = item.read()[0]
-        decode(content, benchmark.stored_size(item.condition))
+        decode(content, benchmark.source.stored_size(item.condition))
     except (OSError, UnreadableImage) as error:
         raise BenchbenchError(f"Cannot pack {item.locate()}: {reason_of(error)}. Replace the file.") from None
     return content
@@ -201,8 +202,8 @@ def _check_cells(benchmark: Benchmark, path: Path, table: pa.Table) -> None:
         raise _altered(path, "it has no rows")
     if empty := [name for name in table.column_names if table[name].null_count]:
         raise _altered(path, f"its column {empty[0]} has empty cells")
-    rows, manifest, shown = table.to_pandas(), benchmark.manifest, set(benchmark.shown_classes)
-    positions = {name: index for index, name in enumerate(benchmark.classes) if name in shown}
+    rows, manifest, shown = table.to_pandas(), benchmark.manifest, set(benchmark.class_map.shown)
+    positions = {name: index for index, name in enumerate(benchmark.class_map.labels) if name in shown}
     is_sound = {
         # An id starts with its class.
         "label": rows["label"] == rows["image.path"].str.rpartition("/")[0].map(positions),
@@ -236,13 +237,12 @@ def _as_packed(benchmark: Benchmark, header: _Header, path: Path) -> Benchmark:
             f"{path} is a pack of {header.benchmark}, not of {benchmark.name}. "
             f"Give it as {option('data', {header.benchmark: path})}."
         )
-    if benchmark.own_classes and list(benchmark.own_classes) != header.classes:
+    if benchmark.source.own_classes and list(benchmark.source.own_classes) != header.classes:
         raise BenchbenchError(
             f"{path} was packed with the classes {some_of(header.classes)}, and {option('classes')} gives "
             f"others. Leave {option('classes')} out, or pack again with it."
         )
-    return replace(
-        benchmark,
+    return benchmark.with_source(
         own_classes=tuple(header.classes),
         variant=header.variant,
         generated=header.generated,

@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.own_tests import Shift, perturbation_named
 from benchbench._benchmarks.registry import COMPUTED, check_own_names, computed_name, find_data_set
 from benchbench._benchmarks.settings import settings_for
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import note, warn
 from benchbench._core.text import loosely
@@ -83,7 +84,7 @@ def list_data(
     locations = _locate(options, sets, [*(kind.name for kind in computed), *options.own_names])
     if settings is not None:
         locations = with_needed_clean_sets(locations, options)
-    if options.classes and not any(benchmark.is_custom for benchmark in locations):
+    if options.classes and not any(benchmark.source.is_custom for benchmark in locations):
         raise BenchbenchError(
             f"{option('classes')} orders the classes of the custom set, which is not in this run. Add "
             f"{option('data')} custom=PATH; for a model whose outputs are in another order, use "
@@ -108,7 +109,7 @@ def list_data(
         listed = only_val_images_in(listed, name, path)
 
     asked = {benchmark.name for benchmark in (sets if options.benchmarks else locations)}
-    asked |= {benchmark.clean for benchmark in locations if benchmark.needs_clean_set}
+    asked |= {benchmark.clean for benchmark in locations if benchmark.scorer.needs_clean_set}
     own = [found.benchmark for found in listed if isinstance(found.benchmark, Shift)]
     asked |= {name for shift in own for name in (shift.name, shift.clean)}
     data = with_computed(listed, computed, asked, settings or {})
@@ -150,9 +151,9 @@ def list_set_or_corruptions(benchmark: Benchmark, location: Location, options: D
 
 
 def _warn_of_unused_options(sets: list[ImageIndex], options: DataOptions) -> None:
-    if options.exif == "apply" and not any(found.benchmark.exif for found in sets):
+    if options.exif == "apply" and not any(found.benchmark.source.exif for found in sets):
         warn(f"{option('exif')} is not used: it is for your own sets, and official sets ignore EXIF data.")
-    if options.bit_depth and not any(found.benchmark.bit_depth for found in sets):
+    if options.bit_depth and not any(found.benchmark.source.bit_depth for found in sets):
         warn(f"{option('bit_depth')} is not used: it is for your own sets.")
     if options.labels and not any(found.uses_label_file for found in sets):
         warn(f"{options.labels} is not used: the images have labels of their own.")
@@ -220,8 +221,10 @@ def geometry_for(
 ) -> Geometry:
     """Return how a condition's files become this model's input. The user's transform applies to every set."""
     if isinstance(options.transform, Transformed):
-        return benchmark.decoding(replace(options.transform, border=benchmark.border))
-    return benchmark.geometry(condition, model, benchmark.preprocess_for(options.preprocess, model))
+        return benchmark.source.decoding(replace(options.transform, border=benchmark.source.border))
+    return benchmark.source.geometry(
+        condition, model, benchmark.source.preprocess_for(options.preprocess, model)
+    )
 
 
 def setup_for(benchmark: Benchmark, model: ModelInfo, options: DataOptions) -> BenchmarkSetup:

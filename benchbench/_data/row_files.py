@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
+from benchbench._benchmarks.source import Condition
 from benchbench._core.text import loosely
 from benchbench._data.containers.base import joined, read_entries
 from benchbench._data.index import ImageIndex
@@ -61,7 +62,9 @@ def _corruption_folders(top: Path, folder: str, names: set[str]) -> Iterator[tup
 def entries_of(rows: Outcomes, benchmark: Benchmark, image_index: ImageIndex) -> Codes:
     """Return the index's entry behind each row, or -1 where it has none."""
     own = image_index.benchmark
-    source = pd.Index(rows.source_names).get_indexer(pd.Index(list(map(own.source_of, image_index.ids))))
+    source = pd.Index(rows.source_names).get_indexer(
+        pd.Index(list(map(own.source.photograph_of, image_index.ids)))
+    )
     codes = {condition: code for code, condition in enumerate(own.conditions)}
     is_computed = isinstance(benchmark, ComputedBenchmark)
     condition = np.array(

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.sampling import Draw, Plan, class_of, passes_for
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._data.index import ImageIndex, ImageRef, evenly
@@ -57,14 +58,16 @@ def _sample_set(image_index: ImageIndex, budget: int | None, seed: int, original
         return image_index  # Only extra corruptions, which make an incomplete result either way.
     plan = Draw(sources, seed, budget, of_whole_set=_is_whole(benchmark, sources)).plan(benchmark)
 
-    place = [plan.draw.positions.get(benchmark.source_of(image), -1) for image in image_index.ids]
+    place = [plan.draw.positions.get(benchmark.source.photograph_of(image), -1) for image in image_index.ids]
     slot = np.array([plan.slots.get(condition, -1) for condition in benchmark.conditions])
     scored = np.flatnonzero((slot >= 0)[image_index.condition])
     turn = plan.turns(
         np.array(place, dtype=np.int64)[image_index.image[scored]], slot[image_index.condition[scored]]
     )
     beyond = frozenset(source for source in originals & sources if plan.draw.positions[source] >= plan.passes)
-    is_original = np.array([benchmark.source_of(image) in beyond for image in image_index.ids], dtype=bool)
+    is_original = np.array(
+        [benchmark.source.photograph_of(image) in beyond for image in image_index.ids], dtype=bool
+    )
 
     planned = replace(
         image_index.only(scored[(turn < plan.passes) | is_original[image_index.image[scored]]]),
@@ -80,7 +83,7 @@ def _planned_sources(image_index: ImageIndex) -> set[str]:
     """Return the source images that a sampled index will score."""
     if plan := image_index.plan:
         return {source for source, position in plan.draw.positions.items() if position < plan.passes}
-    return set(map(image_index.benchmark.source_of, image_index.ids))
+    return set(map(image_index.benchmark.source.photograph_of, image_index.ids))
 
 
 def _scored_sources(image_index: ImageIndex) -> set[str]:
@@ -89,7 +92,7 @@ def _scored_sources(image_index: ImageIndex) -> set[str]:
     required = set(benchmark.required_conditions)
     is_required = np.array([condition in required for condition in benchmark.conditions])
     images = np.unique(image_index.image[is_required[image_index.condition]])
-    return {benchmark.source_of(image_index.ids[image]) for image in images}
+    return {benchmark.source.photograph_of(image_index.ids[image]) for image in images}
 
 
 def _is_whole(benchmark: Benchmark, sources: Collection[str]) -> bool:
@@ -138,7 +141,7 @@ def draw_sources(image_index: ImageIndex, most: int | None, budget: int | None, 
     """
     benchmark = image_index.benchmark
     ids = sorted(image_index.ids)
-    sources = [benchmark.source_of(image) for image in ids]
+    sources = [benchmark.source.photograph_of(image) for image in ids]
     is_whole = image_index.sample.of_whole_set if image_index.sample else _is_whole(benchmark, sources)
     chosen = evenly(len(ids), most or len(ids))
     draw = Draw((sources[place] for place in chosen), seed, budget, of_whole_set=is_whole)
@@ -191,5 +194,9 @@ class SourceImages:
         """Return the conditions under which the image with this id is shown."""
         benchmark = self._benchmark
         if wanted := self._image_index.wanted:
-            return wanted.conditions[benchmark.source_of(image)]
-        return self.plan.conditions_of(benchmark.source_of(image)) if self.plan else benchmark.conditions
+            return wanted.conditions[benchmark.source.photograph_of(image)]
+        return (
+            self.plan.conditions_of(benchmark.source.photograph_of(image))
+            if self.plan
+            else benchmark.conditions
+        )

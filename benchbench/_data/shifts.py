@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import ResizeAndCrop
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, Shift, shift_named
+from benchbench._benchmarks.source import Condition, Source
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import sides, size_of
@@ -66,7 +67,7 @@ def list_own_corruptions(custom: Benchmark, location: Location, options: DataOpt
 
 def _clean_set(sets: list[ImageIndex]) -> ImageIndex:
     clean = [found for found in sets if found.benchmark.is_clean]
-    clean = [found for found in clean if found.benchmark.is_custom] or clean
+    clean = [found for found in clean if found.benchmark.source.is_custom] or clean
     if len(clean) > 1:
         names = [found.benchmark.name for found in clean]
         raise BenchbenchError(
@@ -79,7 +80,7 @@ def _clean_set(sets: list[ImageIndex]) -> ImageIndex:
 def _copy_notices(clean: ImageIndex, originals: list[int], listed: ImageIndex) -> list[Notice]:
     """Return a notice if the shift holds files of the clean set, whose sampled checksums are `originals`."""
     # A corruption may leave a plain picture as it was.
-    if listed.benchmark.generated:
+    if listed.benchmark.source.generated:
         return []
     checksums = _sample_checksums(listed, seed=1)
     if not (copies := count_copies(checksums, originals)):
@@ -124,10 +125,10 @@ def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:
     originals, notices = None if clean is None else _originals(clean, listed), list(listed.notices)
     sizes, cropped_size = _sizes(listed), None
     # Cropping a second time would change the corruption, so crops are shown as they are stored.
-    if len(sizes) == 1 and (clean is None or shift.generated or not sizes & _sizes(clean)):
+    if len(sizes) == 1 and (clean is None or shift.source.generated or not sizes & _sizes(clean)):
         [(width, height)] = sizes
         cropped_size = size_of(height, width)
-    levels = Counter(condition.corruption for condition in shift.found)
+    levels = Counter(condition.corruption for condition in shift.source.found)
     if short := [name for name, count in levels.items() if count < len(shift.manifest.severities)]:
         notices.append(
             doubt(
@@ -136,7 +137,7 @@ def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:
                 "corruption and severity counts equally, so those weigh less.",
             )
         )
-    related = replace(shift, is_paired=bool(originals), cropped_size=cropped_size, generated=False)
+    related = shift.with_source(is_paired=bool(originals), cropped_size=cropped_size, generated=False)
     return replace(listed, benchmark=related, ids=originals or listed.ids, notices=notices)
 
 
@@ -187,16 +188,17 @@ def check_same_crop(shift: Shift, model: ModelInfo, options: DataOptions) -> Non
 
     Retention would then measure the crop as well as the corruption.
     """
-    if not (shift.cropped_size and shift.has_clean_set and shift.own_classes):
+    size = shift.source.cropped_size
+    if not (size and shift.has_clean_set and shift.source.own_classes):
         return
     if options.preprocess or options.transform is not None:
         return
-    made, clean = _made_set(shift, options), shift.source
+    made, clean = _made_set(shift, options), shift.source.clean
     small = clean.small_side(model, None)
-    if small and (small == shift.cropped_size or not made):
+    if small and (small == size or not made):
         return  # Small images are corrupted whole.
     theirs, ours = made.framing if made else "standard", clean.preprocess_for(None, model)
-    made_for = model.model_copy(update={"input_size": shift.cropped_size})
+    made_for = model.model_copy(update={"input_size": size})
     if theirs != ours and _part_shown(clean, made_for, theirs) != _part_shown(clean, model, ours):
         raise BenchbenchError(
             f"The files of {shift.name} {'were' if made else 'seem to have been'} cropped as by "
@@ -211,7 +213,7 @@ def _made_set(shift: Benchmark, options: DataOptions) -> MadeSet | None:
     return read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
 
 
-def _part_shown(clean: Benchmark, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
+def _part_shown(clean: Source, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
     """Return the share of a side that the crop keeps, and whether the longer side loses more."""
     geometry = clean.geometry(Condition(), model, preprocess)
     if not isinstance(geometry, ResizeAndCrop):

@@ -11,8 +11,9 @@ from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.text import loosely, some_of
@@ -57,7 +58,7 @@ _NAMED_AS_TRAINING = doubt(
 
 def is_own_clean_set(benchmark: Benchmark) -> bool:
     """Return whether --split and --label-column must fit it. They serve other sets where they can."""
-    return benchmark.is_custom and benchmark.is_clean
+    return benchmark.source.is_custom and benchmark.is_clean
 
 
 # What the names of folders and files say
@@ -94,13 +95,13 @@ def variant_named(benchmark: Benchmark, path: str) -> str | None:
 def held_out_name(benchmark: Benchmark) -> str:
     """Return the split to take where a set has both val and test, and is official or trained on."""
     # ImageNet's test split has no public labels, and CIFAR has no official val split.
-    return "test" if benchmark.is_cifar else "val"
+    return "test" if benchmark.source.is_cifar else "val"
 
 
 def names_asked_split(benchmark: Benchmark, path: str) -> bool:
     """Return whether a path of the user's own set names the split of --split. A number may be a shard's."""
-    asked = benchmark.asked_split
-    if not (asked and benchmark.is_custom) or asked.isdecimal():
+    asked = benchmark.source.asked_split
+    if not (asked and benchmark.source.is_custom) or asked.isdecimal():
         return False
     if kind := SPLIT_WORDS.get(asked.lower()):
         return split_named(path) == kind
@@ -110,7 +111,7 @@ def names_asked_split(benchmark: Benchmark, path: str) -> bool:
 def is_other_split(benchmark: Benchmark, path: str) -> bool:
     """Return whether the path names a training split where a held-out one is wanted, or the reverse."""
     split = split_named(path)
-    return split is not None and (split == "train") != (benchmark.split == "train")
+    return split is not None and (split == "train") != (benchmark.source.split == "train")
 
 
 def select_set(benchmark: Benchmark, paths: Iterable[str], where: object) -> list[str]:
@@ -138,12 +139,12 @@ def select_split(benchmark: Benchmark, paths: Iterable[str], where: object) -> l
     if asked := [path for path in kept if names_asked_split(benchmark, path)]:
         return asked
     splits = {split_named(path) for path in kept}
-    if benchmark.split == "train":
+    if benchmark.source.split == "train":
         return [path for path in kept if split_named(path) == ("train" if "train" in splits else None)]
     if splits == {"train"}:
-        return [] if benchmark.split == "val" else kept
+        return [] if benchmark.source.split == "val" else kept
     unwanted = {"train"}
-    if {"val", "test"} <= splits and (benchmark.manifest.images or benchmark.split):
+    if {"val", "test"} <= splits and (benchmark.manifest.images or benchmark.source.split):
         unwanted |= {"val", "test"} - {held_out_name(benchmark)}
     return [path for path in kept if split_named(path) not in unwanted]
 
@@ -166,26 +167,30 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
     """Return the split to read, or None for all of them. Raise if nothing says which is held out."""
     if asked := find_asked_split(benchmark, splits):
         return asked
-    if benchmark.asked_split == ALL_SPLITS:
+    if benchmark.source.asked_split == ALL_SPLITS:
         return None
     if len(splits) == 1:
         return next(iter(splits))
     named = {kind: [split for split in splits if split_named(split) == kind] for kind in SPLIT_WORDS.values()}
-    if benchmark.split == "train":
+    if benchmark.source.split == "train":
         fitting = named["train"]
-    elif benchmark.split or benchmark.manifest.images:
+    elif benchmark.source.split or benchmark.manifest.images:
         fitting = named[held_out_name(benchmark)] or named["val"] + named["test"]
     else:
         fitting = named["val"] + named["test"]
     if len(fitting) == 1:
         return fitting[0]
     shown = some_of(sorted(split or "(blank)" for split in splits), 8)
-    if benchmark.split:
+    if benchmark.source.split:
         raise BenchbenchError(
             f"{where} has the splits {shown}. Training needs one named train, and one named val or test. "
             "Rename them there."
         )
-    problem = f"none is {benchmark.asked_split}" if benchmark.asked_split else "nothing says which to score"
+    problem = (
+        f"none is {benchmark.source.asked_split}"
+        if benchmark.source.asked_split
+        else "nothing says which to score"
+    )
     example = (named["test"] or fitting or [max(set(splits).difference(named["train"]) or splits)])[0]
     raise BenchbenchError(
         f"{where} has the splits {shown}, and {problem}. Name the held-out one, as in "
@@ -196,7 +201,7 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
 
 def find_asked_split(benchmark: Benchmark, splits: Collection[str]) -> str | None:
     """Return the split that --split names. Failing its exact name, val also means validation."""
-    asked = loosely(_normalised(benchmark.asked_split or ""))
+    asked = loosely(_normalised(benchmark.source.asked_split or ""))
     exact = [split for split in splits if loosely(split) == asked]
     alike = [split for split in splits if SPLIT_WORDS.get(loosely(split), split) == SPLIT_WORDS.get(asked)]
     return next(iter(sorted(exact) or sorted(alike)), None) if asked else None
@@ -214,7 +219,7 @@ def find_split_column(
     """Return the position of the column that gives each row's split, and the splits. `read` gives cells."""
     found = []
     for column, heading in enumerate(map(loosely, headings)):
-        if heading == loosely(benchmark.label_column or "") != "":
+        if heading == loosely(benchmark.source.label_column or "") != "":
             continue
         if _SURE_HEADING.fullmatch(heading):
             found.append((0, column, list(map(_normalised, read(column)))))
@@ -233,7 +238,7 @@ def find_split_column(
 
 def follows_card(benchmark: Benchmark) -> bool:
     """Return whether a card's splits matter. The official shifted sets have no training images."""
-    return benchmark.is_clean or benchmark.is_custom
+    return benchmark.is_clean or benchmark.source.is_custom
 
 
 def in_card_split(
@@ -294,7 +299,7 @@ def _config_patterns(config: Any) -> Iterator[tuple[str, str]]:
 
 def _must_be_held_out(benchmark: Benchmark) -> bool:
     """Return whether it is an official set that also has a training split, and is listed to be scored."""
-    return bool(benchmark.is_clean and benchmark.manifest.images and not benchmark.split)
+    return bool(benchmark.is_clean and benchmark.manifest.images and not benchmark.source.split)
 
 
 def is_named_held_out(benchmark: Benchmark, set_path: str) -> bool:
@@ -334,7 +339,7 @@ def check_held_out_images(
     `places` are the containers and root folders of the images with these `names`. `stated` is the split that
     a column, a card or the label file's name puts them in.
     """
-    if benchmark.split or not benchmark.is_clean:
+    if benchmark.source.split or not benchmark.is_clean:
         return []
     top = set_path.rpartition("/")[2]
     top_split = SPLIT_WORDS.get(top.lower())
@@ -346,7 +351,7 @@ def check_held_out_images(
         # A folder named val may have been cut from the split that its rows still name.
         splits, paths = {"train"}, {f"its split {stated}"}
     if not _must_be_held_out(benchmark):
-        is_asked = split_named(benchmark.asked_split or "") == "train"
+        is_asked = split_named(benchmark.source.asked_split or "") == "train"
         return (
             [
                 note(f"The split named train is scored, as {option('split')} asks.")
@@ -361,7 +366,11 @@ def check_held_out_images(
     is_named = is_named_held_out(benchmark, set_path)
     # Val images in a folder named train may be a part of val that someone trained on.
     may_be_misnamed = is_named or all(container.is_table for container in containers)
-    if may_be_misnamed and benchmark.shows_val_images and all(val_number(name) is not None for name in names):
+    if (
+        may_be_misnamed
+        and benchmark.source.shows_val_images
+        and all(val_number(name) is not None for name in names)
+    ):
         return []
     if "train" not in splits:
         if has_training_names:

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.sampling import class_of
+from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._core.text import loosely, some_of, suggestion
@@ -127,7 +128,7 @@ def only_val_images_in(sets: list[ImageIndex], name: str, path: Path) -> list[Im
     classes = _read_list(path)
     digest = hashlib.sha256(" ".join(map(str, sorted(classes))).encode()).hexdigest()
     subset = Subset(name=name, listed=len(classes), official=digest == _PUBLISHED[name])
-    whole = [found for found in sets if not found.benchmark.shows_val_images]
+    whole = [found for found in sets if not found.benchmark.source.shows_val_images]
     names = " or ".join(found.benchmark.name for found in whole)
     if whole and len(whole) == len(sets):
         raise BenchbenchError(
@@ -160,7 +161,7 @@ def _read_list(path: Path) -> dict[int, str | None]:
 def _of_list(
     image_index: ImageIndex, subset: Subset, classes: dict[int, str | None], path: Path
 ) -> ImageIndex:
-    if image_index.sample and image_index.benchmark.subset != subset:
+    if image_index.sample and image_index.benchmark.source.subset != subset:
         raise BenchbenchError(
             f"{image_index.where} is a packed sample, drawn without this list. Give {option('subset')} the "
             "whole set."
@@ -175,7 +176,7 @@ def _of_list(
             )
         return True
 
-    benchmark = replace(image_index.benchmark, subset=subset)
+    benchmark = image_index.benchmark.with_source(subset=subset)
     # The extra corruptions, which come last, have no errors on the subset to divide by.
     known = set(benchmark.conditions)
     narrowed = image_index.with_images(is_listed)

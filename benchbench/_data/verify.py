@@ -9,7 +9,8 @@ from itertools import islice
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warning_texts
 from benchbench._core.text import counted, some_of
@@ -86,8 +87,10 @@ def _all_items(image_index: ImageIndex, report: VerifyReport) -> Iterator[ImageR
 def _examine(benchmark: Benchmark, item: ImageRef) -> int | str:
     """Return the checksum of an image that decodes, or else a sentence on why it does not."""
     try:
-        image, _ = read_image(content := item.read()[0], benchmark.exif_rule, benchmark.bit_depth)
-        check_size(image, benchmark.stored_size(item.condition))
+        image, _ = read_image(
+            content := item.read()[0], benchmark.source.exif_rule, benchmark.source.bit_depth
+        )
+        check_size(image, benchmark.source.stored_size(item.condition))
     except UnfitImage as error:
         return str(error.at(item.locate()))
     except (OSError, UnreadableImage) as error:
@@ -113,12 +116,12 @@ def _count_problems(benchmark: Benchmark, seen: dict[Condition, list[int]], ids:
         each = " in each condition" if manifest.corruptions else ""
         yield f"{manifest.title} has {manifest.images:,} images{each}. This copy has {some_of(short)}."
     classes = [name.rpartition("/")[0] for name in ids]
-    if empty := sorted(set(benchmark.shown_classes) - set(classes)):
+    if empty := sorted(set(benchmark.class_map.shown) - set(classes)):
         yield f"Classes without an image: {some_of(empty)}."
     elif manifest.images_per_class and not short:
         for key, images in seen.items():
             sizes = Counter(classes[code] for code in images)
             if uneven := [
-                name for name in benchmark.shown_classes if sizes[name] != manifest.images_per_class
+                name for name in benchmark.class_map.shown if sizes[name] != manifest.images_per_class
             ]:
                 yield f"Classes without {manifest.images_per_class} images ({key}): {some_of(uneven)}."

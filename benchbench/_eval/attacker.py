@@ -86,6 +86,7 @@ class Attacker(Evaluator):
 
     # An attack's last digits depend on its batch, and it takes hundreds of passes for each decode.
     order = FileOrder.STORED
+    needs_gradients = True
 
     def __init__(self, job: Job, plain: Runner, fast: Runner | None) -> None:
         assert isinstance(job.benchmark, AttackBenchmark)

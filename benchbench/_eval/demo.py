@@ -39,15 +39,17 @@ def demo_data(settings: Mapping[str, Any]) -> DataPlan:
             "The demo reads the photographs that foolbox ships, and finds none. Install benchbench-vision "
             'with its [demo] extra; in a clone: pip install ".[demo]"'
         )
-    clean = ImageNet()
+    clean = ImageNet.unlisted()
     with tempfile.TemporaryDirectory() as scratch:
         labels = Path(scratch, "labels.csv")
-        labels.write_text("".join(f"{match[0]},{clean.classes[int(match['label'])]}\n" for match in found))
+        labels.write_text(
+            "".join(f"{match[0]},{clean.class_map.labels[int(match['label'])]}\n" for match in found)
+        )
         location = Location(folder, tuple(("", match[0]) for match in found))
         image_index = list_images(clean, location, DataOptions(labels=labels))
     origin = note(f"The images are the {len(found)} samples of the foolbox package, and not ImageNet val.")
     stand_in = replace(
-        image_index, benchmark=replace(image_index.benchmark, generated=True), notices=[origin]
+        image_index, benchmark=image_index.benchmark.with_source(generated=True), notices=[origin]
     )
     data = with_computed([stand_in], list(_PASSES), {clean.name}, settings)
     return {

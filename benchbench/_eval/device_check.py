@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
+from benchbench._benchmarks.source import Condition
 from benchbench._core.device import CPU, arithmetic, seeded_randomness, to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, warning
@@ -66,20 +66,17 @@ _FAR, _MAX_FAR_SHARE = 32, 0.002
 
 
 def check_device(
-    prepared: Prepared, pixels: Pixels, batch_size: int
+    prepared: Prepared, pixels: Pixels, batch_size: int, *, needs_gradients: bool
 ) -> tuple[list[Notice], dict[str, set[str | None]]]:
     """Hold the model's outputs for `pixels`, and the run's perturbations, to the CPU's.
 
     Return the notices, and by benchmark the corruptions that the CPU must compute.
     """
-    untouched, benchmarks = prepared.probe.device_model, list(prepared.device_models)
-    needs_gradients = any(benchmark.needs_gradients for benchmark in benchmarks)
+    untouched = prepared.probe.device_model
     notice = check_model(untouched, pixels, batch_size, needs_gradients=needs_gradients)
     notices, on_cpu = [notice] if notice else [], {}
-    for benchmark in benchmarks:
-        if not isinstance(benchmark, ComputedBenchmark) or benchmark.needs_gradients:
-            continue
-        if found := _mismatches(benchmark, untouched):
+    for benchmark in prepared.device_models:
+        if isinstance(benchmark, ComputedBenchmark) and (found := _mismatches(benchmark, untouched)):
             on_cpu[benchmark.name] = {mismatch.condition.corruption for mismatch in found}
             notices.append(warning(_fallback_warning(benchmark, found, untouched.device)))
     return notices, on_cpu
@@ -98,14 +95,14 @@ def check_model(
 ) -> Notice | None:
     """Raise if the untouched model does not give the CPU's outputs. Speed-ups are left to the audit."""
     device, name, unchecked = model.device, model.classifier.name, None
-    reference = _Reference(replace(model, device=CPU), pixels, batch_size, needs_gradients)
+    reference = _Expected(replace(model, device=CPU), pixels, batch_size, needs_gradients)
     try:
         is_steady = reference.is_steady()
     except Exception as error:  # Code that was written for one device may fail in any way on another.
         cause = error.cause if isinstance(error, ForwardFailed) else describe(error, 120)
         unchecked = f"The model does not run on the CPU ({cause}), so its outputs on {device} are unchecked."
         # Its precision can still be held to plain fp32 on the device.
-        reference = _Reference(model, pixels, batch_size, needs_gradients)
+        reference = _Expected(model, pixels, batch_size, needs_gradients)
         is_steady = reference.is_steady()
     if not is_steady:
         random = f"The model is random or mixes images, so its outputs on {device} are unchecked."
@@ -129,7 +126,7 @@ def check_model(
 
 
 @dataclass
-class _Reference:
+class _Expected:
     """A model's results in fp32 on a few images, with which other ways to run it are compared."""
 
     model: DeviceModel

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.builtin.attacks import AttackBenchmark, AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.data_sets import Cifar10
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
+from benchbench._benchmarks.source import Condition
 from benchbench._core.device import (
     CPU,
     check_precision,
@@ -183,7 +183,7 @@ def _device_model_of(network: nn.Module, name: str, side: int, device: torch.dev
 
 def made_benchmark(kind: type[ComputedBenchmark], side: int, **settings: object) -> ComputedBenchmark:
     """Return a built-in benchmark as it runs on a clean set of ten classes, for images of this side."""
-    benchmark = kind.of(Cifar10(), kind.Settings(**settings))
+    benchmark = kind.of(Cifar10.unlisted(), kind.Settings(**settings))
     return benchmark.with_perturbation(size=side, **benchmark.resolve(side, 0))
 
 
@@ -231,7 +231,7 @@ def _compare_model(
 def _perturbation_checks(device: torch.device) -> Iterator[DoctorCheck]:
     """Yield a check for each corruption, and one for each other benchmark that perturbs images."""
     for name, kind in COMPUTED.items():
-        if name in BUILTIN_NAMES and not kind.needs_gradients:
+        if name in BUILTIN_NAMES and not issubclass(kind, AttackBenchmark):
             # The small size has other parameters, and no JPEG coding to blur a difference.
             sized = {side: made_benchmark(kind, side) for side in (_SMALL_SIDE, _LARGE_SIDE)}
             for corruption in dict.fromkeys(item.corruption for item in sized[_LARGE_SIDE].conditions):

@@ -13,11 +13,12 @@ from pathlib import Path, PurePosixPath
 import torch
 from PIL import Image
 
-from benchbench._benchmarks.base import Benchmark, Condition, val_number
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.data_sets import Custom, ImageNet
 from benchbench._benchmarks.builtin.perturbations import GeneratedCorruptions
 from benchbench._benchmarks.geometry import Geometry, PreCropped
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
+from benchbench._benchmarks.source import Condition, val_number
 from benchbench._core.device import choose_device
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import doubt, note, settle, warn
@@ -113,7 +114,7 @@ class _Exporter:
             seed=self.seed,
             version=corruptions.VERSION,
             preprocess=preprocess,
-            exif=image_index.benchmark.exif_rule,
+            exif=image_index.benchmark.source.exif_rule,
         )
         workers = min(usable_cores(), _MAX_WORKERS) if run.workers is None else run.workers
         files = skipped = 0
@@ -173,19 +174,19 @@ class _Exporter:
         )
         if rotated:
             note(f"Turned {counted(rotated, 'image')} upright by the EXIF orientation.").tell()
-        if transparent and benchmark.own_classes:
+        if transparent and benchmark.source.own_classes:
             note(f"Dropped the transparency of {counted(transparent, 'image')}.").tell()
 
     def _name(self, image: str, label: int) -> str:
         """Return an image's path as CLASS/NAME, with the extension of the format that is written."""
-        _check_file_name(image, self.image_index.benchmark.classes[label])
+        _check_file_name(image, self.image_index.benchmark.class_map.labels[label])
         suffixes = _PNG_SUFFIXES if self._is_lossless else _JPEG_SUFFIXES
         if not is_image(image):
             return image + suffixes[0]
         if image.lower().endswith(tuple(map(str.lower, suffixes))):
             return image
         # Val's copies are paired by their names' stems. Elsewhere a.png and a.jpg may be two images.
-        replaced = PurePosixPath(image).suffix if self.image_index.benchmark.shows_val_images else ""
+        replaced = PurePosixPath(image).suffix if self.image_index.benchmark.source.shows_val_images else ""
         return image.removesuffix(replaced) + suffixes[0]
 
     def _missing(self, name: str) -> Iterator[bool]:
@@ -290,15 +291,15 @@ def _named_by_path(source: str) -> Benchmark:
     for benchmark in _CLEAN_SETS.values():
         if Path(source).name in [archive.file for archive in benchmark.manifest.archives]:
             return benchmark
-    return _CLEAN_SETS.get(set_named("/".join(Path(source).parts[-2:])) or "", Custom())
+    return _CLEAN_SETS.get(set_named("/".join(Path(source).parts[-2:])) or "", Custom.unlisted())
 
 
 def _list_by_guess(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
     try:
         if options.classes:
-            benchmark = Custom()
-        elif benchmark.is_custom and _shows_imagenet(location, options):
-            benchmark = ImageNet()
+            benchmark = Custom.unlisted()
+        elif benchmark.source.is_custom and _shows_imagenet(location, options):
+            benchmark = ImageNet.unlisted()
         return list_images(benchmark, location, options)
     except BenchbenchError as error:
         raise BenchbenchError(
@@ -308,7 +309,7 @@ def _list_by_guess(benchmark: Benchmark, location: Location, options: DataOption
 
 
 def _shows_imagenet(location: Location, options: DataOptions) -> bool:
-    benchmark = ImageNet(asked_split=options.split, label_column=options.label_column)
+    benchmark = ImageNet.unlisted().with_source(asked_split=options.split, label_column=options.label_column)
     parts = open_containers(benchmark, location).parts
     members = [member for part in parts for member in part.container.images()]
     classes = {label or folder.rpartition("/")[2] for _, folder, _, label in members}
@@ -326,18 +327,18 @@ def _geometry_for(
     Without an input size, images get 224 px as for ImageNet-C, unless they are small or not to be resized.
     """
     clean, size = image_index.benchmark, options.input_size
-    if size is None and (usual := clean.usual_size):
+    if size is None and (usual := clean.source.usual_size):
         if usual == CIFAR_SIDE:
-            return clean.decoding(PreCropped(CIFAR_SIDE, "bilinear", CIFAR_SIDE)), "squash"
+            return clean.source.decoding(PreCropped(CIFAR_SIDE, "bilinear", CIFAR_SIDE)), "squash"
         size = usual if asked == "none" else None
     model = ModelInfo.model_construct(
-        input_size=size or clean.standard_size, interpolation=options.interpolation or "bilinear"
+        input_size=size or clean.source.standard_size, interpolation=options.interpolation or "bilinear"
     )
     benchmark = GeneratedCorruptions.of(clean, GeneratedCorruptions.Settings()).for_model(model, 0, asked)
     if whole := benchmark.perturbed_as:
         return whole, "squash"
-    preprocess = benchmark.preprocess_for(asked, model)
-    return benchmark.geometry(Condition(), model, preprocess), preprocess
+    preprocess = benchmark.source.preprocess_for(asked, model)
+    return benchmark.source.geometry(Condition(), model, preprocess), preprocess
 
 
 def _check_apart(source: Location, out: Path) -> None:

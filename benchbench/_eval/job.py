@@ -16,7 +16,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, accepting, note, settle, texts, warn, warning_texts
 from benchbench._core.ranks import Ranks
@@ -81,6 +82,7 @@ class Evaluator(ABC):
 
     order: ClassVar[FileOrder] = FileOrder.ANY
     """With any other order, a benchmark shares no decoded file with another."""
+    needs_gradients: ClassVar[bool] = False
 
     @classmethod
     def refuse(cls, loaded: LoadedModel, benchmark: str) -> None:
@@ -338,7 +340,7 @@ class BenchmarkJob(Job):
             "plugin_metrics": plugin_metrics or None,
             "data_checksum": data_checksum(without_partners(rows)),
             "assumptions": texts(notices, "assumption") or None,
-            "run_with": self._clean_rows() if benchmark.records_clean_rows else None,
+            "run_with": self._clean_rows() if benchmark.scorer.records_clean_rows else None,
         }
         header = self._header.model_copy(update={"setup": setup.model_copy(update=found)})
         self._store.commit(header, rows, set_aside)
@@ -354,7 +356,7 @@ class BenchmarkJob(Job):
         setup = clean.header.setup
         return CleanReference(
             images=len(clean.table),
-            paired=self.benchmark.shows_clean_images,
+            paired=self.benchmark.source.shows_clean_images,
             data_checksum=setup.data_checksum,
             geometry=setup.geometry,
         )
@@ -363,12 +365,9 @@ class BenchmarkJob(Job):
 def _with_partners_marked(rows: pa.Table, image_index: ImageIndex) -> pa.Table:
     """Set the `partner` column anew, since a reused row may have been in another sample."""
     image, ids = text_codes(rows["image"])
-    is_partner = np.array([image_index.benchmark.source_of(name) in image_index.partners for name in ids])[
-        image
-    ]
-    return rows.set_column(
-        rows.column_names.index("partner"), "partner", pa.array(is_partner, mask=~is_partner)
-    )
+    photograph_of, originals = image_index.benchmark.source.photograph_of, image_index.partners
+    marks = np.array([photograph_of(name) in originals for name in ids])[image]
+    return rows.set_column(rows.column_names.index("partner"), "partner", pa.array(marks, mask=~marks))
 
 
 def _in_order(skipped: list[SkippedImage], benchmark: Benchmark) -> list[SkippedImage]:

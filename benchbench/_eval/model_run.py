@@ -13,6 +13,7 @@ import torch
 from PIL import features
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.settings import warn_of_unused_settings
 from benchbench._core.device import check_precision, cudnn_autotuning, device_of_rank, is_cpu, tuned_for
@@ -60,7 +61,7 @@ _MAX_WORKERS = 16
 def parts_for(benchmark: Benchmark) -> tuple[type[Inputs], type[Evaluator]]:
     """Return what makes a benchmark's images, and what answers them. Only here does its kind count."""
     inputs = PerturbedInputs if isinstance(benchmark, ComputedBenchmark) else Inputs
-    return inputs, Attacker if benchmark.needs_gradients else Predictor
+    return inputs, Attacker if isinstance(benchmark, AttackBenchmark) else Predictor
 
 
 class ModelRun:
@@ -101,9 +102,12 @@ class ModelRun:
         rows, notices = sum(inputs.rows for inputs in self._inputs.values()), list[Notice]()
         with explaining_lack_of_memory(device):
             if not is_cpu(device):
+                needs_gradients = any(parts_for(item)[1].needs_gradients for item in prepared.device_models)
                 # cuDNN keeps the first kernels that it picks for a shape, and this is the run's shape.
                 with cudnn_autotuning(self.tuner.is_long(rows)):
-                    notices, self._on_cpu = check_device(prepared, images(), self.tuner.batch_size)
+                    notices, self._on_cpu = check_device(
+                        prepared, images(), self.tuner.batch_size, needs_gradients=needs_gradients
+                    )
             notices = settle(prepared.name, notices, options.accepted)
             for benchmark, model in prepared.device_models.items():
                 ready = parts_for(benchmark)[1].prepare(model, benchmark.name, self.tuner, rows)
@@ -132,7 +136,9 @@ class ModelRun:
 
         def narrows(inputs: Inputs) -> bool:
             benchmark, index = inputs.benchmark, inputs.index
-            if not (self._is_gate or index.sample or index.draw or benchmark.selection or benchmark.subset):
+            if not (
+                self._is_gate or index.sample or index.draw or benchmark.selection or benchmark.source.subset
+            ):
                 return False
             full = folder.full_rows(benchmark.name, of_any_conditions=is_sampled)
             return full > (0 if self._is_gate else inputs.rows)

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.device import Download, rows_at, to_device
 from benchbench._core.errors import log
 from benchbench._core.notices import warn
@@ -66,7 +67,7 @@ class Predictor(Evaluator):
         self._is_half = bool(fast and fast.speedups.half)
         self._device = plain.model.device
         self._reader = LogitReader(job.benchmark, self._device)
-        outputs = len(job.benchmark.output_classes)
+        outputs = len(job.benchmark.class_map.outputs)
         self._most_rows = min(_READING_ROWS, _READING_LOGITS // outputs)
         # One buffer, since many small tensors among the activations would fragment the heap.
         rows = self._most_rows + max(plain.batch.size, fast.batch.size if fast else 0)
@@ -250,11 +251,12 @@ class LogitReader:
     """A converter of logits to columns, on the device. Predictions index all classes, also under a mask."""
 
     def __init__(self, benchmark: Benchmark, device: torch.device) -> None:
-        self._benchmark = benchmark
-        self._mask = None if (mask := benchmark.class_mask) is None else torch.tensor(mask, device=device)
-        self._groups = [torch.tensor(members, device=device) for members in benchmark.group_members]
+        self._scorer, self._pooling, classes = benchmark.scorer, benchmark.pooling, benchmark.class_map
+        self._mask = None if (mask := classes.mask) is None else torch.tensor(mask, device=device)
+        self._groups = [torch.tensor(members, device=device) for members in classes.groups]
         self._dependants = [
-            (other, torch.tensor(other.class_mask, device=device)) for other in benchmark.dependants
+            (DATA_SETS[name].scorer, torch.tensor(DATA_SETS[name].class_map.mask, device=device))
+            for name in benchmark.scorer.dependants
         ]
 
     def _scores(self, logits: Tensor) -> Tensor:
@@ -263,7 +265,7 @@ class LogitReader:
             return logits[:, self._mask]
         if not self._groups:
             return logits
-        if self._benchmark.pooling == "max":
+        if self._pooling == "max":
             return torch.stack([logits[:, group].amax(1) for group in self._groups], 1)
         return torch.stack(
             [logits[:, group].logsumexp(1) - math.log(len(group)) for group in self._groups], 1
@@ -287,7 +289,7 @@ class LogitReader:
             "confidence": confidence.masked_fill(logits.amax(1).isnan(), torch.nan),
             "loss": -log_probabilities.gather(1, target)[:, 0],
         }
-        columns |= self._benchmark.own_values(logits)
+        columns |= self._scorer.own_values(logits)
         for other, mask in self._dependants:
             is_other_class = (label[:, None] != mask).all(1)
             for name, values in other.values_for_clean_rows(logits[:, mask], mask).items():
@@ -327,7 +329,7 @@ class LogitReader:
             rival = scores[0].scatter(1, target, -torch.inf).topk(_TOP).indices[:, -1:]
             gaps.append(between(scores, torch.cat([target, rival], 1)))
         # A further column of integers is a prediction among the logits that it was given.
-        if _has_predictions(self._benchmark.own_values(versions[0, :1])):
+        if _has_predictions(self._scorer.own_values(versions[0, :1])):
             gaps.append(of_top_two(versions))
         for other, mask in self._dependants:
             if _has_predictions(other.values_for_clean_rows(versions[0, :1][:, mask], mask)):

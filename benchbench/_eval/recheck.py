@@ -70,7 +70,7 @@ class Recheck(Job):
             np.nan_to_num(np.stack(pair), posinf=1e30)
             for pair in ((loss, -np.log(confidence)), (self._loss, -np.log(self._confidence)))
         )
-        even_loss = math.log(len(self.benchmark.class_mask or self.benchmark.classes))
+        even_loss = math.log(len(self.benchmark.class_map.mask or self.benchmark.class_map.labels))
         distance = np.abs(before - even_loss).max(0)
         tolerance = _TOLERANCES[self._precision]
         shares = np.where(np.isnan(self._column("margin")), tolerance, max(tolerance, _TOLERANCES["fp16"]))

@@ -15,7 +15,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._benchmarks.source import CONDITION_FIELDS
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.decode.pixels import UnfitImage, needs_its_tags, read_facts
@@ -71,7 +73,7 @@ class RowCache:
         for column in (checksums, self._labels):
             is_new[1:] |= np.diff(column[self._order]) != 0
         self._order, self._sorted_keys = self._order[is_new], self._sorted_keys[is_new]
-        self._exif, self._bit_depth = benchmark.exif_rule, benchmark.bit_depth
+        self._exif, self._bit_depth = benchmark.source.exif_rule, benchmark.source.bit_depth
         traits = table["traits"].fill_null(_UNKNOWN).to_numpy()
         self._is_examined = traits != _UNKNOWN
         """False for the rows of a release that stored no facts, and that clipped 16-bit images."""
@@ -211,9 +213,9 @@ def _doubt(rows: pa.Table) -> NDArray[np.int8]:
 
 def with_needed_columns(rows: pa.Table, benchmark: Benchmark, running: Collection[str]) -> pa.Table:
     """Drop the clean rows that an earlier release stored without a column that a running benchmark needs."""
-    for other in (other for other in benchmark.dependants if other.name in running):
-        for column in other.clean_columns:
-            is_needed = pc.is_in(rows["label"], pa.array(other.class_mask, pa.int32()))
+    for other in (DATA_SETS[name] for name in benchmark.scorer.dependants if name in running):
+        for column in other.scorer.clean_columns:
+            is_needed = pc.is_in(rows["label"], pa.array(other.class_map.mask, pa.int32()))
             rows = rows.filter(pc.invert(pc.and_(is_needed, rows[column].is_null())))
     return rows
 

@@ -14,8 +14,9 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._benchmarks.source import CONDITION_FIELDS
 from benchbench._core.errors import option
 from benchbench._core.extras import LazyModule
 from benchbench._core.notices import DoubtKind, Notice, doubt, note, warning
@@ -91,7 +92,9 @@ class Outcomes:
         """Number the conditions and source images of stored rows."""
         image, names = text_codes(rows["image"])
         present = np.flatnonzero(np.bincount(image))
-        codes, sources = pd.factorize(pd.Index([benchmark.source_of(names[i]) for i in present]), sort=True)
+        codes, sources = pd.factorize(
+            pd.Index([benchmark.source.photograph_of(names[i]) for i in present]), sort=True
+        )
         source_of_image = np.zeros(len(names), dtype=np.int32)
         source_of_image[present] = codes
         pool = sample.drawn_from if sample else len(sources)
@@ -160,7 +163,7 @@ class Outcomes:
     @property
     def is_official(self) -> bool:
         """Whether the images are an official set's, whose published figures count every copy as an image."""
-        return self.benchmark.is_builtin and not self.benchmark.is_custom
+        return self.benchmark.is_builtin and not self.benchmark.source.is_custom
 
     @cached_property
     def original(self) -> Codes:
@@ -322,7 +325,7 @@ class Scoring(Notices):
         if not (stored := self.clean_rows(f"retention or {other}" if other else "retention")):
             return None
         clean, errors = stored.outcomes, self.outcomes.errors
-        if benchmark.shows_clean_images:
+        if benchmark.source.shows_clean_images:
             errors, paired = pair_with_clean(self, self.outcomes, clean)
             if paired:
                 self.record_use_of(stored, paired.sources(clean.required), paired=True)
@@ -359,7 +362,7 @@ class Scoring(Notices):
 
 def _class_mix_note(outcomes: Outcomes, clean: Outcomes) -> list[str]:
     """Return a note if the two sets' top-1 would differ through their class sizes alone."""
-    classes = len(clean.benchmark.classes)
+    classes = len(clean.benchmark.class_map.labels)
     sizes = np.bincount(clean.label, minlength=classes)
     weights = np.bincount(outcomes.label, minlength=classes) * (sizes > 0)
     if not weights.any():

@@ -5,7 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from benchbench._benchmarks.builtin.data_sets import CueConflict, ImageNetO, chance_aupr
+from benchbench._benchmarks.builtin.data_sets import ImageNetO, chance_aupr
+from benchbench._benchmarks.outputs import texture_of
 from benchbench._core.errors import option
 from benchbench._metrics.base import Metric, Outcomes, RateMetric, Scoring
 from benchbench._stats import calibration, detection
@@ -88,8 +89,8 @@ class OpenTop1(RateMetric):
     name, label, is_on_leaderboard = "open_top1", "top-1, open rule", True
 
     def holds(self, outcomes: Outcomes) -> Flags:
-        group_of = np.full(len(outcomes.benchmark.output_classes), -1)
-        for group, members in enumerate(outcomes.benchmark.group_members):
+        group_of = np.full(len(outcomes.benchmark.class_map.outputs), -1)
+        for group, members in enumerate(outcomes.benchmark.class_map.groups):
             group_of[members] = group
         return np.asarray(group_of[outcomes.rows["prediction_open"].to_numpy()] == outcomes.label)
 
@@ -103,7 +104,7 @@ class ShapeBias(Metric):
         conflicts, shape, texture = (int(flags.sum()) for flags in _decisions(scoring.outcomes))
         scoring.counts |= {"conflicts": conflicts, "shape": shape, "texture": texture}
         # A model that guesses names one of an image's two classes this often.
-        if conflicts and shape + texture <= 2 * conflicts / len(scoring.outcomes.benchmark.classes):
+        if conflicts and shape + texture <= 2 * conflicts / len(scoring.outcomes.benchmark.class_map.labels):
             scoring.doubt(
                 "chance",
                 "The model names an image's shape or texture no more often than chance would, so it has no "
@@ -123,8 +124,8 @@ class ShapeBias(Metric):
 
 def _decisions(outcomes: Outcomes) -> tuple[Flags, Flags, Flags]:
     """Return which images have a conflict, and which of those were decided by shape and by texture."""
-    assert isinstance(outcomes.benchmark, CueConflict)
-    texture = np.array(list(map(outcomes.benchmark.texture_of, outcomes.source_names)))[outcomes.source]
+    labels = outcomes.benchmark.class_map.labels
+    texture = np.array([texture_of(name, labels) for name in outcomes.source_names])[outcomes.source]
     conflicts = texture != outcomes.label
     return conflicts, conflicts & outcomes.correct, conflicts & (outcomes.floats("prediction") == texture)
 
@@ -199,7 +200,7 @@ class Fpr95(_Detection):
 def _known(clean: Outcomes) -> Outcomes:
     """Return the val images of ImageNet-O's classes, without those that lie outside val's own sample."""
     clean = clean.without_partners()
-    return clean.only(np.flatnonzero(np.isin(clean.label, ImageNetO().class_mask or [])))
+    return clean.only(np.flatnonzero(np.isin(clean.label, ImageNetO.unlisted().class_map.mask or [])))
 
 
 def _scores(outcomes: Outcomes, known: Outcomes) -> tuple[Floats, Floats] | None:

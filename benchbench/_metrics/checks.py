@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.data_sets import Tiny
+from benchbench._benchmarks.outputs import IMAGENET
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import option
 from benchbench._core.notices import Notice, doubt, note, texts, warning
 from benchbench._core.text import counted, printable, some_of
+from benchbench._manifests import read_manifest
 from benchbench._metrics.base import Outcomes, Scoring
 from benchbench._results.image_facts import NARROW_BITS, Trait
 from benchbench._results.schema import BenchmarkSetup, Coverage, MetricValue, left_out_notices
@@ -78,7 +81,7 @@ def _images_found(setup: BenchmarkSetup, scored: int) -> int:
 
 def _has_official_classes(benchmark: Benchmark, class_sizes: Codes) -> bool:
     each = benchmark.manifest.images_per_class
-    return len(class_sizes) == len(benchmark.shown_classes) and (
+    return len(class_sizes) == len(benchmark.class_map.shown) and (
         each is None or bool((class_sizes == each).all())
     )
 
@@ -127,8 +130,8 @@ def assess_coverage(scoring: Scoring) -> Coverage:
     label_of_source[outcomes.source[kept]] = outcomes.label[kept]
     labels, class_sizes = np.unique(label_of_source[label_of_source >= 0], return_counts=True)
     if manifest.images is None:
-        shown = benchmark.class_mask or range(len(benchmark.classes))
-        if empty := [benchmark.classes[label] for label in np.setdiff1d(shown, labels)]:
+        shown = benchmark.class_map.mask or range(len(benchmark.class_map.labels))
+        if empty := [benchmark.class_map.labels[label] for label in np.setdiff1d(shown, labels)]:
             scoring.warn(f"These classes have no image: {some_of(empty)}.")
         return "subset" if empty or skipped else "full"
 
@@ -180,7 +183,7 @@ def _copies_notices(outcomes: Outcomes, *, is_whole_official_set: bool) -> list[
     if not outcomes.is_official:
         return [note(f"{text} Intervals count copies as one image.")]
     is_too_many = images > _MAX_SHARE_OF_COPIES_IN_VAL * len(outcomes.source_names)
-    if is_whole_official_set and outcomes.benchmark.shows_val_images and is_too_many:
+    if is_whole_official_set and outcomes.benchmark.source.shows_val_images and is_too_many:
         return [doubt("copies", f"{text} The official set has far fewer. Get it again.")]
     return [note(f"{text} Each counts as an image, as in published figures.")]
 
@@ -218,7 +221,7 @@ def range_doubts(traits: NDArray[np.integer], name_of: Callable[[int], str]) -> 
 def _pixel_notices(outcomes: Outcomes, setup: BenchmarkSetup) -> Iterator[Notice]:
     """Yield a notice for each way in which the model saw other pixels than the files store."""
     benchmark, traits = outcomes.benchmark, outcomes.rows["traits"].fill_null(0).to_numpy()
-    is_official = (benchmark.is_builtin or benchmark.shows_val_images) and not setup.generated
+    is_official = (benchmark.is_builtin or benchmark.source.shows_val_images) and not setup.generated
     if len(rows := _images_with(outcomes, Trait.EXIF_ROTATION)):
         if setup.exif:
             done = "were turned upright by it" if setup.exif == "apply" else "were left as they are stored"
@@ -228,14 +231,18 @@ def _pixel_notices(outcomes: Outcomes, setup: BenchmarkSetup) -> Iterator[Notice
                 f"{_share_and_example(outcomes, rows)} have an EXIF orientation, which this run ignored. Run "
                 "its eval command again to turn them upright."
             )
-    if benchmark.own_classes and len(rows := _images_with(outcomes, Trait.TRANSPARENT)):
+    if benchmark.source.own_classes and len(rows := _images_with(outcomes, Trait.TRANSPARENT)):
         yield note(
             f"{_share_and_example(outcomes, rows)} have transparent pixels. The model saw the colour that is "
             "stored under them, as after convert('RGB')."
         )
     if not (setup.bit_depth or texts(setup.notices or (), "pixel-range")):
         yield from range_doubts(traits, lambda row: str(outcomes.rows["image"][row]))
-    if benchmark.is_imagenet and is_official and not any(map(benchmark.stored_size, benchmark.conditions)):
+    if (
+        benchmark.class_map.is_imagenet
+        and is_official
+        and not any(map(benchmark.source.stored_size, benchmark.conditions))
+    ):
         yield from _resized(outcomes)
     if len(rows := _images_with(outcomes, Trait.RESCALED)):
         yield note(
@@ -277,14 +284,15 @@ def is_top1_misleading(metrics: Mapping[str, MetricValue]) -> bool:
 def imbalance_notes(scoring: Scoring, metrics: Mapping[str, MetricValue]) -> Iterator[str]:
     """Yield notes about the class sizes of the user's own set."""
     benchmark, perturbation = scoring.outcomes.benchmark, scoring.setup.perturbation
-    if not (benchmark.own_classes and "balanced_accuracy" in metrics):
+    if not (benchmark.source.own_classes and "balanced_accuracy" in metrics):
         return
     found = scoring.outcomes.by_class
     sizes = {
-        benchmark.classes[label]: int(size) for label, size in zip(found.labels, found.images, strict=True)
+        benchmark.class_map.labels[label]: int(size)
+        for label, size in zip(found.labels, found.images, strict=True)
     }
     is_drawn = scoring.setup.sample or (perturbation and perturbation.drawn_from)
-    if is_drawn and (absent := [name for name in benchmark.shown_classes if name not in sizes]):
+    if is_drawn and (absent := [name for name in benchmark.class_map.shown if name not in sizes]):
         yield f"Balanced accuracy leaves out the classes of which no image was drawn: {some_of(absent)}."
     # A computed benchmark has the clean set's classes, and would repeat its note.
     if is_top1_misleading(metrics) and not perturbation and sum(sizes.values()) >= _MIN_IMAGES_TO_MISLEAD:
@@ -299,12 +307,12 @@ def imbalance_notes(scoring: Scoring, metrics: Mapping[str, MetricValue]) -> Ite
 
 def near_chance(benchmark: Benchmark, figures: Mapping[str, MetricValue]) -> Iterator[str]:
     """Yield a text if the model seems to guess, on a benchmark where no sound model does."""
-    if benchmark.may_score_near_chance:
+    if benchmark.scorer.may_score_near_chance:
         return
-    chance = 1 / max(len(benchmark.shown_classes), 2)
+    chance = 1 / max(len(benchmark.class_map.shown), 2)
     least = _NEAR_CHANCE_CLEAN if benchmark.is_clean else _NEAR_CHANCE_SHIFTED
-    outputs = benchmark.output_classes
-    order = "sorted wnids" if outputs == Benchmark().output_classes else some_of(outputs, 3)
+    outputs = benchmark.class_map.outputs
+    order = "sorted wnids" if outputs == read_manifest(IMAGENET).classes else some_of(outputs, 3)
     # Always answering the largest class gives a good top-1.
     for key, label in (("top1", "Top-1"), ("balanced_accuracy", "Balanced accuracy")):
         if not (figure := figures.get(key)):
@@ -329,8 +337,10 @@ def check_class_order(scoring: Scoring) -> None:
     if not isinstance(benchmark := outcomes.benchmark, Tiny):
         return
     right, predicted = outcomes.correct.mean(), outcomes.rows["prediction"].to_numpy()
-    for name, order in benchmark.clean_manifest.other_orders.items():
-        fits = np.array([benchmark.classes.index(wnid) for wnid in order])[predicted] == outcomes.label
+    for name, order in benchmark.class_map.clean_manifest.other_orders.items():
+        fits = (
+            np.array([benchmark.class_map.labels.index(wnid) for wnid in order])[predicted] == outcomes.label
+        )
         if (
             fits.mean() >= max(2 * right, _TELLING_TOP1)
             and len(set(outcomes.label[fits])) >= _TELLING_CLASSES

@@ -147,7 +147,7 @@ class EffectiveRobustness(Metric):
             for line in trend.lines
         )
         return (
-            f"Effective robustness on {benchmark.short_title} is top-1 in points above the trend of "
+            f"Effective robustness on {benchmark.manifest.title} is top-1 in points above the trend of "
             f"{sum(line.models for line in trend.lines):,} {trend.source}. 95% of those lie {scatter}."
         )
 

@@ -13,9 +13,10 @@ from typing import Literal
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.display import top1_of
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._benchmarks.source import val_number
 from benchbench._core.text import counted, eps_text, printable, read_eps
 from benchbench._metrics import benchmark_metrics as own
 from benchbench._metrics.base import Metric, Notices, Outcomes, RateMetric, Scoring, pair_with_clean
@@ -223,7 +224,7 @@ class _Gap(Metric):
 
 
 def _top1_and_clean_top1(outcomes: Outcomes, clean: Outcomes) -> tuple[Linearised, Linearised] | None:
-    is_paired = outcomes.benchmark.shows_clean_images
+    is_paired = outcomes.benchmark.source.shows_clean_images
     errors, clean_errors = (
         pair_with_clean(Notices(), outcomes, clean) if is_paired else (outcomes.errors, clean.errors)
     )

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted
 from benchbench._metrics.base import Outcomes
@@ -69,7 +69,11 @@ class Pair:
     @cached_property
     def top1_by_class(self) -> dict[str, Change]:
         """The change in each class's top-1, over the conditions that the metrics average."""
-        first, second, names = self.first.by_class, self.second.by_class, self.first.benchmark.classes
+        first, second, names = (
+            self.first.by_class,
+            self.second.by_class,
+            self.first.benchmark.class_map.labels,
+        )
         return {
             names[label]: change(
                 first.linearised_class(place), second.linearised_class(place), is_exact=self._is_exact
@@ -82,7 +86,7 @@ class Pair:
         first, kept = self.first, self.first.is_scored
         before, after = first.correct[kept], self.second.correct[kept]
         labels = collapsed_classes(before, after, first.label[kept], first.source[kept], risk)
-        return [first.benchmark.classes[label] for label in labels]
+        return [first.benchmark.class_map.labels[label] for label in labels]
 
 
 def is_defined_differently(key: str, *results: BenchmarkResult) -> bool:
@@ -129,7 +133,7 @@ def pair_runs(
     pair.is_narrowed = _scored_rows(ours) != _scored_rows(theirs)
     pair.covers_first = _scored_rows(ours) <= _scored_rows(theirs)
     if with_clean and all(result.clean for result in results):
-        clean, is_paired = ours.benchmark.clean, ours.benchmark.shows_clean_images
+        clean, is_paired = ours.benchmark.clean, ours.benchmark.source.shows_clean_images
         with suppress(NotComparable):
             pair.clean = pair_runs(first, second, clean, as_partner=is_paired, knows_stops=knows_stops)
     return pair

@@ -107,7 +107,7 @@ def class_figures(result: Result, name: str) -> dict[str, ClassFigure]:
             f"predictions/{name}.parquet. Keep the whole run folder, not just its result.json."
         )
     outcomes = Outcomes.of_result(result, name)
-    found, names = outcomes.by_class, outcomes.benchmark.classes
+    found, names = outcomes.by_class, outcomes.benchmark.class_map.labels
     return {
         names[label]: ClassFigure(images, MetricValue.of(estimate, 100))
         for label, images, estimate in zip(found.labels, found.images.tolist(), found.estimates, strict=True)

@@ -36,7 +36,7 @@ class RunScorer:
         """Return the folder's result after one benchmark's rows have been written."""
         for name, earlier in list(self._scored.items()):
             benchmark = earlier and recorded_benchmark(name, earlier)
-            if not benchmark or changed.name in (name, benchmark.clean, *benchmark.needs):
+            if not benchmark or changed.name in (name, benchmark.clean, *benchmark.scorer.needs):
                 del self._scored[name]
         names = in_order([changed.name, *self._folder.benchmark_names()])
         self._scored |= {name: self._score(name) for name in names if name not in self._scored}

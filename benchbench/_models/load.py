@@ -121,8 +121,8 @@ def read_head_classes(given: Path) -> tuple[str, ...]:
     """Return the class names from a file, a benchmark's name, or the name of one of timm's ImageNet lists."""
     name = str(given)
     if not given.is_file():
-        if name in DATA_SETS and DATA_SETS[name].shown_classes:
-            return tuple(sorted(DATA_SETS[name].shown_classes, key=DATA_SETS[name].classes.index))
+        if name in DATA_SETS and DATA_SETS[name].class_map.shown:
+            return tuple(sorted(DATA_SETS[name].class_map.shown, key=DATA_SETS[name].class_map.labels.index))
         for benchmark in DATA_SETS.values():
             if order := benchmark.manifest.other_orders.get(name):
                 return order

@@ -34,7 +34,7 @@ def _first_images(image_index: ImageIndex) -> Iterator[tuple[Image.Image, str] |
     with closing(image_index.all_items()) as items:
         for item in islice(items, _MAX_TRIES):
             try:
-                image = read_image(item.read()[0], benchmark.exif_rule, benchmark.bit_depth)[0]
+                image = read_image(item.read()[0], benchmark.source.exif_rule, benchmark.source.bit_depth)[0]
                 yield without_border(image, benchmark.border), item.locate()
             except UnfitImage as error:
                 yield error.at(item.locate())
@@ -90,7 +90,7 @@ def _refuse_contradictions(geometry: Transformed, flags: ModelOptions) -> None:
 
 def _warn_of_second_crop(image_index: ImageIndex, geometry: Transformed) -> None:
     benchmark = image_index.benchmark
-    if not (benchmark.manifest.corruptions and any(map(benchmark.stored_size, benchmark.conditions))):
+    if not (benchmark.manifest.corruptions and any(map(benchmark.source.stored_size, benchmark.conditions))):
         return
     for image, _ in islice((found for found in _first_images(image_index) if isinstance(found, tuple)), 1):
         stored = np.asarray(image).transpose(2, 0, 1) / 255

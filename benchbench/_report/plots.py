@@ -23,8 +23,8 @@ from benchbench._benchmarks.display import (
     Row,
     SeverityPanels,
     describe_settings,
+    display_of,
 )
-from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.text import counted, printable
 from benchbench._metrics.result import Result
 from benchbench._report.formats import as_csv
@@ -64,7 +64,7 @@ _LATEST: dict[str, tuple[object, dict[str, bytes]]] = {}
 def write_plot(result: Result, name: str) -> None:
     """Write a benchmark's plot and its numbers. If it has none now, remove that of an earlier run."""
     benchmark = result.benchmarks[name]
-    if not (plot := recorded_benchmark(name, benchmark).plot(benchmark)):
+    if not (plot := display_of(name, benchmark).plot()):
         for kind in PLOT_KINDS if benchmark.perturbation else ():
             plot_path(result.path, name, kind).unlink(missing_ok=True)
         return

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.display import NOT_RELEASED, attack_of, attack_precision_note, top1_of
+from benchbench._benchmarks.display import NOT_RELEASED, attack_of, attack_precision_note, display_of, top1_of
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import option
 from benchbench._core.text import counted, printable
@@ -209,18 +209,18 @@ def _why_unlike_published(result: Result, name: str) -> str | None:
 
 def _benchmark_section(result: Result, name: str, brief: bool) -> Section:
     benchmark = result.benchmarks[name]
-    definition, pictures = recorded_benchmark(name, benchmark), []
+    display, pictures = display_of(name, benchmark), []
     tables = [_metrics_table(name, benchmark, brief), *_breakdown_tables(name, benchmark)]
     # The table by severity is long. It is printed only to show which conditions are missing.
     if benchmark.missing or not brief:
         tables += _severity_tables(name, benchmark)
-    if own := definition.table(benchmark):
+    if own := display.table():
         rows = [cells(*labels, *_with_interval(figure)) for labels, figure in own.rows]
         title = title_of(name, benchmark, own.title_suffix)
         tables.append(Table(title, cells(*own.columns, _INTERVAL), rows, list(own.notes)))
     if not brief:
         tables += _class_tables(result, name)
-        if definition.plot(benchmark):
+        if display.plot():
             svg = plot_path(result.path, name, "svg")
             files = {"svg": svg.read_bytes()} if svg.is_file() else {}
             pictures = [Picture(name, f"Plot of {title_of(name, benchmark)}", files)]
@@ -246,7 +246,7 @@ def _metrics_table(name: str, benchmark: BenchmarkResult, brief: bool) -> Table:
         notes.append(f"No overall figures: the data lacks {counted(len(benchmark.missing), 'condition')}.")
     if benchmark.normaliser and benchmark.corruptions:
         notes.append(f"CE and mCE are normalised by {benchmark.normaliser}.")
-    notes += clean_set_hint(name, benchmark) + definition.notes(benchmark)
+    notes += clean_set_hint(name, benchmark) + display_of(name, benchmark).notes()
     notes += metric_notes(name, benchmark, definition.metrics) + units_of(benchmark)
     notes += [NOT_RELEASED] if benchmark.generated else []
     geometry = f"Geometry: {'; '.join(benchmark.geometry)}."
@@ -261,8 +261,8 @@ def _metrics_table(name: str, benchmark: BenchmarkResult, brief: bool) -> Table:
 def _says_something(key: str, definition: Benchmark, benchmark: BenchmarkResult) -> bool:
     """Return False for top-5 of five classes or fewer, and for an official set's second copy of top-1."""
     if key == "top5":
-        return len(definition.shown_classes) > 5
-    if key == "balanced_accuracy" and not definition.own_classes:
+        return len(definition.class_map.shown) > 5
+    if key == "balanced_accuracy" and not definition.source.own_classes:
         return benchmark.metrics[key].value != benchmark.metrics["top1"].value
     return True
 

@@ -13,9 +13,9 @@ import numpy as np
 from rich.cells import cell_len
 from rich.console import Console
 
-from benchbench._benchmarks.base import CONDITION_FIELDS, Condition
-from benchbench._benchmarks.display import NOT_RELEASED, attack_of, top1_of
+from benchbench._benchmarks.display import NOT_RELEASED, attack_of, display_of, top1_of
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._benchmarks.source import CONDITION_FIELDS, Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted, printable
 from benchbench._data.labels.class_names import class_name
@@ -181,7 +181,7 @@ def _from_rows(result: Result, name: str) -> ClassFindings | None:
     # The same model on the same data can still leave other rows, as on another device.
     if outcomes.correct.sum() != sum(condition.correct for condition in benchmark.conditions):
         return None
-    found, classes = outcomes.by_class, outcomes.benchmark.classes
+    found, classes = outcomes.by_class, outcomes.benchmark.class_map.labels
     top1, is_large = [MetricValue.of(item, 100) for item in found.estimates], found.images >= FEWEST_IMAGES
     rising = np.lexsort((-found.images, found.rates))
     weak = [place for place in rising if is_large[place] and top1[place].value < 100]
@@ -194,7 +194,7 @@ def _from_rows(result: Result, name: str) -> ClassFindings | None:
 
 def _confusions(outcomes: Outcomes) -> Iterator[Confusion]:
     """Yield the commonest confusions of more than one image, over the conditions that top-1 averages."""
-    classes, label = outcomes.benchmark.classes, outcomes.label
+    classes, label = outcomes.benchmark.class_map.labels, outcomes.label
     kept, prediction = outcomes.required[outcomes.condition], np.asarray(outcomes.rows["prediction"])
     is_confused = kept & ~outcomes.correct & (prediction != label)
     pair = label[is_confused].astype(np.int64) * len(classes) + prediction[is_confused]
@@ -246,7 +246,7 @@ def reading_notes(results: Sequence[Result]) -> list[str]:
 
 
 def _caveats(name: str, benchmark: BenchmarkResult) -> Iterator[str]:
-    if caveat := recorded_benchmark(name, benchmark).caveat:
+    if caveat := display_of(name, benchmark).caveat:
         yield caveat
     if benchmark.generated:
         yield NOT_RELEASED

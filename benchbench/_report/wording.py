@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from decimal import Decimal
 
-from benchbench._benchmarks.display import attack_of, describe_attack
+from benchbench._benchmarks.display import attack_of, describe_attack, display_of
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted
@@ -90,7 +90,7 @@ def overview_keys(name: str, benchmarks: Sequence[BenchmarkResult]) -> list[str]
         key
         for benchmark in benchmarks
         for key in (
-            *recorded_benchmark(name, benchmark).overview_metrics,
+            *display_of(name, benchmark).overview_metrics,
             *headline_metrics(benchmark),
             *(key for key, metric in BUILTIN_METRICS.items() if metric.is_in_overview),
         )
@@ -106,16 +106,14 @@ def overview_keys(name: str, benchmarks: Sequence[BenchmarkResult]) -> list[str]
 
 def _is_in_overview(name: str, benchmark: BenchmarkResult, key: str) -> bool:
     chosen = (
-        ()
-        if benchmark.selection or benchmark.class_subset
-        else recorded_benchmark(name, benchmark).overview_metrics
+        () if benchmark.selection or benchmark.class_subset else display_of(name, benchmark).overview_metrics
     )
     return not chosen or key in chosen or key in (benchmark.plugin_metrics or ())
 
 
 def short_title(name: str, benchmark: BenchmarkResult) -> str:
     """Return what headings call a benchmark."""
-    return recorded_benchmark(name, benchmark).short_title
+    return display_of(name, benchmark).short_title
 
 
 def titled(name: str, benchmark: BenchmarkResult, label: str) -> str:

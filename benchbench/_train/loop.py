@@ -19,8 +19,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import Geometry
+from benchbench._benchmarks.source import Condition
 from benchbench._core.device import is_out_of_memory
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.progress import display
@@ -191,8 +192,8 @@ def standard_view(benchmark: Benchmark, card: TrainingCard) -> Views:
     """Return the transform that resizes and crops a held-out image as `eval` does."""
     model = ModelInfo(arch=card.arch, sha256="", parameters=0, **card.preprocessing)
     # A training that an earlier release began keeps the pixels of its curve.
-    preprocess = benchmark.preprocess_for(None if card.exif else "standard", model)
-    return partial(_one_view, benchmark.geometry(Condition(), model, preprocess))
+    preprocess = benchmark.source.preprocess_for(None if card.exif else "standard", model)
+    return partial(_one_view, benchmark.source.geometry(Condition(), model, preprocess))
 
 
 def _validate(trainer: Trainer, loader: BatchLoader, batch_size: int) -> MetricsRow:

@@ -113,7 +113,7 @@ def _train_in(
                 earlier = _train_in(folder / _FIRST_FOLDER, first, splits, group, workers, options).checksums
                 weights = str(folder / _FIRST_FOLDER / CHECKPOINT_FILE)
             network, card = build_initial_network(recipe, splits.classes, schedule.steps, weights)
-            if splits.train.benchmark.is_custom:
+            if splits.train.benchmark.source.is_custom:
                 own = {"exif": options.exif or "apply", "bit_depth": options.bit_depth}
                 card = card.model_copy(
                     update=own | {"crop_pct": None if recipe.augment.crop == "resized" else 1.0}
@@ -184,7 +184,7 @@ def _check_same_decoding(saved: SavedCheckpoint, options: TrainOptions) -> None:
         ("--exif", options.exif, saved.card.exif or "ignore"),
         ("--bit-depth", options.bit_depth, saved.card.bit_depth or 16),
     ):
-        if given not in (None, before) and find_data_set(saved.card.data).is_custom:
+        if given not in (None, before) and find_data_set(saved.card.data).source.is_custom:
             raise BenchbenchError(f"{saved.file} was trained with {flag} {before}. {START_AGAIN}")
 
 
@@ -212,7 +212,7 @@ def _complete_folder(folder: Path, training: TrainingState, val: ImageIndex, gro
 def _dataset(
     image_index: ImageIndex, folder: Path, group: RankGroup, card: TrainingCard
 ) -> RandomAccessImages:
-    copy = folder / _COPIES_FOLDER / str(image_index.benchmark.split)
+    copy = folder / _COPIES_FOLDER / str(image_index.benchmark.source.split)
     sizes = copy_if_needed(image_index, copy) if group.ranks.is_first else None
     images = open_random_access(image_index, copy, group.ranks.from_first(sizes))
     return replace(images, exif=card.exif, bit_depth=card.bit_depth)

@@ -1,7 +1,6 @@
 """The listing of a data set's training images and its held-out images."""
 
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ class Splits(NamedTuple):
     @property
     def classes(self) -> tuple[str, ...]:
         """The class names, in the order of their labels."""
-        return self.train.benchmark.classes
+        return self.train.benchmark.class_map.labels
 
 
 def list_splits(name: str, data: Path, options: TrainOptions) -> Splits:
@@ -40,12 +39,12 @@ def list_splits(name: str, data: Path, options: TrainOptions) -> Splits:
         label_column=options.label_column,
         bit_depth=options.bit_depth,
     )
-    train = _listed(replace(find_data_set(name), split="train"), data, reading)
-    val = _listed(replace(train.benchmark, split="val"), options.val_data or data, reading)
+    train = _listed(find_data_set(name).with_source(split="train"), data, reading)
+    val = _listed(train.benchmark.with_source(split="val"), options.val_data or data, reading)
     if shared := _shared_image(train, val):
         raise BenchbenchError(f"{shared} would be both trained and validated on. {SPLITS_NEEDED}")
     shown = set(train.labels.tolist())
-    if absent := [name for label, name in enumerate(train.benchmark.classes) if label not in shown]:
+    if absent := [name for label, name in enumerate(train.benchmark.class_map.labels) if label not in shown]:
         warn(f"{train.where} has no training image of {some_of(absent)}.")
     for split, image_index in (("the training images", train), ("the held-out images", val)):
         _settle(split, [*image_index.notices, *image_index.left_out_notices], options)

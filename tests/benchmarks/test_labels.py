@@ -21,7 +21,7 @@ def test_the_class_list_is_timms():
 @pytest.mark.parametrize(("letter", "total"), [("r", 86_135), ("a", 102_178)])
 def test_the_masks_are_the_official_ones(letter, total):
     listed = files("timm.data").joinpath(f"_info/imagenet_{letter}_indices.txt").read_text().split()
-    mask = DATA_SETS[f"imagenet-{letter}"].class_mask
+    mask = DATA_SETS[f"imagenet-{letter}"].class_map.mask
     assert mask == [int(index) for index in listed]
     assert (len(mask), sum(mask)) == (200, total)
 
@@ -43,7 +43,7 @@ def test_the_whole_official_mask_competes_whichever_folders_exist(benchmark, pre
     row = read_colours({benchmark: class_folders("set", [6])}, always(logits)).predictions(benchmark).iloc[0]
     assert (row["label"], row["prediction"], row["rank"]) == (6, prediction, rank)
 
-    competing = logits[DATA_SETS[benchmark].class_mask or slice(None)].double()
+    competing = logits[DATA_SETS[benchmark].class_map.mask or slice(None)].double()
     assert row["confidence"] == pytest.approx(competing.softmax(0).max().item(), rel=1e-5)
     assert row["loss"] == pytest.approx(competing.logsumexp(0).item() - 6, rel=1e-5)
 

@@ -255,7 +255,7 @@ def test_a_whole_v4_is_full_and_does_not_compare_with_v6(cli):
 
 def test_a_folder_such_as_dev4_names_no_variant():
     as_folder("dev4/new", {"cat/a.png": tile(3, side=32)})
-    assert index_of("dev4/new", "cifar10-1").benchmark.variant is None
+    assert index_of("dev4/new", "cifar10-1").benchmark.source.variant is None
 
 
 def test_cifar10_1s_arrays_must_belong_together(cli):

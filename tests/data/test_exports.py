@@ -24,7 +24,7 @@ def images(*paths):
 
 
 def classes_by_file(image_index):
-    classes = image_index.benchmark.classes
+    classes = image_index.benchmark.class_map.labels
     return {item.read()[0].decode(): classes[item.label] for item in image_index.all_items()}
 
 
@@ -118,7 +118,10 @@ def test_a_doubtful_table_is_refused(content, message):
 def test_one_hot_columns_give_the_order_and_classes_without_images():
     content = table("filename, fox, label, dog, cat, seen", "{name}, {fox}, 0, {dog}, {cat}, yes")
     found = index_of(as_folder("set", images(*RIGHT) | {"_classes.csv": content}))
-    assert (found.benchmark.classes, classes_by_file(found)) == (("fox", "label", "dog", "cat"), RIGHT)
+    assert (found.benchmark.class_map.labels, classes_by_file(found)) == (
+        ("fox", "label", "dog", "cat"),
+        RIGHT,
+    )
 
 
 def export(file, write, inner=""):

@@ -42,7 +42,8 @@ def written(name, text):
 
 def classes_by_file(image_index):
     return {
-        item.read()[0].decode(): image_index.benchmark.classes[item.label] for item in image_index.all_items()
+        item.read()[0].decode(): image_index.benchmark.class_map.labels[item.label]
+        for item in image_index.all_items()
     }
 
 
@@ -186,15 +187,15 @@ def test_vals_list_casts_no_doubt_on_the_other_sets_of_a_run():
 def test_a_class_named_like_a_heading(classes, form, line_end):
     as_folder("set", images(*(f"{name}/1.png" for name in classes)))
     file = written("classes", form.format(line_end.join(classes)))
-    assert list(index_of("set", classes=file).benchmark.classes) == classes
+    assert list(index_of("set", classes=file).benchmark.class_map.labels) == classes
 
 
 def test_a_label_files_heading_is_no_class_and_its_class_is_no_heading():
     as_folder("set", images("1.png", "2.png"))
     labels, classes = written("labels", "id,label\n1,cat\n2,dog"), written("classes", "label\ndog\ncat")
-    assert index_of("set", labels=labels, classes=classes).benchmark.classes == ("dog", "cat")
+    assert index_of("set", labels=labels, classes=classes).benchmark.class_map.labels == ("dog", "cat")
     labels = written("labels", f"1.png,{WNIDS[0]},label\n2.png,{WNIDS[1]},tape")
-    assert index_of("set", labels=labels).benchmark.classes == tuple(WNIDS[:2])
+    assert index_of("set", labels=labels).benchmark.class_map.labels == tuple(WNIDS[:2])
 
 
 def test_without_data_a_lone_word_below_a_possible_title_is_ambiguous():
@@ -268,7 +269,7 @@ def test_names_that_describe_nothing_leave_an_assumption():
 
 def test_the_class_mask_needs_no_sorted_class_list(monkeypatch):
     change_manifest(monkeypatch, "imagenet-a", classes=(WNIDS[900], WNIDS[6], WNIDS[40]))
-    assert DATA_SETS["imagenet-a"].class_mask == [6, 40, 900]
+    assert DATA_SETS["imagenet-a"].class_map.mask == [6, 40, 900]
     files = val_files([6, 40, 900])
     shards = as_shards("set", files, list(files).index)
     assert listed("imagenet-a", shards) == expected(files)

@@ -192,7 +192,7 @@ def test_an_image_that_becomes_a_pipe_is_unreadable_and_a_pipe_with_a_writer_is_
     os.close(writer)
     image_index = catalogue_of(as_folder("set", pets()), classes=f"/dev/fd/{reader}")
     os.close(reader)
-    assert image_index.benchmark.classes == ("dog", "cat")
+    assert image_index.benchmark.class_map.labels == ("dog", "cat")
     Path("set/cat/cat0.png").unlink()
     os.mkfifo("set/cat/cat0.png")
     with pytest.raises(Exception, match="not a regular file"):

@@ -98,7 +98,7 @@ def test_predictions_equal_the_folders_also_with_an_exif_orientation():
 
 def test_class_label_names_give_the_order_and_follow_a_class_list():
     path = saved(as_dataset(PETS, ["dog", "fox", "cat"]))
-    assert index_of(path).benchmark.classes == ("dog", "fox", "cat")
+    assert index_of(path).benchmark.class_map.labels == ("dog", "fox", "cat")
     assert [label for label, _ in listed("custom", path).values()] == [2, 2, 0, 0]
     Path("classes.txt").write_text("cat\ndog")
     assert listed("custom", path, classes="classes.txt") == RIGHT

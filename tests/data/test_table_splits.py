@@ -120,7 +120,7 @@ def test_other_ways_to_write_splits(columns, images):
 
 def test_a_one_hot_class_called_split_is_no_split():
     path, options = given(FILES, crack=halves(1, 0), split=halves(0, 1))
-    assert index_of(path, **options).benchmark.classes == ("crack", "split")
+    assert index_of(path, **options).benchmark.class_map.labels == ("crack", "split")
 
 
 def test_only_training_rows_are_a_doubt():
@@ -204,7 +204,7 @@ def test_the_data_commands_take_both_options(cli):
 def test_label_column_takes_priority(container):
     path, options = CONTAINERS[container](Coarse_Label=halves("x", "y"))
     found = index_of(path, label_column="coarse_label", **options)
-    assert (sorted(found.ids)[:2], found.benchmark.classes, doubts(found)) == (
+    assert (sorted(found.ids)[:2], found.benchmark.class_map.labels, doubts(found)) == (
         ["x/0.png", "x/1.png"],
         ("x", "y"),
         [],
@@ -250,7 +250,7 @@ def test_a_json_map_of_labels_beside_its_classes(form):
     labels = {name[:-4]: form(label) for name, label in zip(NAMES, LABELS, strict=True)}
     Path("labels.json").write_text(json.dumps({"classes": ["c", "a", "b"], "labels": labels | {"x": None}}))
     found = index_of(as_folder("set", under("data", FILES | {"x.png": b""})), labels="labels.json")
-    assert (sorted(found.ids), found.benchmark.classes, doubts(found)) == (
+    assert (sorted(found.ids), found.benchmark.class_map.labels, doubts(found)) == (
         sorted(IN_FOLDERS),
         ("c", "a", "b"),
         [],

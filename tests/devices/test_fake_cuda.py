@@ -1,7 +1,6 @@
 """Every benchmark and training method runs on fake CUDA tensors, which shows a tensor left on the CPU."""
 
 import sys
-from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -10,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchbench import load_model
-from benchbench._benchmarks.base import Condition
-from benchbench._benchmarks.builtin.attacks import AutoAttack, Lipschitz, Pgd
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark, AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED, DATA_SETS
+from benchbench._benchmarks.source import Condition
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.audit import AuditLog
 from benchbench._eval.device_model import DeviceModel
@@ -39,7 +38,7 @@ def pixels(side=32):
 
 def rows_recorded(benchmark, condition, side=32):
     """Take two images from their upload to their rows, and return how many rows there are."""
-    classes, keys = len(benchmark.output_classes), np.zeros(2, ROW_KEY)
+    classes, keys = len(benchmark.class_map.outputs), np.zeros(2, ROW_KEY)
     keys["label"], keys["is_audited"] = 1, True
     job = Mock(
         benchmark=benchmark, audit=AuditLog(2), tuner=Mock(has_failed=False), image_index=Mock(ids="a")
@@ -55,7 +54,9 @@ def rows_recorded(benchmark, condition, side=32):
             plain = Runner(model, Speedups(), 3, pads=True)
             fast = Runner(model, Speedups(channels_last=True, half=HalfPrecision()), 3, pads=True)
             predictor = (
-                Attacker(job, plain, None) if benchmark.needs_gradients else Predictor(job, plain, fast, 1)
+                Attacker(job, plain, None)
+                if isinstance(benchmark, AttackBenchmark)
+                else Predictor(job, plain, fast, 1)
             )
             predictor.add(ModelInput(keys, shown))
             predictor.finish()
@@ -65,7 +66,7 @@ def rows_recorded(benchmark, condition, side=32):
 @pytest.mark.parametrize("name", [name for name in DATA_SETS if name in BUILTIN_NAMES])
 def test_data_sets(name):
     benchmark = DATA_SETS[name]
-    benchmark = replace(benchmark, own_classes=("a", "b")) if benchmark.is_custom else benchmark
+    benchmark = benchmark.with_source(own_classes=("a", "b")) if benchmark.source.is_custom else benchmark
     assert rows_recorded(benchmark, Condition()) == 2
 
 

@@ -68,7 +68,7 @@ def test_top1_and_top5_are_fp32s(build, labels):
 
 
 def test_masked_predictions_are_fp32s():
-    network, mask = cnn(1000), torch.tensor(DATA_SETS["imagenet-r"].class_mask)
+    network, mask = cnn(1000), torch.tensor(DATA_SETS["imagenet-r"].class_map.mask)
     labels = as_folders(PIXELS, [WNIDS[label] for label in mask])
     result = run(network, {"imagenet": "own", "imagenet-r": "own"}, accept="resized")
     logits = logits_of(network, PIXELS)
@@ -84,7 +84,7 @@ def test_masked_predictions_are_fp32s():
 def test_no_change_of_under_half_a_margin_moves_an_outcome_and_one_of_over_half_can(name):
     benchmark, generator = DATA_SETS[name], torch.Generator().manual_seed(0)
     readout, logits = LogitReader(benchmark, torch.device("cpu")), torch.randn(400, 1000, generator=generator)
-    shown = torch.tensor(benchmark.class_mask or range(len(benchmark.classes)))
+    shown = torch.tensor(benchmark.class_map.mask or range(len(benchmark.class_map.labels)))
     labels = shown[torch.randint(len(shown), (400,), generator=generator)]
     logits[:200] = logits[:200].scatter(1, labels[:200, None], 2.5)  # Near the edge of the top five.
     margin = readout.margins(logits, labels)["margin"][:, None]

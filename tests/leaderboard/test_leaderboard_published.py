@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
+from benchbench._benchmarks.display import DISPLAYS
+from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._manifests import read_manifest
 from benchbench._report.leaderboard.training import EFFECTS, METHODS, DeclaredTraining
 from tests.support.leaderboard_pages import tables_in
@@ -95,7 +96,7 @@ def test_overlap(words, benchmark, flag):
 
 def test_effects_name_real_tests():
     real = {
-        *(kind.resembles for kind in COMPUTED.values()),
+        *(kind.resembles for kind in DISPLAYS.values()),
         *(test for name in DATA_SETS for test in read_manifest(name).corruptions),
     }
     assert {test for tests in EFFECTS.values() for test in tests} <= real

@@ -59,7 +59,7 @@ def _rows(benchmark, flags, is_shown):
     classes = read_manifest(benchmark.name).classes
     names = [classes[number % len(classes)] for number in range(flags.shape[1])]
     ids = [f"{name}/ILSVRC2012_val_{number:08d}.JPEG" for number, name in enumerate(names, 1)]
-    index = {name: position for position, name in enumerate(benchmark.classes)}
+    index = {name: position for position, name in enumerate(benchmark.class_map.labels)}
     label, right = np.array([index[name] for name in names])[image], flags[condition, image].astype(bool)
     conditions = benchmark.conditions
     columns = {

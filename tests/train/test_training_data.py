@@ -30,7 +30,7 @@ def files(split, names=NAMES):
 def shown(name="custom", data="data", **options):
     found = []
     for image_index in list_splits(name, Path(data), TrainOptions(**options)):
-        copy = Path("copies", image_index.benchmark.split)
+        copy = Path("copies", image_index.benchmark.source.split)
         dataset = pickle.loads(
             pickle.dumps(open_random_access(image_index, copy, copy_if_needed(image_index, copy)))
         )

@@ -8,26 +8,17 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, get_args
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
-from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.display import (
-    NORM_NAMES,
-    Curve,
-    DetailTable,
-    Plot,
-    Row,
-    condition_row,
-    describe_settings,
-    top1_of,
-)
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
+from benchbench._benchmarks.outputs import Scorer
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.extras import import_extra
 from benchbench._core.notices import warn
 from benchbench._core.sizes import Size, area, equal_side, size_text
-from benchbench._core.text import eps_text, read_eps
+from benchbench._core.text import read_eps
 from benchbench._options import AttackName, Count, Norm
-from benchbench._results.schema import Attack, BenchmarkResult
+from benchbench._results.schema import Attack
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,6 +26,7 @@ if TYPE_CHECKING:
     from benchbench._perturb.attacks import AttackBatch
 
 
+NORM_NAMES = {"linf": "L-inf", "l2": "L2"}
 _DEFAULT_STEPS = 10
 # For small images and for large ones: the usual bounds on CIFAR-10 and on ImageNet.
 _USUAL_EPS = {"linf": (8 / 255, 4 / 255), "l2": (0.5, 3.0)}
@@ -56,8 +48,7 @@ class AttackBenchmark(ComputedBenchmark):
     """A benchmark with one condition for each eps, whose perturbations depend on the model."""
 
     metrics: ClassVar[Sequence[str]] = ("top1", "balanced_accuracy", "clean_top1")
-    needs_gradients = True
-    resembles = "attacks"
+    _preposition = "on"
 
     def choose_attack(self, size: int) -> Attack:
         """Return the attack that the settings ask for, with the defaults for this input size."""
@@ -74,7 +65,7 @@ class AttackBenchmark(ComputedBenchmark):
         return self.perturbation.attack
 
     def resolve(self, size: Size, seed: int) -> Mapping[str, object]:
-        if len(self.classes) < 2:
+        if len(self.class_map.labels) < 2:
             raise BenchbenchError(
                 f"{self.name} needs two classes or more. List them all with {option('classes', 'FILE')}."
             )
@@ -89,24 +80,6 @@ class AttackBenchmark(ComputedBenchmark):
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
         """Return the pixels unchanged, because `predict` perturbs them for each model."""
         return pixels
-
-    def meaning(self, result: BenchmarkResult) -> str:
-        """Return a sentence that says what its main figure is."""
-        mean = f", as a mean over the {count} eps" if (count := len(result.conditions)) > 1 else ""
-        return self.caveat or f"Top-1 counts the images that are right both clean and attacked{mean}."
-
-    def notes(self, result: BenchmarkResult) -> list[str]:
-        return [f"{self.meaning(result)} Run at {describe_settings(result)}."]
-
-    def table(self, result: BenchmarkResult) -> DetailTable | None:
-        rows = [([eps_text(item.eps or 0), f"{item.images:,}"], top1_of(item)) for item in result.conditions]
-        return DetailTable(" by eps", ["eps", "Images", "Top-1"], rows) if rows[1:] else None
-
-    def plot(self, result: BenchmarkResult) -> Plot | None:
-        rows: list[Row] = [
-            {"eps": item.eps or 0.0, **condition_row(item, "top1")} for item in result.conditions
-        ]
-        return Curve(rows, "eps", "eps", y_label="Robust top-1", tick_text=eps_text) if rows[1:] else None
 
 
 def _eps_or_usual(given: Sequence[float] | None, norm: Norm, size: int) -> list[float]:
@@ -137,8 +110,8 @@ def _check_units(keyword: str, value: float, norm: Norm, size: Size) -> None:
 class Pgd(AttackBenchmark):
     """Projected gradient descent (Madry et al. 2018), once for each image, from a random start."""
 
-    name, title, short_title = "pgd", "Accuracy under PGD", "PGD"
-    needs = ("autoattack",)
+    name, title = "pgd", "Accuracy under PGD"
+    scorer = Scorer(needs=("autoattack",), may_score_near_chance=True)
 
     @dataclass(frozen=True)
     class Settings:
@@ -185,7 +158,7 @@ class Pgd(AttackBenchmark):
 class AutoAttack(AttackBenchmark):
     """The four attacks of Croce and Hein (2020). Each takes on the images that are still correct."""
 
-    name, title, short_title = "autoattack", "Accuracy under AutoAttack", "AutoAttack"
+    name, title = "autoattack", "Accuracy under AutoAttack"
 
     @dataclass(frozen=True)
     class Settings:
@@ -206,7 +179,7 @@ class AutoAttack(AttackBenchmark):
         import_extra("pyautoattack", "autoattack", self.name)
 
     def choose_attack(self, size: int) -> Attack:
-        chosen, classes = self.settings, len(self.shown_classes)
+        chosen, classes = self.settings, len(self.class_map.shown)
         attacks = [name for name in _STANDARD_ATTACKS if name in (chosen.attacks or _STANDARD_ATTACKS)]
         if "apgd-t" in attacks and classes < _MIN_CLASSES_FOR_DLR:
             problem = f"apgd-t needs {_MIN_CLASSES_FOR_DLR} classes, and there are {classes}"
@@ -238,7 +211,7 @@ class AutoAttack(AttackBenchmark):
                 batch.images.device,
                 norm=self.attack.norm,
                 eps=batch.eps,
-                classes=len(self.shown_classes),
+                classes=len(self.class_map.shown),
                 queries=self.attack.queries or 0,
             )
             return suite.perturb(name, batch.images[places], batch.labels[places], batch.seed_for(name))
@@ -251,10 +224,6 @@ class Lipschitz(AttackBenchmark):
 
     name, title = "lipschitz", "Local Lipschitz constant"
     metrics = ("lipschitz", "clean_top1")
-    caveat = (
-        "The Lipschitz constant is no percentage: it is a lower bound that grows with the scale of "
-        "the logits."
-    )
 
     @dataclass(frozen=True)
     class Settings:

@@ -1,36 +1,25 @@
 """The perturbations that come with benchbench: generated corruptions, Fourier noise and a low-pass filter."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.data_sets import CORRUPTION_METRICS, ImageNetC
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.display import (
-    NOT_RELEASED,
-    Curve,
-    DetailTable,
-    Heatmap,
-    Plot,
-    Row,
-    condition_row,
-    describe_settings,
-    error_of,
-    severity_panels,
-    top1_of,
-)
-from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
+from benchbench._benchmarks.geometry import STANDARD_SIZE
+from benchbench._benchmarks.outputs import Scorer
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import Size, equal_side, sides
 from benchbench._core.text import some_of
-from benchbench._manifests import Manifest, Normaliser
-from benchbench._options import Count, Preprocess, UserPath
+from benchbench._manifests import Manifest, Normaliser, read_manifest
+from benchbench._options import Count, UserPath
 from benchbench._results.folder import ResultRecord
-from benchbench._results.schema import BenchmarkResult, ModelInfo, Reference
+from benchbench._results.schema import Perturbation, Reference
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,7 +29,6 @@ if TYPE_CHECKING:
 _EPS = {STANDARD_SIZE: 15.7, 32: 4.0}
 _DEFAULT_GRID = 15
 _EVERY_CELL_UP_TO = 32
-_WORST_CELLS = 5
 _RADII_AT_STANDARD_SIZE = range(20, 61, 5)
 
 
@@ -61,8 +49,7 @@ class GeneratedCorruptions(PixelScaleBenchmark):
 
     name, title = "corruptions", "Generated corruptions"
     metrics = CORRUPTION_METRICS
-    may_score_near_chance = False
-    caveat = NOT_RELEASED
+    scorer = Scorer()
 
     @dataclass(frozen=True)
     class Settings:
@@ -70,6 +57,10 @@ class GeneratedCorruptions(PixelScaleBenchmark):
 
         reference: UserPath | None = field(default=None, metadata={"keyword": "reference"})
         """Run whose errors divide CE and mCE in the corruptions benchmark. Default: AlexNet's."""
+
+    @classmethod
+    def of(cls, clean: Benchmark, settings: Any = None, perturbation: Perturbation | None = None) -> Self:
+        return super().of(clean.with_source(crops_as_imagenet_c=True), settings, perturbation)
 
     def check_installed(self) -> None:
         from benchbench._perturb.corruptions import check_available
@@ -86,14 +77,14 @@ class GeneratedCorruptions(PixelScaleBenchmark):
         return {"seed": seed, "reference": path and self._read_reference(path, size)}
 
     def list_conditions(self) -> list[Condition]:
-        return ImageNetC(selection=self.selection).conditions
+        return replace(ImageNetC.unlisted(), selection=self.selection).conditions
 
-    @property
-    def has_reference(self) -> bool:
-        return self.perturbation.reference is not None
+    def _of_class_subset(self, whole: Manifest) -> Manifest:
+        # AlexNet's errors are over all classes, while the user's reference ran on these.
+        return whole.of_classes(self.class_subset, keeps_normaliser=self.perturbation.reference is not None)
 
-    def whole_manifest(self) -> Manifest:
-        released = ImageNetC().manifest
+    def _whole_manifest(self) -> Manifest:
+        released = read_manifest(ImageNetC.name)
         corruptions, normaliser = released.corruptions, None
         if reference := self.perturbation.reference:
             normaliser = Normaliser(name=f"the run of {reference.name}", clean_error=reference.clean_error)
@@ -101,40 +92,19 @@ class GeneratedCorruptions(PixelScaleBenchmark):
                 name: facts.model_copy(update={"normaliser_error": reference.errors[name]})
                 for name, facts in corruptions.items()
             }
-        elif self.is_imagenet and self.perturbation.size == STANDARD_SIZE and released.normaliser:
+        elif (
+            self.clean == ImageNetC.clean and self.perturbation.size == STANDARD_SIZE and released.normaliser
+        ):
             name = "AlexNet's published errors on the released files (Hendrycks and Dietterich)"
             normaliser = released.normaliser.model_copy(update={"name": name})
         facts = {"corruptions": corruptions, "severities": released.severities, "normaliser": normaliser}
-        return super().whole_manifest().model_copy(update=facts)
-
-    def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
-        return super().preprocess_for(asked, model) if self.is_custom and asked != "native" else "standard"
-
-    def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
-        if preprocess == "standard" and not self.stored_side:
-            # ImageNet-C's authors cropped in this way, whatever model came later.
-            model = model.model_copy(update={"interpolation": "bilinear"})
-        return super().geometry(condition, model, preprocess)
+        return super()._whole_manifest().model_copy(update=facts)
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
         from benchbench._core.device import to_bytes
         from benchbench._perturb.corruptions import corrupt
 
         return corrupt(to_bytes(pixels), str(condition.corruption), condition.severity or 0, seeds)
-
-    def notes(self, result: BenchmarkResult) -> list[str]:
-        hint = (
-            []
-            if result.normaliser or self.selection
-            else [f"For an mCE, name another model's run with {option('reference')}."]
-        )
-        return [f"Made from the clean images ({describe_settings(result)}). {NOT_RELEASED}", *hint]
-
-    def table(self, result: BenchmarkResult) -> DetailTable | None:
-        return None
-
-    def plot(self, result: BenchmarkResult) -> Plot | None:
-        return severity_panels(result, self.manifest)
 
     def _read_reference(self, path: Path, size: Size) -> Reference:
         """Read the run whose errors take the place of AlexNet's."""
@@ -147,7 +117,7 @@ class GeneratedCorruptions(PixelScaleBenchmark):
             raise BenchbenchError(f"The reference {path} has no finished {self.name} benchmark. {again}")
         compared = {
             "clean set": (theirs.perturbation.source, self.clean),
-            "classes": (tuple(theirs.classes or ()), self.own_classes),
+            "classes": (tuple(theirs.classes or ()), self.source.own_classes),
             "classes of the head": (tuple(theirs.class_subset or ()), self.class_subset),
             "protocol version": (theirs.protocol, self.protocol),
             "choice of corruptions": (theirs.selection, None),
@@ -186,7 +156,6 @@ class Fourier(PixelScaleBenchmark):
 
     name, title = "fourier", "Fourier heatmap"
     metrics = Benchmark.metrics
-    resembles = "noise"
 
     @dataclass(frozen=True)
     class Settings:
@@ -208,7 +177,7 @@ class Fourier(PixelScaleBenchmark):
         frequencies = _frequencies(min(sides(size)), self.settings.grid, self.settings.window)
         return {"seed": seed, "eps": self.settings.eps or usual, "frequencies": frequencies}
 
-    def _cell_behind(self) -> dict[tuple[int, int], tuple[int, int]]:
+    def cell_behind(self) -> dict[tuple[int, int], tuple[int, int]]:
         """Map each cell to the one that runs for it. A cell and its mirror are one real image."""
         frequencies = self.perturbation.frequencies or ()
         down, across = (
@@ -218,7 +187,7 @@ class Fourier(PixelScaleBenchmark):
         return {(u, v): min((u, v), (down[u], across[v])) for u in frequencies for v in frequencies}
 
     def list_conditions(self) -> list[Condition]:
-        return [Condition(u=u, v=v) for u, v in sorted(set(self._cell_behind().values()))]
+        return [Condition(u=u, v=v) for u, v in sorted(set(self.cell_behind().values()))]
 
     def perturb(self, pixels: "Tensor", condition: Condition, seeds: Sequence[int]) -> "Tensor":
         from benchbench._core.device import to_unit_floats
@@ -226,18 +195,6 @@ class Fourier(PixelScaleBenchmark):
 
         u, v, eps = condition.u or 0, condition.v or 0, self.perturbation.eps or 0.0
         return add_fourier_noise(to_unit_floats(pixels, channels_last=True), u, v, eps, seeds)
-
-    def table(self, result: BenchmarkResult) -> DetailTable:
-        worst = sorted(result.conditions, key=lambda item: item.correct / item.images)[:_WORST_CELLS]
-        note = "Each cell stands for its mirror too. Picking the worst of many overstates their errors."
-        rows = [([f"{item.u}, {item.v}"], error_of(item)) for item in worst]
-        return DetailTable(", worst cells", ["u, v", "Error"], rows, [note])
-
-    def plot(self, result: BenchmarkResult) -> Plot:
-        ran = {(item.u, item.v): condition_row(item, "error") for item in result.conditions}
-        behind = self._cell_behind()
-        rows: list[Row] = [{"u": u, "v": v, **ran[cell]} for (u, v), cell in behind.items()]
-        return Heatmap(rows, "Fourier heatmaps", behind)
 
 
 def _frequencies(size: int, grid: int | str | None, window: int | None) -> list[int]:
@@ -263,7 +220,6 @@ class LowPass(PixelScaleBenchmark):
 
     name, title = "low-pass", "Low-pass curve"
     metrics = Benchmark.metrics
-    resembles = "blur"
 
     @dataclass(frozen=True)
     class Settings:
@@ -286,13 +242,3 @@ class LowPass(PixelScaleBenchmark):
         from benchbench._perturb.frequency import low_pass
 
         return low_pass(to_unit_floats(pixels), condition.radius or 0.0)
-
-    def table(self, result: BenchmarkResult) -> DetailTable:
-        rows = [([f"{item.radius:g}"], top1_of(item)) for item in result.conditions]
-        return DetailTable(" by radius", ["Radius", "Top-1"], rows)
-
-    def plot(self, result: BenchmarkResult) -> Plot:
-        rows: list[Row] = [
-            {"radius": item.radius or 0.0, **condition_row(item, "top1")} for item in result.conditions
-        ]
-        return Curve(rows, "radius", "Radius kept (cycles per image)", "Low-pass curves")

@@ -8,8 +8,9 @@ from itertools import compress
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
+from benchbench._benchmarks.source import Condition
 from benchbench._check.gate.stopping import Order, order_of
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted
@@ -153,9 +154,9 @@ def _check_present(rows: Outcomes, entries: Codes, where: str) -> None:
 
 def _check_nothing_added(rows: Outcomes, stored: BenchmarkResult, image_index: ImageIndex) -> None:
     own = image_index.benchmark
-    is_scored = np.isin(own.classes, stored.class_subset or own.classes)[image_index.labels]
-    listed = set(map(own.source_of, compress(image_index.ids, is_scored)))
-    new = listed - {*rows.source_names, *(own.source_of(item.image) for item in stored.skipped)}
+    is_scored = np.isin(own.class_map.labels, stored.class_subset or own.class_map.labels)[image_index.labels]
+    listed = set(map(own.source.photograph_of, compress(image_index.ids, is_scored)))
+    new = listed - {*rows.source_names, *(own.source.photograph_of(item.image) for item in stored.skipped)}
     pool = (stored.perturbation and stored.perturbation.drawn_from) or rows.pool
     # A sample does not name the images that it left out, so only their number tells.
     if (added := len(new) - max(pool - len(rows.source_names), 0)) > 0:
@@ -167,6 +168,6 @@ def _check_nothing_added(rows: Outcomes, stored: BenchmarkResult, image_index: I
 
 
 def _check_labels(rows: Outcomes, entries: Codes, image_index: ImageIndex) -> None:
-    is_same_order = image_index.benchmark.classes == rows.benchmark.classes
+    is_same_order = image_index.benchmark.class_map.labels == rows.benchmark.class_map.labels
     if is_same_order and (differs := image_index.labels[image_index.image[entries]] != rows.label).any():
         raise _other_data(image_index, rows, "label", int(entries[differs.argmax()]))

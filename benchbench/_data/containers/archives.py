@@ -200,7 +200,7 @@ def _missing_numbers(digits: list[str], total: int | None, indexed: set[int]) ->
 def missing_batches(benchmark: Benchmark, names: Iterable[str]) -> list[LeftOut]:
     """Return those of CIFAR-10's five training batches that are missing."""
     present = {found[1] for name in names if (found := _CIFAR_BATCH.fullmatch(name.lower()))}
-    if benchmark.split != "train" or not present:
+    if benchmark.source.split != "train" or not present:
         return []
     return records(
         {Reason.MISSING_SHARD: [f"data_batch_{number}" for number in "12345" if number not in present]}

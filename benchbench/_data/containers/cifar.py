@@ -34,10 +34,10 @@ def is_cifar_file(name: str) -> bool:
 
 def cifar_tables(files: Container, benchmark: Benchmark) -> list[Container]:
     """Return a container for each of the benchmark's batches or arrays among `files`."""
-    if not benchmark.is_cifar:
+    if not benchmark.source.is_cifar:
         return []
     if benchmark.is_clean and isinstance(benchmark, Cifar):
-        batch = benchmark.training_batches if benchmark.split == "train" else benchmark.test_batches
+        batch = benchmark.training_batches if benchmark.source.split == "train" else benchmark.test_batches
         keys = [key for key, name in enumerate(files.names) if re.fullmatch(batch, name.lower())]
         return [CifarBatch(files, key, benchmark) for key in keys]
     if labels := {item.file: item.labels for item in benchmark.manifest.archives if item.labels}:
@@ -97,7 +97,7 @@ class CifarBatch(_Rows):
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key)
         has_coarse_labels = isinstance(benchmark, Cifar) and benchmark.has_coarse_labels
-        kind = "a training" if benchmark.split == "train" else "the test"
+        kind = "a training" if benchmark.source.split == "train" else "the test"
         with _explaining(self._where, f"{kind} batch of {benchmark.manifest.title}"):
             with files.open(key) as stream:
                 content = stream.read(limits.MAX_PICKLE_BYTES + 1)

@@ -94,7 +94,9 @@ def open_containers(benchmark: Benchmark, location: Location) -> OpenedSet:
     if not location.files and (path / CARD).is_file():
         kept, split = in_card_split(benchmark, path, _paths(loose), location)
         loose = _of_files(path, kept) if split else loose
-    if benchmark.asked_split and any(names_asked_split(benchmark, file) for file in _packed_files(loose)):
+    if benchmark.source.asked_split and any(
+        names_asked_split(benchmark, file) for file in _packed_files(loose)
+    ):
         # The split is an archive, so the loose images of other splits say nothing about it.
         loose = _of_files(
             path,
@@ -118,7 +120,7 @@ def _of_files(path: Path, files: list[str]) -> Folder:
 def _open_folder(benchmark: Benchmark, location: Location, loose: Folder, whole: Folder) -> OpenedSet:
     """Open the `loose` files of the split to read, which are among those of the `whole` folder."""
     path = location.path
-    if benchmark.is_cifar and (tables := cifar_tables(loose, benchmark)):
+    if benchmark.source.is_cifar and (tables := cifar_tables(loose, benchmark)):
         return OpenedSet([SetPart(table) for table in tables], missing_batches(benchmark, loose.names))
     archives = _packed_files(loose)
     unpacked = SetPart(loose, archives=frozenset(archives))
@@ -147,7 +149,7 @@ def _open_folder(benchmark: Benchmark, location: Location, loose: Folder, whole:
 
 def _tree(benchmark: Benchmark, location: Location) -> Folder:
     """Return a folder's files, without ImageNet's training split unless that may be all there is to score."""
-    skips = benchmark.is_imagenet and benchmark.split != "train"
+    skips = benchmark.class_map.is_imagenet and benchmark.source.split != "train"
     tree = Folder.of_tree(location.path, skip_training=skips)
     may_be_misnamed = not benchmark.is_clean or is_named_held_out(benchmark, location.set_path)
     if skips and may_be_misnamed and not any(is_image(name) or is_packed(name) for name in tree.names):
@@ -169,7 +171,7 @@ def _needed(benchmark: Benchmark, location: Location, loose: Folder, files: list
 
 
 def _single_file(benchmark: Benchmark, path: Path) -> list[SetPart]:
-    if benchmark.is_cifar and not is_packed(path.name) and container_kind(path) is None:
+    if benchmark.source.is_cifar and not is_packed(path.name) and container_kind(path) is None:
         arrays = {item.labels: item.file for item in benchmark.manifest.archives if item.labels}
         path = path.with_name(arrays.get(path.name, path.name))
         beside = [name for name in ("labels.npy", *arrays) if path.with_name(name).exists()]
@@ -204,7 +206,7 @@ def _select_archives(
     images = Counter(loose.folders) - Counter(loose.folders[key] for key in loose.other_files)
     places = {folder: layout.parse(folder) for folder in set(loose.folders)}
     parsed_folders = {folder: places[folder] for folder in images}
-    if benchmark.split:
+    if benchmark.source.split:
         parsed_folders = {
             key: parsed
             for key, parsed in parsed_folders.items()
@@ -242,7 +244,7 @@ def _may_join(benchmark: Benchmark, path: str, roots: list[str]) -> bool:
         return path in select_split(benchmark, [path, *roots], path)
     if split is None or split in splits:
         return True
-    if split == "test" and benchmark.shows_val_images:
+    if split == "test" and benchmark.source.shows_val_images:
         return False
     # Held-out images beside a training split are the ones that an evaluation wants.
     return not is_other_split(benchmark, path) and (None in splits or splits == {"train"})

@@ -55,7 +55,7 @@ class ImageTable(Container):
             split, self.splits = schema.names[found[0]], found[1]
         corruption, severity = _column(schema, _CORRUPTION_COLUMNS), _column(schema, _SEVERITY_COLUMNS)
         # A shift's conditions are whichever its data names.
-        is_shift = benchmark.is_custom and not benchmark.is_clean
+        is_shift = benchmark.source.is_custom and not benchmark.is_clean
         has_conditions = bool(
             benchmark.manifest.corruptions or self.pack_header or (is_shift and corruption and severity)
         )
@@ -77,13 +77,13 @@ class ImageTable(Container):
                 folders = list(map(_condition_folder, folders, kinds, cells(severity)))
         names = [path.rpartition("/")[2] for path in paths]
         # CIFAR-C has no names, and pairs with the clean set by position.
-        is_nameless = benchmark.is_cifar
-        if benchmark.is_custom and label and not has_conditions:
+        is_nameless = benchmark.source.is_cifar
+        if benchmark.source.is_custom and label and not has_conditions:
             # The datasets library drops an image's folders, so two images of a class may share a name.
             is_nameless = len(set(zip(self._labels, names, self.splits or [""] * rows, strict=True))) < rows
         for folder, name in zip(folders, names, strict=True):
             self._add(folder, "" if is_nameless else name)
-        if benchmark.is_cifar and not benchmark.manifest.corruptions and label:
+        if benchmark.source.is_cifar and not benchmark.manifest.corruptions and label:
             self.folders = [""] * rows
 
     def _label_with(self, values: Sequence[Any], class_names: Sequence[str], benchmark: Benchmark) -> None:
@@ -128,7 +128,7 @@ def _label_column(
     benchmark: Benchmark, path: Path, schema: pa.Schema, taken: Sequence[str | None], read: ReadColumn
 ) -> str | None:
     """Return the column that --label-column names, or else the one that is named or filled like labels."""
-    if asked := benchmark.label_column and _column(schema, [loosely(benchmark.label_column)]):
+    if asked := benchmark.source.label_column and _column(schema, [loosely(benchmark.source.label_column)]):
         return asked
     recorded = {column: names for column, names in _recorded_classes(schema).items() if column not in taken}
     named = _column(schema, _LABEL_COLUMNS)
@@ -218,19 +218,20 @@ def _meanings(names: Sequence[str], benchmark: Benchmark) -> Sequence[str]:
     """
     if all(leading_wnid(name) or whole_number(name) is not None for name in names):
         return names
-    if benchmark.is_imagenet:
+    if benchmark.class_map.is_imagenet:
         # Descriptions are not unique, so they can confirm an order but not give one.
         is_alphabetical = list(names) in (sorted(names), sorted(names, key=str.lower))
-        for classes in (benchmark.classes, sorted(benchmark.shown_classes)):
+        for classes in (benchmark.class_map.labels, sorted(benchmark.class_map.shown)):
             if len(names) == len(classes) and describe_in_order(names, classes):
                 return classes
             if len(names) == len(classes) and not is_alphabetical and are_unknown(names):
                 return ()
-    elif benchmark.is_cifar and len(names) == len(benchmark.classes):
+    elif benchmark.source.is_cifar and len(names) == len(benchmark.class_map.labels):
         # A misspelt name or two in the official order is still that order.
         differing = sum(
-            loosely(ours) != loosely(theirs) for ours, theirs in zip(benchmark.classes, names, strict=True)
+            loosely(ours) != loosely(theirs)
+            for ours, theirs in zip(benchmark.class_map.labels, names, strict=True)
         )
-        if differing <= 2 and set(map(loosely, names)) != set(map(loosely, benchmark.classes)):
-            return benchmark.classes
+        if differing <= 2 and set(map(loosely, names)) != set(map(loosely, benchmark.class_map.labels)):
+            return benchmark.class_map.labels
     return names

@@ -158,7 +158,7 @@ class TorchDataset(ImageTable):
     ) -> None:
         """Take as `loader` the user's DataLoader, whose workers then read the items and apply `collate`."""
         super().__init__(Path(name), stamp=0)
-        self._items, self._loader = _Encoded(dataset, name, benchmark.label_column, collate), loader
+        self._items, self._loader = _Encoded(dataset, name, benchmark.source.label_column, collate), loader
         self.root = Path(dataset.root).resolve() if _is_image_folder(dataset) else None
         """The folder that it reads, if it is an ImageFolder."""
         check_member_count(self.path, len(dataset))
@@ -185,9 +185,9 @@ class TorchDataset(ImageTable):
                 notice
                 for part in parts
                 if not lists[id(part)]
-                for notice in hidden_order_doubts(part, benchmark.own_classes, labels, name)
+                for notice in hidden_order_doubts(part, benchmark.source.own_classes, labels, name)
             ]
-        labels, classes = named_labels(labels, origins, lists, benchmark.own_classes, name)
+        labels, classes = named_labels(labels, origins, lists, benchmark.source.own_classes, name)
         self._label_with(labels, classes, benchmark)
         self.splits = splits_of(origins, benchmark) or self.splits
         if getattr(dataset, "train", None) is True:
@@ -195,7 +195,7 @@ class TorchDataset(ImageTable):
         names = [Path(path).name for path, _ in samples]
         are_distinct = len(set(zip(labels, names, strict=False))) == len(labels)
         for key in range(len(labels)):
-            self._add("", names[key] if are_distinct and not benchmark.is_cifar else "")
+            self._add("", names[key] if are_distinct and not benchmark.source.is_cifar else "")
 
     def _read_all(self) -> list[int | str]:
         labels, splits, room, is_rounded = [], [], MAX_KEPT_BYTES, False
@@ -320,7 +320,7 @@ def _datasets(image_index: ImageIndex) -> list[TorchDataset]:
 
 def _tensor_sizes(image_index: ImageIndex) -> set[Size | None]:
     """Return the sizes of an own set's float tensors. None stands for any other image."""
-    found = _datasets(image_index) if image_index.benchmark.is_custom else []
+    found = _datasets(image_index) if image_index.benchmark.source.is_custom else []
     return {size for dataset in found for size in dataset.tensor_sizes} or {None}
 
 
@@ -350,7 +350,7 @@ def without_second_resize(options: Options, sets: Iterable[ImageIndex], *, is_li
             "Keep one."
         )
     for other in (found for found in sets if found not in resized):
-        if not any(map(other.benchmark.stored_size, other.benchmark.conditions)):
+        if not any(map(other.benchmark.source.stored_size, other.benchmark.conditions)):
             raise BenchbenchError(
                 f"{resized[0].where} resizes its images itself, and {other.where} would be resized in "
                 "another way. Give the data set no transform, and pass yours as transform=, which applies "

@@ -12,7 +12,8 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, loosely, some_of
 from benchbench._core.user_files import Row
@@ -45,7 +46,7 @@ def names_an_image(cell: str) -> bool:
 
 def are_classes(benchmark: Benchmark, values: Collection[str]) -> bool:
     """Return whether a column's values are all names of the set's classes. Numbers may fit by chance."""
-    classes = set(map(loosely, benchmark.classes))
+    classes = set(map(loosely, benchmark.class_map.labels))
     names = {loosely(composed(value)) for value in set(values) if value}
     return names <= classes and any(whole_number(name) is None for name in names)
 
@@ -123,7 +124,7 @@ def find_columns(
     benchmark: Benchmark, path: Path, rows: list[Row], is_in_set: Callable[[str], bool]
 ) -> ColumnRoles:
     """Return the roles of a table's columns. `is_in_set` tells whether a cell names an image of the set."""
-    asked = loosely(benchmark.label_column or "")
+    asked = loosely(benchmark.source.label_column or "")
     heading = _heading_row(rows, asked)
     written = list(heading.cells) if heading else []
     name = _name_column(rows, list(map(loosely, written)), is_in_set)

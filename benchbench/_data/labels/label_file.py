@@ -12,7 +12,8 @@ from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import composed
 from benchbench._core.user_files import Row

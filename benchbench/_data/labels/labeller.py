@@ -5,10 +5,10 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import NamedTuple, get_args
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, assumption, doubt
 from benchbench._core.text import composed, loosely, some_of
@@ -66,11 +66,11 @@ def label_of(
 
 def is_wnid_folder(benchmark: Benchmark, parsed: ParsedFolder) -> bool:
     """Return whether a folder is named for an ImageNet class, which outranks any other label."""
-    return benchmark.is_imagenet and is_wnid(parsed.class_name or "")
+    return benchmark.class_map.is_imagenet and is_wnid(parsed.class_name or "")
 
 
 def _wnid_suffix(benchmark: Benchmark, name: str) -> str | None:
-    return found[1] if benchmark.is_imagenet and (found := _WNID_SUFFIX.search(name)) else None
+    return found[1] if benchmark.class_map.is_imagenet and (found := _WNID_SUFFIX.search(name)) else None
 
 
 def raw_labels(
@@ -99,8 +99,10 @@ class Labeller:
         self._kinds = self._numbering_by_origin(groups, options)
         self._tables = numberings(benchmark) if self._kinds else {}
         self._class_roots = {group.parsed.root for group in groups if group.parsed.class_name}
-        shown = set(benchmark.shown_classes)
-        self._positions = {name: index for index, name in enumerate(benchmark.classes) if name in shown}
+        shown = set(benchmark.class_map.shown)
+        self._positions = {
+            name: index for index, name in enumerate(benchmark.class_map.labels) if name in shown
+        }
         self._alike: dict[str, list[str]] = {}
         for name in self._positions:
             self._alike.setdefault(loosely(name), []).append(name)
@@ -160,7 +162,8 @@ class Labeller:
             name = name.replace(f"_{wnid}", "")
         if raw.folder:
             name = joined(raw.folder, name).replace("/", "_")
-        self.benchmark.check_name(image := f"{class_name}/{composed(name)}")
+        image = f"{class_name}/{composed(name)}"
+        self.benchmark.scorer.check_name(image, self.benchmark.class_map.labels)
         return image, self._positions[class_name]
 
     def _class_behind(self, raw: RawLabel, name: str) -> str:
@@ -175,17 +178,20 @@ class Labeller:
                     f"{benchmark.name} in the {kind} numbering. Check the set and {option('numbering')}."
                 )
             return self._tables[kind][number]
-        for exact in (text, leading_wnid(text), benchmark.clean_manifest.class_aliases.get(text)):
+        for exact in (text, leading_wnid(text), benchmark.class_map.clean_manifest.class_aliases.get(text)):
             if exact in self._positions:
                 return exact
         alike = self._alike.get(loosely(text), [])
         if len(alike) != 1:
-            owner = benchmark.clean if benchmark.is_custom else benchmark.manifest.title
-            is_description = benchmark.is_imagenet and raw.origin == "label column" and not is_wnid(text)
+            owner = benchmark.clean if benchmark.source.is_custom else benchmark.manifest.title
+            is_description = (
+                benchmark.class_map.is_imagenet and raw.origin == "label column" and not is_wnid(text)
+            )
             raise BenchbenchError(
                 f"{where} has a class that is not among the {len(self._positions)} of {owner}: "
                 f"{text or '(blank)'}, for {name}. Its classes are {some_of(self._positions, 3)}. Check "
-                f"that this is the right set{' and ' + option('classes') if benchmark.own_classes else ''}, "
+                "that this is the right "
+                f"set{' and ' + option('classes') if benchmark.source.own_classes else ''}, "
                 f"or correct the {raw.origin}." + (_DESCRIPTIONS if is_description else "")
             )
         return alike[0]
@@ -193,10 +199,10 @@ class Labeller:
     def check_stray(self, parsed: ParsedFolder, name: str, path: str) -> None:
         """Raise for an image without a label, unless it is clearly not part of the set."""
         benchmark, (parent, _, folder) = self.benchmark, parsed.root.rpartition("/")
-        needs_val_name = benchmark.shows_val_images
+        needs_val_name = benchmark.source.shows_val_images
         is_val = needs_val_name and val_number(name) is not None
         if parsed.extra_folder or (not parsed.corruption and folder and parent in self._class_roots):
-            kind = "named by wnid" if benchmark.is_imagenet else f"a class of {benchmark.name}"
+            kind = "named by wnid" if benchmark.class_map.is_imagenet else f"a class of {benchmark.name}"
             raise BenchbenchError(
                 f"{path} lies in a folder that is not {kind}: {parsed.extra_folder or folder}. Labels come "
                 "from those names, so rename it or move it away."
@@ -206,7 +212,7 @@ class Labeller:
                 f"{self.file.path} has no label for {path}. Add its line, or move the image away."
             )
         if not self.file.labels and (is_val or not self._class_roots):
-            example = benchmark.shown_classes[0] if benchmark.shown_classes else "cat"
+            example = benchmark.class_map.shown[0] if benchmark.class_map.shown else "cat"
             raise BenchbenchError(
                 f"{path} has no label: no class folders hold it. Give {option('labels', 'FILE')}"
                 f"{' (the devkit, the Kaggle CSV or a list)' if is_val else ''}, or sort the images into "
@@ -239,7 +245,7 @@ def with_own_classes(
             f"{where} has fewer than two classes. Name the folder that holds one folder per class, or give "
             f"{option('labels')}."
         )
-    return replace(benchmark, own_classes=classes)
+    return benchmark.with_source(own_classes=classes)
 
 
 def _sorted_classes(where: str, found: set[RawLabel]) -> tuple[str, ...]:

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import computed_name
+from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.text import composed, counted, loosely, some_of
@@ -30,7 +30,7 @@ def given_label_file(
 ) -> LabelFile:
     """Return the file of --labels, unless it is clearly for another set."""
     assert options.labels
-    is_own = benchmark.is_custom
+    is_own = benchmark.source.is_custom
     try:
         file = read_labels(options.labels, label_keys(groups), benchmark).for_set_at(location.path)
     except BenchbenchError:
@@ -82,7 +82,9 @@ def agree(benchmark: Benchmark, pairs: set[tuple[str, str]], folders: Collection
         )
         return first == second
 
-    tables = numberings(benchmark if benchmark.classes else replace(benchmark, own_classes=tuple(folders)))
+    tables = numberings(
+        benchmark if benchmark.class_map.labels else benchmark.with_source(own_classes=tuple(folders))
+    )
     return any(all(same(pair, table) for pair in pairs) for table in tables.values())
 
 
@@ -94,26 +96,26 @@ def choose_layout(
     if benchmark.manifest.corruptions:
         return by_folders, []
     by_file = FolderLayout(benchmark, labels)
-    if benchmark.is_custom and len({group.folder for group in groups}) == 1:
+    if benchmark.source.is_custom and len({group.folder for group in groups}) == 1:
         return by_file, []
     groups = groups_to_label(benchmark, where, groups)
     pairs = folder_label_pairs(file, groups)
     folders = sorted({group.parsed.class_name for group in groups if group.parsed.class_name})
     are_splits = all(map(split_named, folders))
-    if not pairs and not benchmark.classes and are_splits:
+    if not pairs and not benchmark.class_map.labels and are_splits:
         return by_file, []
     if agree(benchmark, pairs, folders):
         return by_folders, []
     if len(pairs) == len(folders) and not are_splits:
         # With one label to a folder, a folder train beside bus is a class, not a split.
         by_file = FolderLayout(benchmark, {*labels, *folders})
-    if set(map(loosely, (*benchmark.classes, *labels))).isdisjoint(map(loosely, folders)):
+    if set(map(loosely, (*benchmark.class_map.labels, *labels))).isdisjoint(map(loosely, folders)):
         return by_file, []
     # The folders are named as classes, and the file may be for other images with the same names.
     keys = [key for group in groups for key in file.entries_of(group)]
     if None in keys or len(set(keys)) < len(keys):
         return by_folders, []
-    is_unsure = benchmark.split is not None and not any(map(str.isdecimal, folders))
+    is_unsure = benchmark.source.split is not None and not any(map(str.isdecimal, folders))
     differs = note("The class folders differ from the label file, so the file's labels are used.")
     return by_file, [differs] if is_unsure else []
 
@@ -123,7 +125,7 @@ def only_listed(
 ) -> tuple[list[ImageGroup], list[Notice]]:
     """Return an own set's groups without the images that its label file does not list, and a note of them."""
     # An official set is what its authors made, whatever a list holds.
-    if not (benchmark.is_custom and (listed := file.labels_of(groups))):
+    if not (benchmark.source.is_custom and (listed := file.labels_of(groups))):
         return groups, []
     unlisted = [
         path
@@ -145,12 +147,12 @@ def unused_file_doubts(
     benchmark, groups = labeller.benchmark, _in_first_condition(groups)
     keys = (key for group in groups for key in file.entries_of(group))
     pairs = {
-        (benchmark.classes[labeller.identify(raw, name)[1]], file.labels[key])
+        (benchmark.class_map.labels[labeller.identify(raw, name)[1]], file.labels[key])
         for key, (name, raw) in zip(keys, raw_labels(benchmark, labeller.file, groups), strict=True)
         if key and raw
     }
     # A training's label file may be for just one of its splits.
-    if not pairs and _is_only_set(options) and not (file.lists_all_of_val or benchmark.split):
+    if not pairs and _is_only_set(options) and not (file.lists_all_of_val or benchmark.source.split):
         fault = "labels none of these images"
     elif not agree(benchmark, pairs):
         fault = "gives images other labels than the set itself does"
@@ -243,7 +245,7 @@ def _real_entries(benchmark: Benchmark, file: LabelFile, used: set[str], absent:
     """Return the names of the absent entries, without headings, titles and the rows of other splits."""
     splits = {None, *map(file.splits.get, used)}
     uses = Counter(file.labels.values())
-    classes = set(benchmark.classes)
+    classes = set(benchmark.class_map.labels)
     leading = set(takewhile(lambda key: key not in used, file.labels))
     names = set()
     for key in absent:

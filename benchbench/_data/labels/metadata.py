@@ -67,11 +67,11 @@ def read_metadata(
         return splits_in_rows(benchmark, table, known)
 
     def read_labels(file: MetadataFile, known: set[str]) -> LabelFile:
-        may_label = has_label_column(rows_of(file).rows) or benchmark.label_column
+        may_label = has_label_column(rows_of(file).rows) or benchmark.source.label_column
         return labels_in_rows(benchmark, rows_of(file), known) if may_label else LabelFile()
 
     splits = _merged(files, groups, read_splits)
-    if is_named or (benchmark.label_column and is_own_clean_set(benchmark)):
+    if is_named or (benchmark.source.label_column and is_own_clean_set(benchmark)):
         labels, notices = _merged(files, groups, read_labels), list[Notice]()
     else:
         labels, notices = _unless_in_class_folders(benchmark, where, files, groups, read_labels)
@@ -85,7 +85,9 @@ def _unless_in_class_folders(
     if not ((scored := groups_to_label(benchmark, where, groups)) and files):
         return LabelFile(), []
     folders = sorted({group.parsed.class_name for group in scored if group.parsed.class_name})
-    has_class_folders = len(folders) > (0 if benchmark.classes else 1) and not all(map(split_named, folders))
+    has_class_folders = len(folders) > (0 if benchmark.class_map.labels else 1) and not all(
+        map(split_named, folders)
+    )
     # Beside class folders, or outside the set, a table of this name may be about anything.
     is_needed = not (has_class_folders or files[0].above)
     try:
@@ -94,7 +96,7 @@ def _unless_in_class_folders(
         if is_needed:
             raise
         return LabelFile(), []
-    if is_needed and benchmark.is_custom and not file.labels:
+    if is_needed and benchmark.source.is_custom and not file.labels:
         raise BenchbenchError(
             f"{files[0].path} has no column of labels. Add one headed 'label', or give "
             f"{option('label_column')}."
@@ -107,7 +109,7 @@ def _unless_in_class_folders(
         is_mixed = len(pairs) > len({folder for folder, _ in pairs})
         if is_mixed and file.is_explicit:
             return file, []
-        if benchmark.classes and not is_mixed:
+        if benchmark.class_map.labels and not is_mixed:
             return LabelFile(), []
     text = (
         f"The class folders give other labels than {Path(file.path).name} does, and the folders count. "

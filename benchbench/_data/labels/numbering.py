@@ -51,21 +51,21 @@ class LabelNumbers:
 def numberings(benchmark: Benchmark) -> dict[Numbering, dict[int, str]]:
     """Return the class behind each number, for every numbering that the set could have."""
     orders: dict[Numbering, tuple[Collection[str], int]] = {
-        "index": (benchmark.classes, 0),
-        "index+1": (benchmark.classes, 1),
+        "index": (benchmark.class_map.labels, 0),
+        "index+1": (benchmark.class_map.labels, 1),
     }
-    if mask := benchmark.class_mask:
-        masked = [benchmark.classes[index] for index in mask]
+    if mask := benchmark.class_map.mask:
+        masked = [benchmark.class_map.labels[index] for index in mask]
         orders |= {"subset": (masked, 0), "subset+1": (masked, 1)}
-    elif benchmark.is_imagenet:
+    elif benchmark.class_map.is_imagenet:
         orders |= {"devkit": (devkit_classes(), 1), "devkit-1": (devkit_classes(), 0)}
-    shown = set(benchmark.shown_classes)
+    shown = set(benchmark.class_map.shown)
     tables = {
         kind: {number: name for number, name in enumerate(classes, first) if name in shown}
         for kind, (classes, first) in orders.items()
     }
     if named := {
-        number: name for name in benchmark.own_classes if (number := whole_number(name)) is not None
+        number: name for name in benchmark.source.own_classes if (number := whole_number(name)) is not None
     }:
         tables["name"] = named
     return tables
@@ -91,13 +91,15 @@ def infer_numbering(benchmark: Benchmark, observed: LabelNumbers) -> tuple[Numbe
     """Return the numbering that fits, and an assumption if only convention speaks for it."""
     tables = numberings(benchmark)
     fitting = [kind for kind, table in tables.items() if observed.numbers <= table.keys()]
-    if not fitting or (benchmark.is_cifar and observed.numbers == set(range(10)) != tables["index"].keys()):
+    if not fitting or (
+        benchmark.source.is_cifar and observed.numbers == set(range(10)) != tables["index"].keys()
+    ):
         raise _fits_nothing(benchmark, observed)
     if "name" in fitting:
         if observed.origin == "folder names" or "index" not in fitting or tables["name"] == tables["index"]:
             return "name", None
         raise _ambiguous(benchmark, observed, ["index", "name"])
-    if observed.of_val_images and benchmark.shows_val_images:
+    if observed.of_val_images and benchmark.source.shows_val_images:
         if confirmed := [kind for kind in fitting if _agrees_with_val(tables[kind], observed.of_val_images)]:
             return confirmed[0], None
         if observed.origin != "label column":
@@ -122,18 +124,18 @@ def _by_convention(
     if kind == "index" and observed.origin == "folder names" and benchmark.manifest.index_folders:
         return kind, None
     may_be_ranks = observed.numbers == set(range(count)) and count < len(tables[kind])
-    if benchmark.clean_manifest.other_orders:
+    if benchmark.class_map.clean_manifest.other_orders:
         is_sure = False
     elif observed.origin == "label column":
         # The Hub and WebDataset count from 0.
         is_sure = kind in ("index", "subset") and not may_be_ranks
     elif "devkit" in fitting:
         raise _ambiguous(benchmark, observed, fitting)
-    elif may_be_ranks and benchmark.is_imagenet:
+    elif may_be_ranks and benchmark.class_map.is_imagenet:
         raise _ambiguous(benchmark, observed, fitting, _MAY_BE_RANKS)
     else:
         is_sure = fitting in (["index"], ["subset"]) and not may_be_ranks
-    if benchmark.is_custom and not is_sure and (may_be_ranks or len(fitting) > 1):
+    if benchmark.source.is_custom and not is_sure and (may_be_ranks or len(fitting) > 1):
         raise _ambiguous(benchmark, observed, fitting, _MAY_BE_RANKS if may_be_ranks else _NO_SIGN)
     return kind, None if is_sure else _assumption(benchmark, observed, kind)
 
@@ -158,7 +160,7 @@ def _ambiguous(
         f"({some_of(sorted(observed.numbers))}) could be "
         f"{' or '.join(f'{kind} ({_MEANINGS[kind]})' for kind in kinds)}, and {doubt}. Say which with "
         f"{option('numbering', {benchmark.name: 'KIND'})}, or label by "
-        f"{'wnid' if benchmark.is_imagenet else 'name'}."
+        f"{'wnid' if benchmark.class_map.is_imagenet else 'name'}."
     )
 
 
@@ -166,6 +168,6 @@ def _fits_nothing(benchmark: Benchmark, observed: LabelNumbers) -> BenchbenchErr
     lowest, highest = min(observed.numbers), max(observed.numbers)
     return BenchbenchError(
         f"The numbers in the {observed.origin} of {observed.where} run from {lowest} to {highest}, which "
-        f"fits no numbering of the {len(benchmark.shown_classes)} classes of {benchmark.name}. Check that "
+        f"fits no numbering of the {len(benchmark.class_map.shown)} classes of {benchmark.name}. Check that "
         f"this is the right set{' and split: -1 marks images without a label' if lowest == -1 else ''}."
     )

@@ -101,8 +101,8 @@ def _map_one(
                 f"{len(whole.subset):,}. Leave that set out."
             )
         return whole
-    classes = benchmark.classes
-    facts = benchmark.clean_manifest
+    classes = benchmark.class_map.labels
+    facts = benchmark.class_map.clean_manifest
     if names:
         names = [facts.class_aliases.get(name, name) for name in names]
         for way in (_as_subset, _by_name, _by_description):
@@ -110,7 +110,7 @@ def _map_one(
                 return replace(mapping, is_named=True)
         if by_flag:
             named = set(names)
-            absent = [name for name in benchmark.shown_classes if name not in named]
+            absent = [name for name in benchmark.class_map.shown if name not in named]
             foreign = [name for name in names if name not in classes]
             raise _OtherClasses(
                 f"{option('head_classes')} lacks {len(absent):,} of the classes of {benchmark.name} "
@@ -124,7 +124,7 @@ def _map_one(
             f"{' or '.join(facts.other_orders)}."
         )
         return ClassMapping(assumption=assumption if facts.other_orders else None)
-    if benchmark.is_imagenet and width == len(classes) + 1:
+    if benchmark.class_map.is_imagenet and width == len(classes) + 1:
         assumption = f"Assumed that the first of its {width:,} outputs is a background class. {_name_them()}"
         return ClassMapping(tuple(range(1, width)), assumption)
     raise _OtherClasses(
@@ -135,7 +135,7 @@ def _map_one(
 
 def _is_cut_from_imagenet(benchmark: Benchmark) -> bool:
     """Return whether it is an official set with a class list of its own, all of which ImageNet has too."""
-    classes = benchmark.clean_manifest.classes
+    classes = benchmark.class_map.clean_manifest.classes
     return bool(classes) and set(classes) < imagenet_indices().keys()
 
 
@@ -146,52 +146,54 @@ def _from_imagenet_head(
     indices = imagenet_indices()
     if width != len(indices) or not _is_cut_from_imagenet(benchmark):
         return None
-    whole = _map_one(ImageNet(), model, width, names, by_flag=False)
+    whole = _map_one(ImageNet.unlisted(), model, width, names, by_flag=False)
     columns = whole.columns or range(width)
     assumption = (
         f"Assumed that its {width:,} outputs are ImageNet's classes, and that it is not a model of "
         f"{benchmark.clean} with unused outputs. Confirm that with {option('head_classes', ImageNet.name)}."
     )
-    is_named = bool(names and (set(names) & indices.keys() or _by_description(ImageNet(), model, names)))
+    is_named = bool(
+        names and (set(names) & indices.keys() or _by_description(ImageNet.unlisted(), model, names))
+    )
     return ClassMapping(
-        tuple(columns[indices[name]] for name in benchmark.classes),
+        tuple(columns[indices[name]] for name in benchmark.class_map.labels),
         whole.assumption if is_named else assumption,
         is_imagenet_head=True,
     )
 
 
 def _way_out(benchmark: Benchmark, width: int) -> str:
-    if width == len(benchmark.shown_classes):
+    if width == len(benchmark.class_map.shown):
         return (
             "If they are that set's own classes in sorted wnid order, add "
             f"{option('head_classes', benchmark.name)}."
         )
-    if not benchmark.clean_manifest.classes:
+    if not benchmark.class_map.clean_manifest.classes:
         return (
             f"List all of the model's classes, in order, with {option('classes', 'FILE')}. If a table holds "
             f"the labels, name its column with {option('label_column')}."
         )
     if width == len(imagenet_indices()) and _is_cut_from_imagenet(benchmark):
         return f"If they are ImageNet's classes, name the set with {option('benchmarks', benchmark.name)}."
-    if width > len(benchmark.classes):
+    if width > len(benchmark.class_map.labels):
         return _name_them()
     other = "Use a model that was trained on those classes, or check that it has its classifier head."
     part = (
         " For a head of some ImageNet classes, list their wnids in its order with "
         f"{option('head_classes', 'FILE')}."
     )
-    return other + (part if benchmark.is_imagenet else "")
+    return other + (part if benchmark.class_map.is_imagenet else "")
 
 
 def _as_subset(benchmark: Benchmark, model: str, names: Sequence[str]) -> ClassMapping | None:
     """Map a head for a part of ImageNet, if it lacks some of the benchmark's classes."""
-    output, classes = {name: index for index, name in enumerate(names)}, benchmark.classes
+    output, classes = {name: index for index, name in enumerate(names)}, benchmark.class_map.labels
     is_part = output.keys() <= set(classes) and len(output) == len(names) < (1 - _MAX_ABSENT_SHARE) * len(
         classes
     )
-    if not (benchmark.is_imagenet and is_part) or output.keys() >= set(benchmark.shown_classes):
+    if not (benchmark.class_map.is_imagenet and is_part) or output.keys() >= set(benchmark.class_map.shown):
         return None
-    subset = tuple(sorted(output.keys() & set(benchmark.shown_classes)))
+    subset = tuple(sorted(output.keys() & set(benchmark.class_map.shown)))
     if len(subset) < 2:
         raise _OtherClasses(
             f"{model} has {len(subset) or 'none'} of the classes of {benchmark.name}, and a score needs two. "
@@ -204,8 +206,10 @@ def _map_binary(
     benchmark: Benchmark, model: str, names: Sequence[str] | None, *, by_flag: bool
 ) -> ClassMapping:
     """Map a head of one output. Its names are the negative and the positive class, or the positive alone."""
-    classes = benchmark.classes
-    if len(benchmark.output_classes) != 2 and not (benchmark.is_imagenet and len(names or ()) == 2):
+    classes = benchmark.class_map.labels
+    if len(benchmark.class_map.outputs) != 2 and not (
+        benchmark.class_map.is_imagenet and len(names or ()) == 2
+    ):
         raise _OtherClasses(
             f"The head of {model} has 1 output, which tells two classes apart, and {benchmark.name} has "
             f"{len(classes):,}. Use a data set of two classes, or check the model's classifier head."
@@ -217,19 +221,19 @@ def _map_binary(
 
 
 def _by_name(benchmark: Benchmark, model: str, names: Sequence[str]) -> ClassMapping | None:
-    shown = benchmark.shown_classes
+    shown = benchmark.class_map.shown
     output = {name: index for index, name in enumerate(names)}
     if not output.keys() >= set(shown):
         by_loose_name = {loosely(name): index for index, name in enumerate(names)}
         if len(by_loose_name) == len(names) and len(set(map(loosely, shown))) == len(shown):
             output = {name: by_loose_name[loosely(name)] for name in shown if loosely(name) in by_loose_name}
     absent = [name for name in shown if name not in output]
-    may_lack = _MAX_ABSENT_SHARE * len(shown) if benchmark.is_imagenet else 0
+    may_lack = _MAX_ABSENT_SHARE * len(shown) if benchmark.class_map.is_imagenet else 0
     # Only ImageNet's sets may use part of a longer head. Elsewhere, ignoring outputs would flatter a model
     # whenever a class folder is missing.
-    if len(absent) > may_lack or (len(names) > len(shown) and not benchmark.is_imagenet):
+    if len(absent) > may_lack or (len(names) > len(shown) and not benchmark.class_map.is_imagenet):
         return None
-    columns = tuple(output.get(name, ABSENT) for name in benchmark.classes)
+    columns = tuple(output.get(name, ABSENT) for name in benchmark.class_map.labels)
     assumption = f"Assumed that the model never predicts {some_of(absent)}, for which it has no output."
     return ClassMapping(
         None if columns == tuple(range(len(names))) else columns, assumption if absent else None
@@ -241,20 +245,24 @@ def _by_description(benchmark: Benchmark, model: str, names: Sequence[str]) -> C
 
     Such names vary too much to map by, but they can confirm an order or reveal a wrong one.
     """
-    if len(names) - len(benchmark.classes) not in ((0, 1) if benchmark.is_imagenet else (0,)):
+    if len(names) - len(benchmark.class_map.labels) not in (
+        (0, 1) if benchmark.class_map.is_imagenet else (0,)
+    ):
         return None
-    described = ImageNetInfo().label_descriptions() if benchmark.is_imagenet else benchmark.classes
+    described = (
+        ImageNetInfo().label_descriptions() if benchmark.class_map.is_imagenet else benchmark.class_map.labels
+    )
     ours, theirs = ([loosely(name.partition(",")[0]) for name in side] for side in (described, names))
     shared = len(set(ours) & set(theirs))
-    if not shared or (benchmark.is_imagenet and 2 * shared < len(ours)):
+    if not shared or (benchmark.class_map.is_imagenet and 2 * shared < len(ours)):
         return None
     for first in range(len(theirs) - len(ours) + 1):
         if sum(one == other for one, other in zip(ours, theirs[first:], strict=False)) >= shared:
             return ClassMapping(tuple(range(first, first + len(ours))) if len(theirs) > len(ours) else None)
     raise _OtherClasses(
         f"{model} names its outputs {some_of(names, 3)}, which is another order than that of "
-        f"{benchmark.name} ({some_of(benchmark.classes, 3)}). List the outputs in the model's order, spelled "
-        f"as in that data set, with {option('head_classes', 'FILE')}."
+        f"{benchmark.name} ({some_of(benchmark.class_map.labels, 3)}). List the outputs in the model's "
+        f"order, spelled as in that data set, with {option('head_classes', 'FILE')}."
     )
 
 

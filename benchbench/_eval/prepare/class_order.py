@@ -52,7 +52,7 @@ def run_trials_with_class_order(
         if order != orders[0]:
             model = model.changed(class_names=order)
             own = own | map_classes(
-                model, probe.width, {item: data[item] for item in data if item.own_classes}, options
+                model, probe.width, {item: data[item] for item in data if item.source.own_classes}, options
             )
         return run_trials(replace(probe, model=model), own, data, options), own
 
@@ -69,7 +69,7 @@ def _usual_orders(image_index: ImageIndex) -> list[Order]:
 
     There is only one if the data or the user states it.
     """
-    classes = tuple(image_index.benchmark.own_classes)
+    classes = tuple(image_index.benchmark.source.own_classes)
     is_recorded = any(container.class_names for container in image_index.containers)
     if not image_index.assumes_class_order or is_recorded or classes != tuple(sorted(classes)):
         return [classes]

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._benchmarks.source import Condition
 from benchbench._core.device import to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, assumption, doubt, note, texts
@@ -93,8 +94,8 @@ class Probe:
         """Set a classifier up to run as the probed one did, and to give a benchmark's logits."""
         return replace(
             self.device_model,
-            classifier=with_classes(classifier, benchmark.output_classes),
-            width=self.width if mapping.columns or mapping.is_binary else len(benchmark.output_classes),
+            classifier=with_classes(classifier, benchmark.class_map.outputs),
+            width=self.width if mapping.columns or mapping.is_binary else len(benchmark.class_map.outputs),
             columns=mapping.columns,
             is_binary=mapping.is_binary,
         )
@@ -130,10 +131,12 @@ def plausible_sizes(model: LoadedModel, benchmarks: Sequence[Benchmark]) -> list
     There are several only if the size is not stated and some benchmark does not have ImageNet's classes.
     """
     size: Size = model.preprocessing["input_size"]
-    if "input size" not in model.unstated or all(DATA_SETS[item.clean].is_imagenet for item in benchmarks):
+    if "input size" not in model.unstated or all(
+        DATA_SETS[item.clean].class_map.is_imagenet for item in benchmarks
+    ):
         return [size]
     large = STANDARD_SIZE if size == SMALL_SIZE else size
-    stored = [side for benchmark in benchmarks if (side := benchmark.stored_side)]
+    stored = [side for benchmark in benchmarks if (side := benchmark.source.stored_side)]
     likeliest = stored[0] if len(stored) == len(benchmarks) and len(set(stored)) == 1 else size
     return list(dict.fromkeys([likeliest, size, large, *stored, SMALL_SIZE]))
 

@@ -122,7 +122,9 @@ def _with_stated_preprocessing(loaded: LoadedModel, data: DataPlan, options: Opt
 def _assumptions_about(data: DataPlan, model: LoadedModel) -> list[Notice]:
     """Return what was assumed about the data, without its class order if the model states that."""
     named = set(model.class_names or ())
-    states_order = all(named == set(own) for images in data.values() if (own := images.benchmark.own_classes))
+    states_order = all(
+        named == set(own) for images in data.values() if (own := images.benchmark.source.own_classes)
+    )
     of_sets = (images.notices if states_order else images.all_notices for images in data.values())
     return [notice for notices in of_sets for notice in notices if notice.kind == "assumption"]
 
@@ -156,14 +158,15 @@ def _notes(info: ModelInfo, mappings: Mappings) -> list[str]:
     for benchmark, mapping in mappings.items():
         if mapping.is_imagenet_head:
             notes.append(
-                f"Only {len(benchmark.classes)} of the model's outputs compete on {benchmark.clean}. It "
-                "was cut from ImageNet, so the model may have been trained on its photographs."
+                f"Only {len(benchmark.class_map.labels)} of the model's outputs compete on "
+                f"{benchmark.clean}. It was cut from ImageNet, so the model may have been trained on its "
+                "photographs."
             )
         if mapping.subset:
             notes.append(_SUBSET)
         if mapping.is_binary:
             negative, positive = (
-                benchmark.classes[(mapping.columns or (0, 1)).index(place)] for place in (0, 1)
+                benchmark.class_map.labels[(mapping.columns or (0, 1)).index(place)] for place in (0, 1)
             )
             notes.append(
                 f"The model has one output. A high value means {positive}, and a low one {negative}."

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from scipy.special import bdtr, stdtrit
 from torch import Tensor
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import Geometry
+from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import log, option
 from benchbench._core.notices import Notice, assumption, doubt, note
 from benchbench._core.sizes import size_text
@@ -119,7 +120,7 @@ class Contender:
         classifier = Classifier(self.model, self.model.description())
         # Trials run in fp32, so that --precision does not sway the choice.
         self._runner = replace(self.probe.scoring(classifier, self.benchmark, self.mapping), precision="fp32")
-        self._logits = [torch.empty(0, len(self.benchmark.classes))]
+        self._logits = [torch.empty(0, len(self.benchmark.class_map.labels))]
         self._labels: list[int] = []
         self._seen = 0
 
@@ -134,7 +135,7 @@ class Contender:
         """The configuration, and how images are cropped and outputs read, which an outcome depends on."""
         benchmark = self.benchmark
         geometries = map(self._geometry, dict.fromkeys(item.condition for item in self.sample))
-        classes = benchmark.name, benchmark.classes, benchmark.class_mask, self.mapping.columns
+        classes = benchmark.name, benchmark.class_map.labels, benchmark.class_map.mask, self.mapping.columns
         return _key(self.model), classes, [(geometry.key, geometry.exif) for geometry in geometries]
 
     def scores(self, count: int) -> tuple[Tensor, Tensor]:
@@ -153,7 +154,7 @@ class Contender:
             torch.cat(self._logits)[:count],
             torch.tensor(self._labels[:count], dtype=torch.int64),
         )
-        if mask := self.benchmark.class_mask:
+        if mask := self.benchmark.class_map.mask:
             return logits[:, mask], torch.searchsorted(torch.tensor(mask), labels)
         return logits, labels
 
@@ -265,8 +266,10 @@ def _alternatives(model: LoadedModel, benchmarks: Sequence[Benchmark]) -> Iterat
 def _likely_normalisations(model: LoadedModel, benchmarks: Sequence[Benchmark]) -> list[Normalisation]:
     channels = model.preprocessing.get("channels")
     likely = [IMAGENET, HALVES, UNCHANGED, *model.hints.other_normalisations]
-    likely += _CIFAR if any(benchmark.is_cifar for benchmark in benchmarks) else ()
-    likely += (values for benchmark in benchmarks for values in benchmark.clean_manifest.normalisations)
+    likely += _CIFAR if any(benchmark.source.is_cifar for benchmark in benchmarks) else ()
+    likely += (
+        values for benchmark in benchmarks for values in benchmark.class_map.clean_manifest.normalisations
+    )
     likely += _WITH_BGR if channels == "bgr" else ()
     return [*map(for_grey, likely), _MNIST] if channels == "grey" else likely
 
@@ -274,7 +277,10 @@ def _likely_normalisations(model: LoadedModel, benchmarks: Sequence[Benchmark]) 
 def _built_as(arch: str, model: LoadedModel, benchmarks: Sequence[Benchmark]) -> LoadedModel:
     """Build another architecture that the weights fit, with the input that suits the present one."""
     now, kept = model.preprocessing, ["mean", "std", "channels"]
-    if now["input_size"] in (SMALL_SIZE, *(item.stored_side for item in benchmarks if not item.is_imagenet)):
+    if now["input_size"] in (
+        SMALL_SIZE,
+        *(item.source.stored_side for item in benchmarks if not item.class_map.is_imagenet),
+    ):
         kept.append("input_size")
     # Hashing takes time, so only an architecture that wins gets a digest of its own.
     other = replace(model.other_architectures[arch](), sha256=model.sha256)
@@ -360,11 +366,13 @@ def _label_margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None:
     """Return images of the set that is best suited to trials, if any has enough of them."""
-    suited = [benchmark for benchmark in data if data[benchmark].benchmark.trial_priority is not None]
-    for benchmark in sorted(suited, key=lambda benchmark: data[benchmark].benchmark.trial_priority or 0):
+    suited = [benchmark for benchmark in data if data[benchmark].benchmark.source.trial_priority is not None]
+    for benchmark in sorted(
+        suited, key=lambda benchmark: data[benchmark].benchmark.source.trial_priority or 0
+    ):
         sample = labelled_sample(data[benchmark].trial_pool or data[benchmark], TRIAL_SIZES[-1])
         classes = len({item.label for item in sample})
-        if len(sample) >= _MIN_IMAGES and classes >= min(_MIN_CLASSES, len(benchmark.classes)):
+        if len(sample) >= _MIN_IMAGES and classes >= min(_MIN_CLASSES, len(benchmark.class_map.labels)):
             return benchmark, sample
     return None
 
@@ -385,7 +393,7 @@ def labelled_sample(image_index: ImageIndex, count: int) -> list[LabelledImage]:
     for item in sorted(_spread(image_index, count), key=lambda item: item.image):
         with suppress(OSError, UnreadableImage):
             content = item.read()[0]
-            decode(content, image_index.benchmark.stored_size(item.condition))
+            decode(content, image_index.benchmark.source.stored_size(item.condition))
             sample.append(LabelledImage(item.condition, content, item.label))
     return _shuffled(sample)
 

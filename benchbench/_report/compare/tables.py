@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from rich.text import Text
 
-from benchbench._benchmarks.display import NOT_RELEASED, describe_settings
+from benchbench._benchmarks.display import NOT_RELEASED, describe_settings, display_of
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import option
 from benchbench._core.text import counted
@@ -126,7 +126,7 @@ def _group_interval_notes(compared: ComparedRuns) -> Iterator[str]:
 
 def caveat_of(name: str, benchmark: BenchmarkResult) -> str:
     """Return what must be said wherever this result is compared, if anything."""
-    return NOT_RELEASED if benchmark.generated else recorded_benchmark(name, benchmark).caveat
+    return NOT_RELEASED if benchmark.generated else display_of(name, benchmark).caveat
 
 
 def definitions(compared: ComparedRuns, columns: Sequence[tuple[str, str]]) -> list[str]:

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.registry import benchmark_name, recorded_benchmark
+from benchbench._benchmarks.source import CONDITION_FIELDS, Condition
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import area
 from benchbench._core.text import loosely, some_of, suggestion
@@ -95,7 +97,7 @@ def choose_failures(
     found: dict[str, Failures | str] = {}
     for benchmark in benchmarks:
         try:
-            found[benchmark.name] = benchmark.why_no_pictures or _failures(
+            found[benchmark.name] = _why_no_pictures(benchmark) or _failures(
                 result, baseline, benchmark.name, options, min(MAX_FAILURES, max(1, fitting))
             )
         except BenchbenchError as error:
@@ -105,7 +107,7 @@ def choose_failures(
 
 def _check_choice(benchmarks: list[Benchmark], options: GalleryOptions) -> None:
     conditions = [condition for benchmark in benchmarks for condition in benchmark.conditions]
-    classes = [name for benchmark in benchmarks for name in benchmark.shown_classes]
+    classes = [name for benchmark in benchmarks for name in benchmark.class_map.shown]
     for what, given, offered in (
         ("corruption", options.corruptions, [item.corruption for item in conditions if item.corruption]),
         ("severity", options.severities, [str(item.severity) for item in conditions if item.severity]),
@@ -130,13 +132,25 @@ def _conditions(benchmark: Benchmark, options: GalleryOptions) -> Flags:
 
 
 def _classes(benchmark: Benchmark, options: GalleryOptions) -> Flags:
-    spellings = [{name, class_name(name)} for name in benchmark.classes]
+    spellings = [{name, class_name(name)} for name in benchmark.class_map.labels]
     is_kept = np.full(len(spellings), not options.only_class)
     for given in options.only_class or ():
         # ImageNet has both a Cardigan and a cardigan, so an exact name goes first.
         exact = np.array([given in names for names in spellings])
         is_kept |= exact if exact.any() else [loosely(given) in map(loosely, names) for names in spellings]
     return is_kept
+
+
+def _why_no_pictures(benchmark: Benchmark) -> str | None:
+    """Return why a gallery never shows a benchmark's failures, in whole sentences, or None if it may."""
+    listed = f"In Python, load_result(RUN).predictions({benchmark.name!r}) lists each image's answer."
+    if isinstance(benchmark, AttackBenchmark):
+        return f"An attack's pixels depend on the model and are not stored, so they cannot be made again. {listed}"
+    if reason := benchmark.manifest.no_pictures:
+        return f"{reason} {listed}"
+    if "top1" not in benchmark.metrics:
+        return f"It has no top-1, so none of its answers counts as a failure. {listed}"
+    return None
 
 
 def _failures(
@@ -153,7 +167,7 @@ def _failures(
     is_kept = has_condition[outcomes.condition] & _classes(benchmark, options)[outcomes.label]
     if not is_kept.any():
         scored = np.unique(outcomes.label[has_condition[outcomes.condition]])
-        names = some_of((class_name(benchmark.classes[label]) for label in scored), 10)
+        names = some_of((class_name(benchmark.class_map.labels[label]) for label in scored), 10)
         way_out = f"It has {names}." if names else "Choose other conditions."
         raise BenchbenchError(f"The run scored no image of the chosen classes and conditions. {way_out}")
     wrong = np.flatnonzero(is_kept & ~outcomes.correct & (before.correct if before else True))
@@ -192,7 +206,8 @@ def _in_turns(outcomes: Outcomes, wrong: Codes, right_when_clean: Flags) -> Code
     rows = np.random.RandomState(0).permutation(wrong)
     comes_later = ~right_when_clean[rows]
     groups = (
-        outcomes.condition[rows].astype(np.int64) * len(outcomes.benchmark.classes) + outcomes.label[rows]
+        outcomes.condition[rows].astype(np.int64) * len(outcomes.benchmark.class_map.labels)
+        + outcomes.label[rows]
     )
     rows = rows[np.lexsort((turns(2 * groups + comes_later), comes_later))]
     place = np.random.RandomState(0).permutation(len(outcomes.benchmark.conditions))[outcomes.condition[rows]]
@@ -222,7 +237,7 @@ def _read_outcomes(result: Result, name: str, *, with_partners: bool = False) ->
 
 def answer_at(outcomes: Outcomes, position: int) -> Answer:
     """Return one row as the page shows it."""
-    rows, classes = outcomes.rows, outcomes.benchmark.classes
+    rows, classes = outcomes.rows, outcomes.benchmark.class_map.labels
     return Answer(
         rows["image"][position].as_py(),
         outcomes.source_names[outcomes.source[position]],

@@ -13,12 +13,13 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.own_tests import FunctionPerturbation, Shift, perturbation_named
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, find_data_set
 from benchbench._benchmarks.settings import all_settings
+from benchbench._benchmarks.source import Condition
 from benchbench._core.device import choose_device, seeded_randomness, to_bytes, to_unit_floats
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import open_doubts
@@ -75,7 +76,7 @@ class FromFiles:
     @property
     def has_originals(self) -> bool:
         """Whether the images are changed copies of the clean set's."""
-        return bool(self.benchmark.manifest.corruptions) and self.benchmark.shows_clean_images
+        return bool(self.benchmark.manifest.corruptions) and self.benchmark.source.shows_clean_images
 
     def are_copies(self, rows: Outcomes, clean: Outcomes, position: Codes) -> Flags | None:
         """Return which rows were made from the clean row at `position`, or None if the sets do not pair."""
@@ -93,7 +94,7 @@ class FromFiles:
         known = DATA_SETS.get(name)
         if name in sets or not known or not (known in named or (root and find_under(root, known))):
             return
-        classes = options.classes or self.benchmark.own_classes or None
+        classes = options.classes or self.benchmark.source.own_classes or None
         own = replace(options, benchmarks=(name,), classes=classes)
         location = locate_data(own)[known]
         if name == self.benchmark.name:
@@ -113,7 +114,7 @@ class FromFiles:
 
     def _framer(self, listed: Benchmark, stored: BenchmarkResult) -> Benchmark:
         # Only a plug-in itself knows its border.
-        return replace(listed, bit_depth=stored.bit_depth) if stored.plugin else self.benchmark
+        return listed.with_source(bit_depth=stored.bit_depth) if stored.plugin else self.benchmark
 
     def perturber(self, replay: "Replay") -> "Perturber | None":
         """Return what the run did to the files' pixels, if anything."""
@@ -169,7 +170,7 @@ class FromCleanSet(FromFiles):
     @property
     def has_originals(self) -> bool:
         """Whether the images are changed copies of the clean set's."""
-        return self.benchmark.shows_clean_images
+        return self.benchmark.source.shows_clean_images
 
     def are_copies(self, rows: Outcomes, clean: Outcomes, position: Codes) -> Flags:
         """Return which rows were computed from the very file of the clean row at `position`."""
@@ -204,7 +205,10 @@ class FromCleanSet(FromFiles):
         return Perturber(own, _CPU if isinstance(own, FunctionPerturbation) else replay.device())
 
     def _with_its_code(self, replay: "Replay") -> ComputedBenchmark:
-        name, clean = self.benchmark.name, self.benchmark.source
+        name, clean = (
+            self.benchmark.name,
+            replace(DATA_SETS[self.benchmark.clean], source=self.benchmark.source),
+        )
         if isinstance(planned := replay.planned.get(name), ComputedBenchmark):
             return planned.of(clean, planned.settings)
         if name in replay.functions:
