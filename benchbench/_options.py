@@ -17,7 +17,7 @@ from pydantic.dataclasses import dataclass
 
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import DoubtKind
-from benchbench._core.precision import Arithmetic, Precision, arithmetic_of
+from benchbench._core.precision import Arithmetic, Precision
 from benchbench._core.sizes import Size, size_of
 from benchbench._core.text import composed, loosely, suggestion
 
@@ -32,6 +32,11 @@ Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+
 MAX_SIDE = 4096
 
 PREPROCESS_PATTERN = r"standard|native|squash|none|(crop|squash):(1(\.0*)?|0?\.[1-9]\d*)"
+
+
+def arithmetic_of(precision: Precision) -> Arithmetic:
+    """Return the precision whose predictions this one gives. Runs that agree in it stand side by side."""
+    return "fp32" if precision in ("auto", "fp16-checked") else precision
 
 
 def preprocess_of(share: float, *, squash: bool) -> str:

@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 from cyclopts import App, Argument
 from pydantic import BeforeValidator
 
-from benchbench._benchmarks.settings import all_settings
+from benchbench._benchmarks.registry import all_settings
 from benchbench._cli import build_app
 from benchbench._core.errors import keyword_of
 from benchbench._core.notices import DoubtKind

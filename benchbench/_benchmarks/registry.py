@@ -1,8 +1,13 @@
-"""The benchmarks by name: those built in, those of plug-ins, and those that stored results describe."""
+"""The benchmarks by name: those built in, those of plug-ins, and those that stored results describe.
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import TypeVar
+Each computed one's `Settings` become keywords and flags here, such as --pgd-eps.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import MISSING, fields, replace
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin import data_sets as sets
@@ -11,9 +16,16 @@ from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorru
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, shift_named
 from benchbench._benchmarks.source import Condition, Source
-from benchbench._core.errors import BenchbenchError, option
+from benchbench._core.errors import BenchbenchError, describe, option
+from benchbench._core.notices import warn
 from benchbench._core.text import loosely, suggestion
-from benchbench._options import OWN_NAME
+from benchbench._options import (
+    OPTION_NAMES,
+    OWN_NAME,
+    Count,
+    invalid_option,
+    split_commas,
+)
 from benchbench._results.schema import BenchmarkSetup, PluginRecord
 
 _Class = TypeVar("_Class", bound=type[Benchmark])
@@ -148,3 +160,97 @@ def _stand_in(name: str, record: PluginRecord, base: _Class) -> _Class:
 
 def _does_not_fit(name: str) -> BenchbenchError:
     return BenchbenchError(f"The stored {name} result does not fit that benchmark. Run it again.")
+
+
+class Setting(NamedTuple):
+    """One field of a benchmark's `Settings`."""
+
+    benchmark: type[ComputedBenchmark]
+    field: str
+    keyword: str
+    annotation: Any
+
+    def parse(self, value: Any) -> Any:
+        """Return a value from Python or from the command line as the field's type."""
+        adapter = TypeAdapter(self.annotation)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        schema = adapter.json_schema()
+        if any(choice.get("type") == "array" for choice in schema.get("anyOf", [schema])):
+            value = [value] if isinstance(value, int | float) else split_commas(value)
+        elif isinstance(value, list) and len(value) == 1:
+            [value] = value
+        try:
+            return adapter.validate_python(value)
+        except ValidationError as error:
+            raise invalid_option(error, self.keyword) from None
+
+
+def _settings_of(benchmark: type[ComputedBenchmark]) -> list[Setting]:
+    hints, prefix = get_type_hints(benchmark.Settings, include_extras=True), benchmark.name.replace("-", "_")
+    found = []
+    for item in fields(benchmark.Settings):
+        keyword = item.metadata.get("keyword", f"{prefix}_{item.name}")
+        # `images` limits the number of images in every benchmark, so it must be a count.
+        annotation = Count | None if item.name == "images" else hints[item.name]
+        found.append(Setting(benchmark, item.name, keyword, annotation))
+        if item.default is MISSING and item.default_factory is MISSING:
+            raise BenchbenchError(f"The setting {item.name} of {benchmark.name} has no default. Give it one.")
+    return found
+
+
+def all_settings() -> dict[str, Setting]:
+    """Return the settings of every registered benchmark, by keyword."""
+    found: dict[str, Setting] = {}
+    for setting in _each_setting():
+        keyword_is_taken = found.setdefault(setting.keyword, setting) is not setting
+        if setting.keyword in OPTION_NAMES or keyword_is_taken:
+            raise BenchbenchError(
+                f"The setting {setting.field} of {setting.benchmark.name} would be "
+                f"{option(setting.keyword)}, which is taken. Rename the setting or the benchmark."
+            )
+    return found
+
+
+def _each_setting() -> Iterator[Setting]:
+    for benchmark in COMPUTED.values():
+        try:
+            yield from _settings_of(benchmark)
+        except NameError as error:
+            raise BenchbenchError(
+                f"Cannot read the types in the Settings of {benchmark.name} ({describe(error)}). Import them "
+                "at the top of its file."
+            ) from None
+
+
+def parse_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the keywords that are benchmarks' settings, checked. None stands for the default."""
+    parsed = {}
+    for keyword, setting in all_settings().items():
+        try:
+            if keywords.get(keyword) is not None:
+                parsed[keyword] = setting.parse(keywords[keyword])
+        except PydanticUserError:
+            raise BenchbenchError(
+                f"{option(setting.keyword)} has a type that cannot be read. Use numbers, text, bool or "
+                "tuples of those."
+            ) from None
+    return parsed
+
+
+def settings_for(benchmark: type[ComputedBenchmark], parsed: Mapping[str, Any]) -> Any:
+    """Return a benchmark's `Settings`, with the user's choices in place of the defaults."""
+    given = {item.field: parsed[item.keyword] for item in _settings_of(benchmark) if item.keyword in parsed}
+    try:
+        return benchmark.Settings(**given)
+    except Exception as error:  # A plug-in may check its settings in __post_init__.
+        raise BenchbenchError(f"The settings of {benchmark.name} are refused ({describe(error)}).") from error
+
+
+def warn_of_unused_settings(parsed: Mapping[str, Any], running: list[str]) -> None:
+    """Warn of each setting whose benchmark is not in the run."""
+    for keyword, setting in all_settings().items():
+        if keyword in parsed and setting.benchmark.name not in running:
+            warn(
+                f"{option(setting.keyword)} is not used: add {setting.benchmark.name} to "
+                f"{option('benchmarks')}."
+            )

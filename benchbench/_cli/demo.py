@@ -8,9 +8,9 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from benchbench._benchmarks.settings import read_options
 from benchbench._core.errors import log
 from benchbench._core.text import printable
+from benchbench._eval.config import read_options
 from benchbench._options import RUNNING, GalleryOptions, RunOptions, flags
 from benchbench._report.gallery import GALLERY_FILE
 from benchbench._report.run_report import print_result

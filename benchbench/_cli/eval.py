@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar
 from cyclopts import Parameter
 from docstring_parser import parse_from_object
 
-from benchbench._benchmarks.settings import Setting, all_settings
+from benchbench._benchmarks.registry import Setting, all_settings
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import watched_log
 from benchbench._core.temporary import handling_signals

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, backends, nn
 
 from benchbench._core.errors import BenchbenchError, describe, option
-from benchbench._core.precision import Arithmetic, Precision, arithmetic_of
+from benchbench._core.precision import Arithmetic, Precision
 from benchbench._core.ranks import Ranks
 from benchbench._core.temporary import swapped
 from benchbench._core.text import counted
@@ -85,8 +85,9 @@ def check_precision(device: torch.device, precision: Precision) -> None:
     if precision == "tf32":
         available = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     else:
+        asked = "fp32" if precision == "auto" else precision
         try:
-            with arithmetic(device, "fp16" if precision == "fp16-checked" else arithmetic_of(precision)):
+            with arithmetic(device, "fp16" if asked == "fp16-checked" else asked):
                 available = precision in ("auto", "fp32") or torch.is_autocast_enabled(device.type)
         except RuntimeError:
             available = False

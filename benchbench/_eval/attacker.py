@@ -34,9 +34,8 @@ from benchbench._eval.tuning import Tuner
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._perturb.attacks import AttackBatch, gradient_of
 from benchbench._perturb.seeds import seed_for
-from benchbench._results.folder import PROBE_TOLERANCE
+from benchbench._results.folder import PROBE_TOLERANCE, differing_outputs
 from benchbench._results.rows import Flaw
-from benchbench._stats.agreement import differing_outputs
 
 
 def for_gradients(device_model: DeviceModel) -> DeviceModel:

@@ -12,10 +12,9 @@ import pyarrow as pa
 import xxhash
 from numpy.typing import NDArray
 
-from benchbench._results.folder import PROBE_TOLERANCE
+from benchbench._results.folder import FP32_ROUNDING, MAX_COMPETING_GAP, PROBE_TOLERANCE, differing_outputs
 from benchbench._results.rows import Check
 from benchbench._results.schema import Audit
-from benchbench._stats.agreement import FP32_ROUNDING, MAX_COMPETING_GAP, differing_outputs
 
 _SHARE = 1 / 200
 _FEWEST_AUDITED = 24

@@ -1,4 +1,4 @@
-"""The settings of `eval`, read from the file of --config or from pyproject.toml."""
+"""The settings of `eval`, read from keywords, the file of --config or pyproject.toml."""
 
 import os
 from collections.abc import Mapping
@@ -6,11 +6,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchbench._benchmarks.settings import read_options
+from benchbench._benchmarks.registry import all_settings, parse_settings
 from benchbench._core.errors import BenchbenchError, keyword_of
 from benchbench._core.notices import warn
 from benchbench._core.user_files import named_table, project_table
-from benchbench._options import DataOptions, Options, fill, user_path
+from benchbench._options import (
+    DataOptions,
+    ModelOptions,
+    Options,
+    RunOptions,
+    fill,
+    reject_unknown,
+    user_path,
+)
 from benchbench._results.files import check_format
 
 CONFIG_FORMAT = 1
@@ -50,6 +58,15 @@ class Config:
         except BenchbenchError as error:
             raise BenchbenchError(f"In {self.file}: {error}") from None
         return read_options(self.with_given(given))
+
+
+def read_options(keywords: Mapping[str, Any]) -> Options:
+    """Return the options that `evaluate`'s keywords give, raising on an unknown name or a bad value."""
+    reject_unknown(keywords, ModelOptions, DataOptions, RunOptions, others=all_settings())
+    writes_files = keywords.get("out") is not False
+    model, data = fill(ModelOptions, keywords), fill(DataOptions, keywords)
+    run = fill(RunOptions, keywords if writes_files else {**keywords, "out": None})
+    return Options(model, data, run, parse_settings(keywords), writes_files)
 
 
 def read_config(file: Path | None) -> Config:

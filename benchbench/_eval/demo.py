@@ -15,8 +15,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import note
 from benchbench._data.listing import list_images
 from benchbench._data.locate import Location
-from benchbench._data.plan import DataPlan, with_computed
-from benchbench._data.sampling import draw_sources
+from benchbench._data.plan import DataPlan, draw_sources, with_computed
 from benchbench._options import DataOptions
 
 # These samples keep the demo under a minute on two cores.

@@ -28,7 +28,7 @@ from benchbench._eval.prepare.probe import cached_check, probe_images
 from benchbench._eval.prepare.steps import Prepared
 from benchbench._perturb.attacks import gradient_of
 from benchbench._perturb.seeds import seed_for
-from benchbench._stats.agreement import MAX_COMPETING_GAP, differing_outputs
+from benchbench._results.folder import MAX_COMPETING_GAP, differing_outputs
 
 
 class _Limit(NamedTuple):

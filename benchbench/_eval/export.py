@@ -26,10 +26,10 @@ from benchbench._core.progress import progress
 from benchbench._core.ranks import usable_cores
 from benchbench._core.sizes import sides
 from benchbench._core.text import counted, some_of
-from benchbench._data.containers.base import UnreadableImage, checksum, is_clutter, is_image, read_entries
+from benchbench._data.containers.base import UnreadableImage, is_clutter, is_image, read_entries
 from benchbench._data.containers.open import open_containers
 from benchbench._data.decode.batches import Decoded
-from benchbench._data.decode.pixels import UnfitImage, read_facts, refusing_truncated_images
+from benchbench._data.decode.pixels import UnfitImage, read_facts, refusing_truncated_images, row_checksum
 from benchbench._data.index import ImageIndex, ImageRef
 from benchbench._data.labels.formats import read_labels
 from benchbench._data.listing import list_images, with_image_facts
@@ -206,7 +206,7 @@ class _Exporter:
                 with suppress(OSError, UnreadableImage, UnfitImage):  # The loader then reports it.
                     content = item.read()[0]
                     facts = read_facts(content, self.geometry.exif, self.geometry.bit_depth)
-                    self.folder.check_source(item.image, facts.row_checksum(checksum(content)), item.locate())
+                    self.folder.check_source(item.image, row_checksum(content, facts), item.locate())
                     continue
             yield item
 

@@ -20,8 +20,7 @@ from benchbench._core.ranks import Ranks
 from benchbench._data.containers.base import Container, Read, UnreadableImage
 from benchbench._data.decode.pixels import each_framed
 from benchbench._data.index import ImageIndex
-from benchbench._data.plan import geometry_for
-from benchbench._data.sampling import SourceImages
+from benchbench._data.plan import SourceImages, geometry_for
 from benchbench._options import DataOptions
 from benchbench._perturb.seeds import seeds_for
 from benchbench._results.schema import ModelInfo

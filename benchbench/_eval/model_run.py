@@ -15,7 +15,7 @@ from PIL import features
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.settings import warn_of_unused_settings
+from benchbench._benchmarks.registry import warn_of_unused_settings
 from benchbench._core.device import check_precision, cudnn_autotuning, device_of_rank, is_cpu, tuned_for
 from benchbench._core.errors import BenchbenchError, log, option
 from benchbench._core.notices import Notice, settle, warn, warning_texts

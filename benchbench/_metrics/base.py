@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -38,9 +38,9 @@ from benchbench._stats.intervals import (
 )
 
 if TYPE_CHECKING:
-    import pandas as pd
+    import pandas
 else:
-    pd = LazyModule("pandas")  # --help should not wait for pandas.
+    pandas = LazyModule("pandas")  # Only for a public annotation. --help should not wait for pandas.
 
 
 _MAIN_COLUMNS = ("image", *CONDITION_FIELDS, "label", "rank", "checksum")
@@ -72,7 +72,14 @@ def condition_codes(benchmark: Benchmark, rows: pa.Table) -> Codes:
         known += [digits[value] for value in values]
         found *= len(digits) + 1
         found += digit_of_row
-    return np.asarray(pd.Index(known).get_indexer(pd.Index(found, copy=False)), dtype=np.int32)
+    return np.asarray(_positions(found, known), dtype=np.int32)
+
+
+def _positions(items: Sequence[str] | Codes, among: Sequence[str] | Codes) -> Codes:
+    """Return each item's position among others, or -1 if it is absent."""
+    import pandas as pd
+
+    return pd.Index(among).get_indexer(pd.Index(items, copy=False))
 
 
 @dataclass(frozen=True)
@@ -90,6 +97,8 @@ class Outcomes:
     @classmethod
     def of(cls, benchmark: Benchmark, rows: pa.Table, sample: Sample | None = None) -> "Outcomes":
         """Number the conditions and source images of stored rows."""
+        import pandas as pd
+
         image, names = text_codes(rows["image"])
         present = np.flatnonzero(np.bincount(image))
         codes, sources = pd.factorize(
@@ -306,7 +315,7 @@ class Scoring(Notices):
 
     def _was_computed_from(self, stored: StoredBenchmark) -> bool:
         clean, computed = stored.outcomes, self.outcomes
-        position = pd.Index(clean.source_names).get_indexer(pd.Index(computed.source_names))
+        position = _positions(computed.source_names, clean.source_names)
         if stored.setup.classes != self.setup.classes or (position < 0).any():
             return False
         rows = np.argsort(clean.source)[position][computed.source]
@@ -392,7 +401,7 @@ def pair_with_clean(
     """
     sources = len(outcomes.source_names)
     in_use = np.bincount(outcomes.source[outcomes.is_scored], minlength=sources) > 0
-    position = pd.Index(outcomes.source_names).get_indexer(pd.Index(clean.source_names))[clean.source]
+    position = _positions(clean.source_names, outcomes.source_names)[clean.source]
     matched = (position >= 0) & in_use[position]
     ours, theirs = _class_by_file_name(outcomes), _class_by_file_name(clean)
     if contradictions := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
@@ -453,7 +462,7 @@ class Metric:
         """Return whether a benchmark gets this metric. By default every one does."""
         return True
 
-    def per_image(self, rows: "pd.DataFrame") -> ArrayLike:
+    def per_image(self, rows: "pandas.DataFrame") -> ArrayLike:
         """Return one number for each row, from that row alone. `rows` is as in `Result.predictions`."""
         raise NotImplementedError
 

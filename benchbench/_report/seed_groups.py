@@ -5,9 +5,9 @@ from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
-from benchbench._core.precision import arithmetic_of
 from benchbench._metrics.metrics import figures_of
 from benchbench._metrics.result import Result
+from benchbench._options import arithmetic_of
 from benchbench._report.document import Cell
 from benchbench._report.wording import figure_cell, figure_text
 from benchbench._results.schema import BenchmarkResult, MetricValue

@@ -36,11 +36,3 @@ class ImageFacts(NamedTuple):
     width: int
     height: int
     traits: int = 0
-
-    def row_checksum(self, file_checksum: int) -> int:
-        """Return the checksum that stands for these pixels.
-
-        A file that was rotated or rescaled gets another one, so that its rows are neither reused for nor
-        paired with those of a run that read the same bytes as other pixels.
-        """
-        return file_checksum ^ (self.traits & CHANGES_PIXELS)

@@ -12,9 +12,9 @@ import torch
 from PIL import Image, ImageOps, features
 
 from benchbench import BenchbenchError, check, evaluate, load_result
-from benchbench._data.containers.base import UnreadableImage
+from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode import pixels as deep_images
-from benchbench._data.decode.pixels import read_facts, read_image
+from benchbench._data.decode.pixels import read_facts, read_image, row_checksum
 from benchbench._results.image_facts import Trait
 from tests.support.containers import as_tar
 from tests.support.networks import ColourReader
@@ -230,7 +230,7 @@ def test_16_bit_colour_keeps_pillows_pixels_and_checksum():
     for content in (colour_png(with_bits(16)), tiff(with_bits(16), has_planes=True, deflates=True)):
         image, facts = read_image(content)
         assert np.array_equal(image, COLOURS)
-        assert facts.row_checksum(12345) == 12345
+        assert row_checksum(content, facts) == checksum(content)
     with pytest.raises(UnreadableImage, match="compressed colour planes"):
         read_image(tiff(with_bits(12), has_planes=True, deflates=True), None, 12)
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from benchbench import BenchbenchError, check, compare, load_result
 from benchbench._eval import model_run
-from benchbench._stats.agreement import differing_outputs
+from benchbench._results.folder import differing_outputs
 from tests.support.networks import ColourReader, Then
 from tests.support.own_sets import StrongestChannel, own_set, run_own, tinted
 from tests.support.samples import (

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from benchbench._benchmarks.geometry import Geometry, PreCropped
-from benchbench._data.containers.base import Read, UnreadableImage, checksum, reason_of
-from benchbench._data.decode.pixels import Pixels, UnfitImage, decode, decode_for, framed
+from benchbench._data.containers.base import Read, UnreadableImage, reason_of
+from benchbench._data.decode.pixels import Pixels, UnfitImage, decode, decode_for, framed, row_checksum
 from benchbench._results.image_facts import ImageFacts
 
 try:
@@ -91,7 +91,7 @@ def decode_into(arrays: Sequence[Pixels], files: Sequence[File]) -> Decoded:
             done.unfit = position, error
             break
         else:
-            done.facts[position] = facts.row_checksum(checksum(content)), stamp, *facts
+            done.facts[position] = row_checksum(content, facts), stamp, *facts
     done.seconds = time.perf_counter() - started
     return done
 

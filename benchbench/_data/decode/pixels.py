@@ -21,8 +21,8 @@ from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop,
 from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.sizes import sides, sides_text, size_of
 from benchbench._data import limits
-from benchbench._data.containers.base import UnreadableImage
-from benchbench._results.image_facts import NARROW_BITS, ImageFacts, Trait
+from benchbench._data.containers.base import UnreadableImage, checksum
+from benchbench._results.image_facts import CHANGES_PIXELS, NARROW_BITS, ImageFacts, Trait
 
 if TYPE_CHECKING:  # Worker processes would spend a third of a second on it.
     from benchbench._options import Exif
@@ -419,3 +419,12 @@ def _low_bytes(image: ImageFile.ImageFile, content: bytes) -> NDArray[np.uint8]:
     again = Image.open(io.BytesIO(content), formats=[str(image.format)])
     _load(again, swaps_bytes=True)
     return np.asarray(again)[..., :3]
+
+
+def row_checksum(content: bytes, facts: ImageFacts) -> int:
+    """Return the checksum that stands for a file's pixels.
+
+    A file that was rotated or rescaled gets another one, so that its rows are neither reused for nor
+    paired with those of a run that read the same bytes as other pixels.
+    """
+    return checksum(content) ^ (facts.traits & CHANGES_PIXELS)

@@ -38,8 +38,7 @@ from benchbench._models.loaded_model import (
     quantises_by_batch,
 )
 from benchbench._models.sources.clip import ZeroShot
-from benchbench._results.folder import PROBE_TOLERANCE
-from benchbench._stats.agreement import differing_outputs
+from benchbench._results.folder import PROBE_TOLERANCE, differing_outputs
 
 # The tolerance and rounding of `differing_outputs` for a model that computes in 16 bits or fewer.
 _COARSE = 0.3, 3e-2

@@ -42,7 +42,7 @@ from benchbench._models.preprocessing import (
     for_grey,
 )
 from benchbench._options import Options
-from benchbench._stats.agreement import differing_outputs
+from benchbench._results.folder import differing_outputs
 
 TRIAL_SIZES = (16, 32, 64, 128, 256)
 """The numbers of images after which a trial tests for a winner. It stops once it has one."""

@@ -17,14 +17,13 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.own_tests import FunctionPerturbation, Shift, perturbation_named
-from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, find_data_set
-from benchbench._benchmarks.settings import all_settings
+from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, all_settings, find_data_set
 from benchbench._benchmarks.source import Condition
 from benchbench._core.device import choose_device, seeded_randomness, to_bytes, to_unit_floats
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import open_doubts
-from benchbench._data.containers.base import UnreadableImage, checksum
-from benchbench._data.decode.pixels import Pixels, UnfitImage, decode_for, each_framed, framed
+from benchbench._data.containers.base import UnreadableImage
+from benchbench._data.decode.pixels import Pixels, UnfitImage, decode_for, each_framed, framed, row_checksum
 from benchbench._data.index import ImageIndex
 from benchbench._data.listing import list_images
 from benchbench._data.locate import Location, data_root, find_under, locate_data
@@ -253,7 +252,7 @@ class Replay:
             with suppress(OSError, UnreadableImage, UnfitImage):
                 content, geometry = item.read()[0], geometries[item.condition]
                 image, facts = decode_for(content, geometry)
-                found[entry, facts.row_checksum(checksum(content))] = framed(image, geometry)
+                found[entry, row_checksum(content, facts)] = framed(image, geometry)
         return list(map(found.get, zip(entries.tolist(), rows.rows["checksum"].to_pylist(), strict=True)))
 
     def geometry(self, benchmark: Benchmark, condition: Condition) -> Geometry:

@@ -6,10 +6,10 @@ from typing import NamedTuple, get_args
 
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
-from benchbench._core.precision import arithmetic_of
 from benchbench._core.text import composed, some_of
 from benchbench._metrics.comparability import comparable_sets
 from benchbench._metrics.metrics import headline_metrics, metric_of
+from benchbench._options import arithmetic_of
 from benchbench._report.leaderboard.folder import GroupPattern, ResultFile
 from benchbench._report.leaderboard.training import DeclaredTraining
 from benchbench._report.seed_groups import SeedGroup
