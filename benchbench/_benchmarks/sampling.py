@@ -116,18 +116,18 @@ class Plan:
         dealt = np.arange(slots) * sources
         return np.argsort((dealt + dealt // math.lcm(sources, slots)) % slots)
 
-    def turns(self, position: Codes, slot: Codes) -> Codes:
+    def places_of(self, position: Codes, slot: Codes) -> Codes:
         """Return each pair's place in the order. Those below `passes` are planned."""
         sweep = self._sweep_of_shift[(slot - self._first_slot[position]) % len(self.slots)]
         return np.asarray(sweep * len(self.draw) + position)
 
-    def turn(self, source: str, condition: Condition) -> int | None:
+    def place_of(self, source: str, condition: Condition) -> int | None:
         """Return one pair's place in the order, or None if it is not planned."""
         position, slot = self.draw.positions.get(source), self.slots.get(condition)
         if position is None or slot is None:
             return None
-        turn = int(self.turns(np.array(position), np.array(slot)))
-        return turn if turn < self.passes else None
+        place = int(self.places_of(np.array(position), np.array(slot)))
+        return place if place < self.passes else None
 
     @cached_property
     def _known_conditions(self) -> dict[tuple[int, int], tuple[Condition, ...]]:
@@ -139,7 +139,9 @@ class Plan:
         position = self.draw.positions[source]
         kind = int(self._first_slot[position]), len(range(position, self.passes, len(self.draw)))
         if kind not in self._known_conditions:
-            turns = self.turns(np.array(position), np.arange(len(self.slots)))
+            places = self.places_of(np.array(position), np.arange(len(self.slots)))
             conditions = list(self.slots)
-            self._known_conditions[kind] = tuple(conditions[at] for at in np.flatnonzero(turns < self.passes))
+            self._known_conditions[kind] = tuple(
+                conditions[at] for at in np.flatnonzero(places < self.passes)
+            )
         return self._known_conditions[kind]

@@ -131,7 +131,7 @@ class Source:
 
     @property
     def shows_clean_images(self) -> bool:
-        """Whether its images come from the clean set's, as generated ones do, so that retention pairs them."""
+        """Whether its images are the clean set's, as generated ones are, so that retention pairs them."""
         return self.generated or not self.has_new_images
 
     @property

@@ -44,7 +44,7 @@ from benchbench._data.layout import (
     check_one_series,
     several_sets_error,
 )
-from benchbench._data.left_out import FEW_IMAGES, records
+from benchbench._data.left_out import FEW_IMAGES, left_out_records
 from benchbench._data.splits import (
     CARD,
     follows_card,
@@ -231,7 +231,7 @@ def _from_cache(
         return found if is_counted else found._replace(notices=[_MAY_BE_PARTIAL])
     if cached.isdisjoint(found.files):
         raise BenchbenchError(f"No file of {name} is on this machine. {Reason.NOT_CACHED}")
-    absent = records({Reason.NOT_CACHED: set(found.files) - cached})
+    absent = left_out_records({Reason.NOT_CACHED: set(found.files) - cached})
     may_mix = _lacks_card(benchmark, snapshot, listed) and not any(map(split_named, found.files))
     return found._replace(
         files=[file for file in found.files if file in cached],
@@ -323,7 +323,9 @@ def _packed_files(
         inside
     )
     facts |= set(_metadata_above([file for file in chosen if not is_table_file(file)], inside))
-    return chosen + sorted(facts), records({_BESIDE_ARCHIVES: beside if len(beside) > FEW_IMAGES else []})
+    return chosen + sorted(facts), left_out_records(
+        {_BESIDE_ARCHIVES: beside if len(beside) > FEW_IMAGES else []}
+    )
 
 
 def _loose_files(
@@ -348,7 +350,7 @@ def _loose_files(
         if "/" in file and sample_key("", file) not in samples and not is_annotation(file.rpartition("/")[2])
         if file.rpartition("/")[0] in folders or (file not in loose and _root_of(file) in roots)
     ]
-    return chosen + _metadata_above(chosen, visible), records({Reason.NO_IMAGE_FORMAT: others})
+    return chosen + _metadata_above(chosen, visible), left_out_records({Reason.NO_IMAGE_FORMAT: others})
 
 
 def _metadata_above(files: list[str], listed: list[str]) -> list[str]:

@@ -73,9 +73,9 @@ class ImageIndex:
     """The sample's size and seed, if the images are a sample."""
     plan: Plan | None = None
     """The plan that drew the sample, unless it comes from a pack."""
-    partners: frozenset[str] = frozenset()
+    pairing_only: frozenset[str] = frozenset()
     """Source images outside the sample, which are scored only to pair with a corruption set's."""
-    turn: Codes | None = None
+    place_in_plan: Codes | None = None
     """For a pack, each entry's position in the plan that drew it."""
     draw: Draw | None = None
     """The order of the images, for a sampled benchmark that is computed from this clean set."""
@@ -83,7 +83,7 @@ class ImageIndex:
     """The index that --quick or --sample drew from. A head for fewer classes needs a sample of its own."""
     wanted: WantedRows | None = None
     """The rows that the gate chose, which take the place of `draw`."""
-    trial_pool: "ImageIndex | None" = None
+    images_for_trials: "ImageIndex | None" = None
     """The images on which to test a model's preprocessing, if this index holds too few."""
     listed: int | None = None
     """How many images a clean set had before a sample was drawn from it."""
@@ -138,7 +138,7 @@ class ImageIndex:
             image=image,
             ids=[self.ids[position] for position in kept.tolist()],
             labels=self.labels[kept],
-            turn=None if self.turn is None else self.turn[entries],
+            place_in_plan=None if self.place_in_plan is None else self.place_in_plan[entries],
         )
 
     def with_images(self, is_kept: Callable[[str], bool]) -> "ImageIndex":
@@ -181,9 +181,9 @@ class ImageIndex:
         others: object = self.ids, [], self.sample, self.benchmark.source.subset
         return checksum(columns + ascii((others, self.draw and (self.draw.seed, self.draw.budget))).encode())
 
-    def stamp(self, entry: int) -> int | None:
+    def file_version(self, entry: int) -> int | None:
         """Return a number that stays the same while an entry's file does, or None if it is gone."""
-        return self.containers[int(self.container[entry])].stamp(int(self.key[entry]))
+        return self.containers[int(self.container[entry])].file_version(int(self.key[entry]))
 
     def locate(self, entry: int) -> str:
         """Return where an entry's file is, for messages."""

@@ -29,7 +29,7 @@ _DOWNLOAD_SUFFIX = re.compile(r"\.(part|crdownload|incomplete)$")
 _ABSENT = "Add the images, or remove their lines from the label file."
 
 
-def records(files_by_reason: Mapping[str, Collection[str]]) -> list[LeftOut]:
+def left_out_records(files_by_reason: Mapping[str, Collection[str]]) -> list[LeftOut]:
     """Return a record for each reason that has files, in an order that every container gives alike."""
     return [LeftOut.of(files, str(reason)) for reason, files in sorted(files_by_reason.items()) if files]
 
@@ -37,7 +37,7 @@ def records(files_by_reason: Mapping[str, Collection[str]]) -> list[LeftOut]:
 def absent_files(names: set[str], label_file: str) -> list[LeftOut]:
     """Return a record of the files that a label file names and the set lacks, if there are any."""
     named_in = printable(Path(label_file).name)
-    return [files.model_copy(update={"named_in": named_in}) for files in records({_ABSENT: names})]
+    return [files.model_copy(update={"named_in": named_in}) for files in left_out_records({_ABSENT: names})]
 
 
 def left_out_files(
@@ -89,7 +89,7 @@ def left_out_files(
     for folder, name, reason in others:
         if not (reason is Reason.NO_IMAGE_FORMAT and "." in name and sample_key(folder, name) in companions):
             files[reason].append(joined(folder, name))
-    return records(files)
+    return left_out_records(files)
 
 
 def _other_files(part: SetPart, own_inputs: Collection[str]) -> Iterator[tuple[str, str, Reason]]:

@@ -32,7 +32,7 @@ _SCHEMA = pa.schema(
     [
         ("image", pa.struct([("bytes", pa.binary()), ("path", pa.string())])),
         ("label", pa.int32()),
-        ("turn", pa.int64()),
+        ("turn", pa.int64()),  # The row's place in the plan that drew the sample.
     ]
 )
 _CONDITION_FIELDS = [pa.field("corruption", pa.string()), pa.field("severity", pa.int8())]
@@ -120,15 +120,17 @@ def _check_replaceable(image_index: ImageIndex, path: Path) -> None:
 
 def _rows(image_index: ImageIndex) -> Iterator[dict[str, object]]:
     for place, item in enumerate(image_index.all_items()):
-        turn: int | None = place if image_index.turn is None else int(image_index.turn[place])
+        place_in_plan: int | None = (
+            place if image_index.place_in_plan is None else int(image_index.place_in_plan[place])
+        )
         if image_index.plan:
-            turn = image_index.plan.turn(
+            place_in_plan = image_index.plan.place_of(
                 image_index.benchmark.source.photograph_of(item.image), item.condition
             )
         yield {
             "image": {"bytes": _checked_bytes(image_index.benchmark, item), "path": item.image},
             "label": item.label,
-            "turn": turn,
+            "turn": place_in_plan,
             "corruption": item.condition.corruption,
             "severity": item.condition.severity,
         }
@@ -175,7 +177,7 @@ def read_pack(benchmark: Benchmark, pack: Parquet) -> ImageIndex:
         labels=labels,
         assumes_class_order=_class_order_marker(benchmark) in header.assumptions,
         sample=header.sample,
-        turn=table["turn"].to_numpy(),
+        place_in_plan=table["turn"].to_numpy(),
         listed=header.sample.drawn_from if header.sample else None,
         notices=[item for item in header.notices or () if item.text != _class_order_marker(benchmark)]
         + _shortfall(header, table),

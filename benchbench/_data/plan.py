@@ -316,8 +316,8 @@ def _sample_set(image_index: ImageIndex, budget: int | None, seed: int, original
     own sample.
     """
     benchmark = image_index.benchmark
-    if image_index.sample and image_index.turn is not None:
-        return _from_pack(image_index, image_index.sample, image_index.turn, budget, seed)
+    if image_index.sample and image_index.place_in_plan is not None:
+        return _from_pack(image_index, image_index.sample, image_index.place_in_plan, budget, seed)
     if budget is None and len(benchmark.conditions) == 1:
         return image_index
     passes_for(benchmark, budget, 1)  # Refuses a small budget.
@@ -329,7 +329,7 @@ def _sample_set(image_index: ImageIndex, budget: int | None, seed: int, original
     place = [plan.draw.positions.get(benchmark.source.photograph_of(image), -1) for image in image_index.ids]
     slot = np.array([plan.slots.get(condition, -1) for condition in benchmark.conditions])
     scored = np.flatnonzero((slot >= 0)[image_index.condition])
-    turn = plan.turns(
+    place_in_plan = plan.places_of(
         np.array(place, dtype=np.int64)[image_index.image[scored]], slot[image_index.condition[scored]]
     )
     beyond = frozenset(source for source in originals & sources if plan.draw.positions[source] >= plan.passes)
@@ -338,10 +338,10 @@ def _sample_set(image_index: ImageIndex, budget: int | None, seed: int, original
     )
 
     planned = replace(
-        image_index.only(scored[(turn < plan.passes) | is_original[image_index.image[scored]]]),
+        image_index.only(scored[(place_in_plan < plan.passes) | is_original[image_index.image[scored]]]),
         sample=plan.record,
         plan=plan,
-        partners=beyond,
+        pairing_only=beyond,
     )
     _check_same_images(image_index, planned, plan)
     return planned
@@ -383,7 +383,7 @@ def _check_same_images(whole: ImageIndex, planned: ImageIndex, plan: Plan) -> No
 
 
 def _from_pack(
-    image_index: ImageIndex, held: Sample, turn: Codes, budget: int | None, seed: int
+    image_index: ImageIndex, held: Sample, place_in_plan: Codes, budget: int | None, seed: int
 ) -> ImageIndex:
     passes = passes_for(image_index.benchmark, budget, held.drawn_from)
     if passes > held.passes:
@@ -397,7 +397,8 @@ def _from_pack(
             f"{image_index.where} was packed with {option('seed', held.seed)}, so its sample keeps that seed."
         )
     return replace(
-        image_index.only(np.flatnonzero(turn < passes)), sample=held.model_copy(update={"passes": passes})
+        image_index.only(np.flatnonzero(place_in_plan < passes)),
+        sample=held.model_copy(update={"passes": passes}),
     )
 
 

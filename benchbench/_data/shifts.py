@@ -197,7 +197,7 @@ def check_same_crop(shift: Shift, model: ModelInfo, options: DataOptions) -> Non
     small = clean.small_side(model, None)
     if small and (small == size or not made):
         return  # Small images are corrupted whole.
-    theirs, ours = made.framing if made else "standard", clean.preprocess_for(None, model)
+    theirs, ours = made.resized_as if made else "standard", clean.preprocess_for(None, model)
     made_for = model.model_copy(update={"input_size": size})
     if theirs != ours and _part_shown(clean, made_for, theirs) != _part_shown(clean, model, ours):
         raise BenchbenchError(

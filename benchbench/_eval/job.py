@@ -49,7 +49,7 @@ from benchbench._results.rows import (
     join_rows,
     null_column,
     release_freed_rows,
-    without_partners,
+    without_pairing_rows,
 )
 from benchbench._results.schema import CleanReference, SkippedImage
 
@@ -327,7 +327,7 @@ class BenchmarkJob(Job):
                 )
             rows = pa.table(columns, schema=schema)
         self.inputs.check_count(len(rows), len(skipped))
-        rows, plugin_metrics = with_plugin_metrics(benchmark, _with_partners_marked(rows, image_index))
+        rows, plugin_metrics = with_plugin_metrics(benchmark, _with_pairing_rows_marked(rows, image_index))
         of_order = image_index.class_order_notices if self.model.columns is None else []
         notices = accepting([*of_order, *image_index.notices, *self._notices], self._options.accepted)
         found = {
@@ -338,7 +338,7 @@ class BenchmarkJob(Job):
             "audit": audit_record(rows, threshold),
             "skipped": skipped,
             "plugin_metrics": plugin_metrics or None,
-            "data_checksum": data_checksum(without_partners(rows)),
+            "data_checksum": data_checksum(without_pairing_rows(rows)),
             "assumptions": texts(notices, "assumption") or None,
             "run_with": self._clean_rows() if benchmark.scorer.records_clean_rows else None,
         }
@@ -362,10 +362,10 @@ class BenchmarkJob(Job):
         )
 
 
-def _with_partners_marked(rows: pa.Table, image_index: ImageIndex) -> pa.Table:
+def _with_pairing_rows_marked(rows: pa.Table, image_index: ImageIndex) -> pa.Table:
     """Set the `partner` column anew, since a reused row may have been in another sample."""
     image, ids = text_codes(rows["image"])
-    photograph_of, originals = image_index.benchmark.source.photograph_of, image_index.partners
+    photograph_of, originals = image_index.benchmark.source.photograph_of, image_index.pairing_only
     marks = np.array([photograph_of(name) in originals for name in ids])[image]
     return rows.set_column(rows.column_names.index("partner"), "partner", pa.array(marks, mask=~marks))
 

@@ -173,7 +173,7 @@ class ModelRun:
         alone = replace(context, ranks=Ranks())
         for name, inputs in self._inputs.items():
             # The gate's index holds only its first stage.
-            task = self._task(name, inputs.index.trial_pool)
+            task = self._task(name, inputs.index.images_for_trials)
             self._rechecked[name] = stored = self._stored_rows(task, alone.ranks)
             if has_other_answers(alone, Recheck(task, stored, self._options, precision)):
                 folder.changed_benchmark = name

@@ -130,7 +130,7 @@ class RowCache:
         place, rows = place[has_label], rows[has_label]
 
         files, file = np.unique(entries[place], return_inverse=True)
-        versions = [index.stamp(entry) for entry in files.tolist()]
+        versions = [index.file_version(entry) for entry in files.tolist()]
         has_version = np.array([version is not None for version in versions], bool)
         is_same = (
             np.array([version or 0 for version in versions], np.int64)[file] == self._file_versions[rows]

@@ -112,12 +112,12 @@ class Outcomes:
         )
 
     @classmethod
-    def of_result(cls, result: ResultRecord, name: str, *, with_partners: bool = False) -> "Outcomes":
+    def of_result(cls, result: ResultRecord, name: str, *, with_pairing_rows: bool = False) -> "Outcomes":
         """Read the rows of one of a result's benchmarks."""
         benchmark = recorded_benchmark(name, result.benchmarks[name])
         # Only a benchmark of many conditions has so many rows that their other columns would cost memory.
         columns = _MAIN_COLUMNS if benchmark.conditions[1:] else PUBLIC_COLUMNS
-        rows = result._rows(name, columns, with_partners=with_partners)
+        rows = result._rows(name, columns, with_pairing_rows=with_pairing_rows)
         return cls.of(benchmark, rows, result.benchmarks[name].sample)
 
     def only(self, rows: Codes) -> "Outcomes":
@@ -129,7 +129,7 @@ class Outcomes:
         names = list(compress(self.source_names, is_kept))
         return Outcomes(self.benchmark, self.rows.take(rows), self.condition[rows], source, names, self.pool)
 
-    def without_partners(self) -> "Outcomes":
+    def without_pairing_rows(self) -> "Outcomes":
         """Return a clean set's own sample, without the rows that were scored only to pair with others."""
         has_column = "partner" in self.rows.column_names
         return self.only(np.flatnonzero(self.rows["partner"].is_null())) if has_column else self
@@ -137,7 +137,7 @@ class Outcomes:
     @property
     def weight(self) -> float:
         """How many of the pool's images each drawn one stands for."""
-        return self.pool / len(self.without_partners().source_names)
+        return self.pool / len(self.without_pairing_rows().source_names)
 
     def floats(self, column: str) -> Floats:
         """Return a column of numbers."""
@@ -342,7 +342,7 @@ class Scoring(Notices):
             if not self._accepts_unpaired(stored):
                 return None
         else:
-            clean = clean.without_partners()
+            clean = clean.without_pairing_rows()
             self.note(*_class_mix_note(self.outcomes, clean))
         self.record_use_of(stored, len(clean.source_names), paired=False)
         clean_error = clean.errors.weighted_sum(np.ones(1)).estimate

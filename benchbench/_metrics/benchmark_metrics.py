@@ -33,7 +33,7 @@ class ImageNet200Top1(Metric):
     def estimate(self, scoring: Scoring) -> Estimate | None:
         if not (stored := scoring.clean_rows("ImageNet-200 gap")):
             return None
-        clean = stored.outcomes.without_partners()
+        clean = stored.outcomes.without_pairing_rows()
         prediction = clean.rows["prediction_r"].fill_null(-1).to_numpy()
         if not (images := int((in_mask := prediction >= 0).sum())):
             scoring.warn("No ImageNet-200 gap: the clean set has no image of ImageNet-R's classes.")
@@ -199,7 +199,7 @@ class Fpr95(_Detection):
 
 def _known(clean: Outcomes) -> Outcomes:
     """Return the val images of ImageNet-O's classes, without those that lie outside val's own sample."""
-    clean = clean.without_partners()
+    clean = clean.without_pairing_rows()
     return clean.only(np.flatnonzero(np.isin(clean.label, ImageNetO.unlisted().class_map.mask or [])))
 
 

@@ -101,12 +101,12 @@ def pair_runs(
     name: str,
     *,
     with_clean: bool = False,
-    as_partner: bool = False,
+    for_pairing: bool = False,
     knows_stops: bool = False,
 ) -> Pair:
     """Pair the rows of one benchmark in two runs, or raise NotComparable.
 
-    `with_clean` also pairs the clean set, where both runs have it alike. `as_partner` is for that clean
+    `with_clean` also pairs the clean set, where both runs have it alike. `for_pairing` is for that clean
     set, and takes in the rows that lie outside its own sample. `knows_stops` is as in `check_finished`.
     """
     runs = f"{first.name} and {second.name}"
@@ -119,7 +119,9 @@ def pair_runs(
             "making the baseline again."
         )
     results = first.benchmarks[name], second.benchmarks[name]
-    ours, theirs = (stored_outcomes(result, name, with_partners=as_partner) for result in (first, second))
+    ours, theirs = (
+        stored_outcomes(result, name, with_pairing_rows=for_pairing) for result in (first, second)
+    )
     try:
         shared = _on_shared_rows(ours, theirs, *results)
     except NotComparable as error:
@@ -135,7 +137,7 @@ def pair_runs(
     if with_clean and all(result.clean for result in results):
         clean, is_paired = ours.benchmark.clean, ours.benchmark.source.shows_clean_images
         with suppress(NotComparable):
-            pair.clean = pair_runs(first, second, clean, as_partner=is_paired, knows_stops=knows_stops)
+            pair.clean = pair_runs(first, second, clean, for_pairing=is_paired, knows_stops=knows_stops)
     return pair
 
 
@@ -164,14 +166,14 @@ def check_finished(result: Result, name: str, *, knows_stops: bool = False) -> N
         )
 
 
-def stored_outcomes(result: Result, name: str, *, with_partners: bool = False) -> Outcomes:
+def stored_outcomes(result: Result, name: str, *, with_pairing_rows: bool = False) -> Outcomes:
     """Return the rows of one of a result's benchmarks, or raise NotComparable if it has none."""
     if not result._has_rows(name):
         raise NotComparable(
             f"Pairing needs the rows of {result.name}, and {result.path} has no predictions/{name}.parquet. "
             "Keep the whole run folder, not just its result.json."
         )
-    return Outcomes.of_result(result, name, with_partners=with_partners)
+    return Outcomes.of_result(result, name, with_pairing_rows=with_pairing_rows)
 
 
 def _scored_rows(outcomes: Outcomes) -> int:

@@ -13,7 +13,7 @@ from benchbench._metrics.masked_gradients import check_attack
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, stored_metric, with_derived_metrics
 from benchbench._metrics.result import Result
 from benchbench._results.folder import RESULT_FORMAT, RunFolder
-from benchbench._results.rows import data_checksum, without_partners
+from benchbench._results.rows import data_checksum, without_pairing_rows
 from benchbench._results.schema import (
     BenchmarkResult,
     BenchmarkSetup,
@@ -65,18 +65,18 @@ class RunScorer:
         assert stored
         return stored.outcomes
 
-    def _stored(self, name: str, *, with_partners: bool = True) -> StoredBenchmark | None:
+    def _stored(self, name: str, *, with_pairing_rows: bool = True) -> StoredBenchmark | None:
         if (file := self._folder.finished(name)) is None:
             return None
         # Any other file is a user's renamed copy, or holds a later release's benchmark.
         is_from_plugin = file.header.setup.plugin and file.table["benchmark"][:1].to_pylist() == [name]
         if name not in BUILTIN_NAMES and not is_from_plugin:
             return None
-        rows, setup = file.table if with_partners else without_partners(file.table), file.header.setup
+        rows, setup = file.table if with_pairing_rows else without_pairing_rows(file.table), file.header.setup
         return StoredBenchmark(Outcomes.of(recorded_benchmark(name, setup), rows, setup.sample), setup)
 
     def _score(self, name: str) -> BenchmarkResult | None:
-        stored = self._stored(name, with_partners=False)
+        stored = self._stored(name, with_pairing_rows=False)
         return stored and score(stored.outcomes, stored.setup, self._stored)
 
 

@@ -43,7 +43,7 @@ from benchbench._results.rows import (
     is_row_file,
     read_rows,
     read_rows_if_sound,
-    without_partners,
+    without_pairing_rows,
 )
 from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, Environment, ModelInfo, Record
 
@@ -190,9 +190,9 @@ class ResultRecord(Record):
     def _has_rows(self, benchmark: str) -> bool:
         return benchmark in self._held or predictions_path(self.path, benchmark).exists()
 
-    def _rows(self, benchmark: str, columns: Sequence[str], *, with_partners: bool = False) -> pa.Table:
+    def _rows(self, benchmark: str, columns: Sequence[str], *, with_pairing_rows: bool = False) -> pa.Table:
         table = self._row_file(benchmark, [*columns, "partner"]).table
-        return (table if with_partners else without_partners(table)).drop_columns("partner")
+        return (table if with_pairing_rows else without_pairing_rows(table)).drop_columns("partner")
 
     def _row_file(self, benchmark: str, columns: Sequence[str]) -> RowFile:
         if benchmark not in self.benchmarks:

@@ -24,7 +24,7 @@ class MadeSet(Record):
     """What was done about EXIF orientation. Earlier releases left it out, and by default ignored that."""
 
     @property
-    def framing(self) -> str:
+    def resized_as(self) -> str:
         """The value of --preprocess that its images were resized with."""
         is_whole = self.geometry.startswith(("squash", "not resized", "as stored"))
         return self.preprocess or ("squash" if is_whole else "standard")

@@ -59,11 +59,11 @@ _ON_DISK = pa.schema(
         ("confidence_o", pa.float32()),
         ("prediction_open", pa.int32()),
         ("checksum", pa.int64()),
-        ("stamp", pa.int64()),
+        ("stamp", pa.int64()),  # The file's version: a number that stays the same while the file does.
         ("width", pa.int32()),
         ("height", pa.int32()),
         ("traits", pa.int8()),
-        ("partner", pa.bool_()),
+        ("partner", pa.bool_()),  # True for a clean row that was scored only to pair with a corrupted one.
         ("check", pa.int8()),
         ("margin", pa.float32()),
         ("margin_error", pa.float32()),
@@ -166,7 +166,7 @@ def join_rows(tables: list[pa.Table]) -> pa.Table:
     )
 
 
-def without_partners(rows: pa.Table) -> pa.Table:
+def without_pairing_rows(rows: pa.Table) -> pa.Table:
     """Drop the clean rows that lie outside a sample, and were scored only to pair with corrupted ones."""
     return rows if rows["partner"].null_count == len(rows) else rows.filter(rows["partner"].is_null())
 

@@ -168,7 +168,7 @@ class ImageChecksums:
         """Return the images' current checksums, reusing `earlier` if no file has been touched since."""
         listing = image_index.digest()
         # Taken before the bytes, so that a file that changes in between is read again the next time.
-        found = [image_index.stamp(entry) for entry in range(len(image_index))]
+        found = [image_index.file_version(entry) for entry in range(len(image_index))]
         stamps = checksum(ascii(found).encode())
         if earlier and (earlier.listing, earlier.stamps) == (listing, stamps) and None not in found:
             return earlier

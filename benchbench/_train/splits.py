@@ -103,7 +103,7 @@ def _shared_image(train: ImageIndex, val: ImageIndex) -> str | None:
     def members(image_index: ImageIndex) -> dict[tuple[str, int], int]:
         # By stamp, which is the same under any path or link to a file.
         return {
-            (image_index.ids[image_index.image[entry]], image_index.stamp(entry) or -entry): entry
+            (image_index.ids[image_index.image[entry]], image_index.file_version(entry) or -entry): entry
             for entry in range(len(image_index))
             if image_index.ids[image_index.image[entry]] in both
         }

@@ -1,6 +1,7 @@
 """The source keeps the shape that CONTRIBUTING.md and docs/architecture.md describe."""
 
 import ast
+from collections import Counter
 from graphlib import TopologicalSorter
 
 import pytest
@@ -56,6 +57,13 @@ def test_every_module_class_and_public_function_has_a_docstring():
         if not ast.get_docstring(node)
     ]
     assert found == []
+
+
+def test_no_class_name_is_defined_twice():
+    nodes = (node for tree in MODULES.values() for node in ast.walk(tree))
+    names = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    # Each computed benchmark nests a class of this public name.
+    assert [name for name, count in names.items() if count > 1] == ["Settings"]
 
 
 def test_generated_files_are_current():

@@ -151,7 +151,7 @@ def test_the_default_place(monkeypatch, tmp_path, platform, variables, place):
 @pytest.mark.parametrize("has_clock", [True, False])
 def test_a_changed_archive_gives_its_new_bytes_and_its_old_copy_goes(cache, monkeypatch, has_clock):
     if not has_clock:
-        monkeypatch.setattr(tar_cache, "path_stamp", lambda _: 0)
+        monkeypatch.setattr(tar_cache, "path_version", lambda _: 0)
     for content in (b"old", b"new"):
         as_tar("val.tar", {val_id(1, 11): content}, "gz")
         assert listed("imagenet", "val.tar") == {val_id(1, 11): (1, content)}

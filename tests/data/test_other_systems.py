@@ -36,7 +36,7 @@ def test_an_untouched_archive_has_not_changed_on_windows(pack, name):
 @pytest.mark.usefixtures("_windows")
 def test_a_files_stamp_is_the_same_listed_and_read_on_windows():
     folder = Folder.of_tree(Path(as_folder("val", val_files([1]))))
-    assert folder.stamp(0) == next(folder.fetch([0]))()[1]
+    assert folder.file_version(0) == next(folder.fetch([0]))()[1]
 
 
 WITHOUT_SIMPLEJPEG = """

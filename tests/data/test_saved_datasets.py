@@ -133,9 +133,9 @@ def test_a_damaged_shard_is_an_error(damage):
 
 
 def test_saving_again_changes_the_stamps():
-    before = index_of(saved(as_dataset(PETS))).stamp(0)
-    assert index_of("set").stamp(0) == before
-    assert index_of(saved(as_dataset(dict.fromkeys(PETS, b"new")))).stamp(0) != before
+    before = index_of(saved(as_dataset(PETS))).file_version(0)
+    assert index_of("set").file_version(0) == before
+    assert index_of(saved(as_dataset(dict.fromkeys(PETS, b"new")))).file_version(0) != before
 
 
 def test_a_shift_may_be_a_saved_dataset_or_an_export():

@@ -137,7 +137,7 @@ def test_remembered_conditions_are_those_of_the_plan(budget):
     sources = [f"{number % 4}/{number}" for number in range(160)]
     plan = Draw(sources, 1, budget, of_whole_set=False).plan(DATA_SETS["imagenet-c"])
     for source in sources:
-        planned = [item for item in plan.slots if plan.turn(source, item) is not None]
+        planned = [item for item in plan.slots if plan.place_of(source, item) is not None]
         assert list(plan.conditions_of(source)) == planned
 
 

@@ -34,7 +34,7 @@ def ordered(images, passes, seed, classes=1000):
     plan = Draw(ids, seed, passes, of_whole_set=True).plan(BENCHMARK)
     position = np.array([plan.draw.positions[name] for name in ids])
     slot = np.array([plan.slots[condition] for condition in BENCHMARK.required_conditions])
-    condition, source = np.nonzero(plan.turns(position[None], slot[:, None]) < plan.passes)
+    condition, source = np.nonzero(plan.places_of(position[None], slot[:, None]) < plan.passes)
     label = np.array([int(name.partition("/")[0]) for name in ids])[source]
     rows = pa.table({"rank": np.ones(len(source), np.int32), "label": label})
     return order_of(Outcomes(BENCHMARK, rows, condition, source, ids, images), seed, passes)

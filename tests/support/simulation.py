@@ -39,7 +39,7 @@ def planned(ids, seed, budget):
     plan = Draw(ids, seed, passes, of_whole_set=True).plan(BENCHMARK)
     position = np.array([plan.draw.positions[name] for name in ids])
     slot = np.array([plan.slots[condition] for condition in BENCHMARK.required_conditions])
-    return np.nonzero(plan.turns(position[None], slot[:, None]) < plan.passes)
+    return np.nonzero(plan.places_of(position[None], slot[:, None]) < plan.passes)
 
 
 def mce_of(wrong, rows, images):

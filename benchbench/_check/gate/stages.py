@@ -50,7 +50,7 @@ class Stages:
         )
         is_whole = size == rows.pool * rows.required.sum() and not stored.sample
         narrowed = self.image_index.only(np.unique(self.entries[:size]))
-        narrowed = replace(narrowed, sample=None if is_whole else sample, turn=None)
+        narrowed = replace(narrowed, sample=None if is_whole else sample, place_in_plan=None)
         if not isinstance(benchmark, ComputedBenchmark):
             return narrowed
         wanted: dict[str, list[Condition]] = defaultdict(list)
@@ -108,7 +108,7 @@ def plan_stages(
         _check_labels(order.outcomes, entries, image_index)
         stages[name] = Stages(stored, order, replace(image_index, sample=None), entries, seeds[name])
         first = image_index.only(np.unique(entries[: order.shortest]))
-        data[benchmark] = replace(first, sample=None, turn=None, trial_pool=image_index)
+        data[benchmark] = replace(first, sample=None, place_in_plan=None, images_for_trials=image_index)
     if absent := [name for name in names if name not in stages]:
         raise BenchbenchError(
             f"There is no data for {absent[0]}. Give it, or leave it out with {option('benchmarks')}."

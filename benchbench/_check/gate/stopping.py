@@ -70,7 +70,7 @@ def order_of(baseline: Outcomes, seed: int, most: int) -> Order:
     slots = draw.slots(benchmark)
     if len(turn) > len(draw):
         slot = np.array([slots.get(condition, -1) for condition in benchmark.conditions])
-        turn = Plan(draw, slots, len(turn)).turns(turn, slot[outcomes.condition])
+        turn = Plan(draw, slots, len(turn)).places_of(turn, slot[outcomes.condition])
     rows = np.argsort(turn, kind="stable")
     # A sample may lack some images, so the blocks are formed from the rows that there are.
     first = rows[turn[rows] < len(draw)]

@@ -34,7 +34,7 @@ from benchbench._data.containers.tar_cache import decompressed, indexed, tidy_ca
 from benchbench._data.containers.zip import Zip
 from benchbench._data.labels.class_names import is_wnid, whole_number
 from benchbench._data.layout import severity_named
-from benchbench._data.left_out import records
+from benchbench._data.left_out import left_out_records
 from benchbench._data.splits import select_set, split_named
 from benchbench._results.schema import LeftOut, Reason
 
@@ -164,7 +164,7 @@ def missing_shards(benchmark: Benchmark, files: Iterable[str], beside: Folder | 
         for (before, after, total), digits in series.items()
         for number in _missing_numbers(digits, total, _indexed(beside, before, after) if beside else set())
     ]
-    return records({Reason.MISSING_SHARD: missing})
+    return left_out_records({Reason.MISSING_SHARD: missing})
 
 
 def _indexed(beside: Folder, before: str, after: str) -> set[int]:
@@ -202,6 +202,6 @@ def missing_batches(benchmark: Benchmark, names: Iterable[str]) -> list[LeftOut]
     present = {found[1] for name in names if (found := _CIFAR_BATCH.fullmatch(name.lower()))}
     if benchmark.source.split != "train" or not present:
         return []
-    return records(
+    return left_out_records(
         {Reason.MISSING_SHARD: [f"data_batch_{number}" for number in "12345" if number not in present]}
     )

@@ -24,7 +24,7 @@ from benchbench._data.containers.base import (
     is_image,
     is_saved_dataset,
     joined,
-    path_stamp,
+    path_version,
 )
 from benchbench._data.containers.folder import read_file
 from benchbench._data.containers.table import ImageTable
@@ -66,8 +66,8 @@ class Arrow(ImageTable):
         try:
             table, files = self._load_dataset() if is_saved else (_map_file(path), [path])
             table.validate(full=True)
-            self._stamps = {file: path_stamp(file) for file in files}
-            self._stamp = checksum(ascii(list(self._stamps.values())).encode())
+            self._versions = {file: path_version(file) for file in files}
+            self._version = checksum(ascii(list(self._versions.values())).encode())
             self._list_rows(benchmark, table.schema, len(table), partial(_values, table))
         except (pa.ArrowException, OSError, LookupError, TypeError, ValueError) as error:
             raise damaged_error(self.path, error) from None
@@ -84,28 +84,28 @@ class Arrow(ImageTable):
         """Yield a reader of each row's image, or of the file that a row without bytes names."""
         for count, key in enumerate(keys):
             if count % _ROWS_BETWEEN_CHECKS == 0:
-                for file, stamp in self._stamps.items():
+                for file, version in self._versions.items():
                     with suppress(FileNotFoundError):  # A deleted file stays mapped.
-                        check_untouched(file, path_stamp(file), stamp)
-            yield self._in_mode(_cell_reader(self._cells[key].as_py(), self._member_stamp(key)))
+                        check_untouched(file, path_version(file), version)
+            yield self._in_mode(_cell_reader(self._cells[key].as_py(), self._member_version(key)))
 
-    def stamp(self, key: int) -> int | None:
-        """Return the row's stamp, or that of the file that it names."""
+    def file_version(self, key: int) -> int | None:
+        """Return the row's version, or that of the file that it names."""
         cell = self._cells[key]
         if self._mode or not (pa.types.is_struct(cell.type) and cell.is_valid) or cell["bytes"].is_valid:
-            return super().stamp(key)
+            return super().file_version(key)
         try:
-            return path_stamp(Path(cell.as_py().get("path") or ""))
+            return path_version(Path(cell.as_py().get("path") or ""))
         except OSError:
             return None
 
 
-def _cell_reader(cell: Any, stamp: int) -> Read:
+def _cell_reader(cell: Any, version: int) -> Read:
     """Return a reader of the image in a cell, or of the file that a cell without bytes names."""
     content, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
     if not content and path and is_image(path) and Path(path).is_absolute():
         return partial(read_file, path)
-    return already_read(content or UnreadableImage("the row holds no bytes"), stamp)
+    return already_read(content or UnreadableImage("the row holds no bytes"), version)
 
 
 def _map_file(path: Path) -> pa.Table:
@@ -122,7 +122,7 @@ class HuggingFaceDataset(ImageTable):
     """The rows that any select, filter or shuffle has left in a `datasets.Dataset`."""
 
     def __init__(self, dataset: Any, name: str, benchmark: Benchmark) -> None:
-        super().__init__(Path(name), stamp=0)
+        super().__init__(Path(name), version=0)
         self._dataset = dataset.with_format("arrow")
         self._list_rows(benchmark, dataset.features.arrow_schema, len(dataset), self._values)
 
@@ -144,5 +144,5 @@ class HuggingFaceDataset(ImageTable):
                     cell["path"] = str(Path(cell["path"]).absolute())
                 yield self._in_mode(_cell_reader(cell, 0))
 
-    def stamp(self, key: int) -> None:
-        """Return no stamp, so that a stored row is reused only after the bytes are compared."""
+    def file_version(self, key: int) -> None:
+        """Return no version, so that a stored row is reused only after the bytes are compared."""

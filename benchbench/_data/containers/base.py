@@ -1,6 +1,6 @@
 """`Container`, the interface to a folder, archive or table, and the rules for file names.
 
-A container numbers its files, which are called members, and reads their bytes on request. A stamp is a number
+A container numbers its files, which are called members, and reads their bytes on request. A version is a number
 that stays the same while a file does, so that an unchanged file need not be read again. A sidecar is
 WebDataset's label file: 001.cls beside 001.jpg.
 """
@@ -161,7 +161,7 @@ def read_entries(folder: Path | str) -> FolderEntries:
 
 
 Read = Callable[[], tuple[bytes, int]]
-"""A function that returns a member's bytes and stamp, in any thread. It raises OSError or UnreadableImage."""
+"""A function that returns a member's bytes and version, in any thread. It raises OSError or UnreadableImage."""
 
 # Opening a pipe would otherwise wait for a writer.
 _READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
@@ -210,14 +210,14 @@ def checksum(content: bytes) -> int:
     return int.from_bytes(xxhash.xxh3_64_digest(content), "big", signed=True)
 
 
-def file_stamp(status: os.stat_result) -> int:
+def status_version(status: os.stat_result) -> int:
     """Return a number that changes whenever the file is written or replaced."""
     # ctime moves even when a copy restores mtime.
     return checksum(b"%d %d %d %d" % (status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino))
 
 
-def path_stamp(path: Path | str) -> int:
-    """Return the stamp that the file at this path has when it is open."""
+def path_version(path: Path | str) -> int:
+    """Return the version that the file at this path has when it is open."""
     status = os.stat(path)  # noqa: PTH116 - millions of calls
     # From Python 3.12, ctime on Windows is the time of creation for a path, and of change for an open file.
     if _STAT_DIFFERS_FROM_FSTAT and stat.S_ISREG(status.st_mode):
@@ -226,18 +226,18 @@ def path_stamp(path: Path | str) -> int:
             status = os.fstat(file)
         finally:
             os.close(file)
-    return file_stamp(status)
+    return status_version(status)
 
 
-def _stored_content(content: bytes | UnreadableImage, stamp: int) -> tuple[bytes, int]:
+def _stored_content(content: bytes | UnreadableImage, version: int) -> tuple[bytes, int]:
     if isinstance(content, UnreadableImage):
         raise content
-    return content, stamp
+    return content, version
 
 
-def already_read(content: bytes | UnreadableImage, stamp: int) -> Read:
+def already_read(content: bytes | UnreadableImage, version: int) -> Read:
     """Return a `Read` that gives these bytes, or raises this error."""
-    return partial(_stored_content, content, stamp)
+    return partial(_stored_content, content, version)
 
 
 def portable(read: Read) -> Read:
@@ -279,9 +279,9 @@ def check_regular(path: Path) -> None:
         raise BenchbenchError(f"{path} is a pipe, socket or device. Save its content as a regular file.")
 
 
-def check_untouched(path: Path | str, found: int, stamp: int) -> None:
-    """Raise if a file no longer has the stamp that it had when it was listed."""
-    if found != stamp:
+def check_untouched(path: Path | str, found: int, version: int) -> None:
+    """Raise if a file no longer has the version that it had when it was listed."""
+    if found != version:
         raise BenchbenchError(f"{path} changed during the run. Run the same command again.")
 
 
@@ -330,14 +330,14 @@ class Container(ABC):
     has_unknown_names = False
     """True for a table whose recorded class names, such as LABEL_0, do not identify the classes."""
 
-    def __init__(self, path: Path, stamp: int | None = None) -> None:
-        """Take a `stamp` for a container that is no file. Its `path` then only names it in messages."""
+    def __init__(self, path: Path, version: int | None = None) -> None:
+        """Take a `version` for a container that is no file. Its `path` then only names it in messages."""
         self.path = path
         self.folders: list[str] = []
         self.names: list[str] = []
         self.special: list[tuple[str, str]] = []
         """The folder and name of each pipe, socket or device. They have no key, and are never opened."""
-        self._stamp = path_stamp(path) if stamp is None else stamp
+        self._version = path_version(path) if version is None else version
 
     def _add(self, folder: str, *names: str) -> None:
         check_member_count(self.path, len(self.names) + len(names))
@@ -367,12 +367,12 @@ class Container(ABC):
         """Open a member that is not an image and may be large."""
         return io.BytesIO(next(self.fetch([key]))()[0])
 
-    def stamp(self, key: int) -> int | None:
+    def file_version(self, key: int) -> int | None:
         """Return a number that stays the same while the member's bytes do, or None if it is gone."""
-        return self._member_stamp(key)
+        return self._member_version(key)
 
-    def _member_stamp(self, key: int) -> int:
-        return checksum(b"%d %d" % (self._stamp, key))
+    def _member_version(self, key: int) -> int:
+        return checksum(b"%d %d" % (self._version, key))
 
     def locate(self, key: int) -> str:
         """Return where a member is, for messages."""

@@ -79,7 +79,7 @@ class _Rows(Container):
     def __init__(self, files: Container, key: int) -> None:
         super().__init__(files.path)
         self._where = files.locate(key)
-        self._stamp = checksum(f"{files.stamp(key)}".encode())
+        self._version = checksum(f"{files.file_version(key)}".encode())
         self._labels: list[int] = []
 
     def image_columns(self) -> ImageColumns:
@@ -118,7 +118,7 @@ class CifarBatch(_Rows):
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         return (
-            already_read(_PPM_HEADER + self._pixels[key].tobytes(), self._member_stamp(key)) for key in keys
+            already_read(_PPM_HEADER + self._pixels[key].tobytes(), self._member_version(key)) for key in keys
         )
 
 
@@ -154,7 +154,7 @@ class _Array(_Rows):
         with _explaining(self._where, self._what), self._files.open(self._key) as stream:
             for key in keys:
                 stream.seek(self._start + key * _IMAGE_BYTES)
-                yield already_read(_PPM_HEADER + stream.read(_IMAGE_BYTES), self._member_stamp(key))
+                yield already_read(_PPM_HEADER + stream.read(_IMAGE_BYTES), self._member_version(key))
 
 
 class LabelledArray(_Array):

@@ -14,11 +14,11 @@ from benchbench._data.containers.base import (
     Read,
     Span,
     check_regular,
-    file_stamp,
     is_table_file,
-    path_stamp,
+    path_version,
     read_entries,
     read_span,
+    status_version,
 )
 
 
@@ -59,17 +59,17 @@ class Folder(Container):
         check_regular(Path(self.locate(key)))
         return Path(self.locate(key)).open("rb")
 
-    def stamp(self, key: int) -> int | None:
+    def file_version(self, key: int) -> int | None:
         try:
-            return path_stamp(self.locate(key))
+            return path_version(self.locate(key))
         except OSError:
             return None
 
 
 def read_file(path: str) -> tuple[bytes, int]:
-    """Return a file's bytes and stamp."""
+    """Return a file's bytes and version."""
     content, status = read_span(path)
-    return content, file_stamp(status)
+    return content, status_version(status)
 
 
 def _holds_tables(folder: Path) -> bool:

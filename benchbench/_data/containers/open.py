@@ -43,7 +43,7 @@ from benchbench._data.containers.tar import TarStart
 from benchbench._data.containers.torch_dataset import open_object
 from benchbench._data.index import evenly
 from benchbench._data.layout import FolderLayout, ParsedFolder
-from benchbench._data.left_out import FEW_IMAGES, records
+from benchbench._data.left_out import FEW_IMAGES, left_out_records
 from benchbench._data.locate import Location
 from benchbench._data.splits import (
     CARD,
@@ -232,7 +232,7 @@ def _select_archives(
     roots = select_split(benchmark, {parsed.root for parsed in parsed_folders.values()}, location)
     unread = [file for file in archives if file not in read and _may_join(benchmark, file, roots)]
     names = [name for file in unread for name in _not_unpacked(benchmark, layout, loose, places, file, roots)]
-    return read, records({_NOT_UNPACKED: names})
+    return read, left_out_records({_NOT_UNPACKED: names})
 
 
 def _may_join(benchmark: Benchmark, path: str, roots: list[str]) -> bool:

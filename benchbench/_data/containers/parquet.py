@@ -17,7 +17,7 @@ from benchbench._data.containers.base import (
     already_read,
     check_untouched,
     damaged_error,
-    path_stamp,
+    path_version,
 )
 from benchbench._data.containers.table import ImageTable
 
@@ -63,11 +63,11 @@ class Parquet(ImageTable):
                     if (batch := next(batches, None)) is None:
                         raise ValueError("it has fewer rows than it declares")
                     cells, start, end = batch.column(0), end, end + len(batch)
-                    check_untouched(self.path, path_stamp(self.path), self._stamp)
+                    check_untouched(self.path, path_version(self.path), self._version)
                 cell = cells[key - start].as_py()
                 content = cell["bytes"] if isinstance(cell, dict) else cell
                 read = already_read(
-                    content or UnreadableImage("the row holds no bytes"), self._member_stamp(key)
+                    content or UnreadableImage("the row holds no bytes"), self._member_version(key)
                 )
                 yield self._in_mode(read)
 

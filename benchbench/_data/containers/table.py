@@ -107,9 +107,9 @@ class ImageTable(Container):
         """Return a reader of the image as `datasets.Image(mode=...)` gives it."""
         return partial(_converted, read, self._mode) if self._mode else read
 
-    def stamp(self, key: int) -> int | None:
-        """Return the row's stamp. A converted image has none, so its bytes are compared."""
-        return None if self._mode else self._member_stamp(key)
+    def file_version(self, key: int) -> int | None:
+        """Return the row's version. A converted image has none, so its bytes are compared."""
+        return None if self._mode else self._member_version(key)
 
     def image_columns(self) -> ImageColumns:
         """Return every row, with the value of its label column."""

@@ -26,10 +26,10 @@ from benchbench._data.containers.base import (
     check_member_count,
     check_untouched,
     damaged_error,
-    file_stamp,
-    path_stamp,
+    path_version,
     read_span,
     split_member,
+    status_version,
     too_large_error,
 )
 
@@ -163,30 +163,30 @@ def read_index(path: Path, stream: IO[bytes]) -> TarIndex:
 
 
 class _TarFile(NamedTuple):
-    """The file that holds an archive's plain bytes, with the stamp that it must keep."""
+    """The file that holds an archive's plain bytes, with the version that it must keep."""
 
     archive: str
     path: str
-    stamp: int
+    version: int
 
 
 class Tar(Container):
     """A tar whose members are read by their offsets, in the archive itself or in a decompressed copy."""
 
-    def __init__(self, path: Path, stamp: int, index: TarIndex, copy: Path | None = None) -> None:
-        """Take as `stamp` the one that the archive had before it was indexed."""
-        super().__init__(path, stamp)
+    def __init__(self, path: Path, version: int, index: TarIndex, copy: Path | None = None) -> None:
+        """Take as `version` the one that the archive had before it was indexed."""
+        super().__init__(path, version)
         self.folders, self.names, self._offsets, self._sizes, self.special = index
-        self._file = _TarFile(str(path), str(copy or path), path_stamp(copy) if copy else stamp)
+        self._file = _TarFile(str(path), str(copy or path), path_version(copy) if copy else version)
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         """Yield a reader of each member. A link gives its target's bytes."""
         for key in keys:
-            size, stamp = self._sizes[key], self._member_stamp(key)
+            size, version = self._sizes[key], self._member_version(key)
             if size == _LINK:
-                yield already_read(_unfollowed_link(), stamp)
+                yield already_read(_unfollowed_link(), version)
             else:
-                yield partial(_read_member, self._file, self._offsets[key], size, stamp)
+                yield partial(_read_member, self._file, self._offsets[key], size, version)
 
     def span(self, key: int) -> Span | None:
         """Return where the member's bytes lie, or None for a broken link."""
@@ -210,10 +210,10 @@ class Tar(Container):
             yield stream
 
 
-def _read_member(file: _TarFile, offset: int, size: int, stamp: int) -> tuple[bytes, int]:
+def _read_member(file: _TarFile, offset: int, size: int, version: int) -> tuple[bytes, int]:
     try:
         content, status = read_span(file.path, offset, size)
-        check_untouched(file.path, file_stamp(status), file.stamp)
+        check_untouched(file.path, status_version(status), file.version)
     except (OSError, BenchbenchError):
         if file.path == file.archive:
             raise
@@ -222,7 +222,7 @@ def _read_member(file: _TarFile, offset: int, size: int, stamp: int) -> tuple[by
             f"The decompressed copy of {file.archive} was removed or changed during the run. Run the same "
             "command again."
         ) from None
-    return content, stamp
+    return content, version
 
 
 class TarStart(Container):
@@ -255,7 +255,7 @@ class TarStart(Container):
         return key in self._links
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
-        return (already_read(self._contents[key], self._member_stamp(key)) for key in keys)
+        return (already_read(self._contents[key], self._member_version(key)) for key in keys)
 
 
 def _content(header: tarfile.TarInfo, stream: IO[bytes]) -> bytes | UnreadableImage:

@@ -31,7 +31,7 @@ from benchbench._core.progress import download_progress
 from benchbench._core.ranks import usable_cores
 from benchbench._core.text import in_bytes, some_of
 from benchbench._data import limits
-from benchbench._data.containers.base import check_untouched, path_stamp
+from benchbench._data.containers.base import check_untouched, path_version
 from benchbench._data.containers.tar import Tar, TarIndex, plain_stream, read_index
 from benchbench._options import user_path
 
@@ -83,10 +83,10 @@ def tidy_cache() -> None:
 
 def indexed(archive: Path) -> Tar:
     """Open a plain tar. The index of a large one is kept, if the cache can take it right now."""
-    stamp, entry = path_stamp(archive), None
+    version, entry = path_version(archive), None
     if archive.stat().st_size > LARGE_BYTES:
         with suppress(OSError):
-            entry = _Entry(_made_private(cache_folder()), archive)
+            entry = _CacheEntry(_made_private(cache_folder()), archive)
     if entry and (found := entry.open(has_copy=False)):
         return found
     with archive.open("rb") as stream:
@@ -94,7 +94,7 @@ def indexed(archive: Path) -> Tar:
     if entry:
         with suppress(OSError, NotImplementedError), _writing(entry.folder.parent, waits=False):
             entry.write(lambda _: index)
-    return Tar(archive, stamp, index)
+    return Tar(archive, version, index)
 
 
 def decompressed(archives: Sequence[Path]) -> dict[Path, Tar]:
@@ -102,10 +102,10 @@ def decompressed(archives: Sequence[Path]) -> dict[Path, Tar]:
     if not archives:
         return {}
     folder = _usable_folder(archives)
-    entries = [_Entry(folder, archive) for archive in archives]
+    entries = [_CacheEntry(folder, archive) for archive in archives]
     opened: dict[Path, Tar] = {}
 
-    def lacking() -> list[_Entry]:
+    def lacking() -> list[_CacheEntry]:
         for entry in entries:
             if entry.archive not in opened and (found := entry.open(has_copy=True)):
                 opened[entry.archive] = found
@@ -170,17 +170,17 @@ def _made_private(folder: Path) -> Path:
     return folder
 
 
-class _Entry:
+class _CacheEntry:
     """The place in the cache for an archive as it is now."""
 
     def __init__(self, cache_folder: Path, archive: Path) -> None:
-        self.archive, self._stamp = archive, path_stamp(archive)
+        self.archive, self._version = archive, path_version(archive)
         self._source = os.fsencode(archive.resolve())
         # A compressed file ends with its content's checksum, which shows a change that coarse clocks hide.
         with archive.open("rb") as file:
             self.size = file.seek(0, os.SEEK_END)
             file.seek(max(0, self.size - _TAIL_BYTES))
-            digest = xxhash.xxh3_128_hexdigest(b"%s\0%d\0%s" % (self._source, self._stamp, file.read()))
+            digest = xxhash.xxh3_128_hexdigest(b"%s\0%d\0%s" % (self._source, self._version, file.read()))
         self.folder = cache_folder / f"v{FORMAT}-{digest}"
 
     def open(self, *, has_copy: bool) -> Tar | None:
@@ -202,7 +202,7 @@ class _Entry:
                 array("q", stored["sizes"].tobytes()),
                 [(folder, name) for folder, name in facts["special"]],
             )
-            return Tar(self.archive, self._stamp, index, copy if has_copy else None)
+            return Tar(self.archive, self._version, index, copy if has_copy else None)
         return None
 
     def write(self, make_index: Callable[[Path], TarIndex]) -> None:
@@ -211,7 +211,7 @@ class _Entry:
         try:
             draft.mkdir()
             index = make_index(copy := draft / _COPY)
-            check_untouched(self.archive, path_stamp(self.archive), self._stamp)
+            check_untouched(self.archive, path_version(self.archive), self._version)
             (draft / _SOURCE).write_bytes(self._source)
             _save(draft / _INDEX, index, _size_and_time(copy) if copy.exists() else None)
             shutil.rmtree(self.folder, ignore_errors=True)
@@ -266,7 +266,7 @@ def _writing(folder: Path, *, waits: bool) -> Iterator[None]:
 def _is_current(entry: Path) -> bool:
     try:
         archive = Path(os.fsdecode((entry / _SOURCE).read_bytes()))
-        return archive.is_file() and _Entry(entry.parent, archive).folder == entry
+        return archive.is_file() and _CacheEntry(entry.parent, archive).folder == entry
     except (OSError, ValueError):
         return False
 
@@ -299,7 +299,7 @@ def _lock_entry(entry: Path, *, exclusive: bool) -> bool:
     return True
 
 
-def _decompress_all(entries: Collection[_Entry], folder: Path) -> None:
+def _decompress_all(entries: Collection[_CacheEntry], folder: Path) -> None:
     """Write each entry in a thread, and show the progress. An error or an interrupt stops them all."""
     total, stop = sum(entry.size for entry in entries), threading.Event()
     # The largest decides how long it all takes, so it starts first.

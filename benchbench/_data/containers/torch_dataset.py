@@ -157,7 +157,7 @@ class TorchDataset(ImageTable):
         collate: Callable[[Any], Any] | None = None,
     ) -> None:
         """Take as `loader` the user's DataLoader, whose workers then read the items and apply `collate`."""
-        super().__init__(Path(name), stamp=0)
+        super().__init__(Path(name), version=0)
         self._items, self._loader = _Encoded(dataset, name, benchmark.source.label_column, collate), loader
         self.root = Path(dataset.root).resolve() if _is_image_folder(dataset) else None
         """The folder that it reads, if it is an ImageFolder."""
@@ -247,8 +247,8 @@ class TorchDataset(ImageTable):
                 content = item.content
             yield already_read(content, self._checksums[key])
 
-    def stamp(self, key: int) -> int | None:
-        """Return the checksum of an item. A file has no stamp here, so its bytes are compared."""
+    def file_version(self, key: int) -> int | None:
+        """Return the checksum of an item. A file has no version here, so its bytes are compared."""
         return None if self._files else self._checksums[key]
 
     def locate(self, key: int) -> str:

@@ -68,7 +68,7 @@ class Zip(Container):
         try:
             with self._archive.open(member) as stream:
                 # With a size, so that no more is inflated than the directory declares.
-                return stream.read(member.file_size + 1), self._member_stamp(key)
+                return stream.read(member.file_size + 1), self._member_version(key)
         except Exception as error:  # Each compression method raises its own types.
             raise UnreadableImage(describe(error)) from None
 

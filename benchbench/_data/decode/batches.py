@@ -82,7 +82,7 @@ def decode_into(arrays: Sequence[Pixels], files: Sequence[File]) -> Decoded:
     for position, (read, geometries) in enumerate(files):
         try:
             before = time.perf_counter()
-            content, stamp = read()
+            content, version = read()
             done.read_seconds += time.perf_counter() - before
             facts = _frame(content, geometries, [array[position] for array in arrays])
         except (OSError, UnreadableImage) as error:
@@ -91,7 +91,7 @@ def decode_into(arrays: Sequence[Pixels], files: Sequence[File]) -> Decoded:
             done.unfit = position, error
             break
         else:
-            done.facts[position] = row_checksum(content, facts), stamp, *facts
+            done.facts[position] = row_checksum(content, facts), version, *facts
     done.seconds = time.perf_counter() - started
     return done
 

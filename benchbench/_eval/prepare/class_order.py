@@ -44,7 +44,7 @@ def run_trials_with_class_order(
     if not (benchmark := next((item for item in unnamed if _usual_orders(data[item])[1:]), None)):
         return run_trials(probe, mappings, data, options), mappings
     images, orders = data[benchmark], _usual_orders(data[benchmark])
-    disputed = _disputed_images(images.trial_pool or images.before_sampling or images, orders)
+    disputed = _disputed_images(images.images_for_trials or images.before_sampling or images, orders)
     sample = labelled_sample(disputed, TRIAL_SIZES[-1]) if len(disputed) else []
 
     def in_order(order: Order, *notices: Notice) -> tuple[Probe, Mappings]:

@@ -370,7 +370,7 @@ def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None
     for benchmark in sorted(
         suited, key=lambda benchmark: data[benchmark].benchmark.source.trial_priority or 0
     ):
-        sample = labelled_sample(data[benchmark].trial_pool or data[benchmark], TRIAL_SIZES[-1])
+        sample = labelled_sample(data[benchmark].images_for_trials or data[benchmark], TRIAL_SIZES[-1])
         classes = len({item.label for item in sample})
         if len(sample) >= _MIN_IMAGES and classes >= min(_MIN_CLASSES, len(benchmark.class_map.labels)):
             return benchmark, sample
@@ -380,7 +380,7 @@ def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None
 def _any_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]]:
     """Return a few of the first set's images. They may mislead, so no alternative is chosen by them."""
     benchmark, image_index = next(iter(data.items()))
-    pool, sample = image_index.trial_pool or image_index, []
+    pool, sample = image_index.images_for_trials or image_index, []
     for item in pool.items(np.array(evenly(len(pool), _UNFIT_IMAGES), np.int64)):
         with suppress(OSError, UnreadableImage):
             sample.append(LabelledImage(item.condition, item.read()[0], item.label))

@@ -145,9 +145,10 @@ def _why_no_pictures(benchmark: Benchmark) -> str | None:
     """Return why a gallery never shows a benchmark's failures, in whole sentences, or None if it may."""
     listed = f"In Python, load_result(RUN).predictions({benchmark.name!r}) lists each image's answer."
     if isinstance(benchmark, AttackBenchmark):
-        return f"An attack's pixels depend on the model and are not stored, so they cannot be made again. {listed}"
-    if reason := benchmark.manifest.no_pictures:
+        reason = "An attack's pixels depend on the model and are not stored, so they cannot be made again."
         return f"{reason} {listed}"
+    if terms := benchmark.manifest.no_pictures:
+        return f"{terms} {listed}"
     if "top1" not in benchmark.metrics:
         return f"It has no top-1, so none of its answers counts as a failure. {listed}"
     return None
@@ -199,7 +200,7 @@ def _failures(
 def _in_turns(outcomes: Outcomes, wrong: Codes, right_when_clean: Flags) -> Codes:
     """Order failures so that any first part is spread over the conditions, and within each over classes."""
 
-    def turns(groups: Codes) -> Codes:
+    def places_of(groups: Codes) -> Codes:
         return np.asarray(pd.Series(groups).groupby(groups, sort=False).cumcount())
 
     # RandomState gives the same numbers in every release of NumPy.
@@ -224,14 +225,14 @@ def _typical_image(outcomes: Outcomes, rows: Codes, right_when_clean: Flags) -> 
     return np.asarray(rows[source == best])
 
 
-def _read_outcomes(result: Result, name: str, *, with_partners: bool = False) -> Outcomes:
+def _read_outcomes(result: Result, name: str, *, with_pairing_rows: bool = False) -> Outcomes:
     """Return one benchmark's rows with the columns that a gallery shows."""
     if not result._has_rows(name):
         raise BenchbenchError(
             f"The run of {result.name} has no predictions/{name}.parquet. Keep the whole run folder, not "
             "just its result.json."
         )
-    rows = result._rows(name, _COLUMNS, with_partners=with_partners)
+    rows = result._rows(name, _COLUMNS, with_pairing_rows=with_pairing_rows)
     return Outcomes.of(recorded_benchmark(name, result.benchmarks[name]), rows)
 
 
@@ -269,7 +270,7 @@ def _clean_rows(result: Result, outcomes: Outcomes) -> CleanRows | None:
     ran_with = stored.run_with.data_checksum if stored.run_with else theirs.data_checksum
     if theirs.classes != stored.classes or ran_with != theirs.data_checksum:
         return None
-    clean = _read_outcomes(result, benchmark.clean, with_partners=True)
+    clean = _read_outcomes(result, benchmark.clean, with_pairing_rows=True)
     source = pd.Index(clean.source_names).get_indexer(pd.Index(outcomes.source_names))
     position = np.append(np.argsort(clean.source), -1)[source][outcomes.source]
     if (is_copy := pixels.are_copies(outcomes, clean, position)) is None:
