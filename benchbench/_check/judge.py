@@ -20,7 +20,17 @@ from benchbench._check.findings import (
 from benchbench._check.rules import DEFAULT_TOLERANCE, EVERY_CLASS, FigureName, Rules
 from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts, warning_texts
+from benchbench._core.notices import (
+    AFTER_A_TRIAL,
+    CLASS_ORDER,
+    Notice,
+    accepting,
+    doubt,
+    explained,
+    open_doubts,
+    texts,
+    warning_texts,
+)
 from benchbench._core.text import some_of, suggestion
 from benchbench._metrics.checks import near_chance
 from benchbench._metrics.metrics import figures_of, headline_metrics
@@ -33,6 +43,8 @@ from benchbench._results.schema import BenchmarkResult, MetricValue
 
 # Means and stds that are this close, as CIFAR's and ImageNet's means are, repair nothing.
 _SIMILAR = 0.05
+PAIRED_CHANGES = "Changes have paired"
+SHARED_ROWS = "one run is a sample of the other, so both are scored on the rows they share"
 
 
 def judge(
@@ -196,7 +208,7 @@ def _regressions(
             stored_figure(baseline, figure)
     confidence = confidence_for(len(tolerances))
     together = f": 95% for {len(tolerances)} rules at once" if len(tolerances) > 1 else ""
-    notes.append(f"Changes have paired {100 * confidence:.4g}% intervals{together}.")
+    notes.append(f"{PAIRED_CHANGES} {100 * confidence:.4g}% intervals{together}.")
     if any(figure.classes == EVERY_CLASS for figure in tolerances):
         notes.append("A rule for every class widens its intervals further, for the number of classes.")
     names = dict.fromkeys(figure.benchmark for figure in tolerances)
@@ -205,9 +217,7 @@ def _regressions(
         with_clean = any(figure.metric(run).is_paired_with_clean for figure in figures)
         pair = pair_runs(baseline, run, name, with_clean=with_clean, knows_stops=knows_stops)
         if pair.is_narrowed:
-            notes.append(
-                f"{name}: one run is a sample of the other, so both are scored on the rows they share."
-            )
+            notes.append(f"{name}: {SHARED_ROWS}.")
         both = run.benchmarks[name], baseline.benchmarks[name]
         smaller = min(both, key=lambda stored: sum(condition.images for condition in stored.conditions))
         for figure in figures:
@@ -248,8 +258,8 @@ def _repairs(run: Result, baseline: Result, rules: Rules) -> list[Notice]:
     chosen = [
         text
         for text in texts(ours.notices or (), "assumption")
-        if "after a trial" in text
-        and not (ours.classes_sha256 == theirs.classes_sha256 if "class order" in text else is_alike)
+        if AFTER_A_TRIAL in text
+        and not (ours.classes_sha256 == theirs.classes_sha256 if CLASS_ORDER in text else is_alike)
     ]
     if not chosen:
         return []

@@ -21,6 +21,7 @@ from benchbench._data.containers.base import UnreadableImage, checksum, is_image
 from benchbench._data.containers.torch_dataset import TorchDataset
 from benchbench._data.decode.pixels import read_facts
 from benchbench._data.index import ImageIndex, evenly
+from benchbench._data.labels.labeller import NeedsLabels
 from benchbench._data.listing import list_images
 from benchbench._data.locate import Location, named_location
 from benchbench._options import DataOptions, InMemory
@@ -43,8 +44,8 @@ def list_shifts(sets: list[ImageIndex], options: DataOptions) -> list[ImageIndex
         try:
             # Its files may have the same names as the clean set's, so that set's label file must not serve.
             listed = list_images(shift, location, replace(options, labels=None))
-        except BenchbenchError as error:
-            if isinstance(source, InMemory) or option("labels") not in str(error):
+        except NeedsLabels:
+            if isinstance(source, InMemory):
                 raise
             raise BenchbenchError(
                 f"The images of the shift {name} have no labels. A shift does not use {option('labels')}: "

@@ -19,7 +19,7 @@ from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._benchmarks.source import CONDITION_FIELDS
 from benchbench._core.errors import option
 from benchbench._core.extras import LazyModule
-from benchbench._core.notices import DoubtKind, Notice, doubt, note, warning
+from benchbench._core.notices import WOULD_BIAS, DoubtKind, Notice, doubt, note, warning
 from benchbench._core.text import counted
 from benchbench._results.folder import ResultRecord
 from benchbench._results.rows import ALREADY_WRONG, PUBLIC_COLUMNS, metric_column
@@ -277,7 +277,7 @@ class Scoring(Notices):
             return None
         samples = {own: self.setup.sample, name: clean.setup.sample}
         if stopped := [key for key, sample in samples.items() if sample and sample.stopped_early]:
-            self.warn(f"No {figures}: the gate stopped {stopped[0]} early, which would bias that.")
+            self.warn(f"No {figures}: the gate stopped {stopped[0]} early, {WOULD_BIAS}.")
         elif clean.setup.preprocess != self.setup.preprocess:
             self.warn(
                 f"No {figures}: {name} was run with {option('preprocess', clean.setup.preprocess)} and "

@@ -189,7 +189,7 @@ def _reference_errors(benchmark: Benchmark) -> Floats:
     return np.array([facts[str(item.corruption)].normaliser_error for item in benchmark.conditions])
 
 
-class _Retention(Metric):
+class Retention(Metric):
     """Top-1 under the perturbations, as a share of top-1 on the same clean images."""
 
     name = label = "retention"
@@ -304,7 +304,7 @@ BUILTIN_METRICS: dict[str, Metric] = {
     metric.name: metric()
     for metric in (
         *(_Mce, _Top1, _BalancedAccuracy, own.LipschitzConstant, own.CleanTop1, _Top5),
-        *(_RelativeMce, _MceWithoutNoise, _MeanError, _Retention, _Gap),
+        *(_RelativeMce, _MceWithoutNoise, _MeanError, Retention, _Gap),
         *(own.ImageNet200Top1, own.ImageNet200Gap, own.Aurra, own.RmsCalibration, own.RmsCalibrationAllBins),
         *(_Ece, own.Aupr, own.Auroc, own.Fpr95, _RealTop1, EffectiveRobustness, own.ShapeBias, own.OpenTop1),
     )

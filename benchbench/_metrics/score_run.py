@@ -6,7 +6,7 @@ from dataclasses import asdict
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, in_order, recorded_benchmark
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import accepting, doubt, warning, warning_texts
+from benchbench._core.notices import STOPPED_EARLY, accepting, doubt, warning, warning_texts
 from benchbench._metrics import checks, migration
 from benchbench._metrics.base import Outcomes, Scoring, StoredBenchmark
 from benchbench._metrics.masked_gradients import check_attack
@@ -104,8 +104,8 @@ def score(
     if setup.sample and setup.sample.stopped_early and not missing:
         coverage = "stopped early"
         scoring.warn(
-            "Stopped early by the gate, so its figures are biased and its intervals too narrow. Do not quote "
-            "them. An eval into this folder reuses its rows."
+            f"{STOPPED_EARLY} by the gate, so its figures are biased and its intervals too narrow. Do not "
+            "quote them. An eval into this folder reuses its rows."
         )
     if setup.audit and setup.audit.failed:
         scoring.warn(

@@ -22,6 +22,7 @@ from benchbench._check.verdict import Verdict
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import without_repeated_warnings
 from benchbench._core.ranks import Ranks
+from benchbench._core.text import all_of
 from benchbench._eval.evaluate import check_before_listing
 from benchbench._metrics.comparability import protocol_differences
 from benchbench._metrics.result import Result
@@ -109,8 +110,8 @@ def _report(baseline: Result, reported: dict[str, int], track: Track) -> None:
     """Log a benchmark's intervals each time that its passes have doubled, and when it is decided."""
     is_decided = all(rule.status != "inconclusive" for rule in track.rules) or has_failed([track])
     if track.done >= 2 * reported[track.name] or (is_decided and track.rules and not track.runs_to_end):
-        states = "; ".join(describe(rule, baseline) for rule in track.rules if rule.passes)
-        log.info("%s, after %s passes%s", track.name, f"{track.done:,}", f": {states}" if states else ".")
+        if states := "; ".join(describe(rule, baseline) for rule in track.rules if rule.passes):
+            log.info("%s, after %s passes: %s", track.name, f"{track.done:,}", states)
         reported[track.name] = track.done
 
 
@@ -125,6 +126,6 @@ def _check_conditions(benchmark: Benchmark, stored: Benchmark) -> None:
 def _check_protocol(run: Result, baseline: Result, name: str) -> None:
     if differences := protocol_differences(baseline, run, name):
         raise BenchbenchError(
-            f"The baseline's {name} and this run differ in {' and '.join(differences)}. Give the settings "
+            f"The baseline's {name} and this run differ in {all_of(differences)}. Give the settings "
             "that the baseline ran with, or make the baseline again."
         )

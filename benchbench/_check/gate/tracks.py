@@ -7,13 +7,21 @@ from dataclasses import replace
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._check.findings import collapse_rule_text, loss_rule_text
 from benchbench._check.gate.stopping import EarlyRule, Order, Track, has_failed
-from benchbench._check.judge import guards_classes, judge, stored_figure, tolerances_for
+from benchbench._check.judge import (
+    PAIRED_CHANGES,
+    SHARED_ROWS,
+    guards_classes,
+    judge,
+    stored_figure,
+    tolerances_for,
+)
 from benchbench._check.rules import FigureName, Rules
 from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.text import counted
+from benchbench._core.notices import STOPPED_EARLY, WOULD_BIAS
+from benchbench._core.text import all_of, counted
 from benchbench._metrics.base import Metric
-from benchbench._metrics.metrics import metric_of
+from benchbench._metrics.metrics import Retention, metric_of
 from benchbench._metrics.result import Result
 
 _LEFT_OPEN = "It was still open when another rule failed."
@@ -197,7 +205,7 @@ def _notes(tracks: Sequence[Track], passes: int) -> Iterator[str]:
         )
     if late := [track.name for track in tracks if track.runs_to_end]:
         what = "were not judged" if has_failed(tracks) else "could not be decided early"
-        yield f"Some rules on {' and '.join(late)} {what}, because they need every row."
+        yield f"Some rules on {all_of(late)} {what}, because they need every row."
 
 
 def _notes_that_hold(notes: Sequence[str], tracks: Sequence[Track], failed: bool) -> list[str]:
@@ -205,7 +213,7 @@ def _notes_that_hold(notes: Sequence[str], tracks: Sequence[Track], failed: bool
     rules = [rule for track in tracks for rule in track.rules]
     runs_to_end = any(track.runs_to_end for track in tracks)
     was_checked = not failed and (runs_to_end or any(rule.status == "inconclusive" for rule in rules))
-    unused = ["is a sample of the other", "Stopped early", "which would bias that"]
-    unused += [] if was_checked else ["Changes have paired"]
-    unused += [] if runs_to_end else ["retention", "Retention"]
+    unused = [SHARED_ROWS, STOPPED_EARLY, WOULD_BIAS]
+    unused += [] if was_checked else [PAIRED_CHANGES]
+    unused += [] if runs_to_end else [Retention.label, Retention.label.capitalize()]
     return [note for note in notes if not any(text in note for text in unused)]

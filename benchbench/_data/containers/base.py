@@ -1,6 +1,6 @@
 """`Container`, the interface to a folder, archive or table, and the rules for file names.
 
-A container numbers its files, which are called members, and reads their bytes on request. A version is a number
+A container numbers its files, called members, and reads their bytes on request. A version is a number
 that stays the same while a file does, so that an unchanged file need not be read again. A sidecar is
 WebDataset's label file: 001.cls beside 001.jpg.
 """
@@ -161,7 +161,7 @@ def read_entries(folder: Path | str) -> FolderEntries:
 
 
 Read = Callable[[], tuple[bytes, int]]
-"""A function that returns a member's bytes and version, in any thread. It raises OSError or UnreadableImage."""
+"""A reader of a member's bytes and version, for any thread. It raises OSError or UnreadableImage."""
 
 # Opening a pipe would otherwise wait for a writer.
 _READ_WITHOUT_WAITING = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)

@@ -82,6 +82,10 @@ def raw_labels(
             yield name, label_of(benchmark, file, group.parsed, name, stated)
 
 
+class NeedsLabels(BenchbenchError):
+    """The error for images that have no labels, which a label file would give them."""
+
+
 class Labeller:
     """A converter from labels as written to image ids and class indices, for one whole set."""
 
@@ -213,7 +217,7 @@ class Labeller:
             )
         if not self.file.labels and (is_val or not self._class_roots):
             example = benchmark.class_map.shown[0] if benchmark.class_map.shown else "cat"
-            raise BenchbenchError(
+            raise NeedsLabels(
                 f"{path} has no label: no class folders hold it. Give {option('labels', 'FILE')}"
                 f"{' (the devkit, the Kaggle CSV or a list)' if is_val else ''}, or sort the images into "
                 f"folders with names like {example}."
@@ -241,7 +245,7 @@ def with_own_classes(
         )
     classes = classes or tuple(map(composed, file.classes)) or _sorted_classes(where, found)
     if len(classes) < 2:
-        raise BenchbenchError(
+        raise NeedsLabels(
             f"{where} has fewer than two classes. Name the folder that holds one folder per class, or give "
             f"{option('labels')}."
         )
@@ -253,7 +257,7 @@ def _sorted_classes(where: str, found: set[RawLabel]) -> tuple[str, ...]:
     names = tuple(sorted({composed(raw.text) for raw in found}))
     written = {composed(raw.text) for raw in found if raw.origin != "folder names"}
     if names and not written and all(map(split_named, names)):
-        raise BenchbenchError(
+        raise NeedsLabels(
             f"The folders in {where} ({some_of(names)}) are splits, not classes, and their images have no "
             f"labels. Give {option('labels', 'FILE')}, or sort each split into class folders. If they "
             f"really are the classes, list them in {option('classes', 'FILE')}."

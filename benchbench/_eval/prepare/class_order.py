@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchbench._core.errors import option
-from benchbench._core.notices import Notice, doubt
+from benchbench._core.notices import CLASS_ORDER, Notice, doubt
 from benchbench._core.text import natural_key, some_of
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan
@@ -99,7 +99,7 @@ def _winning_order(
     if not (fits and all(is_clearly_more(right[best], right[other]) for other in others)):
         return None
     figures = f"top-1 {right[best].mean():.0%} against {right[others[0]].mean():.0%}"
-    change, advice = f"the class order {some_of(best)}", f"Pass {option('classes')} to confirm."
+    change, advice = f"the {CLASS_ORDER} {some_of(best)}", f"Pass {option('classes')} to confirm."
     return best, chosen_by_trial(change, f"{len(labels)} images ({figures})", advice)
 
 

@@ -22,7 +22,7 @@ from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import log, option
-from benchbench._core.notices import Notice, assumption, doubt, note
+from benchbench._core.notices import AFTER_A_TRIAL, Notice, assumption, doubt, note
 from benchbench._core.sizes import size_text
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import UnfitImage, decode, to_pixels
@@ -180,7 +180,7 @@ def run_trials(probe: Probe, mappings: Mappings, data: DataPlan, options: Option
 
 def chosen_by_trial(change: str, figures: str, advice: str = "") -> Notice:
     """Return the record that a trial settled something, which `check` compares with the baseline's."""
-    return assumption(f"Chose {change} after a trial on {figures}.{advice and f' {advice}'}")
+    return assumption(f"Chose {change} {AFTER_A_TRIAL} on {figures}.{advice and f' {advice}'}")
 
 
 def _best_configuration(probe: Probe, mappings: Mappings, data: DataPlan, options: Options) -> LoadedModel:

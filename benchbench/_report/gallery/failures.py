@@ -200,7 +200,7 @@ def _failures(
 def _in_turns(outcomes: Outcomes, wrong: Codes, right_when_clean: Flags) -> Codes:
     """Order failures so that any first part is spread over the conditions, and within each over classes."""
 
-    def places_of(groups: Codes) -> Codes:
+    def turns(groups: Codes) -> Codes:
         return np.asarray(pd.Series(groups).groupby(groups, sort=False).cumcount())
 
     # RandomState gives the same numbers in every release of NumPy.
