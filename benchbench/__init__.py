@@ -39,9 +39,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from benchbench._api import check, compare, create_model, evaluate, gate, load_model, load_result
-    from benchbench._benchmarks.base import Benchmark
+    from benchbench._benchmarks.base import Benchmark, Condition
     from benchbench._benchmarks.computed import ComputedBenchmark
-    from benchbench._benchmarks.source import Condition
     from benchbench._check.verdict import Finding, Verdict
     from benchbench._core.errors import BenchbenchError
     from benchbench._metrics.base import Metric
@@ -63,8 +62,7 @@ else:
     # Each name is imported on first use, so that a worker process starts in a tenth of a second.
     _NAMES_BY_MODULE = {
         "_api": "check compare create_model evaluate gate load_model load_result",
-        "_benchmarks.base": "Benchmark",
-        "_benchmarks.source": "Condition",
+        "_benchmarks.base": "Benchmark Condition",
         "_benchmarks.computed": "ComputedBenchmark",
         "_plugins": "register_benchmark register_metric",
         "_check.verdict": "Finding Verdict",

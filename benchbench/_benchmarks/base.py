@@ -1,15 +1,59 @@
-"""The base class of every benchmark."""
+"""The base class of every benchmark, and the conditions under which it shows its images."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
 from benchbench._benchmarks.outputs import IMAGENET, ClassMap, Scorer
-from benchbench._benchmarks.source import Condition, Source
+from benchbench._benchmarks.source import Source
+from benchbench._core.text import eps_text
 from benchbench._manifests import Manifest, read_manifest, subset_manifest
 from benchbench._options import Preprocess
-from benchbench._results.schema import BenchmarkSetup, ModelInfo, PluginRecord, Selection
+from benchbench._results.schema import BenchmarkSetup, ConditionRecord, ModelInfo, PluginRecord, Selection
+
+
+@dataclass(frozen=True)
+class Condition:
+    """One way in which a benchmark shows its images, such as fog at severity 3.
+
+    A plug-in writes `Condition(parameter="bits", value=4)`. The other fields serve the built-in benchmarks.
+    """
+
+    corruption: str | None = None
+    severity: int | None = None
+    u: int | None = None
+    v: int | None = None
+    radius: float | None = None
+    eps: float | None = None
+    parameter: str | None = None
+    """The name of what varies from one condition to the next, such as "bits"."""
+    value: float | None = None
+    """The parameter's value. Leave it out for a condition that has only a name, such as "mirrored"."""
+
+    @classmethod
+    def of(cls, record: ConditionRecord) -> Self:
+        """Return the condition that a stored record describes."""
+        return cls(*(getattr(record, name) for name in CONDITION_FIELDS))
+
+    @property
+    def key(self) -> str:
+        """The text from which seeds and sampling plans are made. A change to it moves figures."""
+        if self.parameter is not None:
+            return self.parameter if self.value is None else f"{self.parameter} {self.value:.12g}"
+        if self.u is not None:
+            return f"frequency {self.u},{self.v}"
+        if self.radius is not None:
+            return f"radius {self.radius:g}"
+        if self.eps is not None:
+            return f"eps {eps_text(self.eps)}"
+        return f"{self.corruption}/{self.severity}" if self.corruption else "all images"
+
+    def __str__(self) -> str:
+        return self.key
+
+
+CONDITION_FIELDS = tuple(item.name for item in fields(Condition))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,13 +161,18 @@ class Benchmark:
         scored = (None, *self.manifest.scored_corruptions)
         return [condition for condition in self.conditions if condition.corruption in scored]
 
+    @property
+    def is_precropped(self) -> bool:
+        """Whether the files of any of its conditions are stored already cropped."""
+        return any(self.source.stored_size(condition.corruption) for condition in self.conditions)
+
     def check_installed(self) -> None:
         """Raise if a package that it needs is missing. This is called before any model is loaded."""
 
     def setup(self, model: ModelInfo, asked: Preprocess | None) -> BenchmarkSetup:
         """Return what is stored beside its rows, so that they can be scored without the data."""
         source, preprocess = self.source, self.source.preprocess_for(asked, model)
-        rules = {source.geometry(condition, model, preprocess).key for condition in self.conditions}
+        rules = {source.geometry(model, preprocess, item.corruption).key for item in self.conditions}
         return BenchmarkSetup(
             protocol=self.protocol,
             preprocess=preprocess,

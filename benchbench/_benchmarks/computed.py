@@ -14,26 +14,15 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import xxhash
 from pydantic_core import to_jsonable_python
 
-from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.geometry import (
-    Geometry,
-    PreCropped,
-    ResizeAndCrop,
-)
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.geometry import Geometry, PreCropped, ResizeAndCrop
 from benchbench._benchmarks.outputs import Scorer
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.extras import LazyModule
 from benchbench._core.sizes import Size
 from benchbench._manifests import Manifest, read_manifest
 from benchbench._options import Preprocess
-from benchbench._results.schema import (
-    BenchmarkSetup,
-    ConditionRecord,
-    ModelInfo,
-    Perturbation,
-    PluginRecord,
-)
+from benchbench._results.schema import BenchmarkSetup, ConditionRecord, ModelInfo, Perturbation, PluginRecord
 
 if TYPE_CHECKING:
     import torch
@@ -167,7 +156,7 @@ class ComputedBenchmark(Benchmark):
 
     def setup(self, model: ModelInfo, asked: Preprocess | None) -> BenchmarkSetup:
         """Return what is stored beside its rows, with its settings."""
-        geometry = [self.source.geometry(Condition(), model, self.source.preprocess_for(asked, model)).key]
+        geometry = [self.source.geometry(model, self.source.preprocess_for(asked, model)).key]
         own = {"geometry": geometry, "perturbation": self.perturbation}
         return super().setup(model, asked).model_copy(update=own)
 

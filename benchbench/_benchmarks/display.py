@@ -1,21 +1,20 @@
 """What is shown of each benchmark's result: its notes, table and plot, which `_report` renders."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin import data_sets as sets
-from benchbench._benchmarks.builtin.attacks import NORM_NAMES, AttackBenchmark, AutoAttack, Lipschitz, Pgd
+from benchbench._benchmarks.builtin.attacks import NORM_NAMES, AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import option
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted, eps_text
-from benchbench._manifests import Manifest
 from benchbench._results.schema import Attack, BenchmarkResult, ConditionResult, MetricValue
 from benchbench._stats.intervals import wilson
 
@@ -84,18 +83,18 @@ def top1_of(condition: ConditionResult) -> MetricValue:
     return MetricValue.of(wilson(condition.correct / condition.images, condition.images), 100)
 
 
-def error_of(condition: ConditionResult) -> MetricValue:
+def _error_of(condition: ConditionResult) -> MetricValue:
     """Return the error under one condition, in percent."""
     return MetricValue.of(wilson(1 - condition.correct / condition.images, condition.images), 100)
 
 
-def condition_row(condition: ConditionResult, kind: Literal["top1", "error"]) -> Row:
+def _condition_row(condition: ConditionResult, kind: Literal["top1", "error"]) -> Row:
     """Return one condition's figures as columns of a plot's CSV file."""
-    figure = top1_of(condition) if kind == "top1" else error_of(condition)
+    figure = top1_of(condition) if kind == "top1" else _error_of(condition)
     return {"images": condition.images, kind: figure.value, "low": figure.low, "high": figure.high}
 
 
-def clean_line(result: BenchmarkResult) -> CleanLine | None:
+def _clean_line(result: BenchmarkResult) -> CleanLine | None:
     """Return top-1 on the originals of a benchmark's images, or None unless each one was paired with its own.
 
     The clean set's top-1 will not do, since that set may hold other images too. Retention is top-1 divided by
@@ -108,10 +107,10 @@ def clean_line(result: BenchmarkResult) -> CleanLine | None:
     return CleanLine(100 * correct / clean.images, clean.images)
 
 
-def severity_panels(result: BenchmarkResult, manifest: Manifest) -> SeverityPanels | None:
+def _severity_panels(benchmark: Benchmark, result: BenchmarkResult) -> SeverityPanels | None:
     """Return the plot of a corruption set, with a panel for each group or for every few corruptions."""
     rows: list[Row] = [
-        {"corruption": item.corruption, "severity": item.severity, **condition_row(item, "error")}
+        {"corruption": item.corruption, "severity": item.severity, **_condition_row(item, "error")}
         for item in result.conditions
         if item.corruption and item.severity
     ]
@@ -121,8 +120,8 @@ def severity_panels(result: BenchmarkResult, manifest: Manifest) -> SeverityPane
         first = place - place % _LINES_PER_PANEL + 1
         numbers = f"{first} to {min(first + _LINES_PER_PANEL - 1, len(present))}"
         numbers = f"corruptions {numbers}" if len(present) > _LINES_PER_PANEL else ""
-        panels.setdefault(manifest.corruptions[corruption].group or numbers, []).append(corruption)
-    return SeverityPanels(rows, panels, clean_line(result)) if rows else None
+        panels.setdefault(benchmark.manifest.corruptions[corruption].group or numbers, []).append(corruption)
+    return SeverityPanels(rows, panels, _clean_line(result)) if rows else None
 
 
 def describe_settings(result: BenchmarkResult) -> str:
@@ -170,247 +169,167 @@ def attack_precision_note(precision: str) -> str:
     )
 
 
-class Display:
-    """How reports show one benchmark's result. `display_of` picks the subclass."""
+def _tiny_c_notes(result: BenchmarkResult) -> list[str]:
+    if not result.clean or result.generated:
+        return []
+    return [f"Its images are not those of {sets.Tiny.clean}, so retention compares different photographs."]
 
-    caveat = ""
+
+def _cue_conflict_notes(result: BenchmarkResult) -> list[str]:
+    if not (counts := result.counts):
+        return []
+    return [
+        f"Of {counts['conflicts']:,} images whose shape and texture differ, the model named the shape of "
+        f"{counts['shape']:,} and the texture of {counts['texture']:,}. Shape bias is the first as a "
+        "share of both. For people it is about 96."
+    ]
+
+
+def _detection_notes(result: BenchmarkResult) -> list[str]:
+    if not (counts := result.counts):
+        return []
+    is_weighted = any(counts[key] != counts[f"{key}_in_set"] for key in ("unknown", "known"))
+    weights = f"They are weighted as {counts['unknown_in_set']:,} and {counts['known_in_set']:,}. "
+    return [
+        f"Its {counts['unknown']:,} images are told from {counts['known']:,} val images by the highest "
+        f"softmax over its classes. {weights if is_weighted else ''}By chance AUPR would be "
+        f"{sets.chance_aupr(counts):.2f}, and AUROC 50. This is detection, not the top-1 that OpenCLIP's "
+        "tables call ImageNet-O."
+    ]
+
+
+def _shift_notes(result: BenchmarkResult) -> list[str]:
+    if not ((clean := result.clean) and result.plugin):
+        return []
+    images = "the originals of its images" if clean.paired else f"all {clean.images:,} images"
+    return [f"Retention and gap are measured against {images} in the {result.plugin.clean} set."]
+
+
+def _computed_notes(result: BenchmarkResult) -> list[str]:
+    return [f"Means over {counted(len(result.conditions), 'condition')} ({describe_settings(result)})."]
+
+
+def _by_condition(result: BenchmarkResult) -> DetailTable | None:
+    rows = [([Condition.of(item).key], top1_of(item)) for item in result.conditions]
+    return DetailTable(" by condition", ["Condition", "Top-1"], rows) if rows[1:] else None
+
+
+def _parameter_curve(benchmark: Benchmark, result: BenchmarkResult) -> Plot | None:
+    """Return top-1 against the parameter's value, if the conditions lie on one such curve."""
+    points = {item.value: item for item in result.conditions if item.value is not None}
+    parameters = {str(item.parameter) for item in result.conditions}
+    if len(parameters) > 1 or len(points) < max(2, len(result.conditions)):
+        return None
+    rows = [{"value": value, **_condition_row(points[value], "top1")} for value in sorted(points)]
+    return Curve(rows, "value", parameters.pop(), benchmark.title, clean=_clean_line(result))
+
+
+def _generated_notes(result: BenchmarkResult) -> list[str]:
+    made = f"Made from the clean images ({describe_settings(result)}). {NOT_RELEASED}"
+    hint = f"For an mCE, name another model's run with {option('reference')}."
+    return [made] if result.normaliser or result.selection else [made, hint]
+
+
+def _worst_cells(result: BenchmarkResult) -> DetailTable:
+    worst = sorted(result.conditions, key=lambda item: item.correct / item.images)[:_WORST_CELLS]
+    note = "Each cell stands for its mirror too. Picking the worst of many overstates their errors."
+    rows = [([f"{item.u}, {item.v}"], _error_of(item)) for item in worst]
+    return DetailTable(", worst cells", ["u, v", "Error"], rows, [note])
+
+
+def _heatmap(benchmark: Fourier, result: BenchmarkResult) -> Plot:
+    ran = {(item.u, item.v): _condition_row(item, "error") for item in result.conditions}
+    behind = benchmark.cell_behind()
+    rows: list[Row] = [{"u": u, "v": v, **ran[cell]} for (u, v), cell in behind.items()]
+    return Heatmap(rows, "Fourier heatmaps", behind)
+
+
+def _by_radius(result: BenchmarkResult) -> DetailTable:
+    rows = [([f"{item.radius:g}"], top1_of(item)) for item in result.conditions]
+    return DetailTable(" by radius", ["Radius", "Top-1"], rows)
+
+
+def _low_pass_curve(_: Benchmark, result: BenchmarkResult) -> Plot:
+    rows: list[Row] = [
+        {"radius": item.radius or 0.0, **_condition_row(item, "top1")} for item in result.conditions
+    ]
+    return Curve(rows, "radius", "Radius kept (cycles per image)", "Low-pass curves")
+
+
+def attack_meaning(result: BenchmarkResult, caveat: str = "") -> str:
+    """Return a sentence that says what an attack's main figure is."""
+    mean = f", as a mean over the {count} eps" if (count := len(result.conditions)) > 1 else ""
+    return caveat or f"Top-1 counts the images that are right both clean and attacked{mean}."
+
+
+def _attack_notes(result: BenchmarkResult, caveat: str = "") -> list[str]:
+    return [f"{attack_meaning(result, caveat)} Run at {describe_settings(result)}."]
+
+
+def _by_eps(result: BenchmarkResult) -> DetailTable | None:
+    rows = [([eps_text(item.eps or 0), f"{item.images:,}"], top1_of(item)) for item in result.conditions]
+    return DetailTable(" by eps", ["eps", "Images", "Top-1"], rows) if rows[1:] else None
+
+
+def _eps_curve(_: Benchmark, result: BenchmarkResult) -> Plot | None:
+    rows: list[Row] = [{"eps": item.eps or 0.0, **_condition_row(item, "top1")} for item in result.conditions]
+    return Curve(rows, "eps", "eps", y_label="Robust top-1", tick_text=eps_text) if rows[1:] else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Display:
+    """How reports show the results of one kind of benchmark."""
+
+    heading: Callable[[Benchmark], str] = lambda benchmark: benchmark.manifest.title
+    """What column headings call it."""
+    caveat: str = ""
     """What must be said wherever its figures are compared."""
     overview_metrics: Sequence[str] = ()
     """The metrics that overviews show, if not the headline ones."""
-    resembles = ""
+    resembles: str = ""
     """The kind of training that would give a model an unfair lead, for the leaderboard."""
-
-    def __init__(self, benchmark: Benchmark, result: BenchmarkResult) -> None:
-        self.benchmark, self.result = benchmark, result
-
-    @property
-    def short_title(self) -> str:
-        """What column headings call it."""
-        name, title = self.benchmark.name, self.benchmark.title
-        if not self.result.perturbation:
-            return self.benchmark.manifest.title
-        return _HEADINGS.get(type(self.benchmark)) or (name if title == name else name.capitalize())
-
-    def notes(self) -> list[str]:
-        """Return the sentences that stand under its table of metrics."""
-        return []
-
-    def table(self) -> DetailTable | None:
-        """Return a table of its conditions. The tables of corruptions come without it."""
-        return None
-
-    def plot(self) -> Plot | None:
-        """Return what to plot."""
-        return severity_panels(self.result, self.benchmark.manifest)
+    notes: Callable[[BenchmarkResult], list[str]] = lambda _: []
+    """The sentences that stand under its table of metrics."""
+    table: Callable[[BenchmarkResult], DetailTable | None] = lambda _: None
+    """A table of its conditions. The tables of corruptions come without it."""
+    plot: Callable[[Any, BenchmarkResult], Plot | None] = _severity_panels
+    """What to plot, given the benchmark and its result."""
 
 
-class _ImageNetCDisplay(Display):
-    """ImageNet-C's overview."""
-
-    overview_metrics = ("mce", "retention")
-
-
-class _ImageNet3DCCDisplay(Display):
-    """ImageNet-3DCC's overview."""
-
-    overview_metrics = ("top1", "mce")
-
-
-class _TinyImageNetCDisplay(Display):
-    """A note that retention is not paired."""
-
-    def notes(self) -> list[str]:
-        if not self.result.clean or self.result.generated:
-            return []
-        return [
-            f"Its images are not those of {self.benchmark.clean}, so retention compares different "
-            "photographs."
-        ]
-
-
-class _ObjectNetDisplay(Display):
-    """ObjectNet's two rules."""
-
-    caveat = "Top-1 is by the masked rule, in which only ObjectNet's classes compete."
-
-    def notes(self) -> list[str]:
-        return [f"{self.caveat} By the open rule all 1,000 of ImageNet's do. The two do not compare."]
-
-
-class _CueConflictDisplay(Display):
-    """The counts behind shape bias."""
-
-    caveat = "Shape bias describes how a model decides, not how often it is right."
-
-    def notes(self) -> list[str]:
-        if not (counts := self.result.counts):
-            return []
-        return [
-            f"Of {counts['conflicts']:,} images whose shape and texture differ, the model named the shape of "
-            f"{counts['shape']:,} and the texture of {counts['texture']:,}. Shape bias is the first as a "
-            "share of both. For people it is about 96."
-        ]
-
-
-class _ImageNetODisplay(Display):
-    """The counts behind detection."""
-
-    overview_metrics = ("aupr", "auroc")
-
-    def notes(self) -> list[str]:
-        if not (counts := self.result.counts):
-            return []
-        is_weighted = (counts["unknown"], counts["known"]) != (
-            counts["unknown_in_set"],
-            counts["known_in_set"],
-        )
-        weights = f"They are weighted as {counts['unknown_in_set']:,} and {counts['known_in_set']:,}. "
-        return [
-            f"Its {counts['unknown']:,} images are told from {counts['known']:,} val images by the highest "
-            f"softmax over its classes. {weights if is_weighted else ''}By chance AUPR would be "
-            f"{sets.chance_aupr(counts):.2f}, and AUROC 50. This is detection, not the top-1 that OpenCLIP's "
-            "tables call ImageNet-O."
-        ]
-
-
-class _ShiftDisplay(Display):
-    """What a shift is measured against."""
-
-    def notes(self) -> list[str]:
-        if not (clean := self.result.clean):
-            return []
-        images = "the originals of its images" if clean.paired else f"all {clean.images:,} images"
-        return [f"Retention and gap are measured against {images} in the {self.benchmark.clean} set."]
-
-
-class _ComputedDisplay(Display):
-    """Top-1 under each condition."""
-
-    def notes(self) -> list[str]:
-        return [
-            f"Means over {counted(len(self.result.conditions), 'condition')} "
-            f"({describe_settings(self.result)})."
-        ]
-
-    def table(self) -> DetailTable | None:
-        """Return a table of top-1 under each condition."""
-        rows = [([Condition.of(item).key], top1_of(item)) for item in self.result.conditions]
-        return DetailTable(" by condition", ["Condition", "Top-1"], rows) if rows[1:] else None
-
-    def plot(self) -> Plot | None:
-        """Return top-1 against the parameter's value, if the conditions lie on one such curve."""
-        points = {item.value: item for item in self.result.conditions if item.value is not None}
-        parameters = {str(item.parameter) for item in self.result.conditions}
-        if len(parameters) > 1 or len(points) < max(2, len(self.result.conditions)):
-            return None
-        rows = [{"value": value, **condition_row(points[value], "top1")} for value in sorted(points)]
-        return Curve(rows, "value", parameters.pop(), self.benchmark.title, clean=clean_line(self.result))
-
-
-class _GeneratedCorruptionsDisplay(Display):
-    """A corruption set's tables and plot, under a caveat."""
-
-    caveat = NOT_RELEASED
-
-    def notes(self) -> list[str]:
-        hint = (
-            []
-            if self.result.normaliser or self.benchmark.selection
-            else [f"For an mCE, name another model's run with {option('reference')}."]
-        )
-        return [f"Made from the clean images ({describe_settings(self.result)}). {NOT_RELEASED}", *hint]
-
-
-class _FourierDisplay(_ComputedDisplay):
-    """The heatmap and its worst cells."""
-
-    benchmark: Fourier
-    resembles = "noise"
-
-    def table(self) -> DetailTable:
-        worst = sorted(self.result.conditions, key=lambda item: item.correct / item.images)[:_WORST_CELLS]
-        note = "Each cell stands for its mirror too. Picking the worst of many overstates their errors."
-        rows = [([f"{item.u}, {item.v}"], error_of(item)) for item in worst]
-        return DetailTable(", worst cells", ["u, v", "Error"], rows, [note])
-
-    def plot(self) -> Plot:
-        ran = {(item.u, item.v): condition_row(item, "error") for item in self.result.conditions}
-        behind = self.benchmark.cell_behind()
-        rows: list[Row] = [{"u": u, "v": v, **ran[cell]} for (u, v), cell in behind.items()]
-        return Heatmap(rows, "Fourier heatmaps", behind)
-
-
-class _LowPassDisplay(_ComputedDisplay):
-    """Top-1 by radius."""
-
-    resembles = "blur"
-
-    def table(self) -> DetailTable:
-        rows = [([f"{item.radius:g}"], top1_of(item)) for item in self.result.conditions]
-        return DetailTable(" by radius", ["Radius", "Top-1"], rows)
-
-    def plot(self) -> Plot:
-        rows: list[Row] = [
-            {"radius": item.radius or 0.0, **condition_row(item, "top1")} for item in self.result.conditions
-        ]
-        return Curve(rows, "radius", "Radius kept (cycles per image)", "Low-pass curves")
-
-
-class AttackDisplay(Display):
-    """Top-1 by eps."""
-
-    resembles = "attacks"
-
-    def meaning(self) -> str:
-        """Return a sentence that says what its main figure is."""
-        mean = f", as a mean over the {count} eps" if (count := len(self.result.conditions)) > 1 else ""
-        return self.caveat or f"Top-1 counts the images that are right both clean and attacked{mean}."
-
-    def notes(self) -> list[str]:
-        return [f"{self.meaning()} Run at {describe_settings(self.result)}."]
-
-    def table(self) -> DetailTable | None:
-        rows = [
-            ([eps_text(item.eps or 0), f"{item.images:,}"], top1_of(item)) for item in self.result.conditions
-        ]
-        return DetailTable(" by eps", ["eps", "Images", "Top-1"], rows) if rows[1:] else None
-
-    def plot(self) -> Plot | None:
-        rows: list[Row] = [
-            {"eps": item.eps or 0.0, **condition_row(item, "top1")} for item in self.result.conditions
-        ]
-        return Curve(rows, "eps", "eps", y_label="Robust top-1", tick_text=eps_text) if rows[1:] else None
-
-
-class _LipschitzDisplay(AttackDisplay):
-    """A figure that is no accuracy."""
-
-    caveat = (
-        "The Lipschitz constant is no percentage: it is a lower bound that grows with the scale of "
-        "the logits."
-    )
-
-
-_HEADINGS: dict[type, str] = {Pgd: "PGD", AutoAttack: "AutoAttack"}
-DISPLAYS: dict[type, type[Display]] = {
-    Benchmark: Display,
-    sets.ImageNetC: _ImageNetCDisplay,
-    sets.ImageNet3DCC: _ImageNet3DCCDisplay,
-    sets.TinyImageNetC: _TinyImageNetCDisplay,
-    sets.ObjectNet: _ObjectNetDisplay,
-    sets.CueConflict: _CueConflictDisplay,
-    sets.ImageNetO: _ImageNetODisplay,
-    Shift: _ShiftDisplay,
-    GeneratedCorruptions: _GeneratedCorruptionsDisplay,
-    Fourier: _FourierDisplay,
-    LowPass: _LowPassDisplay,
-    Lipschitz: _LipschitzDisplay,
-    ComputedBenchmark: _ComputedDisplay,
-    AttackBenchmark: AttackDisplay,
+_MASKED = "Top-1 is by the masked rule, in which only ObjectNet's classes compete."
+_RULES = f"{_MASKED} By the open rule all 1,000 of ImageNet's do. The two do not compare."
+_BIAS = "Shape bias describes how a model decides, not how often it is right."
+_BOUND = (
+    "The Lipschitz constant is no percentage: it is a lower bound that grows with the scale of the logits."
+)
+_NAMED = Display(heading=lambda item: item.name if item.title == item.name else item.name.capitalize())
+_COMPUTED = replace(_NAMED, notes=_computed_notes, table=_by_condition, plot=_parameter_curve)
+_ATTACK = replace(_NAMED, resembles="attacks", notes=_attack_notes, table=_by_eps, plot=_eps_curve)
+DISPLAYS: dict[type, Display] = {
+    Benchmark: Display(),
+    sets.ImageNetC: Display(overview_metrics=("mce", "retention")),
+    sets.ImageNet3DCC: Display(overview_metrics=("top1", "mce")),
+    sets.TinyImageNetC: Display(notes=_tiny_c_notes),
+    sets.ObjectNet: Display(caveat=_MASKED, notes=lambda _: [_RULES]),
+    sets.CueConflict: Display(caveat=_BIAS, notes=_cue_conflict_notes),
+    sets.ImageNetO: Display(overview_metrics=("aupr", "auroc"), notes=_detection_notes),
+    Shift: Display(notes=_shift_notes),
+    ComputedBenchmark: _COMPUTED,
+    GeneratedCorruptions: replace(_NAMED, caveat=NOT_RELEASED, notes=_generated_notes),
+    Fourier: replace(_COMPUTED, resembles="noise", table=_worst_cells, plot=_heatmap),
+    LowPass: replace(_COMPUTED, resembles="blur", table=_by_radius, plot=_low_pass_curve),
+    Pgd: replace(_ATTACK, heading=lambda _: "PGD"),
+    AutoAttack: replace(_ATTACK, heading=lambda _: "AutoAttack"),
+    Lipschitz: replace(_ATTACK, caveat=_BOUND, notes=partial(_attack_notes, caveat=_BOUND)),
 }
 
 
-def display_of(name: str, result: BenchmarkResult) -> Display:
-    """Return how a stored result is shown: as the nearest of its benchmark's classes is."""
+def display_of(benchmark: Benchmark) -> Display:
+    """Return how a benchmark is shown, which is as the nearest of its classes is."""
+    return next(DISPLAYS[kind] for kind in type(benchmark).__mro__ if kind in DISPLAYS)
+
+
+def plot_of(name: str, result: BenchmarkResult) -> Plot | None:
+    """Return what to plot of a stored result."""
     benchmark = recorded_benchmark(name, result)
-    return next(DISPLAYS[kind] for kind in type(benchmark).__mro__ if kind in DISPLAYS)(benchmark, result)
+    return display_of(benchmark).plot(benchmark, result)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -10,15 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.sizes import Size, sides, sides_text, size_of, size_text
+from benchbench._core.sizes import Size, sides, sides_text, size_text
 
-if TYPE_CHECKING:  # The workers that decode would spend a third of a second on these.
-    from benchbench._options import Exif, Interpolation, Preprocess
-    from benchbench._results.schema import ModelInfo
+if TYPE_CHECKING:  # The workers that decode would spend a third of a second on this.
+    from benchbench._options import Exif, Interpolation
 
 STANDARD_SIZE = 224
-_STANDARD_RESIZE = 256
 MAX_SMALL_SIDE = 64
 """Images of up to this side, such as SVHN's, are scored whole and perturbed at their own size."""
 CUT = "cut "
@@ -118,46 +114,3 @@ class Transformed(_Decoding):
 
 
 Geometry = ResizeAndCrop | PreCropped | Unresized | Transformed
-
-
-def photograph_geometry(model: ModelInfo, preprocess: Preprocess) -> ResizeAndCrop | Unresized:
-    """Return the benchmarks' usual resize and crop, or what --preprocess asks for in its place."""
-    size = model.input_size
-    if preprocess == "none":
-        return Unresized(size)
-    if preprocess == "squash":
-        return ResizeAndCrop(size, model.interpolation, size, squash=True)
-    if preprocess == "standard":
-        # By the longer side, a model that is not square sees what it sees of the pre-cropped sets.
-        short_side = round(max(sides(size)) * _STANDARD_RESIZE / STANDARD_SIZE)
-        return ResizeAndCrop(size, model.interpolation, short_side)
-    kind, _, share = (own_crop(model) if preprocess == "native" else preprocess).partition(":")
-    resize = size_of(*(math.floor(side / float(share)) for side in sides(size)))
-    return ResizeAndCrop(size, model.interpolation, resize, squash=kind == "squash")
-
-
-def pads(model: ModelInfo) -> bool:
-    """Return whether the model's own preprocessing pads an image, which no geometry does."""
-    return model.crop_mode not in ("center", "squash", None) or (model.crop_pct or 1) > 1
-
-
-def own_crop(model: ModelInfo) -> str:
-    """Return the model's own resize and crop as crop:SHARE or squash:SHARE."""
-    if model.crop_pct is None:
-        raise BenchbenchError(
-            f"{option('preprocess', 'native')} needs the model's own crop, and nothing records one for "
-            f"{model.arch}. State it, as in {option('preprocess', 'crop:0.95')}, or give {option('arch')} a "
-            "timm name with its tag."
-        )
-    if pads(model):
-        raise BenchbenchError(
-            f"The own preprocessing of {model.arch} pads the image, which {option('preprocess')} cannot do. "
-            f"Pass that preprocessing as {option('transform')}, or choose another, as with "
-            f"{option('preprocess', 'standard')}."
-        )
-    return f"{'squash' if model.crop_mode == 'squash' else 'crop'}:{model.crop_pct!r}"
-
-
-def video_geometry(model: ModelInfo) -> ResizeAndCrop:
-    """Return the geometry of ImageNet-3DCC's video corruptions, whose frames are squashed whole."""
-    return ResizeAndCrop(model.input_size, "bilinear", max(sides(model.input_size)), squash=True)

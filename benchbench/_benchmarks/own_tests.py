@@ -9,23 +9,17 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import xxhash
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.computed import ComputedBenchmark, code_digest
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE, Geometry, PreCropped, ResizeAndCrop
 from benchbench._benchmarks.outputs import Scorer
-from benchbench._benchmarks.source import Condition, Source
+from benchbench._benchmarks.source import Source
 from benchbench._core.python_files import load_function
 from benchbench._core.sizes import Size, sides
 from benchbench._manifests import Corruption, Manifest, read_manifest
 from benchbench._options import Preprocess, UserFunction
-from benchbench._results.schema import (
-    BenchmarkSetup,
-    ConditionRecord,
-    ModelInfo,
-    PluginRecord,
-    ShiftRecord,
-)
+from benchbench._results.schema import BenchmarkSetup, ConditionRecord, ModelInfo, PluginRecord, ShiftRecord
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -58,13 +52,13 @@ class ShiftSource(Source):
     def photograph_of(self, image: str) -> str:
         return self.clean.photograph_of(image) if self.is_paired else image
 
-    def stored_size(self, condition: Condition) -> int | None:
+    def stored_size(self, corruption: str | None = None) -> int | None:
         return self.cropped_size if isinstance(self.cropped_size, int) else self.stored_side
 
     def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
         return self.clean.preprocess_for(asked, model)
 
-    def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
+    def geometry(self, model: ModelInfo, preprocess: Preprocess, corruption: str | None = None) -> Geometry:
         size, depth = model.input_size, self.bit_depth
         if isinstance(side := self.cropped_size, int):
             # Small images are corrupted whole, so a crop of the model's own is still to come.
@@ -73,7 +67,7 @@ class ShiftSource(Source):
                 return PreCropped(size, model.interpolation, side, bit_depth=depth)
         if self.cropped_size == size:
             return ResizeAndCrop(size, model.interpolation, size, squash=True, bit_depth=depth)
-        return self.decoding(self.clean.geometry(condition, model, preprocess))
+        return self.decoding(self.clean.geometry(model, preprocess))
 
     def as_recorded(self, setup: BenchmarkSetup) -> Self:
         assert setup.plugin

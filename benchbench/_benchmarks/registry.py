@@ -9,23 +9,17 @@ from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin import data_sets as sets
 from benchbench._benchmarks.builtin.attacks import AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, shift_named
-from benchbench._benchmarks.source import Condition, Source
+from benchbench._benchmarks.source import Source
 from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import warn
 from benchbench._core.text import loosely, suggestion
-from benchbench._options import (
-    OPTION_NAMES,
-    OWN_NAME,
-    Count,
-    invalid_option,
-    split_commas,
-)
+from benchbench._options import OPTION_NAMES, OWN_NAME, Count, invalid_option, split_commas
 from benchbench._results.schema import BenchmarkSetup, PluginRecord
 
 _Class = TypeVar("_Class", bound=type[Benchmark])

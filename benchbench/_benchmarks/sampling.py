@@ -12,8 +12,7 @@ from functools import cached_property
 import numpy as np
 import xxhash
 
-from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import note
 from benchbench._core.text import counted

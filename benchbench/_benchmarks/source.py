@@ -1,7 +1,8 @@
 """A benchmark's source of images: what kind of files it has, and how they become a model's input."""
 
+import math
 import re
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 from typing import Literal, Self, TypeVar
 
@@ -12,18 +13,15 @@ from benchbench._benchmarks.geometry import (
     PreCropped,
     ResizeAndCrop,
     Unresized,
-    own_crop,
-    pads,
-    photograph_geometry,
-    video_geometry,
 )
-from benchbench._core.sizes import Size, sides
-from benchbench._core.text import eps_text
+from benchbench._core.errors import BenchbenchError, option
+from benchbench._core.sizes import Size, sides, size_of
 from benchbench._manifests import read_manifest
 from benchbench._options import Exif, Preprocess, preprocess_of
-from benchbench._results.schema import BenchmarkSetup, ConditionRecord, ModelInfo, Subset
+from benchbench._results.schema import BenchmarkSetup, ModelInfo, Subset
 
 CIFAR_SIDE = 32
+_STANDARD_RESIZE = 256
 _Geometry = TypeVar("_Geometry", bound=Geometry)
 _VAL_NAME = re.compile(r"ILSVRC2012_val_(\d{8})", re.IGNORECASE)
 
@@ -32,49 +30,6 @@ def val_number(file_name: str) -> int | None:
     """Return which val image this is, whatever suffix or extension a copy gave its name."""
     found = _VAL_NAME.search(file_name)
     return int(found[1]) if found else None
-
-
-@dataclass(frozen=True)
-class Condition:
-    """One way in which a benchmark shows its images, such as fog at severity 3.
-
-    A plug-in writes `Condition(parameter="bits", value=4)`. The other fields serve the built-in benchmarks.
-    """
-
-    corruption: str | None = None
-    severity: int | None = None
-    u: int | None = None
-    v: int | None = None
-    radius: float | None = None
-    eps: float | None = None
-    parameter: str | None = None
-    """The name of what varies from one condition to the next, such as "bits"."""
-    value: float | None = None
-    """The parameter's value. Leave it out for a condition that has only a name, such as "mirrored"."""
-
-    @classmethod
-    def of(cls, record: ConditionRecord) -> Self:
-        """Return the condition that a stored record describes."""
-        return cls(*(getattr(record, name) for name in CONDITION_FIELDS))
-
-    @property
-    def key(self) -> str:
-        """The text from which seeds and sampling plans are made. A change to it moves figures."""
-        if self.parameter is not None:
-            return self.parameter if self.value is None else f"{self.parameter} {self.value:.12g}"
-        if self.u is not None:
-            return f"frequency {self.u},{self.v}"
-        if self.radius is not None:
-            return f"radius {self.radius:g}"
-        if self.eps is not None:
-            return f"eps {eps_text(self.eps)}"
-        return f"{self.corruption}/{self.severity}" if self.corruption else "all images"
-
-    def __str__(self) -> str:
-        return self.key
-
-
-CONDITION_FIELDS = tuple(item.name for item in fields(Condition))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,17 +102,17 @@ class Source:
         number = _VAL_NAME.search(file_name)
         return f"{wnid}/{number[1] if number else PurePosixPath(file_name).stem}"
 
-    def stored_size(self, condition: Condition) -> int | None:
-        """Return the side that a condition's files must have, if they are stored already cropped."""
+    def stored_size(self, corruption: str | None = None) -> int | None:
+        """Return the side that clean or so corrupted files must have, if they are stored already cropped."""
         return self.stored_side
 
     def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
         """Return the --preprocess that applies. A set that its authors cropped has only the standard one."""
         return "standard" if self.crops_as_imagenet_c or self.stored_side else asked or "standard"
 
-    def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
-        """Return how a condition's files are resized and cropped for this model."""
-        if stored := self.stored_size(condition):
+    def geometry(self, model: ModelInfo, preprocess: Preprocess, corruption: str | None = None) -> Geometry:
+        """Return how clean or so corrupted files are resized and cropped for this model."""
+        if stored := self.stored_size(corruption):
             return self.decoding(PreCropped(model.input_size, model.interpolation, stored))
         if self.crops_as_imagenet_c and preprocess == "standard":
             model = model.model_copy(update={"interpolation": "bilinear"})
@@ -194,21 +149,17 @@ class CorruptedSource(Source):
     set_name: str
     trial_priority: int | None = 9
 
-    def stored_size(self, condition: Condition) -> int | None:
-        if condition.corruption is None:
+    def stored_size(self, corruption: str | None = None) -> int | None:
+        if corruption is None:
             return self.stored_side
-        return None if self._is_video(condition) else self.standard_size
+        return None if read_manifest(self.set_name).corruptions[corruption].video else self.standard_size
 
     def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
         return "standard"
 
-    def geometry(self, condition: Condition, model: ModelInfo, preprocess: Preprocess) -> Geometry:
-        if self._is_video(condition):
-            return video_geometry(model)
-        return super().geometry(condition, model, preprocess)
-
-    def _is_video(self, condition: Condition) -> bool:
-        return bool((name := condition.corruption) and read_manifest(self.set_name).corruptions[name].video)
+    def _resizing(self, model: ModelInfo, preprocess: Preprocess) -> ResizeAndCrop:
+        """Return the geometry of video frames, which alone come uncropped, and are squashed whole."""
+        return ResizeAndCrop(model.input_size, "bilinear", max(sides(model.input_size)), squash=True)
 
 
 class CustomSource(Source):
@@ -235,9 +186,9 @@ class CustomSource(Source):
         if not is_stated:
             if self._enlarges(model) or (has_its_size and not _is_shown_whole(model)):
                 return "squash"
-            if not model.crop_pct or pads(model) or has_its_size or _is_small(model):
+            if not model.crop_pct or _pads(model) or has_its_size or _is_small(model):
                 return "standard"
-        kind, _, share = own_crop(model).partition(":")
+        kind, _, share = _own_crop(model).partition(":")
         return preprocess_of(float(share), squash=kind == "squash")
 
     def _enlarges(self, model: ModelInfo) -> bool:
@@ -263,3 +214,41 @@ def _is_small(model: ModelInfo) -> bool:
 
 def _is_shown_whole(model: ModelInfo) -> bool:
     return not isinstance(model.input_size, int) or _is_small(model)
+
+
+def photograph_geometry(model: ModelInfo, preprocess: Preprocess) -> ResizeAndCrop | Unresized:
+    """Return the benchmarks' usual resize and crop, or what --preprocess asks for in its place."""
+    size = model.input_size
+    if preprocess == "none":
+        return Unresized(size)
+    if preprocess == "squash":
+        return ResizeAndCrop(size, model.interpolation, size, squash=True)
+    if preprocess == "standard":
+        # By the longer side, a model that is not square sees what it sees of the pre-cropped sets.
+        short_side = round(max(sides(size)) * _STANDARD_RESIZE / STANDARD_SIZE)
+        return ResizeAndCrop(size, model.interpolation, short_side)
+    kind, _, share = (_own_crop(model) if preprocess == "native" else preprocess).partition(":")
+    resize = size_of(*(math.floor(side / float(share)) for side in sides(size)))
+    return ResizeAndCrop(size, model.interpolation, resize, squash=kind == "squash")
+
+
+def _pads(model: ModelInfo) -> bool:
+    """Return whether the model's own preprocessing pads an image, which no geometry does."""
+    return model.crop_mode not in ("center", "squash", None) or (model.crop_pct or 1) > 1
+
+
+def _own_crop(model: ModelInfo) -> str:
+    """Return the model's own resize and crop as crop:SHARE or squash:SHARE."""
+    if model.crop_pct is None:
+        raise BenchbenchError(
+            f"{option('preprocess', 'native')} needs the model's own crop, and nothing records one for "
+            f"{model.arch}. State it, as in {option('preprocess', 'crop:0.95')}, or give {option('arch')} a "
+            "timm name with its tag."
+        )
+    if _pads(model):
+        raise BenchbenchError(
+            f"The own preprocessing of {model.arch} pads the image, which {option('preprocess')} cannot do. "
+            f"Pass that preprocessing as {option('transform')}, or choose another, as with "
+            f"{option('preprocess', 'standard')}."
+        )
+    return f"{'squash' if model.crop_mode == 'squash' else 'crop'}:{model.crop_pct!r}"

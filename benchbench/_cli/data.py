@@ -8,10 +8,10 @@ from typing import Annotated
 
 from cyclopts import App, Parameter
 
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import without_repeated_warnings
 from benchbench._core.sizes import sides

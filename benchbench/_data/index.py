@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.sampling import Draw, Plan
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import option
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.text import some_of

@@ -13,8 +13,7 @@ from functools import cache
 from itertools import compress, groupby
 from typing import NamedTuple
 
-from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, loosely, some_of
 from benchbench._data.containers.base import SetPart, joined
@@ -80,11 +79,8 @@ class FolderLayout:
         self.has_class_folders = file_labels is None
         self._corruptions = {loosely(name): name for name in benchmark.manifest.corruptions}
         self._levels = {str(level): level for level in benchmark.manifest.severities}
-        names = (
-            *benchmark.class_map.labels,
-            *benchmark.class_map.clean_manifest.class_aliases,
-            *(file_labels or ()),
-        )
+        classes = benchmark.class_map
+        names = (*classes.labels, *classes.clean_manifest.class_aliases, *(file_labels or ()))
         self._class_names = set(map(loosely, (*names, *benchmark.manifest.unscored_classes)))
         self._conditions = {(item.corruption, item.severity): item for item in benchmark.conditions}
         self.has_image_folders = False

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import ImageNetC
 from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._benchmarks.source import Condition, val_number
+from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import size_of
@@ -77,6 +77,7 @@ from benchbench._data.splits import (
     set_named,
     split_named,
 )
+from benchbench._manifests import read_manifest
 from benchbench._metrics.checks import range_doubts
 from benchbench._options import DataOptions
 from benchbench._results.image_facts import ImageFacts, Trait
@@ -145,9 +146,8 @@ def _check_name(benchmark: Benchmark, location: Location) -> list[Notice]:
             f"{option('data', {other: 'PATH'})}, or rename it."
         )
     *_, corruption, severity = ("", "", *(location.hub_name or location.set_path).split("/"))
-    is_condition = (
-        severity_named(severity).isdecimal() and corruption in ImageNetC.unlisted().manifest.corruptions
-    )
+    known = read_manifest(ImageNetC.name).corruptions
+    is_condition = severity_named(severity).isdecimal() and corruption in known
     if is_condition and not (benchmark.manifest.corruptions or benchmark.source.stored_side):
         texts.append(
             f"{corruption}/{severity} looks like one condition of a corruption set. As {benchmark.name} it "

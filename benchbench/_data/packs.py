@@ -119,18 +119,15 @@ def _check_replaceable(image_index: ImageIndex, path: Path) -> None:
 
 
 def _rows(image_index: ImageIndex) -> Iterator[dict[str, object]]:
-    for place, item in enumerate(image_index.all_items()):
-        place_in_plan: int | None = (
-            place if image_index.place_in_plan is None else int(image_index.place_in_plan[place])
-        )
-        if image_index.plan:
-            place_in_plan = image_index.plan.place_of(
-                image_index.benchmark.source.photograph_of(item.image), item.condition
-            )
+    plan, places, source = image_index.plan, image_index.place_in_plan, image_index.benchmark.source
+    for entry, item in enumerate(image_index.all_items()):
+        place: int | None = entry if places is None else int(places[entry])
+        if plan:
+            place = plan.place_of(source.photograph_of(item.image), item.condition)
         yield {
             "image": {"bytes": _checked_bytes(image_index.benchmark, item), "path": item.image},
             "label": item.label,
-            "turn": place_in_plan,
+            "turn": place,
             "corruption": item.condition.corruption,
             "severity": item.condition.severity,
         }
@@ -140,7 +137,7 @@ def _checked_bytes(benchmark: Benchmark, item: ImageRef) -> bytes:
     """Return a file's bytes if it decodes, so that no broken file gets into a pack."""
     try:
         content = item.read()[0]
-        decode(content, benchmark.source.stored_size(item.condition))
+        decode(content, benchmark.source.stored_size(item.condition.corruption))
     except (OSError, UnreadableImage) as error:
         raise BenchbenchError(f"Cannot pack {item.locate()}: {reason_of(error)}. Replace the file.") from None
     return content

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.own_tests import Shift, perturbation_named
@@ -18,7 +18,6 @@ from benchbench._benchmarks.registry import (
     settings_for,
 )
 from benchbench._benchmarks.sampling import Draw, Plan, class_of, passes_for
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import note, warn
 from benchbench._core.text import loosely
@@ -226,11 +225,10 @@ def geometry_for(
     benchmark: Benchmark, condition: Condition, model: ModelInfo, options: DataOptions
 ) -> Geometry:
     """Return how a condition's files become this model's input. The user's transform applies to every set."""
+    source = benchmark.source
     if isinstance(options.transform, Transformed):
-        return benchmark.source.decoding(replace(options.transform, border=benchmark.source.border))
-    return benchmark.source.geometry(
-        condition, model, benchmark.source.preprocess_for(options.preprocess, model)
-    )
+        return source.decoding(replace(options.transform, border=source.border))
+    return source.geometry(model, source.preprocess_for(options.preprocess, model), condition.corruption)
 
 
 def setup_for(benchmark: Benchmark, model: ModelInfo, options: DataOptions) -> BenchmarkSetup:

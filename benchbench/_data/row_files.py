@@ -7,9 +7,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.source import Condition
 from benchbench._core.text import loosely
 from benchbench._data.containers.base import joined, read_entries
 from benchbench._data.index import ImageIndex

@@ -12,7 +12,7 @@ import numpy as np
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import ResizeAndCrop
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, Shift, shift_named
-from benchbench._benchmarks.source import Condition, Source
+from benchbench._benchmarks.source import Source
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import sides, size_of
@@ -216,7 +216,7 @@ def _made_set(shift: Benchmark, options: DataOptions) -> MadeSet | None:
 
 def _part_shown(clean: Source, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
     """Return the share of a side that the crop keeps, and whether the longer side loses more."""
-    geometry = clean.geometry(Condition(), model, preprocess)
+    geometry = clean.geometry(model, preprocess)
     if not isinstance(geometry, ResizeAndCrop):
         return 1, False
     share = round(max(sides(geometry.size)) / max(sides(geometry.resize)), 2)

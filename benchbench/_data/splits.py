@@ -167,7 +167,7 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
     """Return the split to read, or None for all of them. Raise if nothing says which is held out."""
     if asked := find_asked_split(benchmark, splits):
         return asked
-    if benchmark.source.asked_split == ALL_SPLITS:
+    if (wanted := benchmark.source.asked_split) == ALL_SPLITS:
         return None
     if len(splits) == 1:
         return next(iter(splits))
@@ -186,11 +186,7 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
             f"{where} has the splits {shown}. Training needs one named train, and one named val or test. "
             "Rename them there."
         )
-    problem = (
-        f"none is {benchmark.source.asked_split}"
-        if benchmark.source.asked_split
-        else "nothing says which to score"
-    )
+    problem = f"none is {wanted}" if wanted else "nothing says which to score"
     example = (named["test"] or fitting or [max(set(splits).difference(named["train"]) or splits)])[0]
     raise BenchbenchError(
         f"{where} has the splits {shown}, and {problem}. Name the held-out one, as in "
@@ -366,11 +362,8 @@ def check_held_out_images(
     is_named = is_named_held_out(benchmark, set_path)
     # Val images in a folder named train may be a part of val that someone trained on.
     may_be_misnamed = is_named or all(container.is_table for container in containers)
-    if (
-        may_be_misnamed
-        and benchmark.source.shows_val_images
-        and all(val_number(name) is not None for name in names)
-    ):
+    is_val = benchmark.source.shows_val_images
+    if may_be_misnamed and is_val and all(val_number(name) is not None for name in names):
         return []
     if "train" not in splits:
         if has_training_names:

@@ -9,8 +9,8 @@ from itertools import islice
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.source import Source
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warning_texts
 from benchbench._core.text import counted, some_of
@@ -43,7 +43,7 @@ def verify(image_index: ImageIndex, advance: Callable[[int], None]) -> VerifyRep
     items = _all_items(image_index, report)
     with refusing_truncated_images(), ThreadPoolExecutor() as pool:
         while piece := list(islice(items, _IMAGES_AT_ONCE)):
-            for item, found in zip(piece, pool.map(partial(_examine, benchmark), piece), strict=True):
+            for item, found in zip(piece, pool.map(partial(_examine, benchmark.source), piece), strict=True):
                 seen.setdefault(item.condition, []).append(codes.setdefault(item.image, len(codes)))
                 if isinstance(found, str):
                     report.problems.append(found)
@@ -84,13 +84,11 @@ def _all_items(image_index: ImageIndex, report: VerifyReport) -> Iterator[ImageR
         report.problems.append(str(error))
 
 
-def _examine(benchmark: Benchmark, item: ImageRef) -> int | str:
+def _examine(source: Source, item: ImageRef) -> int | str:
     """Return the checksum of an image that decodes, or else a sentence on why it does not."""
     try:
-        image, _ = read_image(
-            content := item.read()[0], benchmark.source.exif_rule, benchmark.source.bit_depth
-        )
-        check_size(image, benchmark.source.stored_size(item.condition))
+        image, _ = read_image(content := item.read()[0], source.exif_rule, source.bit_depth)
+        check_size(image, source.stored_size(item.condition.corruption))
     except UnfitImage as error:
         return str(error.at(item.locate()))
     except (OSError, UnreadableImage) as error:

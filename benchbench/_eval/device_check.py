@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.source import Condition
 from benchbench._core.device import CPU, arithmetic, seeded_randomness, to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, warning

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.builtin.attacks import AttackBenchmark, AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.data_sets import Cifar10
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED
-from benchbench._benchmarks.source import Condition
 from benchbench._core.device import (
     CPU,
     check_precision,

@@ -13,12 +13,12 @@ from pathlib import Path, PurePosixPath
 import torch
 from PIL import Image
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import Custom, ImageNet
 from benchbench._benchmarks.builtin.perturbations import GeneratedCorruptions
 from benchbench._benchmarks.geometry import Geometry, PreCropped
 from benchbench._benchmarks.registry import DATA_SETS, find_data_set
-from benchbench._benchmarks.source import Condition, val_number
+from benchbench._benchmarks.source import val_number
 from benchbench._core.device import choose_device
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import doubt, note, settle, warn
@@ -338,7 +338,7 @@ def _geometry_for(
     if whole := benchmark.perturbed_as:
         return whole, "squash"
     preprocess = benchmark.source.preprocess_for(asked, model)
-    return benchmark.source.geometry(Condition(), model, preprocess), preprocess
+    return benchmark.source.geometry(model, preprocess), preprocess
 
 
 def _check_apart(source: Location, out: Path) -> None:

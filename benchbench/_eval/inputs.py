@@ -12,9 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.source import Condition
 from benchbench._core.device import rows_at, to_bytes
 from benchbench._core.ranks import Ranks
 from benchbench._data.containers.base import Container, Read, UnreadableImage

@@ -16,8 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from torch import Tensor
 
-from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, accepting, note, settle, texts, warn, warning_texts
 from benchbench._core.ranks import Ranks

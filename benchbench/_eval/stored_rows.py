@@ -15,9 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._benchmarks.source import CONDITION_FIELDS
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.decode.pixels import UnfitImage, needs_its_tags, read_facts

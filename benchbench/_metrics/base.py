@@ -14,9 +14,8 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._benchmarks.source import CONDITION_FIELDS
 from benchbench._core.errors import option
 from benchbench._core.extras import LazyModule
 from benchbench._core.notices import WOULD_BIAS, DoubtKind, Notice, doubt, note, warning

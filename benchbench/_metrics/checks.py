@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import Tiny
 from benchbench._benchmarks.outputs import IMAGENET
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import option
 from benchbench._core.notices import Notice, doubt, note, texts, warning
 from benchbench._core.text import counted, printable, some_of
@@ -238,11 +237,7 @@ def _pixel_notices(outcomes: Outcomes, setup: BenchmarkSetup) -> Iterator[Notice
         )
     if not (setup.bit_depth or texts(setup.notices or (), "pixel-range")):
         yield from range_doubts(traits, lambda row: str(outcomes.rows["image"][row]))
-    if (
-        benchmark.class_map.is_imagenet
-        and is_official
-        and not any(map(benchmark.source.stored_size, benchmark.conditions))
-    ):
+    if benchmark.class_map.is_imagenet and is_official and not benchmark.is_precropped:
         yield from _resized(outcomes)
     if len(rows := _images_with(outcomes, Trait.RESCALED)):
         yield note(
@@ -337,10 +332,9 @@ def check_class_order(scoring: Scoring) -> None:
     if not isinstance(benchmark := outcomes.benchmark, Tiny):
         return
     right, predicted = outcomes.correct.mean(), outcomes.rows["prediction"].to_numpy()
-    for name, order in benchmark.class_map.clean_manifest.other_orders.items():
-        fits = (
-            np.array([benchmark.class_map.labels.index(wnid) for wnid in order])[predicted] == outcomes.label
-        )
+    classes = benchmark.class_map
+    for name, order in classes.clean_manifest.other_orders.items():
+        fits = np.array([classes.labels.index(wnid) for wnid in order])[predicted] == outcomes.label
         if (
             fits.mean() >= max(2 * right, _TELLING_TOP1)
             and len(set(outcomes.label[fits])) >= _TELLING_CLASSES

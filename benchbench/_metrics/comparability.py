@@ -7,10 +7,10 @@ asks only for the same protocol, since it can match the rows themselves.
 import json
 from collections.abc import Sequence
 
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.display import describe_attack
 from benchbench._benchmarks.geometry import CUT
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._benchmarks.source import Condition
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted, some_of
 from benchbench._manifests import EXTRA_GROUP

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.base import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted
 from benchbench._metrics.base import Outcomes
@@ -69,11 +69,8 @@ class Pair:
     @cached_property
     def top1_by_class(self) -> dict[str, Change]:
         """The change in each class's top-1, over the conditions that the metrics average."""
-        first, second, names = (
-            self.first.by_class,
-            self.second.by_class,
-            self.first.benchmark.class_map.labels,
-        )
+        first, second = self.first.by_class, self.second.by_class
+        names = self.first.benchmark.class_map.labels
         return {
             names[label]: change(
                 first.linearised_class(place), second.linearised_class(place), is_exact=self._is_exact

@@ -90,7 +90,7 @@ def _refuse_contradictions(geometry: Transformed, flags: ModelOptions) -> None:
 
 def _warn_of_second_crop(image_index: ImageIndex, geometry: Transformed) -> None:
     benchmark = image_index.benchmark
-    if not (benchmark.manifest.corruptions and any(map(benchmark.source.stored_size, benchmark.conditions))):
+    if not (benchmark.manifest.corruptions and benchmark.is_precropped):
         return
     for image, _ in islice((found for found in _first_images(image_index) if isinstance(found, tuple)), 1):
         stored = np.asarray(image).transpose(2, 0, 1) / 255

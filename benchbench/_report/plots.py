@@ -23,7 +23,7 @@ from benchbench._benchmarks.display import (
     Row,
     SeverityPanels,
     describe_settings,
-    display_of,
+    plot_of,
 )
 from benchbench._core.text import counted, printable
 from benchbench._metrics.result import Result
@@ -64,7 +64,7 @@ _LATEST: dict[str, tuple[object, dict[str, bytes]]] = {}
 def write_plot(result: Result, name: str) -> None:
     """Write a benchmark's plot and its numbers. If it has none now, remove that of an earlier run."""
     benchmark = result.benchmarks[name]
-    if not (plot := display_of(name, benchmark).plot()):
+    if not (plot := plot_of(name, benchmark)):
         for kind in PLOT_KINDS if benchmark.perturbation else ():
             plot_path(result.path, name, kind).unlink(missing_ok=True)
         return

@@ -3,7 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.display import NOT_RELEASED, attack_of, attack_precision_note, display_of, top1_of
+from benchbench._benchmarks.display import (
+    NOT_RELEASED,
+    attack_of,
+    attack_precision_note,
+    display_of,
+    plot_of,
+    top1_of,
+)
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import option
 from benchbench._core.text import counted, printable
@@ -209,18 +216,18 @@ def _why_unlike_published(result: Result, name: str) -> str | None:
 
 def _benchmark_section(result: Result, name: str, brief: bool) -> Section:
     benchmark = result.benchmarks[name]
-    display, pictures = display_of(name, benchmark), []
+    display, pictures = display_of(recorded_benchmark(name, benchmark)), []
     tables = [_metrics_table(name, benchmark, brief), *_breakdown_tables(name, benchmark)]
     # The table by severity is long. It is printed only to show which conditions are missing.
     if benchmark.missing or not brief:
         tables += _severity_tables(name, benchmark)
-    if own := display.table():
+    if own := display.table(benchmark):
         rows = [cells(*labels, *_with_interval(figure)) for labels, figure in own.rows]
         title = title_of(name, benchmark, own.title_suffix)
         tables.append(Table(title, cells(*own.columns, _INTERVAL), rows, list(own.notes)))
     if not brief:
         tables += _class_tables(result, name)
-        if display.plot():
+        if plot_of(name, benchmark):
             svg = plot_path(result.path, name, "svg")
             files = {"svg": svg.read_bytes()} if svg.is_file() else {}
             pictures = [Picture(name, f"Plot of {title_of(name, benchmark)}", files)]
@@ -246,7 +253,7 @@ def _metrics_table(name: str, benchmark: BenchmarkResult, brief: bool) -> Table:
         notes.append(f"No overall figures: the data lacks {counted(len(benchmark.missing), 'condition')}.")
     if benchmark.normaliser and benchmark.corruptions:
         notes.append(f"CE and mCE are normalised by {benchmark.normaliser}.")
-    notes += clean_set_hint(name, benchmark) + display_of(name, benchmark).notes()
+    notes += clean_set_hint(name, benchmark) + display_of(definition).notes(benchmark)
     notes += metric_notes(name, benchmark, definition.metrics) + units_of(benchmark)
     notes += [NOT_RELEASED] if benchmark.generated else []
     geometry = f"Geometry: {'; '.join(benchmark.geometry)}."

@@ -13,9 +13,9 @@ import numpy as np
 from rich.cells import cell_len
 from rich.console import Console
 
+from benchbench._benchmarks.base import CONDITION_FIELDS, Condition
 from benchbench._benchmarks.display import NOT_RELEASED, attack_of, display_of, top1_of
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._benchmarks.source import CONDITION_FIELDS, Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted, printable
 from benchbench._data.labels.class_names import class_name
@@ -246,7 +246,7 @@ def reading_notes(results: Sequence[Result]) -> list[str]:
 
 
 def _caveats(name: str, benchmark: BenchmarkResult) -> Iterator[str]:
-    if caveat := display_of(name, benchmark).caveat:
+    if caveat := display_of(recorded_benchmark(name, benchmark)).caveat:
         yield caveat
     if benchmark.generated:
         yield NOT_RELEASED

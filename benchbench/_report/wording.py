@@ -90,7 +90,7 @@ def overview_keys(name: str, benchmarks: Sequence[BenchmarkResult]) -> list[str]
         key
         for benchmark in benchmarks
         for key in (
-            *display_of(name, benchmark).overview_metrics,
+            *display_of(recorded_benchmark(name, benchmark)).overview_metrics,
             *headline_metrics(benchmark),
             *(key for key, metric in BUILTIN_METRICS.items() if metric.is_in_overview),
         )
@@ -106,14 +106,17 @@ def overview_keys(name: str, benchmarks: Sequence[BenchmarkResult]) -> list[str]
 
 def _is_in_overview(name: str, benchmark: BenchmarkResult, key: str) -> bool:
     chosen = (
-        () if benchmark.selection or benchmark.class_subset else display_of(name, benchmark).overview_metrics
+        ()
+        if benchmark.selection or benchmark.class_subset
+        else display_of(recorded_benchmark(name, benchmark)).overview_metrics
     )
     return not chosen or key in chosen or key in (benchmark.plugin_metrics or ())
 
 
 def short_title(name: str, benchmark: BenchmarkResult) -> str:
     """Return what headings call a benchmark."""
-    return display_of(name, benchmark).short_title
+    definition = recorded_benchmark(name, benchmark)
+    return display_of(definition).heading(definition)
 
 
 def titled(name: str, benchmark: BenchmarkResult, label: str) -> str:

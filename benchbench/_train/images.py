@@ -18,7 +18,6 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.text import in_bytes
 from benchbench._data.containers.base import UnreadableImage, checksum, read_span, reason_of
@@ -143,7 +142,7 @@ def open_random_access(
         np.array(sizes, np.int64),
         image_index.labels[image_index.image].astype(np.int64),
         _as_bytes([image_index.locate(entry) for entry in range(len(image_index))]),
-        image_index.benchmark.source.stored_size(Condition()),
+        image_index.benchmark.source.stored_size(),
     )
 
 

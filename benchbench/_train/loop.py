@@ -21,7 +21,6 @@ from torch.nn import functional
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import Geometry
-from benchbench._benchmarks.source import Condition
 from benchbench._core.device import is_out_of_memory
 from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.progress import display
@@ -193,7 +192,7 @@ def standard_view(benchmark: Benchmark, card: TrainingCard) -> Views:
     model = ModelInfo(arch=card.arch, sha256="", parameters=0, **card.preprocessing)
     # A training that an earlier release began keeps the pixels of its curve.
     preprocess = benchmark.source.preprocess_for(None if card.exif else "standard", model)
-    return partial(_one_view, benchmark.source.geometry(Condition(), model, preprocess))
+    return partial(_one_view, benchmark.source.geometry(model, preprocess))
 
 
 def _validate(trainer: Trainer, loader: BatchLoader, batch_size: int) -> MetricsRow:

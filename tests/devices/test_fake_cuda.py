@@ -9,10 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchbench import load_model
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.builtin.attacks import AttackBenchmark, AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.registry import BUILTIN_NAMES, COMPUTED, DATA_SETS
-from benchbench._benchmarks.source import Condition
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.audit import AuditLog
 from benchbench._eval.device_model import DeviceModel

@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 
 import benchbench
 from benchbench import BenchbenchError, check, evaluate
-from benchbench._benchmarks.geometry import photograph_geometry
+from benchbench._benchmarks.source import photograph_geometry
 from benchbench._data.decode.pixels import framed
 from benchbench._models.sources.transformers import _preprocessing
 from benchbench._options import ModelOptions

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, ClassVar, get_args
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import MAX_SMALL_SIDE
 from benchbench._benchmarks.outputs import Scorer
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.extras import import_extra
 from benchbench._core.notices import warn

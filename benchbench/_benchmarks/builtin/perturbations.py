@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, FiniteFloat
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import CORRUPTION_METRICS, ImageNetC
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._benchmarks.outputs import Scorer
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import Size, equal_side, sides
 from benchbench._core.text import some_of

@@ -8,9 +8,8 @@ from itertools import compress
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
-from benchbench._benchmarks.source import Condition
 from benchbench._check.gate.stopping import Order, order_of
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted

@@ -218,20 +218,18 @@ def _meanings(names: Sequence[str], benchmark: Benchmark) -> Sequence[str]:
     """
     if all(leading_wnid(name) or whole_number(name) is not None for name in names):
         return names
+    labels = benchmark.class_map.labels
     if benchmark.class_map.is_imagenet:
         # Descriptions are not unique, so they can confirm an order but not give one.
         is_alphabetical = list(names) in (sorted(names), sorted(names, key=str.lower))
-        for classes in (benchmark.class_map.labels, sorted(benchmark.class_map.shown)):
+        for classes in (labels, sorted(benchmark.class_map.shown)):
             if len(names) == len(classes) and describe_in_order(names, classes):
                 return classes
             if len(names) == len(classes) and not is_alphabetical and are_unknown(names):
                 return ()
-    elif benchmark.source.is_cifar and len(names) == len(benchmark.class_map.labels):
+    elif benchmark.source.is_cifar and len(names) == len(labels):
         # A misspelt name or two in the official order is still that order.
-        differing = sum(
-            loosely(ours) != loosely(theirs)
-            for ours, theirs in zip(benchmark.class_map.labels, names, strict=True)
-        )
-        if differing <= 2 and set(map(loosely, names)) != set(map(loosely, benchmark.class_map.labels)):
-            return benchmark.class_map.labels
+        differing = sum(loosely(ours) != loosely(theirs) for ours, theirs in zip(labels, names, strict=True))
+        if differing <= 2 and set(map(loosely, names)) != set(map(loosely, labels)):
+            return labels
     return names

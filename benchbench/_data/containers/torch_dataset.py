@@ -350,7 +350,7 @@ def without_second_resize(options: Options, sets: Iterable[ImageIndex], *, is_li
             "Keep one."
         )
     for other in (found for found in sets if found not in resized):
-        if not any(map(other.benchmark.source.stored_size, other.benchmark.conditions)):
+        if not other.benchmark.is_precropped:
             raise BenchbenchError(
                 f"{resized[0].where} resizes its images itself, and {other.where} would be resized in "
                 "another way. Give the data set no transform, and pass yours as transform=, which applies "

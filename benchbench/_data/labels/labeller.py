@@ -103,10 +103,8 @@ class Labeller:
         self._kinds = self._numbering_by_origin(groups, options)
         self._tables = numberings(benchmark) if self._kinds else {}
         self._class_roots = {group.parsed.root for group in groups if group.parsed.class_name}
-        shown = set(benchmark.class_map.shown)
-        self._positions = {
-            name: index for index, name in enumerate(benchmark.class_map.labels) if name in shown
-        }
+        self._map, shown = benchmark.class_map, set(benchmark.class_map.shown)
+        self._positions = {name: index for index, name in enumerate(self._map.labels) if name in shown}
         self._alike: dict[str, list[str]] = {}
         for name in self._positions:
             self._alike.setdefault(loosely(name), []).append(name)
@@ -166,8 +164,7 @@ class Labeller:
             name = name.replace(f"_{wnid}", "")
         if raw.folder:
             name = joined(raw.folder, name).replace("/", "_")
-        image = f"{class_name}/{composed(name)}"
-        self.benchmark.scorer.check_name(image, self.benchmark.class_map.labels)
+        self.benchmark.scorer.check_name(image := f"{class_name}/{composed(name)}", self._map.labels)
         return image, self._positions[class_name]
 
     def _class_behind(self, raw: RawLabel, name: str) -> str:
@@ -182,15 +179,13 @@ class Labeller:
                     f"{benchmark.name} in the {kind} numbering. Check the set and {option('numbering')}."
                 )
             return self._tables[kind][number]
-        for exact in (text, leading_wnid(text), benchmark.class_map.clean_manifest.class_aliases.get(text)):
+        for exact in (text, leading_wnid(text), self._map.clean_manifest.class_aliases.get(text)):
             if exact in self._positions:
                 return exact
         alike = self._alike.get(loosely(text), [])
         if len(alike) != 1:
             owner = benchmark.clean if benchmark.source.is_custom else benchmark.manifest.title
-            is_description = (
-                benchmark.class_map.is_imagenet and raw.origin == "label column" and not is_wnid(text)
-            )
+            is_description = self._map.is_imagenet and raw.origin == "label column" and not is_wnid(text)
             raise BenchbenchError(
                 f"{where} has a class that is not among the {len(self._positions)} of {owner}: "
                 f"{text or '(blank)'}, for {name}. Its classes are {some_of(self._positions, 3)}. Check "
@@ -206,7 +201,7 @@ class Labeller:
         needs_val_name = benchmark.source.shows_val_images
         is_val = needs_val_name and val_number(name) is not None
         if parsed.extra_folder or (not parsed.corruption and folder and parent in self._class_roots):
-            kind = "named by wnid" if benchmark.class_map.is_imagenet else f"a class of {benchmark.name}"
+            kind = "named by wnid" if self._map.is_imagenet else f"a class of {benchmark.name}"
             raise BenchbenchError(
                 f"{path} lies in a folder that is not {kind}: {parsed.extra_folder or folder}. Labels come "
                 "from those names, so rename it or move it away."
@@ -216,7 +211,7 @@ class Labeller:
                 f"{self.file.path} has no label for {path}. Add its line, or move the image away."
             )
         if not self.file.labels and (is_val or not self._class_roots):
-            example = benchmark.class_map.shown[0] if benchmark.class_map.shown else "cat"
+            example = self._map.shown[0] if self._map.shown else "cat"
             raise NeedsLabels(
                 f"{path} has no label: no class folders hold it. Give {option('labels', 'FILE')}"
                 f"{' (the devkit, the Kaggle CSV or a list)' if is_val else ''}, or sort the images into "

@@ -146,15 +146,14 @@ def _from_imagenet_head(
     indices = imagenet_indices()
     if width != len(indices) or not _is_cut_from_imagenet(benchmark):
         return None
-    whole = _map_one(ImageNet.unlisted(), model, width, names, by_flag=False)
+    imagenet = ImageNet.unlisted()
+    whole = _map_one(imagenet, model, width, names, by_flag=False)
     columns = whole.columns or range(width)
     assumption = (
         f"Assumed that its {width:,} outputs are ImageNet's classes, and that it is not a model of "
         f"{benchmark.clean} with unused outputs. Confirm that with {option('head_classes', ImageNet.name)}."
     )
-    is_named = bool(
-        names and (set(names) & indices.keys() or _by_description(ImageNet.unlisted(), model, names))
-    )
+    is_named = bool(names and (set(names) & indices.keys() or _by_description(imagenet, model, names)))
     return ClassMapping(
         tuple(columns[indices[name]] for name in benchmark.class_map.labels),
         whole.assumption if is_named else assumption,
@@ -206,10 +205,8 @@ def _map_binary(
     benchmark: Benchmark, model: str, names: Sequence[str] | None, *, by_flag: bool
 ) -> ClassMapping:
     """Map a head of one output. Its names are the negative and the positive class, or the positive alone."""
-    classes = benchmark.class_map.labels
-    if len(benchmark.class_map.outputs) != 2 and not (
-        benchmark.class_map.is_imagenet and len(names or ()) == 2
-    ):
+    class_map, classes = benchmark.class_map, benchmark.class_map.labels
+    if len(class_map.outputs) != 2 and not (class_map.is_imagenet and len(names or ()) == 2):
         raise _OtherClasses(
             f"The head of {model} has 1 output, which tells two classes apart, and {benchmark.name} has "
             f"{len(classes):,}. Use a data set of two classes, or check the model's classifier head."
@@ -245,23 +242,20 @@ def _by_description(benchmark: Benchmark, model: str, names: Sequence[str]) -> C
 
     Such names vary too much to map by, but they can confirm an order or reveal a wrong one.
     """
-    if len(names) - len(benchmark.class_map.labels) not in (
-        (0, 1) if benchmark.class_map.is_imagenet else (0,)
-    ):
+    labels, is_imagenet = benchmark.class_map.labels, benchmark.class_map.is_imagenet
+    if len(names) - len(labels) not in ((0, 1) if is_imagenet else (0,)):
         return None
-    described = (
-        ImageNetInfo().label_descriptions() if benchmark.class_map.is_imagenet else benchmark.class_map.labels
-    )
+    described = ImageNetInfo().label_descriptions() if is_imagenet else labels
     ours, theirs = ([loosely(name.partition(",")[0]) for name in side] for side in (described, names))
     shared = len(set(ours) & set(theirs))
-    if not shared or (benchmark.class_map.is_imagenet and 2 * shared < len(ours)):
+    if not shared or (is_imagenet and 2 * shared < len(ours)):
         return None
     for first in range(len(theirs) - len(ours) + 1):
         if sum(one == other for one, other in zip(ours, theirs[first:], strict=False)) >= shared:
             return ClassMapping(tuple(range(first, first + len(ours))) if len(theirs) > len(ours) else None)
     raise _OtherClasses(
         f"{model} names its outputs {some_of(names, 3)}, which is another order than that of "
-        f"{benchmark.name} ({some_of(benchmark.class_map.labels, 3)}). List the outputs in the model's "
+        f"{benchmark.name} ({some_of(labels, 3)}). List the outputs in the model's "
         f"order, spelled as in that data set, with {option('head_classes', 'FILE')}."
     )
 

@@ -16,10 +16,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import STANDARD_SIZE, Geometry
 from benchbench._benchmarks.registry import DATA_SETS
-from benchbench._benchmarks.source import Condition
 from benchbench._core.device import to_unit_floats
 from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, assumption, doubt, note, texts

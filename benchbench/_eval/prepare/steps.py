@@ -17,13 +17,7 @@ from benchbench._core.device import choose_device
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, assumption, doubt, note, settle
 from benchbench._data.decode.pixels import refusing_truncated_images
-from benchbench._data.plan import (
-    DataPlan,
-    check_data,
-    check_one_source,
-    for_model,
-    with_class_subsets,
-)
+from benchbench._data.plan import DataPlan, check_data, check_one_source, for_model, with_class_subsets
 from benchbench._eval.device_model import DeviceModel
 from benchbench._eval.prepare.class_mapping import Mappings, map_classes
 from benchbench._eval.prepare.class_order import run_trials_with_class_order

@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 from scipy.special import bdtr, stdtrit
 from torch import Tensor
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import Geometry
-from benchbench._benchmarks.source import Condition
 from benchbench._core.errors import log, option
 from benchbench._core.notices import AFTER_A_TRIAL, Notice, assumption, doubt, note
 from benchbench._core.sizes import size_text
@@ -277,10 +276,8 @@ def _likely_normalisations(model: LoadedModel, benchmarks: Sequence[Benchmark]) 
 def _built_as(arch: str, model: LoadedModel, benchmarks: Sequence[Benchmark]) -> LoadedModel:
     """Build another architecture that the weights fit, with the input that suits the present one."""
     now, kept = model.preprocessing, ["mean", "std", "channels"]
-    if now["input_size"] in (
-        SMALL_SIZE,
-        *(item.source.stored_side for item in benchmarks if not item.class_map.is_imagenet),
-    ):
+    stored = [item.source.stored_side for item in benchmarks if not item.class_map.is_imagenet]
+    if now["input_size"] in (SMALL_SIZE, *stored):
         kept.append("input_size")
     # Hashing takes time, so only an architecture that wins gets a digest of its own.
     other = replace(model.other_architectures[arch](), sha256=model.sha256)
@@ -366,10 +363,8 @@ def _label_margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None:
     """Return images of the set that is best suited to trials, if any has enough of them."""
-    suited = [benchmark for benchmark in data if data[benchmark].benchmark.source.trial_priority is not None]
-    for benchmark in sorted(
-        suited, key=lambda benchmark: data[benchmark].benchmark.source.trial_priority or 0
-    ):
+    suited = {item: rank for item in data if (rank := data[item].benchmark.source.trial_priority) is not None}
+    for benchmark in sorted(suited, key=suited.__getitem__):
         sample = labelled_sample(data[benchmark].images_for_trials or data[benchmark], TRIAL_SIZES[-1])
         classes = len({item.label for item in sample})
         if len(sample) >= _MIN_IMAGES and classes >= min(_MIN_CLASSES, len(benchmark.class_map.labels)):
@@ -393,7 +388,7 @@ def labelled_sample(image_index: ImageIndex, count: int) -> list[LabelledImage]:
     for item in sorted(_spread(image_index, count), key=lambda item: item.image):
         with suppress(OSError, UnreadableImage):
             content = item.read()[0]
-            decode(content, image_index.benchmark.source.stored_size(item.condition))
+            decode(content, image_index.benchmark.source.stored_size(item.condition.corruption))
             sample.append(LabelledImage(item.condition, content, item.label))
     return _shuffled(sample)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.base import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted, some_of
 from benchbench._metrics.base import Metric

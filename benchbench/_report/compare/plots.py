@@ -11,7 +11,7 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from benchbench._benchmarks.display import Curve, Heatmap, Row, display_of
+from benchbench._benchmarks.display import Curve, Heatmap, Row, plot_of
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.text import counted
 from benchbench._manifests import Trend
@@ -152,7 +152,7 @@ def _benchmarks_own(compared: ComparedRuns, name: str, names: list[str]) -> Iter
         (place, _label(compared, place, name, names, not compared.stands_apart(row, name, "top1"))): plot
         for place, row in enumerate(compared.rows)
         if (setup := row.setup(name)) and not setup.missing
-        if (plot := display_of(name, setup).plot())
+        if (plot := plot_of(name, setup))
     }
     notes = [SIGN_NOTES[UNLIKE]] if any(label.endswith(UNLIKE) for _, label in plots) else []
     first = next(iter(plots.values()), None)

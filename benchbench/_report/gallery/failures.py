@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark, Condition
 from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.registry import benchmark_name, recorded_benchmark
-from benchbench._benchmarks.source import CONDITION_FIELDS, Condition
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.sizes import area
 from benchbench._core.text import loosely, some_of, suggestion

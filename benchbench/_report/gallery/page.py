@@ -11,7 +11,7 @@ from importlib.resources import files
 import jinja2
 import PIL
 
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.base import Condition
 from benchbench._core.sizes import sides, sides_text
 from benchbench._core.text import counted, printable, shareable
 from benchbench._metrics.result import Result

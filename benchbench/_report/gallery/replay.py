@@ -13,12 +13,11 @@ import numpy as np
 import torch
 from pydantic import TypeAdapter, ValidationError
 
-from benchbench._benchmarks.base import Benchmark
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.geometry import Geometry, Transformed
 from benchbench._benchmarks.own_tests import FunctionPerturbation, Shift, perturbation_named
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS, all_settings, find_data_set
-from benchbench._benchmarks.source import Condition
 from benchbench._core.device import choose_device, seeded_randomness, to_bytes, to_unit_floats
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import open_doubts
@@ -204,10 +203,8 @@ class FromCleanSet(FromFiles):
         return Perturber(own, _CPU if isinstance(own, FunctionPerturbation) else replay.device())
 
     def _with_its_code(self, replay: "Replay") -> ComputedBenchmark:
-        name, clean = (
-            self.benchmark.name,
-            replace(DATA_SETS[self.benchmark.clean], source=self.benchmark.source),
-        )
+        name = self.benchmark.name
+        clean = replace(DATA_SETS[self.benchmark.clean], source=self.benchmark.source)
         if isinstance(planned := replay.planned.get(name), ComputedBenchmark):
             return planned.of(clean, planned.settings)
         if name in replay.functions:

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.display import display_of
-from benchbench._benchmarks.source import Condition
+from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
 from benchbench._core.text import counted, in_bytes
@@ -93,11 +94,10 @@ def _empty_page(result: Result, baseline: Result | None, options: GalleryOptions
     """Return the page with its counts and its chosen rows, but no cards."""
     sections = []
     for name, found in choose_failures(result, baseline, options).items():
-        display = display_of(name, result.benchmarks[name])
+        benchmark = recorded_benchmark(name, result.benchmarks[name])
         doubts = [*(result.model.warnings or ()), *(result.benchmarks[name].doubts or ())]
-        sections.append(
-            section := BenchmarkSection(name, display.short_title, display.benchmark.manifest.terms, doubts)
-        )
+        heading = display_of(benchmark).heading(benchmark)
+        sections.append(section := BenchmarkSection(name, heading, benchmark.manifest.terms, doubts))
         if isinstance(found, str):
             section.note(found)
         else:

@@ -6,8 +6,8 @@ The page depends only on what the files contain, never on their names or locatio
 from collections.abc import Iterator
 from itertools import groupby
 
-from benchbench._benchmarks.display import AttackDisplay, describe_settings, display_of
-from benchbench._benchmarks.registry import DATA_SETS, in_order
+from benchbench._benchmarks.display import attack_meaning, attack_of, describe_settings, display_of
+from benchbench._benchmarks.registry import DATA_SETS, in_order, recorded_benchmark
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted
 from benchbench._metrics.base import Metric
@@ -155,8 +155,8 @@ def _ranking_table(ranking: Ranking, number: int, siblings: dict[int, Ranking]) 
     """Return one ranking as a table. `siblings` holds all rankings of its benchmark, by table number."""
     name, rows, keys = ranking.name, ranking.rows, _shown_metrics(ranking)
     first, models = rows[0].benchmark, [row.models[0] for row in rows]
-    display = display_of(name, first)
-    tests = display.benchmark.manifest.scored_corruptions or [display.resembles]
+    definition = recorded_benchmark(name, first)
+    tests = definition.manifest.scored_corruptions or [display_of(definition).resembles]
     columns = {
         Cell("Rank"): cells(*(row.rank for row in rows)),
         Cell("Model", is_prose=True): cells(*(row.label for row in rows)),
@@ -304,8 +304,8 @@ def _what_it_is(ranking: Ranking) -> Iterator[str]:
     if benchmark.perturbation:
         conditions = counted(len(benchmark.conditions), "condition")
         yield f"Computed from the clean images, under {conditions} ({describe_settings(benchmark)})."
-    if isinstance(display := display_of(ranking.name, benchmark), AttackDisplay):
-        yield display.meaning()
+    if attack_of(benchmark):
+        yield attack_meaning(benchmark, display_of(recorded_benchmark(ranking.name, benchmark)).caveat)
     yield from units_of(benchmark)
     if benchmark.normaliser:
         yield f"mCE is normalised by {benchmark.normaliser}."
