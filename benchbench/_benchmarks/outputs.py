@@ -1,7 +1,7 @@
 """What a benchmark makes of a model's outputs: the classes that compete, and the columns that it keeps."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -61,45 +61,12 @@ class Scorer:
     """The data sets for which a clean set's rows store values, through their `values_for_clean_rows`."""
     may_score_near_chance: bool = False
     """Whether a correctly configured model may score no better than chance."""
-
-    def values_for_clean_rows(self, logits: "Tensor", mask: "Tensor") -> Mapping[str, "Tensor"]:
-        """Return the columns that it needs of clean images, given the logits of the classes in its mask."""
-        return {}
-
-    def own_values(self, logits: "Tensor") -> Mapping[str, "Tensor"]:
-        """Return further columns for its own rows, given the logits of all outputs."""
-        return {}
-
-    def check_name(self, image: str, labels: Sequence[str]) -> None:
-        """Raise if an image's id lacks something that the metrics read from it."""
-
-
-class MaskedCleanScorer(Scorer):
-    """ImageNet-R's, which compares with the clean set's predictions under the same mask."""
-
-    def values_for_clean_rows(self, logits: "Tensor", mask: "Tensor") -> dict[str, "Tensor"]:
-        return {"prediction_r": mask[logits.argmax(1)]}
-
-
-class DetectionScorer(Scorer):
-    """ImageNet-O's, which tells its images from the clean set's by their confidence."""
-
-    def values_for_clean_rows(self, logits: "Tensor", mask: "Tensor") -> dict[str, "Tensor"]:
-        return {"confidence_o": logits.log_softmax(1).amax(1).exp()}
-
-
-class OpenRuleScorer(Scorer):
-    """ObjectNet's, which also keeps the prediction among all outputs."""
-
-    def own_values(self, logits: "Tensor") -> dict[str, "Tensor"]:
-        return {"prediction_open": logits.argmax(1)}
-
-
-class TextureScorer(Scorer):
-    """Cue-conflict's, which reads a second label from each image's name."""
-
-    def check_name(self, image: str, labels: Sequence[str]) -> None:
-        texture_of(image, labels)
+    values_for_clean_rows: Callable[["Tensor", "Tensor"], Mapping[str, "Tensor"]] = lambda _logits, _mask: {}
+    """The columns that it needs of clean images, given the logits in its mask and that mask."""
+    own_values: Callable[["Tensor"], Mapping[str, "Tensor"]] = lambda _logits: {}
+    """Further columns for its own rows, given the logits of all outputs."""
+    check_name: Callable[[str, Sequence[str]], object] = lambda _image, _labels: None
+    """What raises if an image's id lacks something that the metrics read from it."""
 
 
 def texture_of(image: str, labels: Sequence[str]) -> int:
@@ -110,3 +77,16 @@ def texture_of(image: str, labels: Sequence[str]) -> int:
             "texture is unknown. Give the set under its own names, without the edges and silhouettes."
         )
     return labels.index(found["texture"])
+
+
+MASKED_CLEAN = Scorer(values_for_clean_rows=lambda logits, mask: {"prediction_r": mask[logits.argmax(1)]})
+"""ImageNet-R's, which compares with the clean set's predictions under the same mask."""
+OPEN_RULE = Scorer(own_values=lambda logits: {"prediction_open": logits.argmax(1)})
+"""ObjectNet's, which also keeps the prediction among all outputs."""
+DETECTION = Scorer(
+    needs_clean_set=True,
+    clean_columns=("confidence_o",),
+    values_for_clean_rows=lambda logits, _: {"confidence_o": logits.log_softmax(1).amax(1).exp()},
+    may_score_near_chance=True,
+)
+"""ImageNet-O's, which tells its images from the clean set's by their confidence."""

@@ -3,8 +3,9 @@
 Each computed one's `Settings` become keywords and flags here, such as --pgd-eps.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, replace
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -180,8 +181,14 @@ class Setting(NamedTuple):
 
 
 def _settings_of(benchmark: type[ComputedBenchmark]) -> list[Setting]:
-    hints, prefix = get_type_hints(benchmark.Settings, include_extras=True), benchmark.name.replace("-", "_")
-    found = []
+    try:
+        hints = get_type_hints(benchmark.Settings, include_extras=True)
+    except NameError as error:
+        raise BenchbenchError(
+            f"Cannot read the types in the Settings of {benchmark.name} ({describe(error)}). Import them "
+            "at the top of its file."
+        ) from None
+    prefix, found = benchmark.name.replace("-", "_"), []
     for item in fields(benchmark.Settings):
         keyword = item.metadata.get("keyword", f"{prefix}_{item.name}")
         # `images` limits the number of images in every benchmark, so it must be a count.
@@ -195,7 +202,7 @@ def _settings_of(benchmark: type[ComputedBenchmark]) -> list[Setting]:
 def all_settings() -> dict[str, Setting]:
     """Return the settings of every registered benchmark, by keyword."""
     found: dict[str, Setting] = {}
-    for setting in _each_setting():
+    for setting in chain.from_iterable(map(_settings_of, COMPUTED.values())):
         keyword_is_taken = found.setdefault(setting.keyword, setting) is not setting
         if setting.keyword in OPTION_NAMES or keyword_is_taken:
             raise BenchbenchError(
@@ -203,17 +210,6 @@ def all_settings() -> dict[str, Setting]:
                 f"{option(setting.keyword)}, which is taken. Rename the setting or the benchmark."
             )
     return found
-
-
-def _each_setting() -> Iterator[Setting]:
-    for benchmark in COMPUTED.values():
-        try:
-            yield from _settings_of(benchmark)
-        except NameError as error:
-            raise BenchbenchError(
-                f"Cannot read the types in the Settings of {benchmark.name} ({describe(error)}). Import them "
-                "at the top of its file."
-            ) from None
 
 
 def parse_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:

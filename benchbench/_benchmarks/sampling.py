@@ -139,8 +139,6 @@ class Plan:
         kind = int(self._first_slot[position]), len(range(position, self.passes, len(self.draw)))
         if kind not in self._known_conditions:
             places = self.places_of(np.array(position), np.arange(len(self.slots)))
-            conditions = list(self.slots)
-            self._known_conditions[kind] = tuple(
-                conditions[at] for at in np.flatnonzero(places < self.passes)
-            )
+            conditions, planned = list(self.slots), np.flatnonzero(places < self.passes)
+            self._known_conditions[kind] = tuple(conditions[at] for at in planned)
         return self._known_conditions[kind]

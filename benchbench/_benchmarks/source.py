@@ -103,7 +103,7 @@ class Source:
         return f"{wnid}/{number[1] if number else PurePosixPath(file_name).stem}"
 
     def stored_size(self, corruption: str | None = None) -> int | None:
-        """Return the side that clean or so corrupted files must have, if they are stored already cropped."""
+        """Return the side that its files, or a corruption's, must have if they are stored already cropped."""
         return self.stored_side
 
     def preprocess_for(self, asked: Preprocess | None, model: ModelInfo) -> Preprocess:
@@ -111,7 +111,7 @@ class Source:
         return "standard" if self.crops_as_imagenet_c or self.stored_side else asked or "standard"
 
     def geometry(self, model: ModelInfo, preprocess: Preprocess, corruption: str | None = None) -> Geometry:
-        """Return how clean or so corrupted files are resized and cropped for this model."""
+        """Return how its files, or a corruption's, are resized and cropped for this model."""
         if stored := self.stored_size(corruption):
             return self.decoding(PreCropped(model.input_size, model.interpolation, stored))
         if self.crops_as_imagenet_c and preprocess == "standard":

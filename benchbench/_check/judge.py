@@ -18,19 +18,9 @@ from benchbench._check.findings import (
     confidence_for,
 )
 from benchbench._check.rules import DEFAULT_TOLERANCE, EVERY_CLASS, FigureName, Rules
-from benchbench._check.verdict import Finding, Verdict
+from benchbench._check.verdict import PAIRED_CHANGES, SHARED_ROWS, Finding, Verdict
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import (
-    AFTER_A_TRIAL,
-    CLASS_ORDER,
-    Notice,
-    accepting,
-    doubt,
-    explained,
-    open_doubts,
-    texts,
-    warning_texts,
-)
+from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts, warning_texts
 from benchbench._core.text import some_of, suggestion
 from benchbench._metrics.checks import near_chance
 from benchbench._metrics.metrics import figures_of, headline_metrics
@@ -39,12 +29,10 @@ from benchbench._metrics.paired import check_finished, pair_runs
 from benchbench._metrics.result import Result, class_figures
 from benchbench._results.files import CACHE_FOLDER, UNFINISHED_FILE
 from benchbench._results.folder import read_unfinished
-from benchbench._results.schema import BenchmarkResult, MetricValue
+from benchbench._results.schema import AFTER_A_TRIAL, CLASS_ORDER, BenchmarkResult, MetricValue
 
 # Means and stds that are this close, as CIFAR's and ImageNet's means are, repair nothing.
 _SIMILAR = 0.05
-PAIRED_CHANGES = "Changes have paired"
-SHARED_ROWS = "one run is a sample of the other, so both are scored on the rows they share"
 
 
 def judge(

@@ -7,6 +7,9 @@ from benchbench._core.errors import option
 from benchbench._core.text import counted
 
 Status = Literal["pass", "fail", "inconclusive"]
+# The gate leaves out the notes with these words where its own method replaces them.
+PAIRED_CHANGES = "Changes have paired"
+SHARED_ROWS = "one run is a sample of the other, so both are scored on the rows they share"
 
 
 @dataclass(frozen=True)

@@ -230,9 +230,8 @@ def corrupt_command(
     hint = "" if is_sized else " For a model of another size, give --input-size."
     print(f"Geometry: {written.geometry.key}.{hint}")
     clean = written.benchmark
-    if (
-        released := DATA_SETS.get(f"{clean.name}-c")
-    ) and written.geometry.size == released.source.standard_size:
+    released = DATA_SETS.get(f"{clean.name}-c")
+    if released and written.geometry.size == released.source.standard_size:
         print(f"These are not the released {released.manifest.title}. To score a model on them:")
         data = ["--data", f"{released.name}={run.out}"]
     else:

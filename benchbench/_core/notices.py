@@ -38,10 +38,6 @@ DoubtKind = Literal[
 # The log's format for a notice with a subject. The command folds those that differ only in it.
 ABOUT_A_SUBJECT = "%s: %s"
 
-# Later commands know some stored notices by these words, so they must not change.
-AFTER_A_TRIAL, CLASS_ORDER = "after a trial", "class order"
-STOPPED_EARLY, WOULD_BIAS = "Stopped early", "which would bias that"
-
 
 @dataclass(frozen=True)
 class Notice:

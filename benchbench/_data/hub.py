@@ -264,9 +264,8 @@ def _data_files(
         inside = _of_chosen_conditions(benchmark, inside, options) or [
             next(filter(_holds_images, inside), inside[0])
         ]
-    if benchmark.source.is_cifar and (
-        arrays := [file for file in inside if is_cifar_file(file.rpartition("/")[2])]
-    ):
+    arrays = [file for file in inside if benchmark.source.is_cifar and is_cifar_file(file.rpartition("/")[2])]
+    if arrays:
         return HubFiles(snapshot, arrays, [], [], split=split)
     if packed := [file for file in inside if is_packed(file) and not is_map_cache(file)]:
         return HubFiles(snapshot, *_packed_files(benchmark, name, packed, inside), [], split=split)
@@ -323,9 +322,8 @@ def _packed_files(
         inside
     )
     facts |= set(_metadata_above([file for file in chosen if not is_table_file(file)], inside))
-    return chosen + sorted(facts), left_out_records(
-        {_BESIDE_ARCHIVES: beside if len(beside) > FEW_IMAGES else []}
-    )
+    unread = beside if len(beside) > FEW_IMAGES else []
+    return chosen + sorted(facts), left_out_records({_BESIDE_ARCHIVES: unread})
 
 
 def _loose_files(

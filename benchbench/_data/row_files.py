@@ -61,9 +61,8 @@ def _corruption_folders(top: Path, folder: str, names: set[str]) -> Iterator[tup
 def entries_of(rows: Outcomes, benchmark: Benchmark, image_index: ImageIndex) -> Codes:
     """Return the index's entry behind each row, or -1 where it has none."""
     own = image_index.benchmark
-    source = pd.Index(rows.source_names).get_indexer(
-        pd.Index(list(map(own.source.photograph_of, image_index.ids)))
-    )
+    photographs = pd.Index(list(map(own.source.photograph_of, image_index.ids)))
+    source = pd.Index(rows.source_names).get_indexer(photographs)
     codes = {condition: code for code, condition in enumerate(own.conditions)}
     is_computed = isinstance(benchmark, ComputedBenchmark)
     condition = np.array(

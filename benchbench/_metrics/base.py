@@ -18,11 +18,18 @@ from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import option
 from benchbench._core.extras import LazyModule
-from benchbench._core.notices import WOULD_BIAS, DoubtKind, Notice, doubt, note, warning
+from benchbench._core.notices import DoubtKind, Notice, doubt, note, warning
 from benchbench._core.text import counted
 from benchbench._results.folder import ResultRecord
 from benchbench._results.rows import ALREADY_WRONG, PUBLIC_COLUMNS, metric_column
-from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, CleanReference, MetricValue, Sample
+from benchbench._results.schema import (
+    WOULD_BIAS,
+    BenchmarkResult,
+    BenchmarkSetup,
+    CleanReference,
+    MetricValue,
+    Sample,
+)
 from benchbench._stats.intervals import (
     UPPER_QUANTILE,
     ClassAccuracies,
@@ -100,9 +107,8 @@ class Outcomes:
 
         image, names = text_codes(rows["image"])
         present = np.flatnonzero(np.bincount(image))
-        codes, sources = pd.factorize(
-            pd.Index([benchmark.source.photograph_of(names[i]) for i in present]), sort=True
-        )
+        photographs = pd.Index([benchmark.source.photograph_of(names[i]) for i in present])
+        codes, sources = pd.factorize(photographs, sort=True)
         source_of_image = np.zeros(len(names), dtype=np.int32)
         source_of_image[present] = codes
         pool = sample.drawn_from if sample else len(sources)

@@ -7,11 +7,10 @@ from numpy.typing import NDArray
 
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin.data_sets import Tiny
-from benchbench._benchmarks.outputs import IMAGENET
 from benchbench._core.errors import option
 from benchbench._core.notices import Notice, doubt, note, texts, warning
 from benchbench._core.text import counted, printable, some_of
-from benchbench._manifests import read_manifest
+from benchbench._manifests import imagenet_indices
 from benchbench._metrics.base import Outcomes, Scoring
 from benchbench._results.image_facts import NARROW_BITS, Trait
 from benchbench._results.schema import BenchmarkSetup, Coverage, MetricValue, left_out_notices
@@ -281,11 +280,8 @@ def imbalance_notes(scoring: Scoring, metrics: Mapping[str, MetricValue]) -> Ite
     benchmark, perturbation = scoring.outcomes.benchmark, scoring.setup.perturbation
     if not (benchmark.source.own_classes and "balanced_accuracy" in metrics):
         return
-    found = scoring.outcomes.by_class
-    sizes = {
-        benchmark.class_map.labels[label]: int(size)
-        for label, size in zip(found.labels, found.images, strict=True)
-    }
+    found, names = scoring.outcomes.by_class, benchmark.class_map.labels
+    sizes = {names[label]: int(size) for label, size in zip(found.labels, found.images, strict=True)}
     is_drawn = scoring.setup.sample or (perturbation and perturbation.drawn_from)
     if is_drawn and (absent := [name for name in benchmark.class_map.shown if name not in sizes]):
         yield f"Balanced accuracy leaves out the classes of which no image was drawn: {some_of(absent)}."
@@ -307,7 +303,7 @@ def near_chance(benchmark: Benchmark, figures: Mapping[str, MetricValue]) -> Ite
     chance = 1 / max(len(benchmark.class_map.shown), 2)
     least = _NEAR_CHANCE_CLEAN if benchmark.is_clean else _NEAR_CHANCE_SHIFTED
     outputs = benchmark.class_map.outputs
-    order = "sorted wnids" if outputs == read_manifest(IMAGENET).classes else some_of(outputs, 3)
+    order = "sorted wnids" if outputs == tuple(imagenet_indices()) else some_of(outputs, 3)
     # Always answering the largest class gives a good top-1.
     for key, label in (("top1", "Top-1"), ("balanced_accuracy", "Balanced accuracy")):
         if not (figure := figures.get(key)):

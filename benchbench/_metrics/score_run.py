@@ -6,7 +6,7 @@ from dataclasses import asdict
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import BUILTIN_NAMES, in_order, recorded_benchmark
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import STOPPED_EARLY, accepting, doubt, warning, warning_texts
+from benchbench._core.notices import accepting, doubt, warning, warning_texts
 from benchbench._metrics import checks, migration
 from benchbench._metrics.base import Outcomes, Scoring, StoredBenchmark
 from benchbench._metrics.masked_gradients import check_attack
@@ -15,6 +15,7 @@ from benchbench._metrics.result import Result
 from benchbench._results.folder import RESULT_FORMAT, RunFolder
 from benchbench._results.rows import data_checksum, without_pairing_rows
 from benchbench._results.schema import (
+    STOPPED_EARLY,
     BenchmarkResult,
     BenchmarkSetup,
     Breakdown,

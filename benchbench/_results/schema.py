@@ -25,6 +25,10 @@ _DECIMALS = 6
 Coverage = Literal["full", "sample", "subset", "stopped early", "incomplete"]
 Identification = Literal["user", "file", "metadata", "shapes"]
 
+# Later commands know some stored notices by these words, so they must not change.
+AFTER_A_TRIAL, CLASS_ORDER = "after a trial", "class order"
+STOPPED_EARLY, WOULD_BIAS = "Stopped early", "which would bias that"
+
 
 class Record(BaseModel):
     """An immutable pydantic model whose attribute docstrings go into the JSON Schema."""

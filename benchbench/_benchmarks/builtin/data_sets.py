@@ -4,13 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from benchbench._benchmarks.base import Benchmark
-from benchbench._benchmarks.outputs import (
-    DetectionScorer,
-    MaskedCleanScorer,
-    OpenRuleScorer,
-    Scorer,
-    TextureScorer,
-)
+from benchbench._benchmarks.outputs import DETECTION, MASKED_CLEAN, OPEN_RULE, Scorer, texture_of
 from benchbench._benchmarks.source import CIFAR_SIDE, CorruptedSource, CustomSource, Source
 
 CORRUPTION_METRICS = (
@@ -137,7 +131,7 @@ class ImageNetR(_SetWithTrend):
     name = "imagenet-r"
     metrics = (*_SetWithTrend.metrics, "imagenet_200_top1", "imagenet_200_gap")
     source = Source(has_new_images=True, trial_priority=4)
-    scorer = MaskedCleanScorer()
+    scorer = MASKED_CLEAN
 
 
 class ImageNetA(_SetWithTrend):
@@ -176,7 +170,7 @@ class ObjectNet(Benchmark):
 
     name = "objectnet"
     metrics = ("top1", "open_top1", "balanced_accuracy", "top5", "ece")
-    source, scorer = Source(), OpenRuleScorer()
+    source, scorer = Source(), OPEN_RULE
     # Its terms speak of one pixel, and its files have two.
     border = 2
 
@@ -188,7 +182,7 @@ class CueConflict(Benchmark):
     metrics = ("shape_bias",)
     source = Source(stored_side=224)
     pooling = "mean"
-    scorer = TextureScorer(may_score_near_chance=True)
+    scorer = Scorer(check_name=texture_of, may_score_near_chance=True)
 
 
 class ImageNetO(Benchmark):
@@ -197,9 +191,7 @@ class ImageNetO(Benchmark):
     name = "imagenet-o"
     metrics = ("aupr", "auroc", "fpr95")
     source = Source(has_new_images=True)
-    scorer = DetectionScorer(
-        needs_clean_set=True, clean_columns=("confidence_o",), may_score_near_chance=True
-    )
+    scorer = DETECTION
 
 
 def chance_aupr(counts: Mapping[str, int]) -> float:

@@ -87,11 +87,8 @@ def _recorded(baseline: Result, names: list[str]) -> dict[str, Any]:
     results = [baseline.benchmarks[name] for name in names]
     records = [*(item.perturbation for item in results), *(item.sample for item in results)]
     chosen = [item.selection for item in results if item.selection]
-    own = [
-        item
-        for name, item in zip(names, results, strict=True)
-        if recorded_benchmark(name, item).source.is_custom
-    ]
+    named = zip(names, results, strict=True)
+    own = [item for name, item in named if recorded_benchmark(name, item).source.is_custom]
     # Sets that their authors cropped are standard whatever was asked for.
     crop = next((item.preprocess for item in results if item.preprocess != "standard"), "standard")
     found = {

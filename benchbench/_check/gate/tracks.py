@@ -7,22 +7,15 @@ from dataclasses import replace
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._check.findings import collapse_rule_text, loss_rule_text
 from benchbench._check.gate.stopping import EarlyRule, Order, Track, has_failed
-from benchbench._check.judge import (
-    PAIRED_CHANGES,
-    SHARED_ROWS,
-    guards_classes,
-    judge,
-    stored_figure,
-    tolerances_for,
-)
+from benchbench._check.judge import guards_classes, judge, stored_figure, tolerances_for
 from benchbench._check.rules import FigureName, Rules
-from benchbench._check.verdict import Finding, Verdict
+from benchbench._check.verdict import PAIRED_CHANGES, SHARED_ROWS, Finding, Verdict
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import STOPPED_EARLY, WOULD_BIAS
 from benchbench._core.text import all_of, counted
 from benchbench._metrics.base import Metric
 from benchbench._metrics.metrics import Retention, metric_of
 from benchbench._metrics.result import Result
+from benchbench._results.schema import STOPPED_EARLY, WOULD_BIAS
 
 _LEFT_OPEN = "It was still open when another rule failed."
 _CHECKS_ADVICE = re.compile(r"About [0-9,]+ images would tell\.( The set has [^.]*\.)?")

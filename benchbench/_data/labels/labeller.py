@@ -185,13 +185,13 @@ class Labeller:
         alike = self._alike.get(loosely(text), [])
         if len(alike) != 1:
             owner = benchmark.clean if benchmark.source.is_custom else benchmark.manifest.title
+            also = f" and {option('classes')}" if benchmark.source.own_classes else ""
             is_description = self._map.is_imagenet and raw.origin == "label column" and not is_wnid(text)
             raise BenchbenchError(
                 f"{where} has a class that is not among the {len(self._positions)} of {owner}: "
                 f"{text or '(blank)'}, for {name}. Its classes are {some_of(self._positions, 3)}. Check "
-                "that this is the right "
-                f"set{' and ' + option('classes') if benchmark.source.own_classes else ''}, "
-                f"or correct the {raw.origin}." + (_DESCRIPTIONS if is_description else "")
+                f"that this is the right set{also}, or correct the {raw.origin}."
+                + (_DESCRIPTIONS if is_description else "")
             )
         return alike[0]
 

@@ -82,9 +82,8 @@ def agree(benchmark: Benchmark, pairs: set[tuple[str, str]], folders: Collection
         )
         return first == second
 
-    tables = numberings(
-        benchmark if benchmark.class_map.labels else benchmark.with_source(own_classes=tuple(folders))
-    )
+    named = benchmark if benchmark.class_map.labels else benchmark.with_source(own_classes=tuple(folders))
+    tables = numberings(named)
     return any(all(same(pair, table) for pair in pairs) for table in tables.values())
 
 

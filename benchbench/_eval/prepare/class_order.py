@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchbench._core.errors import option
-from benchbench._core.notices import CLASS_ORDER, Notice, doubt
+from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import natural_key, some_of
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan
@@ -23,6 +23,7 @@ from benchbench._eval.prepare.trials import (
     run_trials,
 )
 from benchbench._options import Options
+from benchbench._results.schema import CLASS_ORDER
 
 Order = tuple[str, ...]
 

@@ -21,7 +21,7 @@ from torch import Tensor
 from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._core.errors import log, option
-from benchbench._core.notices import AFTER_A_TRIAL, Notice, assumption, doubt, note
+from benchbench._core.notices import Notice, assumption, doubt, note
 from benchbench._core.sizes import size_text
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import UnfitImage, decode, to_pixels
@@ -42,6 +42,7 @@ from benchbench._models.preprocessing import (
 )
 from benchbench._options import Options
 from benchbench._results.folder import differing_outputs
+from benchbench._results.schema import AFTER_A_TRIAL
 
 TRIAL_SIZES = (16, 32, 64, 128, 256)
 """The numbers of images after which a trial tests for a winner. It stops once it has one."""
