@@ -234,8 +234,8 @@ def test_robustbenchs_errors_give_its_mce():
         for name, error in zip(C_NAMES, errors, strict=True)
         for level in range(1, 6)
     }
-    benchmark = replace(
-        DATA_SETS["imagenet-c"], subset=Subset(name="robustbench", listed=5000, official=True)
+    benchmark = DATA_SETS["imagenet-c"].with_source(
+        subset=Subset(name="robustbench", listed=5000, official=True)
     )
     result = scored(replace(outcomes("imagenet-c", correct), benchmark=benchmark))
     assert result.metrics["mce"].value == pytest.approx(76.38, abs=0.01)

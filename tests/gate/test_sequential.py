@@ -15,6 +15,7 @@ from PIL import Image
 
 from benchbench import BenchbenchError, check, compare, evaluate, gate, load_result
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._core.text import all_of
 from benchbench._data.containers import folder as folders
 from benchbench._stats import betting
 from tests.support import gate_simulation as simulation
@@ -314,3 +315,8 @@ def test_the_action_passes_its_inputs_on_and_keeps_the_exit_code(imagenet_c):
     done = subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], env=os.environ | variables)
     assert (done.returncode, Path("output").read_text()) == (1, "passes=75\n")
     assert "Of 4 rules, 3 failed" in Path("summary").read_text()
+
+
+@pytest.mark.parametrize(("names", "text"), [("a", "a"), ("ab", "a and b"), ("abc", "a, b and c")])
+def test_benchmarks_are_listed_with_commas(names, text):
+    assert all_of(list(names)) == text

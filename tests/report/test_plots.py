@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy.stats import binomtest
 
-from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._benchmarks.display import plot_of
 from benchbench._report.plots import draw_plot
 from benchbench._report.run_report import write_reports
 from tests.benchmarks.test_frequencies import grey_images, tuned_to
@@ -73,7 +73,7 @@ def test_a_released_set_gets_error_against_severity_and_another_models_run_remov
 
 def clean_line_of(result):
     benchmark = result.benchmarks["imagenet-c"]
-    return recorded_benchmark("imagenet-c", benchmark).plot(benchmark).clean
+    return plot_of("imagenet-c", benchmark).clean
 
 
 def test_the_clean_line_is_the_error_on_the_originals_and_not_on_the_whole_clean_set():
@@ -82,7 +82,7 @@ def test_the_clean_line_is_the_error_on_the_originals_and_not_on_the_whole_clean
     write_reports(result, ["imagenet-c"])
     assert "clean, on the same 4 images: 25.00%" in texts("run/plots/imagenet-c.svg")
     benchmark, figure = result.benchmarks["imagenet-c"], Figure()
-    draw_plot(recorded_benchmark("imagenet-c", benchmark).plot(benchmark), figure)
+    draw_plot(plot_of("imagenet-c", benchmark), figure)
     assert [list(axes.lines[-1].get_ydata()) for axes in figure.axes] == [[25, 25]] * 4
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchbench._benchmarks import base
+from benchbench._benchmarks import base, outputs
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._data.plan import list_data
 from benchbench._options import DataOptions, fill
@@ -126,4 +126,7 @@ def change_manifest(monkeypatch, name, **facts):
     read = base.read_manifest
     changed = read(name).model_copy(update=facts)
     monkeypatch.setattr(base, "read_manifest", lambda other: changed if other == name else read(other))
-    monkeypatch.setitem(vars(DATA_SETS[name]), "manifest", changed)
+    monkeypatch.setattr(outputs, "read_manifest", base.read_manifest)
+    cached = vars(DATA_SETS[name])
+    monkeypatch.setitem(cached, "manifest", changed)
+    monkeypatch.setitem(cached, "class_map", DATA_SETS[name].with_source().class_map)
