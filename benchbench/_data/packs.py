@@ -101,7 +101,7 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
 def _class_order_marker(benchmark: Benchmark) -> str:
     """Return how format 1 stores `assumes_class_order`. It is never shown, and must not be reworded."""
     start = "Took the model's outputs, unless it names them, to be in the order"
-    return f"{start} {some_of(benchmark.source.own_classes)}. Say so with {option('classes', 'FILE')}."
+    return f"{start} {some_of(benchmark.source.own_classes)}. Say so with --classes FILE."
 
 
 def _check_replaceable(image_index: ImageIndex, path: Path) -> None:

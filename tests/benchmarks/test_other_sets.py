@@ -250,7 +250,7 @@ def test_custom_classes_are_sorted_unless_a_file_orders_them(pack):
     data = {"custom": pack("set", under("pets", PETS | {"preview.png": b""}))}
     found = read_colours(data, reader_of(3)).benchmarks["custom"]
     assert (found.classes, found.metrics["top1"].value) == (["cat", "dög", "test"], 0)
-    assert "--classes" in found.assumptions[0]
+    assert "classes=" in found.assumptions[0]
     assert "near chance (33.3%)" in found.warnings[-1]
 
     Path("classes.txt").write_text("test\nCat\ndo\u0308g\n", encoding="utf-8")

@@ -110,7 +110,7 @@ def test_the_hubs_other_wnids_mean_the_released_classes():
     as_parquet("hub/data/train-00000-of-00001-1359.parquet", files, [1, 2, 0], names, keep_paths=False)
     assert values(run({"tiny-imagenet": "hub"}), "tiny-imagenet")["top1"] == 100
     as_parquet("unnamed/valid.parquet", files, shown)
-    assert "--numbering tiny-imagenet=index" in index_of("unnamed", "tiny-imagenet").notices[0].text
+    assert "numbering={'tiny-imagenet': 'index'}" in index_of("unnamed", "tiny-imagenet").notices[0].text
 
 
 def test_wrong_layouts_are_refused():
@@ -158,7 +158,7 @@ def test_an_imagenet_head_is_masked_but_only_when_asked(tiny):
     result = run(tiny, model)
     assert values(result, "tiny-imagenet")["top1"] == 100
     assert "trained on its photographs" in " ".join(result.model.notes)
-    assert "--head-classes imagenet" in " ".join(result.model.assumptions)
+    assert "head_classes='imagenet'" in " ".join(result.model.assumptions)
     assert not run(tiny, model, head_classes="imagenet").model.assumptions
     with pytest.raises(BenchbenchError, match="needs 200 classes"):
         run(None, model, data_root=".")

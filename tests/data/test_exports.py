@@ -179,7 +179,7 @@ def test_a_file_beside_the_folder_must_be_about_it():
         "set", images(*under("images", RIGHT), *under("night", RIGHT)) | {"metadata.csv": imagefolder()}
     )
     assert classes_by_file(index_of("set/images")) == under("images", RIGHT)
-    with pytest.raises(BenchbenchError, match="--labels"):
+    with pytest.raises(BenchbenchError, match="labels="):
         listed("custom", "set/night")
 
 

@@ -271,7 +271,7 @@ def test_shards_that_a_card_gives_to_another_split_are_not_missing(hub):
 
 def test_a_card_whose_held_out_split_is_unclear_needs_split(hub):
     hub.files = with_card(b"ood")
-    with pytest.raises(BenchbenchError, match=r"splits ood, train.*--split 'ood'"):
+    with pytest.raises(BenchbenchError, match=r"splits ood, train.*split='ood'"):
         index_of("hf:me/set")
     assert hub.downloaded == ["README.md"]
     assert first_image("hf:me/set", split="ood") == (2, b"data/part-1", [])

@@ -90,7 +90,7 @@ def test_a_doubtful_file_is_refused(content, message):
 
 def test_without_the_first_images_the_numbering_must_be_stated():
     last = dict([FILES.copy().popitem()])
-    with pytest.raises(BenchbenchError, match=r"ambiguous.*index.*devkit.*--numbering imagenet="):
+    with pytest.raises(BenchbenchError, match=r"ambiguous.*index.*devkit.*numbering=\{'imagenet': "):
         with_labels(f"{NAMES[3]} 1", last)
     assert with_labels(f"{NAMES[3]} 1", last, numbering="imagenet=devkit") == expected(last)
     assert with_labels(FORMS["devkit ids"], last) == expected(last)
@@ -211,7 +211,7 @@ def test_the_unlabelled_test_split_is_refused():
 def test_a_numbering_taken_by_convention_is_printed_and_recorded(caplog):
     data = {"imagenet": as_folder("set", in_numbered_folders(val_files([0, 500])))}
     (assumption,) = read_colours(data).benchmarks["imagenet"].assumptions
-    assert "--numbering imagenet=index" in assumption
+    assert "numbering={'imagenet': 'index'}" in assumption
     assert assumption in caplog.text
     assert assumptions(index_of("set", "imagenet")) == [assumption]
     assert assumptions(index_of("set", "imagenet", numbering="imagenet=index")) == []

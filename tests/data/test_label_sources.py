@@ -52,7 +52,7 @@ def classes_by_file(image_index):
 )
 def test_flat_splits_are_no_classes(splits):
     files = images(*(f"{split}/{split}{number}.png" for split in splits for number in (0, 1)))
-    with pytest.raises(BenchbenchError, match=r"are splits, not classes.*--labels"):
+    with pytest.raises(BenchbenchError, match=r"are splits, not classes.*labels="):
         listed("custom", as_folder("set", files))
     assert len(listed("custom", "set", classes=written("classes", "\n".join(splits)))) == len(files)
 
@@ -220,7 +220,7 @@ def test_an_empty_label_is_no_class():
 def test_labels_that_differ_only_in_case():
     as_folder("set", images("1.png", "2.png", "3.png"))
     labels = written("labels", "1.png,A\n2.png,a\n3.png,b")
-    with pytest.raises(BenchbenchError, match=r"A and a differ only in letter case.*--classes"):
+    with pytest.raises(BenchbenchError, match=r"A and a differ only in letter case.*classes="):
         listed("custom", "set", labels=labels)
     for classes, right in (("a\nb", [0, 0, 1]), ("A\na\nb", [0, 1, 2])):
         found = listed("custom", "set", labels=labels, classes=written("classes", classes))
@@ -263,7 +263,7 @@ def test_names_that_describe_nothing_leave_an_assumption():
     files = val_files([2, 10])
     path = as_parquet("a.parquet", files, names=[f"LABEL_{number}" for number in range(1000)])
     assert listed("imagenet", path) == expected(files)
-    assert "--numbering imagenet=index" in assumptions(index_of(path, "imagenet"))[0]
+    assert "numbering={'imagenet': 'index'}" in assumptions(index_of(path, "imagenet"))[0]
     assert assumptions(index_of(path, "imagenet", numbering="imagenet=index")) == []
 
 

@@ -87,7 +87,7 @@ def test_a_split_column_chooses_the_held_out_rows(container):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_numbered_splits_need_split(container):
     path, options = CONTAINERS[container](split=halves(0, 2))
-    with pytest.raises(BenchbenchError, match=r"splits 0, 2.*--split '2'"):
+    with pytest.raises(BenchbenchError, match=r"splits 0, 2.*split='2'"):
         index_of(path, **options)
     with pytest.raises(BenchbenchError, match="none is 1"):
         index_of(path, split=1, **options)
@@ -125,9 +125,9 @@ def test_a_one_hot_class_called_split_is_no_split():
 
 def test_only_training_rows_are_a_doubt():
     path, options = CONTAINERS["given"](split="train")
-    assert "--split 'train'" in doubts(index_of(path, **options))[0]
+    assert "split='train'" in doubts(index_of(path, **options))[0]
     Path("train.csv").write_bytes(csv(label=LABELS))
-    assert "--split 'train'" in doubts(index_of(path, labels="train.csv"))[0]
+    assert "split='train'" in doubts(index_of(path, labels="train.csv"))[0]
 
 
 def test_an_image_in_two_splits_is_refused():
@@ -147,7 +147,7 @@ def test_an_official_set_takes_its_official_split():
 def test_split_chooses_among_folders_archives_and_datasets():
     val, test = (dict(list(IN_FOLDERS.items())[rows]) for rows in (slice(6), slice(6, 12)))
     as_folder("set", under("val", val) | under("test", test))
-    with pytest.raises(BenchbenchError, match="--split"):
+    with pytest.raises(BenchbenchError, match="split="):
         index_of("set")
     as_zip(as_folder("mixed", under("val", val)) / "test.zip", test)
     both = datasets.DatasetDict(validation=as_dataset(val), test=as_dataset(test))
@@ -209,7 +209,7 @@ def test_label_column_takes_priority(container):
         ("x", "y"),
         [],
     )
-    with pytest.raises(BenchbenchError, match="--label-column"):
+    with pytest.raises(BenchbenchError, match="label_column="):
         index_of(path, label_column="absent", **options)
 
 
@@ -217,11 +217,11 @@ def test_the_column_that_holds_the_classes_gives_the_labels():
     path, options = given(FILES, method="biopsy", dx=LABELS, sex=halves(0, 1))
     assert sorted(index_of(path, classes=CLASSES, **options).ids) == sorted(IN_FOLDERS)
     for classes in (None, ["0", "1"]):
-        with pytest.raises(BenchbenchError, match=r"--label-column \(method, dx, sex\)"):
+        with pytest.raises(BenchbenchError, match=r"label_column= \(method, dx, sex\)"):
             index_of(path, classes=classes, **options)
     table = as_dataset(IN_FOLDERS, label="dx", site=halves("x", "y")).class_encode_column("site")
     assert sorted(index_of(table, classes=CLASSES).ids) == sorted(IN_FOLDERS)
-    with pytest.raises(BenchbenchError, match=r"\(dx, site\).*--label-column"):
+    with pytest.raises(BenchbenchError, match=r"\(dx, site\).*label_column="):
         index_of(table)
 
 

@@ -245,7 +245,7 @@ def test_a_run_that_waits_on_its_disk_says_so(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("waited", "workers", "cure"), [(90, 2, "--workers 4"), (90, 4, "more cores"), (22, 4, None)]
+    ("waited", "workers", "cure"), [(90, 2, "workers=4"), (90, 4, "more cores"), (22, 4, None)]
 )
 def test_the_advice_fits_the_cause(monkeypatch, caplog, waited, workers, cure):
     monkeypatch.setattr(loader, "time", type("Clock", (), {"perf_counter": iter([0, *[100] * 9]).__next__}))

@@ -59,7 +59,7 @@ def test_figures_are_withheld_beside_clean_rows_of_another_crop():
 
     assert kept({"imagenet": val, **shifted}) == on_clean
     assert kept({"imagenet": val}, preprocess="native") == set()
-    assert "--preprocess native" in load_result("run").benchmarks["imagenet-c"].warnings[0]
+    assert "preprocess='native'" in load_result("run").benchmarks["imagenet-c"].warnings[0]
     assert kept({"imagenet-r": val}, preprocess="native") == {"imagenet_200_gap"}
 
 

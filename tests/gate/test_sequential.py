@@ -147,7 +147,7 @@ def test_at_the_budget_it_judges_as_check_does():
     [ours], [theirs] = verdict.findings, check("run", "base").findings
     assert (ours.status, ours.low, ours.high) == ("inconclusive", theirs.low, theirs.high)
     assert f"about {theirs.images_needed - 100:,} more passes" in ours.message
-    assert ours.message.endswith("The baseline has 800 more rows, so raise --max-passes.")
+    assert ours.message.endswith("The baseline has 800 more rows, so raise max_passes=.")
     assert not verdict
     whole = own_gate(model, tolerance=0.5)
     assert (bool(whole), whole.passes, whole.findings[0].status) == (True, 900, "inconclusive")

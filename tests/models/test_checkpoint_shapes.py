@@ -69,7 +69,7 @@ def test_the_average_runs_on_request(state, shape, caplog):
     model = load_model(SHAPES[shape](state), weights="ema")
     assert torch.equal(model.network.fc.weight, spoilt(state)["fc.weight"])
     assert (model.info.weights, model.info.other_weights) == ("ema", "raw")
-    assert "--weights raw" in caplog.text
+    assert "weights='raw'" in caplog.text
 
 
 def test_a_run_says_which_weights_ran_and_that_others_exist(cli):

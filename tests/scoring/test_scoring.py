@@ -86,7 +86,7 @@ def test_retention_is_left_out_at_zero_clean_accuracy():
 )
 def test_near_chance_accuracy_warns_except_where_it_is_normal(benchmark, warns):
     warnings = scored(outcomes(benchmark, {CLEAN: with_accuracy(0.002, 500)})).warnings
-    assert any("near chance" in warning and "--mean" in warning for warning in warnings) == warns
+    assert any("near chance" in warning and "mean=" in warning for warning in warnings) == warns
 
 
 def test_imagenet_a_gets_its_confidence_metrics():

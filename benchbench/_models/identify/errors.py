@@ -68,7 +68,7 @@ def _variant_hint(nearest: Fit) -> str:
         return f" An ablation needs its option, as in {option('arch', 'NAME(without_overlap=True)')}."
     if has_small_stem(shapes_of(nearest.candidate.state)) and "conv1.weight" in nearest.differences.misshapen:
         edited = nearest.architecture.with_arguments(CIFAR_STEM)
-        return f" For a 3 x 3 stem with stride 1 and no max-pool, write {option('arch', edited)}."
+        return f" For a 3 x 3 stem with stride 1 and no max-pool, write {option('arch', str(edited))}."
     stock, options = without_additions(shapes_of(nearest.candidate.state))
     unexpected = nearest.differences.unexpected
     if not unexpected or any(key in stock for key in unexpected):

@@ -31,7 +31,7 @@ def from_timm(text: str, options: ModelOptions) -> LoadedModel:
     if architecture.arguments:
         raise BenchbenchError(
             f"Released weights take no arguments. For weights of your own: FILE "
-            f"{option('arch', architecture)}."
+            f"{option('arch', str(architecture))}."
         )
     if not architecture.has_released_weights:
         raise BenchbenchError(
