@@ -1,25 +1,33 @@
-"""The benchmarks by name: those built in, those of plug-ins, and those that stored results describe."""
+"""The benchmarks by name: those built in, those of plug-ins, and those that stored results describe.
 
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import TypeVar
+Each computed one's `Settings` become keywords and flags here, such as --pgd-eps.
+"""
 
-from benchbench._benchmarks.base import CLEAN_SET_TRAITS, Benchmark, Condition
+from collections.abc import Iterable, Mapping
+from dataclasses import MISSING, fields, replace
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar, get_type_hints
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from benchbench._benchmarks.base import Benchmark, Condition
 from benchbench._benchmarks.builtin import data_sets as sets
 from benchbench._benchmarks.builtin.attacks import AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, shift_named
-from benchbench._core.errors import BenchbenchError, option
+from benchbench._benchmarks.source import Source
+from benchbench._core.errors import BenchbenchError, describe, option
+from benchbench._core.notices import warn
 from benchbench._core.text import loosely, suggestion
-from benchbench._options import OWN_NAME
+from benchbench._options import OPTION_NAMES, OWN_NAME, Count, invalid_option, split_commas
 from benchbench._results.schema import BenchmarkSetup, PluginRecord
 
 _Class = TypeVar("_Class", bound=type[Benchmark])
 
 # They run in this order, with the clean sets first, so that a broken model shows within minutes.
 DATA_SETS: dict[str, Benchmark] = {
-    benchmark.name: benchmark()
+    benchmark.name: benchmark.unlisted()
     for benchmark in (
         *(sets.ImageNet, sets.Cifar10, sets.Cifar100, sets.TinyImageNet, sets.Custom),
         *(sets.ImageNetC, sets.ImageNet3DCC),
@@ -42,15 +50,12 @@ def add_benchmark(benchmark: type[Benchmark]) -> None:
     if issubclass(benchmark, ComputedBenchmark):
         COMPUTED[benchmark.name] = benchmark
     else:
-        DATA_SETS[benchmark.name] = _with_traits_of_clean_set(benchmark)()
+        DATA_SETS[benchmark.name] = _plugin_set(benchmark)
 
 
-def _with_traits_of_clean_set(benchmark: _Class) -> _Class:
-    for trait in CLEAN_SET_TRAITS:
-        setattr(benchmark, trait, getattr(DATA_SETS[benchmark.clean], trait))
-    # Its labels are then names of its own, and no wnids.
-    benchmark.is_imagenet &= not benchmark.class_groups
-    return benchmark
+def _plugin_set(kind: type[Benchmark]) -> Benchmark:
+    """Return a plug-in's data set, whose files are stored at a final size if its clean set's are."""
+    return kind.unlisted(Source(stored_side=DATA_SETS[kind.clean].source.stored_side))
 
 
 def check_own_names(names: Iterable[str]) -> None:
@@ -103,7 +108,7 @@ def recorded_benchmark(name: str, setup: BenchmarkSetup) -> Benchmark:
     """Return a benchmark as it ran, from what its run folder stores. This never needs a plug-in."""
     benchmark = _unselected(name, setup)
     if classes := setup.class_subset:
-        if not set(classes) <= set(benchmark.shown_classes):
+        if not set(classes) <= set(benchmark.class_map.shown):
             raise _does_not_fit(name)
         benchmark = replace(benchmark, class_subset=tuple(classes))
     if not (selection := setup.selection):
@@ -119,18 +124,24 @@ def _unselected(name: str, setup: BenchmarkSetup) -> Benchmark:
     if clean is None or not (plugin or name in BUILTIN_NAMES):
         raise BenchbenchError(f"This release has no benchmark {name}. Upgrade benchbench.")
     # The name goes into the names of files, and a result may come from anyone.
-    if plugin and not (OWN_NAME.fullmatch(name) and set(plugin.class_names or ()) <= set(clean.classes)):
+    if plugin and not (
+        OWN_NAME.fullmatch(name) and set(plugin.class_names or ()) <= set(clean.class_map.labels)
+    ):
         raise BenchbenchError(f"The stored result of {name!r:.80} was altered. Run its eval command again.")
     if settings is None:
         if plugin and plugin.shift:
-            return shift_named(name, clean.as_recorded(setup)).as_recorded(setup)
+            return _as_recorded(shift_named(name, _as_recorded(clean, setup)), setup)
         if plugin:
-            return _with_traits_of_clean_set(_stand_in(name, plugin, Benchmark))()
+            return _plugin_set(_stand_in(name, plugin, Benchmark))
         if name in DATA_SETS:
-            return DATA_SETS[name].as_recorded(setup)
+            return _as_recorded(DATA_SETS[name], setup)
     elif computed := _stand_in(name, plugin, ComputedBenchmark) if plugin else COMPUTED.get(name):
-        return computed.of(clean.as_recorded(setup), perturbation=settings)
+        return computed.of(_as_recorded(clean, setup), perturbation=settings)
     raise _does_not_fit(name)
+
+
+def _as_recorded(benchmark: Benchmark, setup: BenchmarkSetup) -> Benchmark:
+    return replace(benchmark, source=benchmark.source.as_recorded(setup))
 
 
 def _stand_in(name: str, record: PluginRecord, base: _Class) -> _Class:
@@ -144,3 +155,92 @@ def _stand_in(name: str, record: PluginRecord, base: _Class) -> _Class:
 
 def _does_not_fit(name: str) -> BenchbenchError:
     return BenchbenchError(f"The stored {name} result does not fit that benchmark. Run it again.")
+
+
+class Setting(NamedTuple):
+    """One field of a benchmark's `Settings`."""
+
+    benchmark: type[ComputedBenchmark]
+    field: str
+    keyword: str
+    annotation: Any
+
+    def parse(self, value: Any) -> Any:
+        """Return a value from Python or from the command line as the field's type."""
+        adapter = TypeAdapter(self.annotation)
+        value = value.tolist() if hasattr(value, "tolist") else value
+        schema = adapter.json_schema()
+        if any(choice.get("type") == "array" for choice in schema.get("anyOf", [schema])):
+            value = [value] if isinstance(value, int | float) else split_commas(value)
+        elif isinstance(value, list) and len(value) == 1:
+            [value] = value
+        try:
+            return adapter.validate_python(value)
+        except ValidationError as error:
+            raise invalid_option(error, self.keyword) from None
+
+
+def _settings_of(benchmark: type[ComputedBenchmark]) -> list[Setting]:
+    try:
+        hints = get_type_hints(benchmark.Settings, include_extras=True)
+    except NameError as error:
+        raise BenchbenchError(
+            f"Cannot read the types in the Settings of {benchmark.name} ({describe(error)}). Import them "
+            "at the top of its file."
+        ) from None
+    prefix, found = benchmark.name.replace("-", "_"), []
+    for item in fields(benchmark.Settings):
+        keyword = item.metadata.get("keyword", f"{prefix}_{item.name}")
+        # `images` limits the number of images in every benchmark, so it must be a count.
+        annotation = Count | None if item.name == "images" else hints[item.name]
+        found.append(Setting(benchmark, item.name, keyword, annotation))
+        if item.default is MISSING and item.default_factory is MISSING:
+            raise BenchbenchError(f"The setting {item.name} of {benchmark.name} has no default. Give it one.")
+    return found
+
+
+def all_settings() -> dict[str, Setting]:
+    """Return the settings of every registered benchmark, by keyword."""
+    found: dict[str, Setting] = {}
+    for setting in chain.from_iterable(map(_settings_of, COMPUTED.values())):
+        keyword_is_taken = found.setdefault(setting.keyword, setting) is not setting
+        if setting.keyword in OPTION_NAMES or keyword_is_taken:
+            raise BenchbenchError(
+                f"The setting {setting.field} of {setting.benchmark.name} would be "
+                f"{option(setting.keyword)}, which is taken. Rename the setting or the benchmark."
+            )
+    return found
+
+
+def parse_settings(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of the keywords that are benchmarks' settings, checked. None stands for the default."""
+    parsed = {}
+    for keyword, setting in all_settings().items():
+        try:
+            if keywords.get(keyword) is not None:
+                parsed[keyword] = setting.parse(keywords[keyword])
+        except PydanticUserError:
+            raise BenchbenchError(
+                f"{option(setting.keyword)} has a type that cannot be read. Use numbers, text, bool or "
+                "tuples of those."
+            ) from None
+    return parsed
+
+
+def settings_for(benchmark: type[ComputedBenchmark], parsed: Mapping[str, Any]) -> Any:
+    """Return a benchmark's `Settings`, with the user's choices in place of the defaults."""
+    given = {item.field: parsed[item.keyword] for item in _settings_of(benchmark) if item.keyword in parsed}
+    try:
+        return benchmark.Settings(**given)
+    except Exception as error:  # A plug-in may check its settings in __post_init__.
+        raise BenchbenchError(f"The settings of {benchmark.name} are refused ({describe(error)}).") from error
+
+
+def warn_of_unused_settings(parsed: Mapping[str, Any], running: list[str]) -> None:
+    """Warn of each setting whose benchmark is not in the run."""
+    for keyword, setting in all_settings().items():
+        if keyword in parsed and setting.benchmark.name not in running:
+            warn(
+                f"{option(setting.keyword)} is not used: add {setting.benchmark.name} to "
+                f"{option('benchmarks')}."
+            )

@@ -9,9 +9,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, Condition
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.geometry import ResizeAndCrop
 from benchbench._benchmarks.own_tests import OWN_CORRUPTION_SET, Shift, shift_named
+from benchbench._benchmarks.source import Source
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.sizes import sides, size_of
@@ -20,6 +21,7 @@ from benchbench._data.containers.base import UnreadableImage, checksum, is_image
 from benchbench._data.containers.torch_dataset import TorchDataset
 from benchbench._data.decode.pixels import read_facts
 from benchbench._data.index import ImageIndex, evenly
+from benchbench._data.labels.labeller import NeedsLabels
 from benchbench._data.listing import list_images
 from benchbench._data.locate import Location, named_location
 from benchbench._options import DataOptions, InMemory
@@ -42,8 +44,8 @@ def list_shifts(sets: list[ImageIndex], options: DataOptions) -> list[ImageIndex
         try:
             # Its files may have the same names as the clean set's, so that set's label file must not serve.
             listed = list_images(shift, location, replace(options, labels=None))
-        except BenchbenchError as error:
-            if isinstance(source, InMemory) or option("labels") not in str(error):
+        except NeedsLabels:
+            if isinstance(source, InMemory):
                 raise
             raise BenchbenchError(
                 f"The images of the shift {name} have no labels. A shift does not use {option('labels')}: "
@@ -66,7 +68,7 @@ def list_own_corruptions(custom: Benchmark, location: Location, options: DataOpt
 
 def _clean_set(sets: list[ImageIndex]) -> ImageIndex:
     clean = [found for found in sets if found.benchmark.is_clean]
-    clean = [found for found in clean if found.benchmark.is_custom] or clean
+    clean = [found for found in clean if found.benchmark.source.is_custom] or clean
     if len(clean) > 1:
         names = [found.benchmark.name for found in clean]
         raise BenchbenchError(
@@ -79,7 +81,7 @@ def _clean_set(sets: list[ImageIndex]) -> ImageIndex:
 def _copy_notices(clean: ImageIndex, originals: list[int], listed: ImageIndex) -> list[Notice]:
     """Return a notice if the shift holds files of the clean set, whose sampled checksums are `originals`."""
     # A corruption may leave a plain picture as it was.
-    if listed.benchmark.generated:
+    if listed.benchmark.source.generated:
         return []
     checksums = _sample_checksums(listed, seed=1)
     if not (copies := count_copies(checksums, originals)):
@@ -124,10 +126,10 @@ def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:
     originals, notices = None if clean is None else _originals(clean, listed), list(listed.notices)
     sizes, cropped_size = _sizes(listed), None
     # Cropping a second time would change the corruption, so crops are shown as they are stored.
-    if len(sizes) == 1 and (clean is None or shift.generated or not sizes & _sizes(clean)):
+    if len(sizes) == 1 and (clean is None or shift.source.generated or not sizes & _sizes(clean)):
         [(width, height)] = sizes
         cropped_size = size_of(height, width)
-    levels = Counter(condition.corruption for condition in shift.found)
+    levels = Counter(condition.corruption for condition in shift.source.found)
     if short := [name for name, count in levels.items() if count < len(shift.manifest.severities)]:
         notices.append(
             doubt(
@@ -136,7 +138,7 @@ def _related_to(clean: ImageIndex | None, listed: ImageIndex) -> ImageIndex:
                 "corruption and severity counts equally, so those weigh less.",
             )
         )
-    related = replace(shift, is_paired=bool(originals), cropped_size=cropped_size, generated=False)
+    related = shift.with_source(is_paired=bool(originals), cropped_size=cropped_size, generated=False)
     return replace(listed, benchmark=related, ids=originals or listed.ids, notices=notices)
 
 
@@ -187,16 +189,17 @@ def check_same_crop(shift: Shift, model: ModelInfo, options: DataOptions) -> Non
 
     Retention would then measure the crop as well as the corruption.
     """
-    if not (shift.cropped_size and shift.has_clean_set and shift.own_classes):
+    size = shift.source.cropped_size
+    if not (size and shift.has_clean_set and shift.source.own_classes):
         return
     if options.preprocess or options.transform is not None:
         return
-    made, clean = _made_set(shift, options), shift.source
+    made, clean = _made_set(shift, options), shift.source.clean
     small = clean.small_side(model, None)
-    if small and (small == shift.cropped_size or not made):
+    if small and (small == size or not made):
         return  # Small images are corrupted whole.
-    theirs, ours = made.framing if made else "standard", clean.preprocess_for(None, model)
-    made_for = model.model_copy(update={"input_size": shift.cropped_size})
+    theirs, ours = made.resized_as if made else "standard", clean.preprocess_for(None, model)
+    made_for = model.model_copy(update={"input_size": size})
     if theirs != ours and _part_shown(clean, made_for, theirs) != _part_shown(clean, model, ours):
         raise BenchbenchError(
             f"The files of {shift.name} {'were' if made else 'seem to have been'} cropped as by "
@@ -211,9 +214,9 @@ def _made_set(shift: Benchmark, options: DataOptions) -> MadeSet | None:
     return read_made_set(source) if isinstance(source, Path) and source.is_dir() else None
 
 
-def _part_shown(clean: Benchmark, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
+def _part_shown(clean: Source, model: ModelInfo, preprocess: str) -> tuple[float, bool]:
     """Return the share of a side that the crop keeps, and whether the longer side loses more."""
-    geometry = clean.geometry(Condition(), model, preprocess)
+    geometry = clean.geometry(model, preprocess)
     if not isinstance(geometry, ResizeAndCrop):
         return 1, False
     share = round(max(sides(geometry.size)) / max(sides(geometry.resize)), 2)

@@ -183,7 +183,7 @@ def _device_model_of(network: nn.Module, name: str, side: int, device: torch.dev
 
 def made_benchmark(kind: type[ComputedBenchmark], side: int, **settings: object) -> ComputedBenchmark:
     """Return a built-in benchmark as it runs on a clean set of ten classes, for images of this side."""
-    benchmark = kind.of(Cifar10(), kind.Settings(**settings))
+    benchmark = kind.of(Cifar10.unlisted(), kind.Settings(**settings))
     return benchmark.with_perturbation(size=side, **benchmark.resolve(side, 0))
 
 
@@ -231,7 +231,7 @@ def _compare_model(
 def _perturbation_checks(device: torch.device) -> Iterator[DoctorCheck]:
     """Yield a check for each corruption, and one for each other benchmark that perturbs images."""
     for name, kind in COMPUTED.items():
-        if name in BUILTIN_NAMES and not kind.needs_gradients:
+        if name in BUILTIN_NAMES and not issubclass(kind, AttackBenchmark):
             # The small size has other parameters, and no JPEG coding to blur a difference.
             sized = {side: made_benchmark(kind, side) for side in (_SMALL_SIDE, _LARGE_SIDE)}
             for corruption in dict.fromkeys(item.corruption for item in sized[_LARGE_SIDE].conditions):

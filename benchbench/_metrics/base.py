@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
@@ -22,7 +22,14 @@ from benchbench._core.notices import DoubtKind, Notice, doubt, note, warning
 from benchbench._core.text import counted
 from benchbench._results.folder import ResultRecord
 from benchbench._results.rows import ALREADY_WRONG, PUBLIC_COLUMNS, metric_column
-from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, CleanReference, MetricValue, Sample
+from benchbench._results.schema import (
+    WOULD_BIAS,
+    BenchmarkResult,
+    BenchmarkSetup,
+    CleanReference,
+    MetricValue,
+    Sample,
+)
 from benchbench._stats.intervals import (
     UPPER_QUANTILE,
     ClassAccuracies,
@@ -37,9 +44,9 @@ from benchbench._stats.intervals import (
 )
 
 if TYPE_CHECKING:
-    import pandas as pd
+    import pandas
 else:
-    pd = LazyModule("pandas")  # --help should not wait for pandas.
+    pandas = LazyModule("pandas")  # Only for a public annotation. --help should not wait for pandas.
 
 
 _MAIN_COLUMNS = ("image", *CONDITION_FIELDS, "label", "rank", "checksum")
@@ -71,7 +78,14 @@ def condition_codes(benchmark: Benchmark, rows: pa.Table) -> Codes:
         known += [digits[value] for value in values]
         found *= len(digits) + 1
         found += digit_of_row
-    return np.asarray(pd.Index(known).get_indexer(pd.Index(found, copy=False)), dtype=np.int32)
+    return np.asarray(_positions(found, known), dtype=np.int32)
+
+
+def _positions(items: Sequence[str] | Codes, among: Sequence[str] | Codes) -> Codes:
+    """Return each item's position among others, or -1 if it is absent."""
+    import pandas as pd
+
+    return pd.Index(among).get_indexer(pd.Index(items, copy=False))
 
 
 @dataclass(frozen=True)
@@ -89,9 +103,12 @@ class Outcomes:
     @classmethod
     def of(cls, benchmark: Benchmark, rows: pa.Table, sample: Sample | None = None) -> "Outcomes":
         """Number the conditions and source images of stored rows."""
+        import pandas as pd
+
         image, names = text_codes(rows["image"])
         present = np.flatnonzero(np.bincount(image))
-        codes, sources = pd.factorize(pd.Index([benchmark.source_of(names[i]) for i in present]), sort=True)
+        photographs = pd.Index([benchmark.source.photograph_of(names[i]) for i in present])
+        codes, sources = pd.factorize(photographs, sort=True)
         source_of_image = np.zeros(len(names), dtype=np.int32)
         source_of_image[present] = codes
         pool = sample.drawn_from if sample else len(sources)
@@ -100,12 +117,12 @@ class Outcomes:
         )
 
     @classmethod
-    def of_result(cls, result: ResultRecord, name: str, *, with_partners: bool = False) -> "Outcomes":
+    def of_result(cls, result: ResultRecord, name: str, *, with_pairing_rows: bool = False) -> "Outcomes":
         """Read the rows of one of a result's benchmarks."""
         benchmark = recorded_benchmark(name, result.benchmarks[name])
         # Only a benchmark of many conditions has so many rows that their other columns would cost memory.
         columns = _MAIN_COLUMNS if benchmark.conditions[1:] else PUBLIC_COLUMNS
-        rows = result._rows(name, columns, with_partners=with_partners)
+        rows = result._rows(name, columns, with_pairing_rows=with_pairing_rows)
         return cls.of(benchmark, rows, result.benchmarks[name].sample)
 
     def only(self, rows: Codes) -> "Outcomes":
@@ -117,7 +134,7 @@ class Outcomes:
         names = list(compress(self.source_names, is_kept))
         return Outcomes(self.benchmark, self.rows.take(rows), self.condition[rows], source, names, self.pool)
 
-    def without_partners(self) -> "Outcomes":
+    def without_pairing_rows(self) -> "Outcomes":
         """Return a clean set's own sample, without the rows that were scored only to pair with others."""
         has_column = "partner" in self.rows.column_names
         return self.only(np.flatnonzero(self.rows["partner"].is_null())) if has_column else self
@@ -125,7 +142,7 @@ class Outcomes:
     @property
     def weight(self) -> float:
         """How many of the pool's images each drawn one stands for."""
-        return self.pool / len(self.without_partners().source_names)
+        return self.pool / len(self.without_pairing_rows().source_names)
 
     def floats(self, column: str) -> Floats:
         """Return a column of numbers."""
@@ -160,7 +177,7 @@ class Outcomes:
     @property
     def is_official(self) -> bool:
         """Whether the images are an official set's, whose published figures count every copy as an image."""
-        return self.benchmark.is_builtin and not self.benchmark.is_custom
+        return self.benchmark.is_builtin and not self.benchmark.source.is_custom
 
     @cached_property
     def original(self) -> Codes:
@@ -265,7 +282,7 @@ class Scoring(Notices):
             return None
         samples = {own: self.setup.sample, name: clean.setup.sample}
         if stopped := [key for key, sample in samples.items() if sample and sample.stopped_early]:
-            self.warn(f"No {figures}: the gate stopped {stopped[0]} early, which would bias that.")
+            self.warn(f"No {figures}: the gate stopped {stopped[0]} early, {WOULD_BIAS}.")
         elif clean.setup.preprocess != self.setup.preprocess:
             self.warn(
                 f"No {figures}: {name} was run with {option('preprocess', clean.setup.preprocess)} and "
@@ -303,7 +320,7 @@ class Scoring(Notices):
 
     def _was_computed_from(self, stored: StoredBenchmark) -> bool:
         clean, computed = stored.outcomes, self.outcomes
-        position = pd.Index(clean.source_names).get_indexer(pd.Index(computed.source_names))
+        position = _positions(computed.source_names, clean.source_names)
         if stored.setup.classes != self.setup.classes or (position < 0).any():
             return False
         rows = np.argsort(clean.source)[position][computed.source]
@@ -322,7 +339,7 @@ class Scoring(Notices):
         if not (stored := self.clean_rows(f"retention or {other}" if other else "retention")):
             return None
         clean, errors = stored.outcomes, self.outcomes.errors
-        if benchmark.shows_clean_images:
+        if benchmark.source.shows_clean_images:
             errors, paired = pair_with_clean(self, self.outcomes, clean)
             if paired:
                 self.record_use_of(stored, paired.sources(clean.required), paired=True)
@@ -330,7 +347,7 @@ class Scoring(Notices):
             if not self._accepts_unpaired(stored):
                 return None
         else:
-            clean = clean.without_partners()
+            clean = clean.without_pairing_rows()
             self.note(*_class_mix_note(self.outcomes, clean))
         self.record_use_of(stored, len(clean.source_names), paired=False)
         clean_error = clean.errors.weighted_sum(np.ones(1)).estimate
@@ -359,7 +376,7 @@ class Scoring(Notices):
 
 def _class_mix_note(outcomes: Outcomes, clean: Outcomes) -> list[str]:
     """Return a note if the two sets' top-1 would differ through their class sizes alone."""
-    classes = len(clean.benchmark.classes)
+    classes = len(clean.benchmark.class_map.labels)
     sizes = np.bincount(clean.label, minlength=classes)
     weights = np.bincount(outcomes.label, minlength=classes) * (sizes > 0)
     if not weights.any():
@@ -389,7 +406,7 @@ def pair_with_clean(
     """
     sources = len(outcomes.source_names)
     in_use = np.bincount(outcomes.source[outcomes.is_scored], minlength=sources) > 0
-    position = pd.Index(outcomes.source_names).get_indexer(pd.Index(clean.source_names))[clean.source]
+    position = _positions(clean.source_names, outcomes.source_names)[clean.source]
     matched = (position >= 0) & in_use[position]
     ours, theirs = _class_by_file_name(outcomes), _class_by_file_name(clean)
     if contradictions := [name for name in ours if theirs.get(name, ours[name]) != ours[name]]:
@@ -450,7 +467,7 @@ class Metric:
         """Return whether a benchmark gets this metric. By default every one does."""
         return True
 
-    def per_image(self, rows: "pd.DataFrame") -> ArrayLike:
+    def per_image(self, rows: "pandas.DataFrame") -> ArrayLike:
         """Return one number for each row, from that row alone. `rows` is as in `Result.predictions`."""
         raise NotImplementedError
 

@@ -13,9 +13,10 @@ from typing import Literal
 
 import numpy as np
 
-from benchbench._benchmarks.base import Benchmark, val_number
+from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.display import top1_of
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._benchmarks.source import val_number
 from benchbench._core.text import counted, eps_text, printable, read_eps
 from benchbench._metrics import benchmark_metrics as own
 from benchbench._metrics.base import Metric, Notices, Outcomes, RateMetric, Scoring, pair_with_clean
@@ -188,7 +189,7 @@ def _reference_errors(benchmark: Benchmark) -> Floats:
     return np.array([facts[str(item.corruption)].normaliser_error for item in benchmark.conditions])
 
 
-class _Retention(Metric):
+class Retention(Metric):
     """Top-1 under the perturbations, as a share of top-1 on the same clean images."""
 
     name = label = "retention"
@@ -223,7 +224,7 @@ class _Gap(Metric):
 
 
 def _top1_and_clean_top1(outcomes: Outcomes, clean: Outcomes) -> tuple[Linearised, Linearised] | None:
-    is_paired = outcomes.benchmark.shows_clean_images
+    is_paired = outcomes.benchmark.source.shows_clean_images
     errors, clean_errors = (
         pair_with_clean(Notices(), outcomes, clean) if is_paired else (outcomes.errors, clean.errors)
     )
@@ -303,7 +304,7 @@ BUILTIN_METRICS: dict[str, Metric] = {
     metric.name: metric()
     for metric in (
         *(_Mce, _Top1, _BalancedAccuracy, own.LipschitzConstant, own.CleanTop1, _Top5),
-        *(_RelativeMce, _MceWithoutNoise, _MeanError, _Retention, _Gap),
+        *(_RelativeMce, _MceWithoutNoise, _MeanError, Retention, _Gap),
         *(own.ImageNet200Top1, own.ImageNet200Gap, own.Aurra, own.RmsCalibration, own.RmsCalibrationAllBins),
         *(_Ece, own.Aupr, own.Auroc, own.Fpr95, _RealTop1, EffectiveRobustness, own.ShapeBias, own.OpenTop1),
     )

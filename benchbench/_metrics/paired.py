@@ -69,7 +69,8 @@ class Pair:
     @cached_property
     def top1_by_class(self) -> dict[str, Change]:
         """The change in each class's top-1, over the conditions that the metrics average."""
-        first, second, names = self.first.by_class, self.second.by_class, self.first.benchmark.classes
+        first, second = self.first.by_class, self.second.by_class
+        names = self.first.benchmark.class_map.labels
         return {
             names[label]: change(
                 first.linearised_class(place), second.linearised_class(place), is_exact=self._is_exact
@@ -82,7 +83,7 @@ class Pair:
         first, kept = self.first, self.first.is_scored
         before, after = first.correct[kept], self.second.correct[kept]
         labels = collapsed_classes(before, after, first.label[kept], first.source[kept], risk)
-        return [first.benchmark.classes[label] for label in labels]
+        return [first.benchmark.class_map.labels[label] for label in labels]
 
 
 def is_defined_differently(key: str, *results: BenchmarkResult) -> bool:
@@ -97,12 +98,12 @@ def pair_runs(
     name: str,
     *,
     with_clean: bool = False,
-    as_partner: bool = False,
+    for_pairing: bool = False,
     knows_stops: bool = False,
 ) -> Pair:
     """Pair the rows of one benchmark in two runs, or raise NotComparable.
 
-    `with_clean` also pairs the clean set, where both runs have it alike. `as_partner` is for that clean
+    `with_clean` also pairs the clean set, where both runs have it alike. `for_pairing` is for that clean
     set, and takes in the rows that lie outside its own sample. `knows_stops` is as in `check_finished`.
     """
     runs = f"{first.name} and {second.name}"
@@ -115,7 +116,9 @@ def pair_runs(
             "making the baseline again."
         )
     results = first.benchmarks[name], second.benchmarks[name]
-    ours, theirs = (stored_outcomes(result, name, with_partners=as_partner) for result in (first, second))
+    ours, theirs = (
+        stored_outcomes(result, name, with_pairing_rows=for_pairing) for result in (first, second)
+    )
     try:
         shared = _on_shared_rows(ours, theirs, *results)
     except NotComparable as error:
@@ -129,9 +132,9 @@ def pair_runs(
     pair.is_narrowed = _scored_rows(ours) != _scored_rows(theirs)
     pair.covers_first = _scored_rows(ours) <= _scored_rows(theirs)
     if with_clean and all(result.clean for result in results):
-        clean, is_paired = ours.benchmark.clean, ours.benchmark.shows_clean_images
+        clean, is_paired = ours.benchmark.clean, ours.benchmark.source.shows_clean_images
         with suppress(NotComparable):
-            pair.clean = pair_runs(first, second, clean, as_partner=is_paired, knows_stops=knows_stops)
+            pair.clean = pair_runs(first, second, clean, for_pairing=is_paired, knows_stops=knows_stops)
     return pair
 
 
@@ -160,14 +163,14 @@ def check_finished(result: Result, name: str, *, knows_stops: bool = False) -> N
         )
 
 
-def stored_outcomes(result: Result, name: str, *, with_partners: bool = False) -> Outcomes:
+def stored_outcomes(result: Result, name: str, *, with_pairing_rows: bool = False) -> Outcomes:
     """Return the rows of one of a result's benchmarks, or raise NotComparable if it has none."""
     if not result._has_rows(name):
         raise NotComparable(
             f"Pairing needs the rows of {result.name}, and {result.path} has no predictions/{name}.parquet. "
             "Keep the whole run folder, not just its result.json."
         )
-    return Outcomes.of_result(result, name, with_partners=with_partners)
+    return Outcomes.of_result(result, name, with_pairing_rows=with_pairing_rows)
 
 
 def _scored_rows(outcomes: Outcomes) -> int:

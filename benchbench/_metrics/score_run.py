@@ -13,8 +13,9 @@ from benchbench._metrics.masked_gradients import check_attack
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, stored_metric, with_derived_metrics
 from benchbench._metrics.result import Result
 from benchbench._results.folder import RESULT_FORMAT, RunFolder
-from benchbench._results.rows import data_checksum, without_partners
+from benchbench._results.rows import data_checksum, without_pairing_rows
 from benchbench._results.schema import (
+    STOPPED_EARLY,
     BenchmarkResult,
     BenchmarkSetup,
     Breakdown,
@@ -36,7 +37,7 @@ class RunScorer:
         """Return the folder's result after one benchmark's rows have been written."""
         for name, earlier in list(self._scored.items()):
             benchmark = earlier and recorded_benchmark(name, earlier)
-            if not benchmark or changed.name in (name, benchmark.clean, *benchmark.needs):
+            if not benchmark or changed.name in (name, benchmark.clean, *benchmark.scorer.needs):
                 del self._scored[name]
         names = in_order([changed.name, *self._folder.benchmark_names()])
         self._scored |= {name: self._score(name) for name in names if name not in self._scored}
@@ -65,18 +66,18 @@ class RunScorer:
         assert stored
         return stored.outcomes
 
-    def _stored(self, name: str, *, with_partners: bool = True) -> StoredBenchmark | None:
+    def _stored(self, name: str, *, with_pairing_rows: bool = True) -> StoredBenchmark | None:
         if (file := self._folder.finished(name)) is None:
             return None
         # Any other file is a user's renamed copy, or holds a later release's benchmark.
         is_from_plugin = file.header.setup.plugin and file.table["benchmark"][:1].to_pylist() == [name]
         if name not in BUILTIN_NAMES and not is_from_plugin:
             return None
-        rows, setup = file.table if with_partners else without_partners(file.table), file.header.setup
+        rows, setup = file.table if with_pairing_rows else without_pairing_rows(file.table), file.header.setup
         return StoredBenchmark(Outcomes.of(recorded_benchmark(name, setup), rows, setup.sample), setup)
 
     def _score(self, name: str) -> BenchmarkResult | None:
-        stored = self._stored(name, with_partners=False)
+        stored = self._stored(name, with_pairing_rows=False)
         return stored and score(stored.outcomes, stored.setup, self._stored)
 
 
@@ -104,8 +105,8 @@ def score(
     if setup.sample and setup.sample.stopped_early and not missing:
         coverage = "stopped early"
         scoring.warn(
-            "Stopped early by the gate, so its figures are biased and its intervals too narrow. Do not quote "
-            "them. An eval into this folder reuses its rows."
+            f"{STOPPED_EARLY} by the gate, so its figures are biased and its intervals too narrow. Do not "
+            "quote them. An eval into this folder reuses its rows."
         )
     if setup.audit and setup.audit.failed:
         scoring.warn(

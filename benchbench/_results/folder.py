@@ -12,6 +12,7 @@ from typing import Final, Literal, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import ArrayLike, NDArray
 from pydantic import Field, PrivateAttr
 
 from benchbench._core.errors import BenchbenchError, option
@@ -42,10 +43,9 @@ from benchbench._results.rows import (
     is_row_file,
     read_rows,
     read_rows_if_sound,
-    without_partners,
+    without_pairing_rows,
 )
 from benchbench._results.schema import BenchmarkResult, BenchmarkSetup, Environment, ModelInfo, Record
-from benchbench._stats.agreement import differing_outputs
 
 RUN_FORMAT: Final = 1
 RESULT_FORMAT: Final = 1
@@ -53,6 +53,10 @@ UNFINISHED_FORMAT: Final = 1
 
 # The tolerance for `differing_outputs`. It is well above fp32 rounding, which differs between devices.
 PROBE_TOLERANCE = 1e-3
+# A logit this far below an image's highest has no probability left. Masks such as -1e4 are among those.
+MAX_COMPETING_GAP = 50.0
+# This relative error covers fp32's rounding over many layers, and the six digits that run.json keeps.
+FP32_ROUNDING = 2e-5
 
 # Every release has begun its records like this. One that was cut short may end sooner.
 _START_OF_RECORD = re.compile(r'\{\s*(\Z|"format":\s*\d+\s*(\Z|,\s*"(name|benchmarks)"))')
@@ -116,6 +120,30 @@ class RunRecord(Record):
         return not differing_outputs(ours, theirs, PROBE_TOLERANCE).any()
 
 
+def differing_outputs(
+    ours: ArrayLike, theirs: ArrayLike, tolerance: float, rounding: float = FP32_ROUNDING
+) -> NDArray[np.bool_]:
+    """Return, for each image, whether its outputs differ between two images x outputs arrays.
+
+    `tolerance` is relative to the typical gap between an image's highest output and the others. It is not
+    relative to the outputs' size, because one masked logit or a common offset would then hide any change.
+    """
+    first, second = np.asarray(ours, dtype=np.float64), np.asarray(theirs, dtype=np.float64)
+    if second.shape[1] == 1:
+        # A binary model's one logit competes with zero.
+        first, second = (np.pad(side, ((0, 0), (1, 0))) for side in (first, second))
+    is_finite = np.isfinite(first) & np.isfinite(second)
+    is_equal = (first == second) | (np.isnan(first) & np.isnan(second))
+    first, second = np.where(is_finite, first, 0), np.where(is_finite, second, 0)
+    top = second.max(1, keepdims=True, where=is_finite, initial=-np.inf)
+    gaps = np.where(is_finite, top - second, 0)
+    below = gaps[gaps > 0]
+    competing = below[below < MAX_COMPETING_GAP]
+    typical = np.median(competing) if len(competing) else below.min() if len(below) else 0
+    allowed = tolerance * np.maximum(gaps, typical) + rounding * np.abs(second)
+    return np.asarray(~(is_equal | (is_finite & (np.abs(first - second) <= allowed))).all(1))
+
+
 class ResultRecord(Record):
     """The content of result.json, with the way to its rows. The public `Result` adds views of both."""
 
@@ -162,9 +190,9 @@ class ResultRecord(Record):
     def _has_rows(self, benchmark: str) -> bool:
         return benchmark in self._held or predictions_path(self.path, benchmark).exists()
 
-    def _rows(self, benchmark: str, columns: Sequence[str], *, with_partners: bool = False) -> pa.Table:
+    def _rows(self, benchmark: str, columns: Sequence[str], *, with_pairing_rows: bool = False) -> pa.Table:
         table = self._row_file(benchmark, [*columns, "partner"]).table
-        return (table if with_partners else without_partners(table)).drop_columns("partner")
+        return (table if with_pairing_rows else without_pairing_rows(table)).drop_columns("partner")
 
     def _row_file(self, benchmark: str, columns: Sequence[str]) -> RowFile:
         if benchmark not in self.benchmarks:

@@ -98,7 +98,7 @@ def test_predictions_equal_the_folders_also_with_an_exif_orientation():
 
 def test_class_label_names_give_the_order_and_follow_a_class_list():
     path = saved(as_dataset(PETS, ["dog", "fox", "cat"]))
-    assert index_of(path).benchmark.classes == ("dog", "fox", "cat")
+    assert index_of(path).benchmark.class_map.labels == ("dog", "fox", "cat")
     assert [label for label, _ in listed("custom", path).values()] == [2, 2, 0, 0]
     Path("classes.txt").write_text("cat\ndog")
     assert listed("custom", path, classes="classes.txt") == RIGHT
@@ -133,9 +133,9 @@ def test_a_damaged_shard_is_an_error(damage):
 
 
 def test_saving_again_changes_the_stamps():
-    before = index_of(saved(as_dataset(PETS))).stamp(0)
-    assert index_of("set").stamp(0) == before
-    assert index_of(saved(as_dataset(dict.fromkeys(PETS, b"new")))).stamp(0) != before
+    before = index_of(saved(as_dataset(PETS))).file_version(0)
+    assert index_of("set").file_version(0) == before
+    assert index_of(saved(as_dataset(dict.fromkeys(PETS, b"new")))).file_version(0) != before
 
 
 def test_a_shift_may_be_a_saved_dataset_or_an_export():

@@ -87,7 +87,7 @@ def test_a_split_column_chooses_the_held_out_rows(container):
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_numbered_splits_need_split(container):
     path, options = CONTAINERS[container](split=halves(0, 2))
-    with pytest.raises(BenchbenchError, match=r"splits 0, 2.*--split '2'"):
+    with pytest.raises(BenchbenchError, match=r"splits 0, 2.*split='2'"):
         index_of(path, **options)
     with pytest.raises(BenchbenchError, match="none is 1"):
         index_of(path, split=1, **options)
@@ -120,14 +120,14 @@ def test_other_ways_to_write_splits(columns, images):
 
 def test_a_one_hot_class_called_split_is_no_split():
     path, options = given(FILES, crack=halves(1, 0), split=halves(0, 1))
-    assert index_of(path, **options).benchmark.classes == ("crack", "split")
+    assert index_of(path, **options).benchmark.class_map.labels == ("crack", "split")
 
 
 def test_only_training_rows_are_a_doubt():
     path, options = CONTAINERS["given"](split="train")
-    assert "--split 'train'" in doubts(index_of(path, **options))[0]
+    assert "split='train'" in doubts(index_of(path, **options))[0]
     Path("train.csv").write_bytes(csv(label=LABELS))
-    assert "--split 'train'" in doubts(index_of(path, labels="train.csv"))[0]
+    assert "split='train'" in doubts(index_of(path, labels="train.csv"))[0]
 
 
 def test_an_image_in_two_splits_is_refused():
@@ -147,7 +147,7 @@ def test_an_official_set_takes_its_official_split():
 def test_split_chooses_among_folders_archives_and_datasets():
     val, test = (dict(list(IN_FOLDERS.items())[rows]) for rows in (slice(6), slice(6, 12)))
     as_folder("set", under("val", val) | under("test", test))
-    with pytest.raises(BenchbenchError, match="--split"):
+    with pytest.raises(BenchbenchError, match="split="):
         index_of("set")
     as_zip(as_folder("mixed", under("val", val)) / "test.zip", test)
     both = datasets.DatasetDict(validation=as_dataset(val), test=as_dataset(test))
@@ -204,12 +204,12 @@ def test_the_data_commands_take_both_options(cli):
 def test_label_column_takes_priority(container):
     path, options = CONTAINERS[container](Coarse_Label=halves("x", "y"))
     found = index_of(path, label_column="coarse_label", **options)
-    assert (sorted(found.ids)[:2], found.benchmark.classes, doubts(found)) == (
+    assert (sorted(found.ids)[:2], found.benchmark.class_map.labels, doubts(found)) == (
         ["x/0.png", "x/1.png"],
         ("x", "y"),
         [],
     )
-    with pytest.raises(BenchbenchError, match="--label-column"):
+    with pytest.raises(BenchbenchError, match="label_column="):
         index_of(path, label_column="absent", **options)
 
 
@@ -217,11 +217,11 @@ def test_the_column_that_holds_the_classes_gives_the_labels():
     path, options = given(FILES, method="biopsy", dx=LABELS, sex=halves(0, 1))
     assert sorted(index_of(path, classes=CLASSES, **options).ids) == sorted(IN_FOLDERS)
     for classes in (None, ["0", "1"]):
-        with pytest.raises(BenchbenchError, match=r"--label-column \(method, dx, sex\)"):
+        with pytest.raises(BenchbenchError, match=r"label_column= \(method, dx, sex\)"):
             index_of(path, classes=classes, **options)
     table = as_dataset(IN_FOLDERS, label="dx", site=halves("x", "y")).class_encode_column("site")
     assert sorted(index_of(table, classes=CLASSES).ids) == sorted(IN_FOLDERS)
-    with pytest.raises(BenchbenchError, match=r"\(dx, site\).*--label-column"):
+    with pytest.raises(BenchbenchError, match=r"\(dx, site\).*label_column="):
         index_of(table)
 
 
@@ -250,7 +250,7 @@ def test_a_json_map_of_labels_beside_its_classes(form):
     labels = {name[:-4]: form(label) for name, label in zip(NAMES, LABELS, strict=True)}
     Path("labels.json").write_text(json.dumps({"classes": ["c", "a", "b"], "labels": labels | {"x": None}}))
     found = index_of(as_folder("set", under("data", FILES | {"x.png": b""})), labels="labels.json")
-    assert (sorted(found.ids), found.benchmark.classes, doubts(found)) == (
+    assert (sorted(found.ids), found.benchmark.class_map.labels, doubts(found)) == (
         sorted(IN_FOLDERS),
         ("c", "a", "b"),
         [],

@@ -11,7 +11,7 @@ from torch import nn
 
 from benchbench import BenchbenchError, check, compare, load_result
 from benchbench._eval import model_run
-from benchbench._stats.agreement import differing_outputs
+from benchbench._results.folder import differing_outputs
 from tests.support.networks import ColourReader, Then
 from tests.support.own_sets import StrongestChannel, own_set, run_own, tinted
 from tests.support.samples import (
@@ -59,7 +59,7 @@ def test_figures_are_withheld_beside_clean_rows_of_another_crop():
 
     assert kept({"imagenet": val, **shifted}) == on_clean
     assert kept({"imagenet": val}, preprocess="native") == set()
-    assert "--preprocess native" in load_result("run").benchmarks["imagenet-c"].warnings[0]
+    assert "preprocess='native'" in load_result("run").benchmarks["imagenet-c"].warnings[0]
     assert kept({"imagenet-r": val}, preprocess="native") == {"imagenet_200_gap"}
 
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 from benchbench import BenchbenchError, check, compare, evaluate, gate, load_result
 from benchbench._benchmarks.registry import DATA_SETS
+from benchbench._core.text import all_of
 from benchbench._data.containers import folder as folders
 from benchbench._stats import betting
 from tests.support import gate_simulation as simulation
@@ -146,7 +147,7 @@ def test_at_the_budget_it_judges_as_check_does():
     [ours], [theirs] = verdict.findings, check("run", "base").findings
     assert (ours.status, ours.low, ours.high) == ("inconclusive", theirs.low, theirs.high)
     assert f"about {theirs.images_needed - 100:,} more passes" in ours.message
-    assert ours.message.endswith("The baseline has 800 more rows, so raise --max-passes.")
+    assert ours.message.endswith("The baseline has 800 more rows, so raise max_passes=.")
     assert not verdict
     whole = own_gate(model, tolerance=0.5)
     assert (bool(whole), whole.passes, whole.findings[0].status) == (True, 900, "inconclusive")
@@ -314,3 +315,8 @@ def test_the_action_passes_its_inputs_on_and_keeps_the_exit_code(imagenet_c):
     done = subprocess.run(["bash", "-eo", "pipefail", "-c", step["run"]], env=os.environ | variables)
     assert (done.returncode, Path("output").read_text()) == (1, "passes=75\n")
     assert "Of 4 rules, 3 failed" in Path("summary").read_text()
+
+
+@pytest.mark.parametrize(("names", "text"), [("a", "a"), ("ab", "a and b"), ("abc", "a, b and c")])
+def test_benchmarks_are_listed_with_commas(names, text):
+    assert all_of(list(names)) == text

@@ -49,7 +49,7 @@ class Stages:
         )
         is_whole = size == rows.pool * rows.required.sum() and not stored.sample
         narrowed = self.image_index.only(np.unique(self.entries[:size]))
-        narrowed = replace(narrowed, sample=None if is_whole else sample, turn=None)
+        narrowed = replace(narrowed, sample=None if is_whole else sample, place_in_plan=None)
         if not isinstance(benchmark, ComputedBenchmark):
             return narrowed
         wanted: dict[str, list[Condition]] = defaultdict(list)
@@ -107,7 +107,7 @@ def plan_stages(
         _check_labels(order.outcomes, entries, image_index)
         stages[name] = Stages(stored, order, replace(image_index, sample=None), entries, seeds[name])
         first = image_index.only(np.unique(entries[: order.shortest]))
-        data[benchmark] = replace(first, sample=None, turn=None, trial_pool=image_index)
+        data[benchmark] = replace(first, sample=None, place_in_plan=None, images_for_trials=image_index)
     if absent := [name for name in names if name not in stages]:
         raise BenchbenchError(
             f"There is no data for {absent[0]}. Give it, or leave it out with {option('benchmarks')}."
@@ -153,9 +153,9 @@ def _check_present(rows: Outcomes, entries: Codes, where: str) -> None:
 
 def _check_nothing_added(rows: Outcomes, stored: BenchmarkResult, image_index: ImageIndex) -> None:
     own = image_index.benchmark
-    is_scored = np.isin(own.classes, stored.class_subset or own.classes)[image_index.labels]
-    listed = set(map(own.source_of, compress(image_index.ids, is_scored)))
-    new = listed - {*rows.source_names, *(own.source_of(item.image) for item in stored.skipped)}
+    is_scored = np.isin(own.class_map.labels, stored.class_subset or own.class_map.labels)[image_index.labels]
+    listed = set(map(own.source.photograph_of, compress(image_index.ids, is_scored)))
+    new = listed - {*rows.source_names, *(own.source.photograph_of(item.image) for item in stored.skipped)}
     pool = (stored.perturbation and stored.perturbation.drawn_from) or rows.pool
     # A sample does not name the images that it left out, so only their number tells.
     if (added := len(new) - max(pool - len(rows.source_names), 0)) > 0:
@@ -167,6 +167,6 @@ def _check_nothing_added(rows: Outcomes, stored: BenchmarkResult, image_index: I
 
 
 def _check_labels(rows: Outcomes, entries: Codes, image_index: ImageIndex) -> None:
-    is_same_order = image_index.benchmark.classes == rows.benchmark.classes
+    is_same_order = image_index.benchmark.class_map.labels == rows.benchmark.class_map.labels
     if is_same_order and (differs := image_index.labels[image_index.image[entries]] != rows.label).any():
         raise _other_data(image_index, rows, "label", int(entries[differs.argmax()]))

@@ -34,10 +34,10 @@ def is_cifar_file(name: str) -> bool:
 
 def cifar_tables(files: Container, benchmark: Benchmark) -> list[Container]:
     """Return a container for each of the benchmark's batches or arrays among `files`."""
-    if not benchmark.is_cifar:
+    if not benchmark.source.is_cifar:
         return []
     if benchmark.is_clean and isinstance(benchmark, Cifar):
-        batch = benchmark.training_batches if benchmark.split == "train" else benchmark.test_batches
+        batch = benchmark.training_batches if benchmark.source.split == "train" else benchmark.test_batches
         keys = [key for key, name in enumerate(files.names) if re.fullmatch(batch, name.lower())]
         return [CifarBatch(files, key, benchmark) for key in keys]
     if labels := {item.file: item.labels for item in benchmark.manifest.archives if item.labels}:
@@ -79,7 +79,7 @@ class _Rows(Container):
     def __init__(self, files: Container, key: int) -> None:
         super().__init__(files.path)
         self._where = files.locate(key)
-        self._stamp = checksum(f"{files.stamp(key)}".encode())
+        self._version = checksum(f"{files.file_version(key)}".encode())
         self._labels: list[int] = []
 
     def image_columns(self) -> ImageColumns:
@@ -97,7 +97,7 @@ class CifarBatch(_Rows):
     def __init__(self, files: Container, key: int, benchmark: Benchmark) -> None:
         super().__init__(files, key)
         has_coarse_labels = isinstance(benchmark, Cifar) and benchmark.has_coarse_labels
-        kind = "a training" if benchmark.split == "train" else "the test"
+        kind = "a training" if benchmark.source.split == "train" else "the test"
         with _explaining(self._where, f"{kind} batch of {benchmark.manifest.title}"):
             with files.open(key) as stream:
                 content = stream.read(limits.MAX_PICKLE_BYTES + 1)
@@ -118,7 +118,7 @@ class CifarBatch(_Rows):
 
     def fetch(self, keys: Iterable[int]) -> Iterator[Read]:
         return (
-            already_read(_PPM_HEADER + self._pixels[key].tobytes(), self._member_stamp(key)) for key in keys
+            already_read(_PPM_HEADER + self._pixels[key].tobytes(), self._member_version(key)) for key in keys
         )
 
 
@@ -154,7 +154,7 @@ class _Array(_Rows):
         with _explaining(self._where, self._what), self._files.open(self._key) as stream:
             for key in keys:
                 stream.seek(self._start + key * _IMAGE_BYTES)
-                yield already_read(_PPM_HEADER + stream.read(_IMAGE_BYTES), self._member_stamp(key))
+                yield already_read(_PPM_HEADER + stream.read(_IMAGE_BYTES), self._member_version(key))
 
 
 class LabelledArray(_Array):

@@ -23,6 +23,7 @@ from benchbench._eval.prepare.trials import (
     run_trials,
 )
 from benchbench._options import Options
+from benchbench._results.schema import CLASS_ORDER
 
 Order = tuple[str, ...]
 
@@ -44,7 +45,7 @@ def run_trials_with_class_order(
     if not (benchmark := next((item for item in unnamed if _usual_orders(data[item])[1:]), None)):
         return run_trials(probe, mappings, data, options), mappings
     images, orders = data[benchmark], _usual_orders(data[benchmark])
-    disputed = _disputed_images(images.trial_pool or images.before_sampling or images, orders)
+    disputed = _disputed_images(images.images_for_trials or images.before_sampling or images, orders)
     sample = labelled_sample(disputed, TRIAL_SIZES[-1]) if len(disputed) else []
 
     def in_order(order: Order, *notices: Notice) -> tuple[Probe, Mappings]:
@@ -52,7 +53,7 @@ def run_trials_with_class_order(
         if order != orders[0]:
             model = model.changed(class_names=order)
             own = own | map_classes(
-                model, probe.width, {item: data[item] for item in data if item.own_classes}, options
+                model, probe.width, {item: data[item] for item in data if item.source.own_classes}, options
             )
         return run_trials(replace(probe, model=model), own, data, options), own
 
@@ -69,7 +70,7 @@ def _usual_orders(image_index: ImageIndex) -> list[Order]:
 
     There is only one if the data or the user states it.
     """
-    classes = tuple(image_index.benchmark.own_classes)
+    classes = tuple(image_index.benchmark.source.own_classes)
     is_recorded = any(container.class_names for container in image_index.containers)
     if not image_index.assumes_class_order or is_recorded or classes != tuple(sorted(classes)):
         return [classes]
@@ -99,7 +100,7 @@ def _winning_order(
     if not (fits and all(is_clearly_more(right[best], right[other]) for other in others)):
         return None
     figures = f"top-1 {right[best].mean():.0%} against {right[others[0]].mean():.0%}"
-    change, advice = f"the class order {some_of(best)}", f"Pass {option('classes')} to confirm."
+    change, advice = f"the {CLASS_ORDER} {some_of(best)}", f"Pass {option('classes')} to confirm."
     return best, chosen_by_trial(change, f"{len(labels)} images ({figures})", advice)
 
 

@@ -41,7 +41,8 @@ from benchbench._models.preprocessing import (
     for_grey,
 )
 from benchbench._options import Options
-from benchbench._stats.agreement import differing_outputs
+from benchbench._results.folder import differing_outputs
+from benchbench._results.schema import AFTER_A_TRIAL
 
 TRIAL_SIZES = (16, 32, 64, 128, 256)
 """The numbers of images after which a trial tests for a winner. It stops once it has one."""
@@ -119,7 +120,7 @@ class Contender:
         classifier = Classifier(self.model, self.model.description())
         # Trials run in fp32, so that --precision does not sway the choice.
         self._runner = replace(self.probe.scoring(classifier, self.benchmark, self.mapping), precision="fp32")
-        self._logits = [torch.empty(0, len(self.benchmark.classes))]
+        self._logits = [torch.empty(0, len(self.benchmark.class_map.labels))]
         self._labels: list[int] = []
         self._seen = 0
 
@@ -134,7 +135,7 @@ class Contender:
         """The configuration, and how images are cropped and outputs read, which an outcome depends on."""
         benchmark = self.benchmark
         geometries = map(self._geometry, dict.fromkeys(item.condition for item in self.sample))
-        classes = benchmark.name, benchmark.classes, benchmark.class_mask, self.mapping.columns
+        classes = benchmark.name, benchmark.class_map.labels, benchmark.class_map.mask, self.mapping.columns
         return _key(self.model), classes, [(geometry.key, geometry.exif) for geometry in geometries]
 
     def scores(self, count: int) -> tuple[Tensor, Tensor]:
@@ -153,7 +154,7 @@ class Contender:
             torch.cat(self._logits)[:count],
             torch.tensor(self._labels[:count], dtype=torch.int64),
         )
-        if mask := self.benchmark.class_mask:
+        if mask := self.benchmark.class_map.mask:
             return logits[:, mask], torch.searchsorted(torch.tensor(mask), labels)
         return logits, labels
 
@@ -179,7 +180,7 @@ def run_trials(probe: Probe, mappings: Mappings, data: DataPlan, options: Option
 
 def chosen_by_trial(change: str, figures: str, advice: str = "") -> Notice:
     """Return the record that a trial settled something, which `check` compares with the baseline's."""
-    return assumption(f"Chose {change} after a trial on {figures}.{advice and f' {advice}'}")
+    return assumption(f"Chose {change} {AFTER_A_TRIAL} on {figures}.{advice and f' {advice}'}")
 
 
 def _best_configuration(probe: Probe, mappings: Mappings, data: DataPlan, options: Options) -> LoadedModel:
@@ -265,8 +266,10 @@ def _alternatives(model: LoadedModel, benchmarks: Sequence[Benchmark]) -> Iterat
 def _likely_normalisations(model: LoadedModel, benchmarks: Sequence[Benchmark]) -> list[Normalisation]:
     channels = model.preprocessing.get("channels")
     likely = [IMAGENET, HALVES, UNCHANGED, *model.hints.other_normalisations]
-    likely += _CIFAR if any(benchmark.is_cifar for benchmark in benchmarks) else ()
-    likely += (values for benchmark in benchmarks for values in benchmark.clean_manifest.normalisations)
+    likely += _CIFAR if any(benchmark.source.is_cifar for benchmark in benchmarks) else ()
+    likely += (
+        values for benchmark in benchmarks for values in benchmark.class_map.clean_manifest.normalisations
+    )
     likely += _WITH_BGR if channels == "bgr" else ()
     return [*map(for_grey, likely), _MNIST] if channels == "grey" else likely
 
@@ -274,7 +277,8 @@ def _likely_normalisations(model: LoadedModel, benchmarks: Sequence[Benchmark]) 
 def _built_as(arch: str, model: LoadedModel, benchmarks: Sequence[Benchmark]) -> LoadedModel:
     """Build another architecture that the weights fit, with the input that suits the present one."""
     now, kept = model.preprocessing, ["mean", "std", "channels"]
-    if now["input_size"] in (SMALL_SIZE, *(item.stored_side for item in benchmarks if not item.is_imagenet)):
+    stored = [item.source.stored_side for item in benchmarks if not item.class_map.is_imagenet]
+    if now["input_size"] in (SMALL_SIZE, *stored):
         kept.append("input_size")
     # Hashing takes time, so only an architecture that wins gets a digest of its own.
     other = replace(model.other_architectures[arch](), sha256=model.sha256)
@@ -360,11 +364,11 @@ def _label_margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None:
     """Return images of the set that is best suited to trials, if any has enough of them."""
-    suited = [benchmark for benchmark in data if data[benchmark].benchmark.trial_priority is not None]
-    for benchmark in sorted(suited, key=lambda benchmark: data[benchmark].benchmark.trial_priority or 0):
-        sample = labelled_sample(data[benchmark].trial_pool or data[benchmark], TRIAL_SIZES[-1])
+    suited = {item: rank for item in data if (rank := data[item].benchmark.source.trial_priority) is not None}
+    for benchmark in sorted(suited, key=suited.__getitem__):
+        sample = labelled_sample(data[benchmark].images_for_trials or data[benchmark], TRIAL_SIZES[-1])
         classes = len({item.label for item in sample})
-        if len(sample) >= _MIN_IMAGES and classes >= min(_MIN_CLASSES, len(benchmark.classes)):
+        if len(sample) >= _MIN_IMAGES and classes >= min(_MIN_CLASSES, len(benchmark.class_map.labels)):
             return benchmark, sample
     return None
 
@@ -372,7 +376,7 @@ def _best_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]] | None
 def _any_sample(data: DataPlan) -> tuple[Benchmark, list[LabelledImage]]:
     """Return a few of the first set's images. They may mislead, so no alternative is chosen by them."""
     benchmark, image_index = next(iter(data.items()))
-    pool, sample = image_index.trial_pool or image_index, []
+    pool, sample = image_index.images_for_trials or image_index, []
     for item in pool.items(np.array(evenly(len(pool), _UNFIT_IMAGES), np.int64)):
         with suppress(OSError, UnreadableImage):
             sample.append(LabelledImage(item.condition, item.read()[0], item.label))
@@ -385,7 +389,7 @@ def labelled_sample(image_index: ImageIndex, count: int) -> list[LabelledImage]:
     for item in sorted(_spread(image_index, count), key=lambda item: item.image):
         with suppress(OSError, UnreadableImage):
             content = item.read()[0]
-            decode(content, image_index.benchmark.stored_size(item.condition))
+            decode(content, image_index.benchmark.source.stored_size(item.condition.corruption))
             sample.append(LabelledImage(item.condition, content, item.label))
     return _shuffled(sample)
 

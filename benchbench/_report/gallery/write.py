@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.display import display_of
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import warn
@@ -95,9 +96,8 @@ def _empty_page(result: Result, baseline: Result | None, options: GalleryOptions
     for name, found in choose_failures(result, baseline, options).items():
         benchmark = recorded_benchmark(name, result.benchmarks[name])
         doubts = [*(result.model.warnings or ()), *(result.benchmarks[name].doubts or ())]
-        sections.append(
-            section := BenchmarkSection(name, benchmark.short_title, benchmark.manifest.terms, doubts)
-        )
+        heading = display_of(benchmark).heading(benchmark)
+        sections.append(section := BenchmarkSection(name, heading, benchmark.manifest.terms, doubts))
         if isinstance(found, str):
             section.note(found)
         else:
