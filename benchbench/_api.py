@@ -238,7 +238,7 @@ def compare(
         *runs: Run folders, folders of runs, result.json files or results, one by one or in a list.
         benchmarks: The benchmarks to compare. Default: all that any run has.
         group: Rows that each average several runs, such as {"ant": "runs/ant-*"}. They follow `runs`.
-        names: A name for each row, in order.
+        names: A name for each of `runs`, in order.
         columns: The table's columns, such as "imagenet.top1,imagenet-c.mce". Default: the headline figures.
         digits: The decimals in the table. Default: 2.
         published: Files of published figures to cite. FILE#TABLE#MODEL takes only part of one.

@@ -12,6 +12,7 @@ from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorru
 from benchbench._benchmarks.computed import ComputedBenchmark
 from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import recorded_benchmark
+from benchbench._benchmarks.source import CIFAR_SIDE
 from benchbench._core.errors import option
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted, eps_text
@@ -224,8 +225,15 @@ def _parameter_curve(benchmark: Benchmark, result: BenchmarkResult) -> Plot | No
     return Curve(rows, "value", parameters.pop(), benchmark.title, clean=_clean_line(result))
 
 
+def _generated_caveat(result: BenchmarkResult) -> str:
+    is_small = result.perturbation and result.perturbation.size == CIFAR_SIDE
+    made = f"The corruptions were generated with {'CIFAR-10-C' if is_small else 'ImageNet-C'}'s parameters"
+    # The user's own images have no published figures.
+    return f"{made}." if result.classes else f"{made}, so do not compare the figures with published ones."
+
+
 def _generated_notes(result: BenchmarkResult) -> list[str]:
-    made = f"Made from the clean images ({describe_settings(result)}). {NOT_RELEASED}"
+    made = f"Made from the clean images ({describe_settings(result)}). {_generated_caveat(result)}"
     hint = f"For an mCE, name another model's run with {option('reference')}."
     return [made] if result.normaliser or result.selection else [made, hint]
 
@@ -282,7 +290,7 @@ class Display:
 
     heading: Callable[[Benchmark], str] = lambda benchmark: benchmark.manifest.title
     """What column headings call it."""
-    caveat: str = ""
+    caveat: Callable[[BenchmarkResult], str] = lambda _: ""
     """What must be said wherever its figures are compared."""
     overview_metrics: Sequence[str] = ()
     """The metrics that overviews show, if not the headline ones."""
@@ -310,17 +318,17 @@ DISPLAYS: dict[type, Display] = {
     sets.ImageNetC: Display(overview_metrics=("mce", "retention")),
     sets.ImageNet3DCC: Display(overview_metrics=("top1", "mce")),
     sets.TinyImageNetC: Display(notes=_tiny_c_notes),
-    sets.ObjectNet: Display(caveat=_MASKED, notes=lambda _: [_RULES]),
-    sets.CueConflict: Display(caveat=_BIAS, notes=_cue_conflict_notes),
+    sets.ObjectNet: Display(caveat=lambda _: _MASKED, notes=lambda _: [_RULES]),
+    sets.CueConflict: Display(caveat=lambda _: _BIAS, notes=_cue_conflict_notes),
     sets.ImageNetO: Display(overview_metrics=("aupr", "auroc"), notes=_detection_notes),
     Shift: Display(notes=_shift_notes),
     ComputedBenchmark: _COMPUTED,
-    GeneratedCorruptions: replace(_NAMED, caveat=NOT_RELEASED, notes=_generated_notes),
+    GeneratedCorruptions: replace(_NAMED, caveat=_generated_caveat, notes=_generated_notes),
     Fourier: replace(_COMPUTED, resembles="noise", table=_worst_cells, plot=_heatmap),
     LowPass: replace(_COMPUTED, resembles="blur", table=_by_radius, plot=_low_pass_curve),
     Pgd: replace(_ATTACK, heading=lambda _: "PGD"),
     AutoAttack: replace(_ATTACK, heading=lambda _: "AutoAttack"),
-    Lipschitz: replace(_ATTACK, caveat=_BOUND, notes=partial(_attack_notes, caveat=_BOUND)),
+    Lipschitz: replace(_ATTACK, caveat=lambda _: _BOUND, notes=partial(_attack_notes, caveat=_BOUND)),
 }
 
 

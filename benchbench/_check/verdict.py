@@ -67,7 +67,8 @@ class Verdict:
         words = {"fail": "failed", "inconclusive": "inconclusive", "pass": "passed"}
         counts = [f"{statuses.count(status)} {word}" for status, word in words.items() if status in statuses]
         outcome = "Failed" if not self.passed else "Inconclusive" if "inconclusive" in statuses else "Passed"
-        against = f" against {self.baseline}" if self.baseline else ""
+        earlier = "its baseline" if self.baseline == self.name else self.baseline
+        against = f" against {earlier}" if earlier else ""
         rules = counted(len(statuses), "rule")
         if outcome == "Inconclusive":
             undecided = statuses.count("inconclusive")

@@ -59,8 +59,8 @@ def compare_command(
         format: Print the comparison in this format. Default: a summary.
         out: Write every format and the plots to this folder, or one .html, .md, .csv, .tex or .json file.
         benchmarks: Compare only these benchmarks. Default: all that any run has.
-        group: Add a row with the mean and spread of the runs that match, such as training seeds. Repeatable.
-        names: A name for each row, in order.
+        group: Add a row after the runs, with the mean and spread of those that match. Repeat for more.
+        names: A name for each run, in order. A group has its own.
         columns: Give one table for a paper, with these columns, such as imagenet.top1,imagenet-c.mce.
         digits: The decimals in the paper's table. Default: 2.
         published: Cite this file's published figures in the paper's table. FILE#TABLE#MODEL takes only part.

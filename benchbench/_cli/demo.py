@@ -23,6 +23,7 @@ _SETTINGS = {"fourier_grid": 5, "low_pass_radii": (7, 14, 28, 56, 112), "gallery
 _GALLERY = GalleryOptions(max_mb=4)
 _NEXT = f"""Figures are in percent. The 95% intervals are wide, as {{images}} images say little.
 mCE is error relative to AlexNet's. Retention is top-1 over clean top-1.
+Fourier adds a wave of one frequency, and low-pass keeps those within a radius.
 
 Open {{page}} for the plots, and {GALLERY_FILE} for the failures.
 Next, try your own model, or the real benchmarks:

@@ -51,8 +51,7 @@ def _in_python(value: object) -> str:
     if isinstance(value, Mapping):
         pairs = (f"{_in_python(name)}: {_in_python(item)}" for name, item in value.items())
         return "{" + ", ".join(pairs) + "}"
-    value = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return value if isinstance(value, str) and value.isupper() else repr(value)
+    return str(value) if isinstance(value, int | float) or str(value).isupper() else repr(str(value))
 
 
 def describe(error: BaseException, limit: int = 300) -> str:

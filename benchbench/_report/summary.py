@@ -246,7 +246,7 @@ def reading_notes(results: Sequence[Result]) -> list[str]:
 
 
 def _caveats(name: str, benchmark: BenchmarkResult) -> Iterator[str]:
-    if caveat := display_of(recorded_benchmark(name, benchmark)).caveat:
+    if caveat := display_of(recorded_benchmark(name, benchmark)).caveat(benchmark):
         yield caveat
     if benchmark.generated:
         yield NOT_RELEASED

@@ -244,4 +244,4 @@ def retention_in_words(benchmark: BenchmarkResult) -> str:
     """Return retention's definition. A paired one may divide by another figure than the clean set's own."""
     if benchmark.clean and benchmark.clean.paired:
         return "Retention divides top-1 by the same images' clean top-1."
-    return "Retention divides top-1 by the clean set's top-1."
+    return "On other images than the clean ones, retention divides top-1 by the whole clean set's."

@@ -110,8 +110,10 @@ def _report(baseline: Result, reported: dict[str, int], track: Track) -> None:
     """Log a benchmark's intervals each time that its passes have doubled, and when it is decided."""
     is_decided = all(rule.status != "inconclusive" for rule in track.rules) or has_failed([track])
     if track.done >= 2 * reported[track.name] or (is_decided and track.rules and not track.runs_to_end):
-        if states := "; ".join(describe(rule, baseline) for rule in track.rules if rule.passes):
-            log.info("%s, after %s passes: %s", track.name, f"{track.done:,}", states)
+        # A rule's figures stand still once it is decided.
+        if moved := [rule for rule in track.rules if rule.passes > reported[track.name]]:
+            states = "; ".join(describe(rule, baseline) for rule in moved)
+            log.info("%s, after %s passes: %s", track.name, f"{max(rule.passes for rule in moved):,}", states)
         reported[track.name] = track.done
 
 

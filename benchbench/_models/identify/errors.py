@@ -51,10 +51,9 @@ def no_match_error(file: Path, match: Match, state: State) -> BenchbenchError:
     }
     listed = "".join(f" {name}: {found}." for name, found in reversed(closest.items()))
     return BenchbenchError(
-        f"{file} fits no architecture of timm or "
-        f"torchvision.{listed and f' The nearest are these.{listed}'}{variant} {_own_code()} A timm name "
-        f"also takes arguments, as in {option('arch', 'vit_tiny_patch16_224(patch_size=4)')}. If the keys "
-        f"hold several networks, {option('entry', 'PREFIX')} chooses one."
+        f"{file} fits no architecture of timm or torchvision.{variant} {_own_code()} A timm name also takes "
+        f"arguments, as in {option('arch', 'vit_tiny_patch16_224(patch_size=4)')}. If the keys hold several "
+        f"networks, {option('entry', 'PREFIX')} chooses one.{listed and f' The nearest are these.{listed}'}"
     )
 
 

@@ -223,7 +223,7 @@ def listed_words(given: str | Iterable[str], flag: str) -> list[str]:
 
 
 def _chosen_names(own: list[str], single: int, wanted: str | Iterable[str] | None) -> list[str]:
-    """Return the rows' names, with `wanted` in place of all of them or of the first `single`.
+    """Return the rows' names, with `wanted` in place of the single runs', or of the groups' if all are groups.
 
     Items are split at commas only if there are too few of them, so a name in a list may contain one.
     """
@@ -231,11 +231,14 @@ def _chosen_names(own: list[str], single: int, wanted: str | Iterable[str] | Non
     if wanted is not None:
         items = listed_words(wanted, option("names"))
         split = [word for item in items for word in item.split(",")]
-        choices = [words for count in (len(own), single) for words in (items, split) if len(words) == count]
+        # Groups follow the single runs however they were typed, so one list for both would mislabel rows.
+        named = own[:single] or own
+        choices = [words for words in (items, split) if len(words) == len(named)]
         if not choices:
             raise BenchbenchError(
-                f"{option('names')} has {counted(len(split), 'name')} for {counted(len(own), 'row')}. Give "
-                f"one for each of {some_of(own, 12)}, in that order."
+                f"{option('names')} has {counted(len(split), 'name')} for {counted(len(named), 'row')}. Give "
+                f"one for each of {some_of(named, 12)}, in that order."
+                + (f" A group has the name that {option('group')} gives it." if named != own else "")
             )
         names = [composed(word.strip()) for word in choices[0]] + own[len(choices[0]) :]
         if not all(names):

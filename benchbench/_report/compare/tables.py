@@ -126,7 +126,11 @@ def _group_interval_notes(compared: ComparedRuns) -> Iterator[str]:
 
 def caveat_of(name: str, benchmark: BenchmarkResult) -> str:
     """Return what must be said wherever this result is compared, if anything."""
-    return NOT_RELEASED if benchmark.generated else display_of(recorded_benchmark(name, benchmark)).caveat
+    return (
+        NOT_RELEASED
+        if benchmark.generated
+        else display_of(recorded_benchmark(name, benchmark)).caveat(benchmark)
+    )
 
 
 def definitions(compared: ComparedRuns, columns: Sequence[tuple[str, str]]) -> list[str]:

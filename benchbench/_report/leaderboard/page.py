@@ -86,7 +86,7 @@ _SPREAD = (
     "The order is not a test: benchbench compare --group gives intervals for the differences."
 )
 _RESIZING = {
-    "standard": "the benchmark's framing",
+    "standard": "the benchmark's crop",
     "native": "each model's own crop",
     "squash": "the whole image resized",
     "none": "the images as they are",
@@ -305,7 +305,9 @@ def _what_it_is(ranking: Ranking) -> Iterator[str]:
         conditions = counted(len(benchmark.conditions), "condition")
         yield f"Computed from the clean images, under {conditions} ({describe_settings(benchmark)})."
     if attack_of(benchmark):
-        yield attack_meaning(benchmark, display_of(recorded_benchmark(ranking.name, benchmark)).caveat)
+        yield attack_meaning(
+            benchmark, display_of(recorded_benchmark(ranking.name, benchmark)).caveat(benchmark)
+        )
     yield from units_of(benchmark)
     if benchmark.normaliser:
         yield f"mCE is normalised by {benchmark.normaliser}."
