@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -67,6 +68,14 @@ def test_a_group_is_one_row_with_mean_and_spread_in_every_format(cli, groups):
         assert cell in cli("compare", *words, *flags)[1]
     assert cell in Path("out/report.html").read_text(encoding="utf-8")
     assert "ant (3 runs, subset, 150 images)" in texts("out/plots/clean-against-imagenet-c.svg")
+
+
+def test_names_never_move_from_a_group_to_a_run(cli, groups):
+    made_run("single", {"imagenet": np.arange(8) < 6})
+    words = ["compare", "--group", f"base={groups['base']}", "single", "--columns", "imagenet.top1"]
+    code, _, message = cli(*words, "--names", "Base,Single")
+    assert (code, "A group has the name that --group gives it." in message) == (2, True)
+    assert re.search(r"Mine +75\.00", cli(*words, "--names", "Mine")[1])
 
 
 def test_a_lead_within_the_spread_of_seeds_gets_no_verdict(cli):

@@ -223,7 +223,7 @@ def listed_words(given: str | Iterable[str], flag: str) -> list[str]:
 
 
 def _chosen_names(own: list[str], single: int, wanted: str | Iterable[str] | None) -> list[str]:
-    """Return the rows' names, with `wanted` in place of the single runs', or of the groups' if all are groups.
+    """Return the rows' names. `wanted` names the single runs, or the groups if there are only those.
 
     Items are split at commas only if there are too few of them, so a name in a list may contain one.
     """
