@@ -57,7 +57,7 @@ def compare_command(
         runs: A run folder, its result.json, or a folder of runs.
         details: Print every table, and not a summary.
         format: Print the comparison in this format. Default: a summary.
-        out: Write every format and the plots to this folder, or one .html, .md, .csv, .tex or .json file.
+        out: Write every format and the plots to this folder, or one file in the format of its ending.
         benchmarks: Compare only these benchmarks. Default: all that any run has.
         group: Add a row after the runs, with the mean and spread of those that match. Repeat for more.
         names: A name for each run, in order. A group has its own.

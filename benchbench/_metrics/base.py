@@ -492,6 +492,10 @@ class Metric:
         """Return what must be said wherever its figure is shown, if anything."""
         return ""
 
+    def says_something(self, benchmark: Benchmark, result: BenchmarkResult) -> bool:
+        """Return whether reports show its figure, which they do unless it is trivial."""
+        return True
+
     def error_weights(self, outcomes: Outcomes) -> Floats | None:
         """Return each condition's weight, if the figure is a weighted sum of their errors or 1 minus that."""
         return None

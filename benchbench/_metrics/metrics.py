@@ -102,6 +102,10 @@ class _BalancedAccuracy(Metric):
     def paired(self, outcomes: Outcomes, clean: Outcomes | None) -> Linearised:
         return outcomes.by_class.linearised
 
+    def says_something(self, benchmark: Benchmark, result: BenchmarkResult) -> bool:
+        is_top1 = result.metrics[self.name].value == result.metrics["top1"].value
+        return bool(benchmark.source.own_classes) or not is_top1
+
 
 class _Top5(RateMetric):
     """The share of rows whose label is among the five highest logits."""
@@ -111,6 +115,9 @@ class _Top5(RateMetric):
 
     def holds(self, outcomes: Outcomes) -> Flags:
         return np.asarray(outcomes.rank <= 5)
+
+    def says_something(self, benchmark: Benchmark, result: BenchmarkResult) -> bool:
+        return len(benchmark.class_map.shown) > 5
 
 
 class _Ece(Metric):

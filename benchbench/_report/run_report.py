@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 
-from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.display import (
     NOT_RELEASED,
     attack_of,
@@ -244,7 +243,7 @@ def _metrics_table(name: str, benchmark: BenchmarkResult, brief: bool) -> Table:
     rows = [
         cells(metric.label, *_with_interval(benchmark.metrics[key]), metric.better)
         for key, metric in metrics_of(benchmark).items()
-        if key in benchmark.metrics and _says_something(key, definition, benchmark)
+        if key in benchmark.metrics and metric_of(key, benchmark).says_something(definition, benchmark)
     ]
     notes = []
     if is_top1_misleading(benchmark.metrics):
@@ -263,15 +262,6 @@ def _metrics_table(name: str, benchmark: BenchmarkResult, brief: bool) -> Table:
         else [f"Protocol {benchmark.protocol}. {geometry}"]
     )
     return Table(title_of(name, benchmark), cells("Metric", "Value", _INTERVAL, "Better"), rows, notes)
-
-
-def _says_something(key: str, definition: Benchmark, benchmark: BenchmarkResult) -> bool:
-    """Return False for top-5 of five classes or fewer, and for an official set's second copy of top-1."""
-    if key == "top5":
-        return len(definition.class_map.shown) > 5
-    if key == "balanced_accuracy" and not definition.source.own_classes:
-        return benchmark.metrics[key].value != benchmark.metrics["top1"].value
-    return True
 
 
 def _breakdown_tables(name: str, benchmark: BenchmarkResult) -> list[Table]:

@@ -169,7 +169,7 @@ class ObjectNet(Benchmark):
     """The 113 ObjectNet classes that ImageNet has too. The set's terms forbid tuning, so no trial uses it."""
 
     name = "objectnet"
-    metrics = ("top1", "open_top1", "balanced_accuracy", "top5", "ece")
+    metrics = tuple(dict.fromkeys(("top1", "open_top1", *Benchmark.metrics)))
     source, scorer = Source(), OPEN_RULE
     # Its terms speak of one pixel, and its files have two.
     border = 2
