@@ -198,7 +198,7 @@ def masked_pretraining():
         (generator, "not look like a classifier.*noise generator"),
         (lambda: {**resnet(), "gate.weight": torch.ones(2)}, r"resnet18: 1 key unexpected \(gate\.weight\)"),
         (lambda: {**resnet(), "conv1.weight": torch.ones(64, 3, 5, 5)}, r"resnet18: .*\[64, 3, 5, 5\], not"),
-        (lambda: small().state_dict(), r"fits no architecture.*nearest.*arch='file\.py:function'"),
+        (lambda: small().state_dict(), r"fits no architecture.*arch='file\.py:function'.*nearest"),
     ],
 )
 def test_weights_that_fit_nothing_get_the_cause_and_the_next_step(make, message):

@@ -234,7 +234,7 @@ def _chosen_names(own: list[str], single: int, wanted: str | Iterable[str] | Non
         # Groups follow the single runs however they were typed, so one list for both would mislabel rows.
         named = own[:single] or own
         choices = [words for words in (items, split) if len(words) == len(named)]
-        if not choices:
+        if not choices or len(named) < len(own) == len(split):
             raise BenchbenchError(
                 f"{option('names')} has {counted(len(split), 'name')} for {counted(len(named), 'row')}. Give "
                 f"one for each of {some_of(named, 12)}, in that order."
