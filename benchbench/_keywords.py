@@ -127,7 +127,11 @@ class _RunKeywords(ModelKeywords, total=False):
     no_speedups: bool | None
     """Run the model exactly as given: no other layout, folding, compiling, or fp16 unless it is asked for."""
     seed: int | None
-    """Seed the choice of a sample, generated corruptions, Fourier noise and attacks."""
+    """Seed the choice of a sample, generated corruptions, Fourier noise, attacks and the order of --adapt."""
+    adapt: Callable[..., Any] | str | None
+    """Adapt at test time by norm, tent, eata, sar or FILE.py:FUNCTION. The batch size is the paper's."""
+    adapt_reset: Literal["condition", "never"] | None
+    """Start adapting afresh for each condition, or never within a benchmark. Default: condition."""
     reference: StrPath | None
     """Run whose errors divide CE and mCE in the corruptions benchmark. Default: AlexNet's."""
     fourier_grid: int | Literal["all"] | str | None

@@ -27,6 +27,7 @@ Exif = Literal["apply", "ignore"]
 Channels = Literal["rgb", "bgr", "grey"]
 Norm = Literal["linf", "l2"]
 AttackName = Literal["apgd-ce", "apgd-t", "fab-t", "square"]
+Reset = Literal["condition", "never"]
 Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
 
 MAX_SIDE = 4096
@@ -238,6 +239,16 @@ def _one_function(value: Any) -> UserFunction | None:
     return None if value is None else _user_function(value)
 
 
+def _method(value: Any) -> str | UserFunction | Literal[False]:
+    """Return False for none, because None would leave the settings file's method in force."""
+    value = value[-1] if isinstance(value, list) and value else value
+    if not isinstance(value, str) or ":" in value:
+        return False if value is False else _user_function(value)
+    if (name := value.strip().lower()) not in ("norm", "tent", "eata", "sar", "none"):
+        raise ValueError("give norm, tent, eata, sar or none, or a function, as in method.py:adapt")
+    return False if name == "none" else name
+
+
 def _by_set(example: str) -> BeforeValidator:
     def pairs(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -268,6 +279,7 @@ _Classes = Annotated[Path | tuple[str, ...], BeforeValidator(_classes)]
 _Source = Annotated[Any, BeforeValidator(_data_source)]
 _Device = Annotated[str, BeforeValidator(str), Takes("str | torch.device")]
 _Function = Takes("Callable[..., Any] | str")
+_Method = Annotated[Any, BeforeValidator(lambda value: value if value is None else _method(value)), _Function]
 _Name = Annotated[str, BeforeValidator(str), Field(min_length=1), Takes("str | int")]
 _NamedSources = Annotated[
     tuple[tuple[str, _Source], ...],
@@ -499,7 +511,13 @@ class RunOptions(ComputeOptions):
     """Run the model exactly as given: no other layout, folding, compiling, or fp16 unless it is asked for."""
 
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Seed the choice of a sample, generated corruptions, Fourier noise and attacks."""
+    """Seed the choice of a sample, generated corruptions, Fourier noise, attacks and the order of --adapt."""
+
+    adapt: Annotated[_Method | None, as_typed("METHOD")] = None
+    """Adapt at test time by norm, tent, eata, sar or FILE.py:FUNCTION. The batch size is the paper's."""
+
+    adapt_reset: Reset | None = None
+    """Start adapting afresh for each condition, or never within a benchmark. Default: condition."""
 
     def __post_init__(self) -> None:
         if self.compile and self.no_speedups:
