@@ -92,6 +92,7 @@ class RunRecord(Record):
             **({"output": model.output} if model.output else {}),
             **({"order of classes": model.classes_sha256} if model.classes_sha256 else {}),
             **({"order of channels": model.channels} if model.channels not in (None, "rgb") else {}),
+            **({"adaptation": model.adaptation.model_dump(exclude_none=True)} if model.adaptation else {}),
         }
 
     @property

@@ -15,7 +15,7 @@ from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, note, texts, warning_texts
 from benchbench._core.sizes import Size
 from benchbench._core.text import counted, printable, shareable, some_of
-from benchbench._options import PREPROCESS_PATTERN, Channels, Exif, Interpolation, Norm, Weights
+from benchbench._options import PREPROCESS_PATTERN, Channels, Exif, Interpolation, Norm, Reset, Weights
 from benchbench._results.files import check_format, read_json
 from benchbench._stats.intervals import Estimate
 
@@ -53,6 +53,39 @@ class Record(BaseModel):
             raise BenchbenchError(
                 f"{file} is not a valid {what} ({where}: {first['msg']}). {way_out}"
             ) from None
+
+
+class Adaptation(Record):
+    """How a model adapted to the images that it was scored on. All of it is part of the run's identity."""
+
+    method: str
+    """norm, tent, eata, sar, eta for EATA without clean images, or the name of the user's function."""
+    code: str | None = None
+    """A hash of the user's function, and of the values and the user's other code that it refers to."""
+    optimiser: str | None = None
+    settings: dict[str, float] = {}
+    fisher_images: int | None = None
+    """How many clean images gave EATA's Fisher information."""
+    fisher_checksum: str | None = None
+    """A hash of those images and their resizing."""
+    batch_size: int
+    reset: Reset
+    seed: int
+    """The seed of the order in which the model met each condition's images."""
+
+    @property
+    def protocol(self) -> str:
+        """What must be equal for two methods to be ranked together, in words."""
+        reset = "reset for each condition" if self.reset == "condition" else "never reset"
+        return f"in batches of {self.batch_size}, {reset}"
+
+    @property
+    def in_any_order(self) -> str:
+        """A key that is equal for runs that differ only in their seed."""
+        return self.model_dump_json(exclude={"seed"})
+
+    def __str__(self) -> str:
+        return f"adapted by {self.method} {self.protocol}, with seed {self.seed}"
 
 
 class ModelInfo(Record):
@@ -100,6 +133,8 @@ class ModelInfo(Record):
     """Noise and augmentations in its training, as --trained-on or its checkpoint states them."""
     epoch: int | float | None = None
     """The training epoch that the checkpoint records, counted as its training script counts."""
+    adaptation: Adaptation | None = None
+    """What --adapt did. Absent for a model that stayed as it is."""
     assumptions: list[str] = []
     """A sentence for each setting that was not stated, giving the value that was assumed."""
     warnings: list[str] | None = None
@@ -108,6 +143,11 @@ class ModelInfo(Record):
     """What was changed between the file and the network, and what trials showed."""
     notices: list[Notice] | None = None
     """The assumptions, warnings and notes, each with its kind."""
+
+    @property
+    def replicate(self) -> tuple[str, str]:
+        """A key that is equal for runs that are no independent repeats: same weights, adapted alike."""
+        return self.sha256, self.adaptation.model_dump_json() if self.adaptation else ""
 
     def with_notices(self, notices: Sequence[Notice]) -> Self:
         """Return a copy that holds these notices, and lists their texts without any full path."""
