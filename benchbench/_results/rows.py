@@ -67,11 +67,12 @@ _ON_DISK = pa.schema(
         ("check", pa.int8()),
         ("margin", pa.float32()),
         ("margin_error", pa.float32()),
+        ("stream", pa.int64()),  # Under --adapt, a hash of all that the model met between two resets.
     ]
 )
 EXTRA_COLUMNS = ("prediction_r", "confidence_o", "prediction_open")
 """Columns that each serve one benchmark's metrics, and are null in all other rows."""
-_BOOKKEEPING_COLUMNS = (*ImageFacts._fields, "partner", "check", "margin", "margin_error")
+_BOOKKEEPING_COLUMNS = (*ImageFacts._fields, "partner", "check", "margin", "margin_error", "stream")
 PUBLIC_COLUMNS = [name for name in _ON_DISK.names if name not in _BOOKKEEPING_COLUMNS]
 # These are null in most files, and absent from one that was written before they were added.
 _OPTIONAL_COLUMNS = (
