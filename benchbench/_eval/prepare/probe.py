@@ -328,7 +328,7 @@ def depends_on_batch() -> Notice:
         "batch-dependent",
         "The model gives other outputs for the same image in another batch. It is random or mixes images, "
         f"so its figures depend on {option('batch_size')} and may not repeat. Look for dropout that ignores "
-        f"eval mode, and for BatchNorm without running statistics. {_IF_ACCEPTED}",
+        f"eval mode, and for BatchNorm without running statistics. {_adapt_instead()}",
     )
 
 
@@ -337,8 +337,13 @@ def changes_as_it_runs() -> Notice:
     return doubt(
         "batch-dependent",
         "The model changes its weights or buffers while it is scored, so its figures depend on the order "
-        f"of the images and on {option('batch_size')}. Look for layers that ignore eval mode. {_IF_ACCEPTED}",
+        f"of the images and on {option('batch_size')}. Look for layers that ignore eval mode. "
+        f"{_adapt_instead()}",
     )
+
+
+def _adapt_instead() -> str:
+    return f"For test-time adaptation, give the plain model and {option('adapt')}. {_IF_ACCEPTED}"
 
 
 def _rounds_by_batch() -> str:
