@@ -120,7 +120,7 @@ class Timings:
 
         with (
             patch.object(evaluation, "_score", timed_score),
-            patch.object(model_run, "sharing_files", lambda data: [[benchmark] for benchmark in data]),
+            patch.object(model_run, "sharing_files", lambda data, _: [[benchmark] for benchmark in data]),
             patch.object(loop, "_take", timed_take),
             patch.object(Tuner, "choose", noted),
         ):

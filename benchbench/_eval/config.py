@@ -115,6 +115,7 @@ def _with_paths(keyword: str, value: Any, folder: Path) -> Any:
         return f"{name}={_beside(path.strip(), folder)}"
     file = value.rpartition(":")[0] if ".py:" in value else value
     is_path = keyword in _PATHS_OR_NAMES and ((folder / file).exists() or Path(file).exists())
+    is_path |= keyword == "adapt" and file != value
     return _beside(value, folder) if is_path or keyword in _PATHS else value
 
 

@@ -27,10 +27,12 @@ from benchbench._models.loaded_model import ABSENT, Classifier, chosen_output, c
 
 _Output = TypeVar("_Output")
 
-_NO_GRADIENTS = (
-    "It is scored with gradients off, on a copy of its weights, so it cannot adapt by gradient steps. Give "
-    "the network without that step."
-)
+
+def _no_gradients() -> str:
+    return (
+        "It is scored with gradients off, on a copy of its weights, so it cannot adapt by gradient steps. "
+        f"Give the network without that step, and the method with {option('adapt')}."
+    )
 
 
 @contextmanager
@@ -168,7 +170,7 @@ class DeviceModel:
             raise ForwardFailed(
                 f"{self.classifier.name} fails on a {' x '.join(map(str, shape))} "
                 f"batch on {self.device} ({describe(error)}). "
-                + (_NO_GRADIENTS if "require grad" in str(error) else "Check the model's code."),
+                + (_no_gradients() if "require grad" in str(error) else "Check the model's code."),
                 describe(error),
             ) from error
         logits = self._as_class_scores(output, len(pixels)).float()

@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import COMPUTED, DATA_SETS
 from benchbench._core.errors import BenchbenchError, explaining_os_errors, log, option
-from benchbench._core.notices import open_doubts, settle, without_repeated_warnings
+from benchbench._core.notices import open_doubts, settle, warn, without_repeated_warnings
 from benchbench._core.ranks import Ranks, follow, local_ranks, torchrun_ranks, under_torchrun
 from benchbench._core.text import loosely
 from benchbench._data.plan import DataPlan, plan_data
+from benchbench._eval.adapt.refusals import refuse_options
 from benchbench._metrics.result import Result
 from benchbench._options import InMemory, Options, user_path
 from benchbench._plugins import using_plugins
@@ -73,6 +74,10 @@ def check_before_listing(models: "Sequence[Model]", options: Options, ranks: Ran
         raise BenchbenchError(
             f"{option('name')} names one model. Leave it out, or run the models one at a time."
         )
+    if options.run.adapt:
+        refuse_options(options)
+    elif options.run.adapt_reset:
+        warn(f"{option('adapt_reset')} is not used: it is for {option('adapt')}.")
     for flag, path in ((option("labels"), options.data.labels), (option("classes"), options.data.classes)):
         if isinstance(path, Path) and not path.exists():
             raise BenchbenchError(
@@ -251,7 +256,7 @@ def _evaluate_group(
                     subject = benchmark.name if len(runs) == 1 else f"{benchmark.name} of {results[run].name}"
                     settle(subject, notices, rows_are_saved=options.writes_files)
 
-        passes = sharing_files(data)
+        passes = sharing_files(data, options)
         for number, benchmarks in enumerate(passes):
             trusted = [run for run in runs if not run.tuner.has_failed]
             run_on(benchmarks, runs)
@@ -274,7 +279,9 @@ def _sharing_batches(
     alike: dict[object, list[ModelRun]] = {}
     for run in runs:
         if names := [benchmark.name for benchmark in benchmarks if run.has(benchmark)]:
-            alike.setdefault((run.device, run.device_models[names[0]][0].class_subset), []).append(run)
+            key = run.device, run.device_models[names[0]][0].class_subset
+            # A model that adapts has streams of its own, and needs the device's memory for its gradients.
+            alike.setdefault(run if run.folder.record.model.adaptation else key, []).append(run)
     for members in alike.values():
         group: list[ModelRun] = []
         for run in members:
@@ -316,8 +323,9 @@ def _check_portable(models: Sequence[object], options: Options) -> None:
         raise BenchbenchError(
             f"With several devices, the processes meet in the run folder. Give {option('out', 'DIR')}."
         )
-    if callable(data.transform):
-        raise BenchbenchError(f"{loads} transform itself. Give it as file.py:function.")
+    for what, function in (("transform", data.transform), ("method of adaptation", options.run.adapt)):
+        if callable(function):
+            raise BenchbenchError(f"{loads} {what} itself. Give it as file.py:function.")
 
 
 def _silenced(options: Options) -> Options:

@@ -47,6 +47,8 @@ class FileOrder(Enum):
     """That of storage, so that an image's batch does not depend on what else runs."""
     SHUFFLED = auto()
     """A seeded one within each condition, since storage sorts the files by class."""
+    STREAMS = auto()
+    """One whole condition at a time, on one rank and for one model. Its evaluator makes the schedule."""
 
 
 class RowPlan(NamedTuple):
@@ -143,11 +145,15 @@ class Inputs:
         batches = min(_MAX_IN_SHARD, len(index) // (ranks.count * _MIN_SHARDS_EACH)) // batch_size
         own = shard(len(index), ranks, max(1, batches) * batch_size)
         if wanted is FileOrder.SHUFFLED:
-            windows = own // _window(index.containers[index.container[0]], int(index.key[0]))
+            windows = own // window_size(index.containers[index.container[0]], int(index.key[0]))
             own = _shuffled([index.condition])[own]
         condition = index.condition[own].astype(np.int32, copy=False)
         files = Files(index.containers, index.container[own], index.key[own], condition, windows)
         return files, [RowPlan(np.arange(len(own), dtype=np.int32), own, condition)] * len(jobs)
+
+    def entries_under(self, condition: int) -> NDArray[np.integer]:
+        """Return the index's entries that the whole benchmark shows under the condition at this position."""
+        return np.flatnonzero(self.index.condition == condition)
 
     def piece_size(self, files: int, batch_size: int, workers: int) -> int:
         """Return how many of these files a worker takes at once: whole batches, unless one is too many."""
@@ -210,7 +216,7 @@ class PerturbedInputs(Inputs):
         window = None
         shuffles = wanted is FileOrder.SHUFFLED
         if shuffles or (wanted is FileOrder.ANY and (kinds != kinds[:, :1]).any()):
-            window = ranks.from_first(_window(containers[union[0] >> 32], int(union[0] & 0xFFFFFFFF)))
+            window = ranks.from_first(window_size(containers[union[0] >> 32], int(union[0] & 0xFFFFFFFF)))
             order = _shuffled(list(kinds)) if shuffles else np.lexsort((*kinds[::-1], order // window))
         # Each image may stand for hundreds of rows, so unless there are plenty, they are dealt one at a time.
         has_plenty = len(union) >= ranks.count * batch_size * _MIN_BATCHES_EACH
@@ -243,6 +249,9 @@ class PerturbedInputs(Inputs):
             for key, items in {id(items): items for items in shown}.items()
         }
         return [by_id[id(items)] for items in shown], [np.array(codes, np.int32) for codes in numbers]
+
+    def entries_under(self, condition: int) -> NDArray[np.integer]:
+        return self.entries
 
     def piece_size(self, files: int, batch_size: int, workers: int) -> int:
         return batch_size
@@ -300,7 +309,7 @@ def _shuffled(groups: Sequence[NDArray[np.integer]]) -> Positions:
     return np.lexsort((np.random.default_rng(0).permutation(len(groups[0])), *groups)).astype(np.int32)
 
 
-def _window(container: Container, key: int) -> int:
+def window_size(container: Container, key: int) -> int:
     """Return how many files may be put in another order. A table's wait in memory meanwhile."""
     if container.span(key):
         return _MAX_WINDOW

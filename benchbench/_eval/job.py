@@ -24,7 +24,7 @@ from benchbench._data.decode.batches import FILE_FACTS
 from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
 from benchbench._eval.device_model import DeviceModel, invalid_logits
-from benchbench._eval.inputs import FileOrder, Inputs, RowPlan
+from benchbench._eval.inputs import FileOrder, Files, Inputs, RowPlan
 from benchbench._eval.prepare.probe import changes_as_it_runs
 from benchbench._eval.stored_rows import (
     ROW_KEY,
@@ -92,6 +92,17 @@ class Evaluator(ABC):
     @abstractmethod
     def prepare(cls, model: DeviceModel, benchmark: str, tuner: Tuner, rows: int) -> DeviceModel:
         """Raise unless the model can compute these rows, and return it as it is to run."""
+
+    @classmethod
+    def schedule(cls, jobs: Sequence["Job"], ranks: Ranks, batch_size: int) -> tuple[Files, list[RowPlan]]:
+        """Return this rank's share of the files, and each job's rows of them."""
+        inputs = [job.inputs for job in jobs]
+        return inputs[0].schedule(inputs, ranks, batch_size, jobs[0].order)
+
+    @classmethod
+    def reusable(cls, job: "Job", stored: RowCache, found: RowNumbers) -> NDArray[np.bool_]:
+        """Return which slots of the job's plan may keep the stored row that was `found` for their image."""
+        return found >= 0
 
     @classmethod
     @abstractmethod
@@ -243,6 +254,7 @@ class BenchmarkJob(Job):
         is_reused = np.isnan(stored.column("margin", found[slots], np.nan)) | (
             self._options.run.precision != "fp32"
         )
+        is_reused &= self.evaluator.reusable(self, stored, found)[slots]
         self._uses = stored.uses(found[slots[is_reused]], found[slots[~is_reused]])
         slots, self.reused = slots[is_reused], len(self._uses.reused)
         self.lacking = np.ones(len(found), bool)

@@ -19,7 +19,7 @@ from benchbench._core.temporary import collecting_new_objects_only
 from benchbench._data.decode.batches import File
 from benchbench._data.plan import unreadable
 from benchbench._eval.device_model import explaining_lack_of_memory
-from benchbench._eval.inputs import Files, Request, RowPlan
+from benchbench._eval.inputs import Files, Request
 from benchbench._eval.job import BenchmarkJob, Evaluator, Job, ModelInput, lacking_rows
 from benchbench._eval.loader import Batch, Loader, WaitMonitor, in_pieces
 from benchbench._eval.prepare.probe import state_sums
@@ -63,7 +63,7 @@ def run_jobs(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> None:
     ranks, is_quiet = context.ranks, context.options.run.quiet
     suffix = f" (the first of {ranks.count} ranks)" if ranks.count > 1 else ""
     with ThreadPoolExecutor(1, "benchbench-writer") as writing:
-        files, plans = _schedule(context, jobs)
+        files, plans = jobs[0].evaluator.schedule(jobs, ranks, context.batch_size)
         for job, plan in zip(jobs, plans, strict=True):
             job.start(plan, writing)
         del plans, plan
@@ -88,15 +88,10 @@ def run_jobs(context: EvalContext, jobs: Sequence[BenchmarkJob]) -> None:
 
 def has_other_answers(context: EvalContext, recheck: Recheck) -> bool:
     """Return whether the untouched model fails to give a sample of its stored rows."""
-    files, [plan] = _schedule(context, [recheck])
+    files, [plan] = recheck.evaluator.schedule([recheck], context.ranks, context.batch_size)
     recheck.start(plan)
     _compute(context, files, [recheck], lambda _: None)
     return recheck.has_failed()
-
-
-def _schedule(context: EvalContext, jobs: Sequence[Job]) -> tuple[Files, list[RowPlan]]:
-    inputs = [job.inputs for job in jobs]
-    return inputs[0].schedule(inputs, context.ranks, context.batch_size, jobs[0].order)
 
 
 def _compute(context: EvalContext, files: Files, jobs: Sequence[Job], advance: Advance) -> None:

@@ -25,6 +25,9 @@ from benchbench._data.containers.torch_dataset import TorchDataset, without_seco
 from benchbench._data.decode.pixels import Pixels, refusing_truncated_images
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan, geometry_for, setup_for
+from benchbench._eval.adapt.evaluator import Adapter
+from benchbench._eval.adapt.model import with_adaptation
+from benchbench._eval.adapt.refusals import refuse_data
 from benchbench._eval.attacker import Attacker
 from benchbench._eval.device_check import check_device
 from benchbench._eval.device_model import DeviceModel, explaining_lack_of_memory
@@ -58,9 +61,11 @@ _IMAGES_TO_COMPARE = 6
 _MAX_WORKERS = 16
 
 
-def parts_for(benchmark: Benchmark) -> tuple[type[Inputs], type[Evaluator]]:
+def parts_for(benchmark: Benchmark, options: Options) -> tuple[type[Inputs], type[Evaluator]]:
     """Return what makes a benchmark's images, and what answers them. Only here does its kind count."""
     inputs = PerturbedInputs if isinstance(benchmark, ComputedBenchmark) else Inputs
+    if options.run.adapt:
+        return inputs, Adapter
     return inputs, Attacker if isinstance(benchmark, AttackBenchmark) else Predictor
 
 
@@ -80,8 +85,10 @@ class ModelRun:
     ) -> None:
         """Check that the data and the model fit, and check the device. Nothing is written yet."""
         for benchmark in data:
-            parts_for(benchmark)[1].refuse(loaded, benchmark.name)
+            parts_for(benchmark, options)[1].refuse(loaded, benchmark.name)
         prepared = prepare(loaded, data, device, options)
+        if options.run.adapt:
+            prepared = with_adaptation(prepared, options)
         announce(prepared.name, prepared.info, quiet=options.run.quiet)
         self._prepared, self._options, self._is_gate = prepared, options, is_gate
         self.device = device = prepared.probe.device_model.device
@@ -102,7 +109,9 @@ class ModelRun:
         rows, notices = sum(inputs.rows for inputs in self._inputs.values()), list[Notice]()
         with explaining_lack_of_memory(device):
             if not is_cpu(device):
-                needs_gradients = any(parts_for(item)[1].needs_gradients for item in prepared.device_models)
+                needs_gradients = any(
+                    parts_for(item, options)[1].needs_gradients for item in prepared.device_models
+                )
                 # cuDNN keeps the first kernels that it picks for a shape, and this is the run's shape.
                 with cudnn_autotuning(self.tuner.is_long(rows)):
                     notices, self._on_cpu = check_device(
@@ -110,7 +119,7 @@ class ModelRun:
                     )
             notices = settle(prepared.name, notices, options.accepted)
             for benchmark, model in prepared.device_models.items():
-                ready = parts_for(benchmark)[1].prepare(model, benchmark.name, self.tuner, rows)
+                ready = parts_for(benchmark, options)[1].prepare(model, benchmark.name, self.tuner, rows)
                 self.device_models[benchmark.name] = benchmark, ready
         if not is_auditable and (options.run.compile or options.run.precision == "fp16-checked"):
             warn(
@@ -165,8 +174,8 @@ class ModelRun:
                 f"replace. Choose another folder with {option('out')}, or replace it with "
                 f"{option('overwrite', True)}."
             )
-        if not self._prepared.probe.is_steady:
-            return
+        if not self._prepared.probe.is_steady or folder.record.model.adaptation:
+            return  # No row can be computed again on its own.
         precision: str = "bf16" if self._prepared.probe.is_coarse else folder.record.precision
         if precision == "fp32" and earlier.environments != folder.record.environments:
             precision = "fp16"
@@ -204,15 +213,19 @@ class ModelRun:
         return BenchmarkJob(task, stored, self.folder, context.options, context.ranks)
 
     def _inputs_of(self, benchmark: Benchmark, index: ImageIndex) -> Inputs:
-        return parts_for(benchmark)[0](benchmark, index, self._prepared.info, self._options.data)
+        return parts_for(benchmark, self._options)[0](
+            benchmark, index, self._prepared.info, self._options.data
+        )
 
     def _task(self, name: str, images: ImageIndex | None) -> Task:
         (benchmark, model), inputs = self.device_models[name], self._inputs[name]
         if images is not None:
             inputs = self._inputs_of(benchmark, replace(images, benchmark=inputs.index.benchmark))
-        inputs.on_cpu, evaluator = self._on_cpu.get(name, ()), parts_for(benchmark)[1]
+        inputs.on_cpu, evaluator = self._on_cpu.get(name, ()), parts_for(benchmark, self._options)[1]
+        order = evaluator.order
         # --accept may also be for a model that shows only on real images that it adapts.
-        order = FileOrder.SHUFFLED if "batch-dependent" in self._options.accepted else evaluator.order
+        if "batch-dependent" in self._options.accepted and order is not FileOrder.STREAMS:
+            order = FileOrder.SHUFFLED
         return Task(self._prepared.name, model, self.tuner, inputs, evaluator, order)
 
     def _stored_rows(self, task: Task, ranks: Ranks) -> RowCache:
@@ -326,11 +339,11 @@ def claimed_runs(
         yield runs, context
 
 
-def sharing_files(data: DataPlan) -> list[list[Benchmark]]:
+def sharing_files(data: DataPlan, options: Options) -> list[list[Benchmark]]:
     """Group the benchmarks that are computed from one clean set, which is then decoded once for them all."""
     groups: dict[object, list[Benchmark]] = {}
     for benchmark in data:
-        inputs, evaluator = parts_for(benchmark)
+        inputs, evaluator = parts_for(benchmark, options)
         files = inputs.files_of(benchmark) if evaluator.order is FileOrder.ANY else benchmark
         groups.setdefault(files, []).append(benchmark)
     return list(groups.values())
@@ -348,6 +361,8 @@ def _with_users_preprocessing(options: Options, models: Sequence[Model], data: D
 
 def _check_request(data: DataPlan, options: Options) -> None:
     """Raise for whatever can be refused before a model is loaded."""
+    if options.run.adapt:
+        refuse_data(data)
     for benchmark, image_index in data.items():
         settle(image_index.benchmark.name, image_index.all_notices, options.accepted)
         benchmark.check_installed()

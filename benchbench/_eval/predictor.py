@@ -44,7 +44,8 @@ _Held = tuple[NDArray[np.intp], Tensor]
 """The positions of some unread rows, and their pixels."""
 
 
-def _joined(parts: Sequence[ModelInput]) -> ModelInput:
+def joined(parts: Sequence[ModelInput]) -> ModelInput:
+    """Return the images of all the parts, in their order."""
     if len(parts) == 1:
         return parts[0]
     logits = [part.logits for part in parts if part.logits is not None]
@@ -122,7 +123,7 @@ class Predictor(Evaluator):
         return pixels.clone() if self._device.type == "cpu" else pixels
 
     def _run(self, *, keeping_rest: bool) -> None:
-        images, self._waiting = _joined(self._waiting), []
+        images, self._waiting = joined(self._waiting), []
         while len(images) >= ((self._fast or self._plain).batch.size if keeping_rest else 1):
             logits = self._forward(images.pixels)
             batch, images = images[: len(logits)], images[len(logits) :]
@@ -215,7 +216,7 @@ class Predictor(Evaluator):
             keeping_rest and self._due >= self._plain.batch.size,
             min(4 * self._due, self._plain.batch.size),
         )
-        images, self._doubted = _joined(self._doubted), []
+        images, self._doubted = joined(self._doubted), []
         while len(images) >= (self._plain.batch.size if keeping_rest else 1):
             exact = self._plain(images.pixels).clone()
             batch, images = images[: len(exact)], images[len(exact) :]

@@ -112,6 +112,12 @@ def _check(options: Options, baseline: Result, names: list[str]) -> None:
         )
     if out:
         note_attempt(out, names)
+    if options.run.adapt or baseline.model.adaptation:
+        raise BenchbenchError(
+            "The gate scores a few rows of each condition and stops early, but a model that adapts needs its "
+            f"whole stream. Run `benchbench eval` with {option('adapt')} and then `benchbench check`"
+            + ("." if options.run.adapt else f", or gate on a baseline that ran without {option('adapt')}.")
+        )
     if (options.run.devices or 1) > 1 or options.data.skip_unreadable:
         flag = option("skip_unreadable", True) if options.data.skip_unreadable else option("devices")
         raise BenchbenchError(f"The gate scores each of the baseline's rows on one device. Leave {flag} out.")
