@@ -27,6 +27,7 @@ from benchbench._metrics.metrics import figures_of, headline_metrics
 from benchbench._metrics.migration import migrated
 from benchbench._metrics.paired import check_finished, pair_runs
 from benchbench._metrics.result import Result, class_figures
+from benchbench._report.wording import adaptation_notes
 from benchbench._results.files import CACHE_FOLDER, UNFINISHED_FILE
 from benchbench._results.folder import read_unfinished
 from benchbench._results.schema import AFTER_A_TRIAL, CLASS_ORDER, BenchmarkResult, MetricValue
@@ -107,6 +108,7 @@ def judge(
         notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]
         notes += warning_texts(repaired)
     notes += _notes_on(run, dict.fromkeys(finding.benchmark for finding in findings), rules)
+    notes += adaptation_notes(filter(None, [run, baseline]))
     return Verdict(run.name, baseline.name if baseline else None, rules.strict, tuple(findings), tuple(notes))
 
 

@@ -30,6 +30,7 @@ from benchbench._report.wording import (
     ARROWS,
     FEWEST_IMAGES,
     ROUNDING,
+    adaptation_notes,
     assumptions_of,
     describe_model,
     extent_of,
@@ -242,7 +243,7 @@ def reading_notes(results: Sequence[Result]) -> list[str]:
             is_of_all = len(names) == len({run.name for run in runs})
             notes.append((title if is_of_all else f"{title} of {', '.join(names)}", text))
     # The shortest come first, so that they share a line in a terminal.
-    return [*sorted(dict.fromkeys(definitions), key=len), *said_once(notes)]
+    return [*sorted(dict.fromkeys(definitions), key=len), *said_once(notes), *adaptation_notes(results)]
 
 
 def _caveats(name: str, benchmark: BenchmarkResult) -> Iterator[str]:

@@ -202,7 +202,17 @@ def describe_model(result: Result) -> str:
     """Return the model's architecture, parameter count, input size and precision as one line."""
     model = result.model
     shape = f"{size_text(model.input_size)} px{' grey' if model.channels == 'grey' else ''}"
-    return f"{model.arch}, {counted(model.parameters, 'parameter')}, {shape}, {result.precision}"
+    adapted = f", {model.adaptation}" if model.adaptation else ""
+    return f"{model.arch}, {counted(model.parameters, 'parameter')}, {shape}, {result.precision}{adapted}"
+
+
+def adaptation_notes(results: Iterable[Result]) -> list[str]:
+    """Return what the intervals cover, if any of these runs adapted."""
+    text = (
+        "An adapted run's interval covers the choice of images as if its answers were independent. It leaves "
+        "out the order of the stream, which a group of runs with different seeds covers."
+    )
+    return [text] if any(result.model.adaptation for result in results) else []
 
 
 def describe_reruns(benchmark: BenchmarkResult) -> str | None:

@@ -31,6 +31,7 @@ from benchbench._report.wording import (
     coverage_of,
     figure_text,
     metric_notes,
+    said_once,
     title_of,
     with_arrow,
 )
@@ -304,6 +305,8 @@ def _legend(compared: ComparedRuns, columns: list[PaperColumn], rows: list[Paper
     yield from definitions(compared, figures)
     if compared.has_groups:
         yield SPREAD
+    protocols = ((row.name, item.protocol) for row in compared.rows if (item := row.runs[0].model.adaptation))
+    yield from said_once((name, f"Adapted at test time, {text}.") for name, text in protocols)
     for name, key in figures:
         for result in compared.results(name):
             yield from filter(None, [caveat_of(name, result)])

@@ -20,6 +20,7 @@ from benchbench._report.wording import (
     ARROWS,
     FEWEST_IMAGES,
     LEGEND,
+    adaptation_notes,
     cells,
     cost_text,
     coverage_of,
@@ -212,7 +213,11 @@ def comparison_document(
     )
     return Document(
         title=f"{subject} against {first.name}" if others else first.name,
-        lead=[*(_verdict(compared, row) for row in others), f"{LEGEND} {ARROWS}"],
+        lead=[
+            *(_verdict(compared, row) for row in others),
+            f"{LEGEND} {ARROWS}",
+            *adaptation_notes(compared.runs),
+        ],
         sections=[section for section in sections if section.tables or section.pictures or section.facts],
         warnings=compared.warnings,
         assumptions=compared.assumptions,
