@@ -44,11 +44,14 @@ def comparable_sets(results: Sequence[Result], name: str, key: str = "") -> list
     """Split the results into sets within which there are no `differences`, and return their positions."""
     facts = [_protocol(result, name) | _data(result, name, key) for result in results]
     benchmarks = [result.benchmarks[name] for result in results]
+    seeds = [fact.pop("seed") for fact in facts]
     sets: list[list[int]] = []
     for place, benchmark in enumerate(benchmarks):
         for alike in sets:
             if facts[alike[0]] == facts[place] and all(
-                _are_framed_alike(benchmarks[other], benchmark) for other in alike
+                _are_framed_alike(benchmarks[other], benchmark)
+                and (seeds[other] == seeds[place] or _may_differ_in_seed(results[other], results[place]))
+                for other in alike
             ):
                 alike.append(place)
                 break
@@ -144,11 +147,18 @@ def _protocol_differences(first: Result, second: Result, name: str) -> dict[str,
     ours, theirs = _protocol(first, name), _protocol(second, name)
     if not _are_framed_alike(*(setups := (first.benchmarks[name], second.benchmarks[name]))):
         ours["preprocessing"], theirs["preprocessing"] = (setup.preprocess for setup in setups)
+    if _may_differ_in_seed(first, second):
+        ours["seed"] = theirs["seed"]
     return {
         what: f"{what} ({_shown(what, ours[what])} against {_shown(what, theirs[what])})"
         for what in ours
         if ours[what] != theirs[what]
     }
+
+
+def _may_differ_in_seed(first: Result, second: Result) -> bool:
+    """Return whether either run adapted. Its seeds are repeats, each with its own order and its own noise."""
+    return bool(first.model.adaptation or second.model.adaptation)
 
 
 def _are_framed_alike(first: BenchmarkResult, second: BenchmarkResult) -> bool:

@@ -1,10 +1,11 @@
-"""Runs that differ only in their training seed, and their mean and spread."""
+"""Runs that differ only in their seed, of training or of --adapt, and their mean and spread."""
 
 from dataclasses import dataclass
 from functools import cached_property
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from benchbench._core.errors import BenchbenchError
 from benchbench._metrics.metrics import figures_of
 from benchbench._metrics.result import Result
 from benchbench._options import arithmetic_of
@@ -57,11 +58,22 @@ class SeedGroup:
 
     def same_weights(self) -> tuple[int, int] | None:
         """Return the positions of two runs of the same weights, which would understate the spread."""
-        seen: dict[str, int] = {}
+        seen: dict[tuple[str, str], int] = {}
         for place, run in enumerate(self.runs):
-            if (earlier := seen.setdefault(run.model.sha256, place)) != place:
+            if (earlier := seen.setdefault(run.model.replicate, place)) != place:
                 return earlier, place
         return None
+
+    def check_one_method(self) -> None:
+        """Raise unless all the runs adapted in one way, or none did."""
+        first, *others = (
+            (run, run.model.adaptation and run.model.adaptation.in_any_order) for run in self.runs
+        )
+        if odd := next((run for run, method in others if method != first[1]), None):
+            raise BenchbenchError(
+                f"Cannot average the group {self.name}: {first[0].name} and {odd.name} differ in their "
+                "adaptation, and not only in its seed. Narrow the group's pattern."
+            )
 
     def cost(self, kind: str) -> float | None:
         """Return the models' `parameters` or `gmacs`, or None if it is unknown or differs between them."""

@@ -267,6 +267,7 @@ def _no_mean(row: SeedGroup, name: str) -> str | None:
 
 def _check_group(group: SeedGroup, benchmarks: Sequence[str]) -> None:
     """Raise unless a group's runs are different models, all measured in the same way on the same images."""
+    group.check_one_method()
     if twins := group.same_weights():
         raise BenchbenchError(
             f"{' and '.join(group.runs[place].name for place in twins)} in the group {group.name} have the "
@@ -293,8 +294,8 @@ def _check_group(group: SeedGroup, benchmarks: Sequence[str]) -> None:
 
 def _check_independent(first: SeedGroup, row: SeedGroup) -> None:
     """Refuse a group that shares a model with the first row, since their means would not be independent."""
-    weights = {run.model.sha256 for run in first.runs}
-    shared = next((run for run in row.runs if run.model.sha256 in weights), None)
+    weights = {run.model.replicate for run in first.runs}
+    shared = next((run for run in row.runs if run.model.replicate in weights), None)
     if shared and (row.is_averaged or first.is_averaged):
         raise BenchbenchError(
             f"The weights of {shared.name} are in both {first.name} and {row.name}, so those cannot be "
