@@ -33,6 +33,7 @@ from benchbench._report.leaderboard.training import DeclaredTraining, effects_te
 from benchbench._report.published import COSTS, ERROR, Publication, PublishedTable
 from benchbench._report.wording import (
     DIGEST_DIGITS,
+    adaptation_notes,
     cells,
     cost_text,
     figure_cell,
@@ -176,8 +177,10 @@ def _ranking_table(ranking: Ranking, number: int, siblings: dict[int, Ranking]) 
         columns[Cell("Coverage", is_prose=True)] = cells(*(row.benchmark.coverage for row in rows))
     notes = [*_what_it_is(ranking), *_metric_notes(ranking, keys)]
     notes += [*_what_sets_it_apart(ranking, number, siblings), *_cautions(rows)]
+    notes += adaptation_notes(row.stored.result for row in rows)
+    title = ", ".join(filter(None, [title_of(name, first), rows[0].adapting]))
     body = [list(line) for line in zip(*columns.values(), strict=True)]
-    return Table(f"Table {number}: {title_of(name, first)}", list(columns), body, notes)
+    return Table(f"Table {number}: {title}", list(columns), body, notes)
 
 
 def _cost(cost: float | None) -> Cell:
@@ -228,6 +231,7 @@ def _models_table(models: list[ListedModel]) -> Table:
         identity = listed.identity[:DIGEST_DIGITS]
         body.append(cells(listed.label, model.arch, shape, listed.precision, str(listed.training), identity))
         texts = {text for copy in copies for text in (*copy.assumptions, *(copy.warnings or ()))}
+        texts |= {f"It was {model.adaptation}."} if model.adaptation else set()
         notes += [f"{listed.label}: {text}" for text in sorted(texts)]
     header = _prose("Model", "Architecture", "Input", "Precision", "Trained on", "Identity")
     return Table("Measured models", header, body, notes)
@@ -333,9 +337,13 @@ def _what_sets_it_apart(ranking: Ranking, number: int, siblings: dict[int, Ranki
             for ours in ranking.rows
             for theirs in siblings[others[0]].rows
         )
+        causes = [*next(filter(None, each), {}).values()]
+        adapting = ranking.rows[0].adapting, siblings[others[0]].rows[0].adapting
+        if adapting[0] != adapting[1]:
+            causes.append(f"adaptation ({' against '.join(text or 'none' for text in adapting)})")
         yield (
             f"Not comparable with {'tables' if len(others) > 1 else 'table'} {_as_ranges(others)}. "
-            f"It differs from table {others[0]} in: {'; '.join(next(filter(None, each), {}).values())}."
+            f"It differs from table {others[0]} in: {'; '.join(causes)}."
         )
 
 

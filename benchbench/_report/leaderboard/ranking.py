@@ -47,6 +47,12 @@ class RankedRow:
     tied_with: list[int] = field(default_factory=list)
 
     @property
+    def adapting(self) -> str:
+        """How its model was shown the images to adapt on, in words. It is empty if it did not adapt."""
+        adaptation = self.stored.result.model.adaptation
+        return f"adapted {adaptation.protocol}" if adaptation else ""
+
+    @property
     def label(self) -> str:
         """All the row's names joined with "=", and the run's number if there is one."""
         names = " = ".join(listed.label for listed in self.models)
@@ -103,9 +109,14 @@ def _fullest_first(stored: ResultFile) -> tuple[bool, str]:
 def rankings_of(name: str, models: list[ListedModel]) -> list[Ranking]:
     """Return a benchmark's rankings, starting with the one closest to the official protocol."""
     rows = [row for row in _rows_of(name, models) if _can_be_ranked(row.benchmark)]
+    # Adapting uses the test images, so it competes only with other methods that were shown them alike.
+    by_adapting: dict[str, list[RankedRow]] = defaultdict(list)
+    for row in rows:
+        by_adapting[row.adapting].append(row)
     sets = [
-        [rows[place] for place in alike]
-        for alike in comparable_sets([row.stored.result for row in rows], name)
+        [own[place] for place in alike]
+        for _, own in sorted(by_adapting.items())
+        for alike in comparable_sets([row.stored.result for row in own], name)
     ]
     sets.sort(key=lambda alike: min(map(_distance_from_official, alike)))
     return [_ranked(name, _without_copies(alike)) for alike in sets]
@@ -133,6 +144,7 @@ def _rows_of(name: str, models: list[ListedModel]) -> list[RankedRow]:
 def _distance_from_official(row: RankedRow) -> tuple[int, ...]:
     benchmark = row.benchmark
     return (
+        bool(row.adapting),
         bool(benchmark.class_subset),
         bool(benchmark.generated),
         not benchmark.standard,
@@ -213,7 +225,7 @@ def check_groups(groups: list[GroupPattern], models: list[ListedModel]) -> None:
         if (first := named.setdefault(group.name, group)) is not group:
             raise BenchbenchError(f"{first.file} and {group.file} both define {group.name}. Rename one.")
         members = [listed for listed in models if _is_member(listed, group)]
-        if len({listed.model.sha256 for listed in members}) < 2:
+        if len({listed.model.replicate for listed in members}) < 2:
             found = f"only the weights of {members[0].label}" if members else "no model"
             names = sorted({listed.results[0].result.name for listed in models})
             raise BenchbenchError(
@@ -239,6 +251,7 @@ def ranked_groups(
                 f"understate its spread. Remove one, or narrow {pattern.file}."
             )
         if group.is_averaged:
-            weights = {listed.model.sha256 for listed in models if _is_member(listed, pattern)}
+            group.check_one_method()
+            weights = {listed.model.replicate for listed in models if _is_member(listed, pattern)}
             found.append(RankedGroup(group, rows, len(weights)))
     return sorted(found, key=lambda item: sum(_losses(row)[0] for row in item.rows) / len(item.rows))
