@@ -85,7 +85,8 @@ class Adaptation(Record):
         return self.model_dump_json(exclude={"seed"})
 
     def __str__(self) -> str:
-        return f"adapted by {self.method} {self.protocol}, with seed {self.seed}"
+        method = f"the function {self.method}" if self.code else self.method
+        return f"adapted by {method} {self.protocol}, with seed {self.seed}"
 
 
 class ModelInfo(Record):
