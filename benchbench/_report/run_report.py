@@ -193,6 +193,7 @@ def _why_unlike_published(result: Result, name: str) -> str | None:
     benchmark = result.benchmarks[name]
     definition = recorded_benchmark(name, benchmark)
     reasons = (
+        (result.model.adaptation, "the model adapted to the test images, and the published ones did not"),
         (benchmark.missing, "the data lacks some conditions"),
         (benchmark.generated, "its files are not the released ones"),
         (benchmark.class_subset, "the model has only some of the classes"),
