@@ -59,6 +59,21 @@ def test_a_failing_method_stops_the_run_and_no_batch_is_halved(method, message):
         run(method)
 
 
+@pytest.mark.parametrize("method", ["norm", "tent"])
+def test_a_copy_that_calls_the_original_does_not_pass_for_adapted(method):
+    model = network()
+    model.forward = lambda pixels: nn.Sequential.forward(model, pixels)
+    with pytest.raises(BenchbenchError, match="a closure over the model"):
+        run(method, model=model)
+
+
+def test_a_stream_of_one_batch_gets_a_warning(caplog):
+    run("tent", batch_size=41)
+    assert "one batch" not in caplog.text
+    run("tent", batch_size=42)
+    assert "one batch" in caplog.text
+
+
 def test_a_pack_of_a_sample_is_refused(cli):
     as_folder("own", files())
     assert cli("data", "pack", "custom=own", "--sample=12", "--out=part.parquet")[0] == 0
@@ -87,7 +102,9 @@ def test_the_settings_file_names_a_function_beside_it_and_the_command_can_turn_i
     code, out, _ = cli("eval", "--config=project/eval.toml", "--out=run")
     assert code == 0
     for text in (out, Path("run/report.md").read_text()):
-        assert "adapted by keep in batches of 200, never reset, with seed 0" in " ".join(text.split())
+        assert "adapted by the function keep in batches of 200, never reset, with seed 0" in " ".join(
+            text.split()
+        )
         assert INTERVAL in " ".join(text.split())
     assert cli("eval", "--config=project/eval.toml", "--adapt=none", "--out=plain")[0] == 0
     assert load_result("run").name == load_result("plain").name + "+keep-continual"
@@ -134,4 +151,5 @@ def test_seeds_form_a_group_that_pairs_with_the_plain_run_and_is_ranked_apart(cl
         (True, True),
     ] * 2
     assert all("averaged over seeds" in part and INTERVAL in part for part in tables[1::2])
+    assert "Sequential+norm (seed 2)" in tables[1]
     assert "adaptation (none against adapted in batches of 8" in tables[0]

@@ -137,6 +137,10 @@ def test_a_function_is_known_by_its_bound_values():
     first, second, again, *others = map(digest_of_function, functions)
     assert first == again != second
     assert others[0] == others[2] != others[1]
+    teachers = [adapting.network() for _ in range(3)]
+    teachers[2][0].bias.data += 1
+    first, again, other = (digest_of_function(closing_over(teacher)) for teacher in teachers)
+    assert first == again != other
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
@@ -53,7 +54,8 @@ class Norm:
         self._parameters = learning_parameters(network, adaptation.method)
         for parameter in self._parameters:
             parameter.requires_grad_(True)
-        for layer in batch_norms(network):
+        self._unproved = batch_norms(network)
+        for layer in self._unproved:
             layer.running_mean = layer.running_var = None
             layer.track_running_stats = False
             # Not train(), which would reach a dropout inside it. SyncBatchNorm would mix the ranks' streams.
@@ -61,7 +63,15 @@ class Norm:
 
     @torch.no_grad()
     def __call__(self, pixels: Tensor) -> Tensor:
-        return self._forward(pixels)
+        # Otherwise plain answers would pass for adapted ones. A step would fail for lack of gradients.
+        layers, self._unproved, used = self._unproved, [], set[nn.Module]()
+        with ExitStack() as hooks:
+            for layer in layers:
+                hooks.enter_context(layer.register_forward_pre_hook(lambda layer, _: used.add(layer)))
+            logits = self._forward(pixels)
+        if layers and not used:
+            raise RuntimeError("the forward pass of its copy calls none of that copy's BatchNorm layers")
+        return logits
 
     def fisher(self, batches: Iterable[Tensor]) -> list[Tensor]:
         """Return each parameter's mean squared gradient, with the model's own answers as the labels."""

@@ -14,7 +14,7 @@ from benchbench._benchmarks.base import Condition
 from benchbench._benchmarks.geometry import Geometry
 from benchbench._core.device import is_out_of_memory, needs_contiguous_gradients
 from benchbench._core.errors import BenchbenchError, describe, option
-from benchbench._core.notices import Notice, note, warning
+from benchbench._core.notices import Notice, note, warn, warning
 from benchbench._core.python_files import load_function
 from benchbench._data.containers.base import UnreadableImage, checksum
 from benchbench._data.decode.pixels import UnfitImage, to_pixels
@@ -77,7 +77,7 @@ class _Calling(nn.Module):
 
 
 @dataclass
-class Method:
+class AdaptingMethod:
     """What a model's benchmarks share of the way in which it adapts."""
 
     adaptation: Adaptation
@@ -91,7 +91,7 @@ class Method:
 class AdaptingModel(DeviceModel):
     """A model that stays as it is, and hands out copies that adapt."""
 
-    method: Method
+    method: AdaptingMethod
 
     def copied(self) -> nn.Module:
         """Return a copy of the network, in eval mode and on the device. Call it inside `active`."""
@@ -151,7 +151,9 @@ class AdaptingModel(DeviceModel):
             return f"Give a {option('batch_size')} that leaves no batch of one image."
         if self.method.function:
             return "The function gets a copy of the network, and what it returns gets normalised batches."
-        return "Look in its forward for no_grad, inference_mode, detach, NumPy or quantised layers."
+        return (
+            "Look in its forward for no_grad, detach, NumPy, quantised layers, or a closure over the model."
+        )
 
 
 def _has_cause(error: BenchbenchError) -> bool:
@@ -172,6 +174,8 @@ def with_adaptation(prepared: Prepared, options: Options) -> Prepared:
     with first.active():
         first.copied()
     adaptation = method.adaptation
+    if adaptation.optimiser and adaptation.reset == "condition":
+        _warn_of_short_streams(prepared, adaptation)
     info = prepared.info.with_notices([*(prepared.info.notices or ()), note(in_words(adaptation)), *notices])
     suffix = f"+{adaptation.method}{'-continual' if adaptation.reset == 'never' else ''}"
     return replace(
@@ -182,16 +186,26 @@ def with_adaptation(prepared: Prepared, options: Options) -> Prepared:
     )
 
 
-def _method_of(prepared: Prepared, options: Options) -> tuple[Method, list[Notice]]:
+def _warn_of_short_streams(prepared: Prepared, adaptation: Adaptation) -> None:
+    for benchmark, index in prepared.data.items():
+        if len(index.ids) <= adaptation.batch_size:
+            warn(
+                f"Each stream is one batch, which is answered before {adaptation.method} takes a step. For "
+                f"steps to count, give more images or a {option('batch_size')} under {len(index.ids):,}.",
+                benchmark.name,
+            )
+
+
+def _method_of(prepared: Prepared, options: Options) -> tuple[AdaptingMethod, list[Notice]]:
     given = options.run.adapt
     assert given
     if not isinstance(given, str):
         name, function = _loaded(given)
         own = {"method": name, "code": digest_of_function(function)}
-        return Method(_settings("", prepared, options).model_copy(update=own), function), []
+        return AdaptingMethod(_settings("", prepared, options).model_copy(update=own), function), []
     _check_layers(prepared, given)
     if given != "eata":
-        return Method(_settings(given, prepared, options)), []
+        return AdaptingMethod(_settings(given, prepared, options)), []
     index = next((item for item in prepared.data.values() if item.benchmark.is_clean), None)
     if index is None:
         clean_set = option("data", {next(iter(prepared.data)).clean: "PATH"})
@@ -200,14 +214,14 @@ def _method_of(prepared: Prepared, options: Options) -> tuple[Method, list[Notic
             f"is EATA without that term. For EATA, give {clean_set} and name that set in any "
             f"{option('benchmarks')}."
         )
-        return Method(_settings("eta", prepared, options)), [lacking]
+        return AdaptingMethod(_settings("eta", prepared, options)), [lacking]
     clean = CleanImages(index, geometry_for(index.benchmark, Condition(), prepared.info, options.data))
     adaptation = _settings(given, prepared, options).model_copy(update=clean.record())
     source = note(
         f"EATA's Fisher information is from {adaptation.fisher_images:,} images of {index.benchmark.name}, "
         "without their labels. As in its paper, they may be the originals of corrupted test images."
     )
-    return Method(adaptation, clean=clean), [source]
+    return AdaptingMethod(adaptation, clean=clean), [source]
 
 
 def _loaded(given: UserFunction) -> tuple[str, Callable[..., Any]]:

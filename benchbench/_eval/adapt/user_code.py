@@ -15,7 +15,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 
 import numpy as np
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from benchbench._benchmarks.computed import code_digest
 
@@ -29,6 +29,8 @@ def digest_of_function(function: object) -> str:
 
 @dataclass
 class _Describer:
+    """A walk over objects that refer to each other, which visits each once."""
+
     seen: dict[int, object] = field(default_factory=dict)
 
     def text_of(self, value: object) -> str:
@@ -70,6 +72,8 @@ def _parts(value: object) -> Iterable[object]:
             return [Path(file).read_bytes() if _is_users(file) and Path(file).is_file() else value.__name__]
         case type():
             return _of_class(value)
+        case nn.Module() if not _is_users_class(type(value)):
+            return type(value), value.extra_repr(), value._parameters, value._buffers, value._modules
     # A library's object, such as a logger, holds passing state, unless it is a namespace of settings.
     has_settings = _is_users_class(type(value)) or type(value).__name__.endswith("Namespace")
     return type(value), getattr(value, "__dict__" if has_settings else "__qualname__", None)

@@ -91,9 +91,12 @@ def listed_models(results: list[ResultFile]) -> list[ListedModel]:
 
     models = []
     for name, namesakes in by_name.items():
-        for identity, own in namesakes.items():
+        adaptations = [own[0].result.model.adaptation for own in namesakes.values()]
+        differ_in_seed = len({item.seed for item in adaptations if item}) == len(namesakes)
+        for (identity, own), adaptation in zip(namesakes.items(), adaptations, strict=True):
             first = own[0].result
-            marks = [identity[:DIGEST_DIGITS]] if len(namesakes) > 1 else []
+            mark = f"seed {adaptation.seed}" if adaptation and differ_in_seed else identity[:DIGEST_DIGITS]
+            marks = [mark] if len(namesakes) > 1 else []
             marks += [first.precision] if arithmetic_of(first.precision) != "fp32" else []
             label = f"{name} ({', '.join(marks)})" if marks else name
             training = DeclaredTraining.of(stated[identity])
