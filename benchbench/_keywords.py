@@ -96,6 +96,8 @@ class _RunKeywords(ModelKeywords, total=False):
     """Look for data sets in this folder, under their usual names. Default: $BENCHBENCH_DATA."""
     split: str | int | None
     """Score this split of your own sets, by its name or its value in a table. Default: the held-out one."""
+    group_by: Sequence[str] | str | None
+    """Cross the classes with these columns of a table, for worst_group. imagenet-x gives error ratios."""
     plugin: Sequence[StrPath] | StrPath | None
     """Load benchmarks and metrics from this Python file. Repeat for more."""
     corruptions: Sequence[str] | str | None

@@ -400,6 +400,9 @@ class DataOptions(ReadingOptions):
     split: _Name | None = None
     """Score this split of your own sets, by its name or its value in a table. Default: the held-out one."""
 
+    group_by: Annotated[Annotated[tuple[str, ...], _SOME] | None, _COMMAS, as_typed("COLUMN")] = None
+    """Cross the classes with these columns of a table, for worst_group. imagenet-x gives error ratios."""
+
     plugin: Annotated[tuple[UserPath, ...], BeforeValidator(_one_or_more), as_typed("FILE.py")] = ()
     """Load benchmarks and metrics from this Python file. Repeat for more."""
 

@@ -65,6 +65,8 @@ class Source:
     """What --split says, while its data is listed."""
     label_column: str | None = field(default=None, compare=False)
     """What --label-column says, while its data is listed."""
+    group_by: tuple[str, ...] = field(default=(), compare=False)
+    """What --group-by says, while its data is listed."""
     exif: Exif | None = None
     """What is done about the EXIF orientation of an own set, once its data is listed."""
     bit_depth: int | None = None

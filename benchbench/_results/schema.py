@@ -437,6 +437,36 @@ class Audit(Record):
     """True if an audited row differed by more than rounding. All unchecked rows were then replaced."""
 
 
+class Group(Record):
+    """The images of one class that agree in the columns of --group-by, or those of one ImageNet-X factor."""
+
+    label: str | None = None
+    """The class. A factor has none."""
+    name: str
+    """What the column `group` of its rows holds, such as place=1."""
+    images: int
+    training_images: int | None = None
+    """Its rows in the training split, if the table has one."""
+
+
+class GroupResult(Group):
+    """A group's figures. Its `images` are the source images that were scored."""
+
+    top1: MetricValue
+    error_ratio: MetricValue | None = None
+    """A factor's error divided by the error on all annotated images. It is not in percent."""
+
+
+class Grouping(Record):
+    """How --group-by divided a set."""
+
+    columns: list[str]
+    groups: list[Group] = []
+    """Every group of the whole set, before any sample was drawn. Factors are not listed."""
+    checksum: str | None = None
+    """The columns, with a hash of which images share a group. Absent for factors, which give no metric."""
+
+
 class BenchmarkSetup(Record):
     """A record of how a benchmark was run. With the rows, it is all that scoring needs."""
 
@@ -481,6 +511,7 @@ class BenchmarkSetup(Record):
     subset: Subset | None = None
     selection: Selection | None = None
     """What --corruptions and --severities chose. Coverage is then judged against that choice."""
+    grouping: Grouping | None = None
     run_with: CleanReference | None = None
     """For a shift, the clean rows that were in the folder when it ran. It is held against no others."""
     assumptions: list[str] | None = None
@@ -521,6 +552,8 @@ class BenchmarkResult(BenchmarkSetup):
     clean: CleanReference | None = None
     groups: dict[str, Breakdown] = {}
     corruptions: dict[str, Breakdown] = {}
+    by_group: list[GroupResult] | None = None
+    """The figures of each group of --group-by that has rows."""
     conditions: list[ConditionResult]
     missing: list[ConditionRecord] = []
     """Conditions that the metrics need and the data lacks."""
