@@ -44,13 +44,14 @@ def list_command(*, options: _DataRoot = _DATA_DEFAULTS) -> None:
     from benchbench._data.containers.base import read_entries
     from benchbench._data.containers.tar_cache import describe_cache
     from benchbench._data.download import download_size, how_to_get
+    from benchbench._data.imagenet_x import IMAGENET_X
     from benchbench._data.locate import ROOT_VARIABLE, data_root, find_under
 
     if root := data_root(options.data_root):
         read_entries(root)
     print(printable(f"Data root: {root or f'none; give --data-root or set {ROOT_VARIABLE}'}"))
     print(printable(describe_cache()))
-    for benchmark in DATA_SETS.values():
+    for benchmark in (*DATA_SETS.values(), IMAGENET_X):
         try:
             location = find_under(root, benchmark) if root else None
             state = f"found at {location}" if location else f"missing. {how_to_get(benchmark)}"
@@ -82,9 +83,10 @@ def download_command(
     """
     from benchbench._core.progress import download_progress
     from benchbench._data.download import archives_to_fetch, download, download_folder, download_size
+    from benchbench._data.imagenet_x import IMAGENET_X, is_imagenet_x
     from benchbench._data.locate import ROOT_VARIABLE, data_root
 
-    benchmark = find_data_set(name)
+    benchmark = IMAGENET_X if is_imagenet_x(name) else find_data_set(name)
     archives = archives_to_fetch(benchmark, variant, mirror)
     if not (root := data_root(options.data_root)):
         raise BenchbenchError(f"Say where to save {benchmark.name}, with --data-root or {ROOT_VARIABLE}.")
@@ -149,7 +151,8 @@ def pack_command(
     *,
     out: Annotated[str, Parameter(metavar="FILE")],
     options: Annotated[
-        DataOptions, flags("data_root", "plugin", "quick", "sample", "subset", *_LABEL_FLAGS, group=DATA)
+        DataOptions,
+        flags("data_root", "plugin", "quick", "sample", "subset", "group_by", *_LABEL_FLAGS, group=DATA),
     ] = _DATA_DEFAULTS,
     run_options: Annotated[RunOptions, flags("seed", group=DATA)] = _RUN_DEFAULTS,
 ) -> None:

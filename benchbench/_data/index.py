@@ -17,7 +17,7 @@ from benchbench._core.errors import option
 from benchbench._core.notices import Notice, assumption
 from benchbench._core.text import some_of
 from benchbench._data.containers.base import Container, Read, UnreadableImage, checksum
-from benchbench._results.schema import LeftOut, Sample, are_missing, left_out_notices
+from benchbench._results.schema import Grouping, LeftOut, Sample, are_missing, left_out_notices
 from benchbench._stats.intervals import Codes
 
 
@@ -68,6 +68,9 @@ class ImageIndex:
     """Each entry's position in `ids` and `labels`."""
     ids: list[str]
     labels: Codes
+    groups: list[str | None] | None = None
+    """Each image's group under --group-by, in the order of `ids`."""
+    grouping: Grouping | None = None
     sample: Sample | None = None
     """The sample's size and seed, if the images are a sample."""
     plan: Plan | None = None
@@ -137,6 +140,7 @@ class ImageIndex:
             image=image,
             ids=[self.ids[position] for position in kept.tolist()],
             labels=self.labels[kept],
+            groups=self.groups and [self.groups[position] for position in kept.tolist()],
             place_in_plan=None if self.place_in_plan is None else self.place_in_plan[entries],
         )
 

@@ -32,6 +32,7 @@ from benchbench._data.containers.open import open_containers
 from benchbench._data.containers.parquet import Parquet
 from benchbench._data.containers.torch_dataset import holds_tensors
 from benchbench._data.decode.pixels import UnfitImage, read_facts, unread_layers
+from benchbench._data.groups import with_table_groups
 from benchbench._data.index import ImageIndex, LabelUse, evenly, find_twins
 from benchbench._data.labels.class_lists import parse_class_list
 from benchbench._data.labels.formats import read_labels
@@ -93,7 +94,9 @@ _FILES_TO_INSPECT = 16
 
 def list_images(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
     """Return the index of the set at a location, with the files that it leaves out and any notices."""
-    benchmark = benchmark.with_source(asked_split=options.split, label_column=options.label_column)
+    benchmark = benchmark.with_source(
+        asked_split=options.split, label_column=options.label_column, group_by=options.group_by or ()
+    )
     notices = [] if location.in_memory else [*location.notices, *_check_name(benchmark, location)]
     # The held-out split of a training comes with the training split's classes.
     class_file = None if benchmark.class_map.labels else options.classes
@@ -123,6 +126,8 @@ def list_images(benchmark: Benchmark, location: Location, options: DataOptions) 
         return read_pack(benchmark, pack)
 
     found = _build_index(benchmark, replace(location, split=card_split), parts, groups, file, options)
+    if options.group_by:
+        found = with_table_groups(found, groups, file)
     if location.in_memory:
         found = _with_dataset_facts(found)
     return replace(
@@ -185,7 +190,8 @@ def _find_label_file(
     if not files or given.split_table or (given.labels and any(any(given.entries_of(g)) for g in groups)):
         return given, []
     found, notices = read_metadata(benchmark, str(location), files, groups, is_named=False)
-    return found if found.labels or found.split_table else given, notices
+    found = replace(found, group_table=given.group_table or found.group_table)
+    return found if found.labels or found.side_table else given, notices
 
 
 def _possible_labels(groups: list[ImageGroup], file: LabelFile) -> set[str]:
@@ -258,8 +264,8 @@ def _build_index(
         builder.add(group, layout.condition(group.parsed))
     image_index = builder.finish(where)
     notices += labeller.assumptions
-    if offered.split_table and not offered.labels:
-        use = LabelUse(offered.split_table.path, set(), set())
+    if offered.side_table and not offered.labels:
+        use = LabelUse(offered.side_table.path, set(), set())
     elif options.labels and not file.labels:
         notices += unused_file_doubts(labeller, labelled, offered, options)
 
@@ -327,7 +333,7 @@ def _needed_label_file(
     has_val_names = benchmark.source.shows_val_images and any(val_number(name) is not None for name in bare)
     if not (bare and (has_val_names or len(flat) == len(groups))):
         return LabelFile()
-    if offered.labels or offered.split_table:
+    if offered.labels or offered.split_table or (offered.group_table and not has_val_names):
         return offered
     path = options.labels or (find_val_labels(benchmark, location) if has_val_names else None)
     return read_labels(path, (), benchmark).for_set_at(location.path) if path else LabelFile()

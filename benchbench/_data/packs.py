@@ -15,7 +15,7 @@ from pydantic import model_validator
 from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt, texts, warning_texts
-from benchbench._core.text import some_of
+from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.base import UnreadableImage, damaged_error, reason_of
 from benchbench._data.containers.parquet import PACK_KEY, Parquet
 from benchbench._data.decode.pixels import decode
@@ -23,7 +23,8 @@ from benchbench._data.index import ImageIndex, ImageRef, find_twins
 from benchbench._metrics.base import condition_codes
 from benchbench._metrics.migration import with_kinds
 from benchbench._results.files import check_format, output_file
-from benchbench._results.schema import LeftOut, Record, Sample, Subset
+from benchbench._results.rows import GROUP_COLUMN
+from benchbench._results.schema import Grouping, LeftOut, Record, Sample, Subset
 
 PACK_FORMAT: Final = 1
 
@@ -55,6 +56,7 @@ class _Header(Record):
     warnings: list[str] = []  # noqa: RUF012
     left_out: list[LeftOut] = []  # noqa: RUF012
     rows: int | None = None
+    grouping: Grouping | None = None
     notices: list[Notice] | None = None
 
     @model_validator(mode="before")
@@ -81,8 +83,10 @@ def write_pack(image_index: ImageIndex, path: Path, advance: Callable[[int], Non
         notices=image_index.notices or None,
         left_out=image_index.left_out,
         rows=len(image_index),
+        grouping=image_index.grouping,
     )
     fields = [*_SCHEMA, *(_CONDITION_FIELDS if benchmark.manifest.corruptions else [])]
+    fields += [pa.field(GROUP_COLUMN, pa.string())] if image_index.groups else []
     schema = pa.schema(fields, {PACK_KEY: header.model_dump_json(exclude_none=True)})
     rows, count = _rows(image_index), 0
     with (
@@ -128,6 +132,7 @@ def _rows(image_index: ImageIndex) -> Iterator[dict[str, object]]:
             "image": {"bytes": _checked_bytes(image_index.benchmark, item), "path": item.image},
             "label": item.label,
             "turn": place,
+            GROUP_COLUMN: image_index.groups and image_index.groups[image_index.image[entry]],
             "corruption": item.condition.corruption,
             "severity": item.condition.severity,
         }
@@ -155,6 +160,8 @@ def read_pack(benchmark: Benchmark, pack: Parquet) -> ImageIndex:
         with path.open("rb") as stream:
             file = pq.ParquetFile(stream, read_dictionary=conditions[:1], page_checksum_verification=True)
             table = file.read(["image.path", "label", "turn", *conditions]).flatten()
+            grouping = header.grouping if _has_asked_groups(benchmark, header) else None
+            of_rows = file.read([GROUP_COLUMN])[0].to_pylist() if grouping else []
         _check_cells(benchmark, path, table)
         image, ids = pd.factorize(table["image.path"].to_pandas())
         labels = np.zeros(len(ids), dtype=np.int32)
@@ -172,6 +179,8 @@ def read_pack(benchmark: Benchmark, pack: Parquet) -> ImageIndex:
         image=image,
         ids=list(ids),
         labels=labels,
+        groups=list(dict(zip(image.tolist(), of_rows, strict=False)).values()) or None,
+        grouping=grouping,
         assumes_class_order=_class_order_marker(benchmark) in header.assumptions,
         sample=header.sample,
         place_in_plan=table["turn"].to_numpy(),
@@ -189,6 +198,11 @@ def read_pack(benchmark: Benchmark, pack: Parquet) -> ImageIndex:
     if len(table["turn"].unique()) < len(table):
         raise _altered(path, "two rows have the same position in its plan")
     return image_index
+
+
+def _has_asked_groups(benchmark: Benchmark, header: _Header) -> bool:
+    packed = header.grouping.columns if header.grouping else ()
+    return set(map(loosely, packed)) == set(map(loosely, benchmark.source.group_by))
 
 
 def _altered(path: Path, sign: str) -> BenchbenchError:

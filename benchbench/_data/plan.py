@@ -23,6 +23,7 @@ from benchbench._core.notices import note, warn
 from benchbench._core.text import loosely
 from benchbench._data.containers.base import UnreadableImage, reason_of
 from benchbench._data.decode.pixels import UnfitImage, WrongFrameSize, to_pixels
+from benchbench._data.groups import grouped_sets
 from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._data.layout import HoldsCorruptions
 from benchbench._data.listing import list_images, with_image_facts
@@ -109,6 +110,8 @@ def list_data(
     if has_shifts:
         shifts = [with_image_facts(shift, options) for shift in list_shifts(listed, options)]
         listed += [with_orientation_doubt(shift, listed, options) for shift in shifts]
+    if options.group_by:
+        listed = grouped_sets(listed, options)
     _warn_of_unused_options(listed, options)
     for name, path in options.subset or ():
         listed = only_val_images_in(listed, name, path)

@@ -32,10 +32,14 @@ SPLIT_WORDS = {
 ALL_SPLITS = "all"
 """The value of --split under which no column or card leaves images out."""
 CARD = "README.md"
+TARGET = "y"
+"""The heading of the labels in Waterbirds' table, and in those that follow it."""
 
 _SURE_HEADING = re.compile(r"(data(set)?|official|eval|traintest)?split(s|name|id)?|partition")
 # These may as well name a hospital or a camera, so their values decide.
 _LIKELY_HEADINGS = ("set", "subset", "dataset", "usage", "phase", "fold")
+# Elsewhere these numbers may be folds, so they count only in tables like Waterbirds' and CelebA's.
+_NUMBERED = {"0": "0=train", "1": "1=val", "2": "2=test"}
 _FLAG_HEADING = re.compile(r"is(train|val|test)(ing|id|idation)?(image|img|set)?")
 _CARD_HEADER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 _TRAINING_NAME = re.compile(r"(n[0-9]{8})_[0-9]+(_\1)?\.JPEG")
@@ -177,7 +181,7 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
     elif benchmark.source.split or benchmark.manifest.images:
         fitting = named[held_out_name(benchmark)] or named["val"] + named["test"]
     else:
-        fitting = named["val"] + named["test"]
+        fitting = named["test"] if _NUMBERED["2"] in splits and not wanted else named["val"] + named["test"]
     if len(fitting) == 1:
         return fitting[0]
     shown = some_of(sorted(split or "(blank)" for split in splits), 8)
@@ -198,8 +202,11 @@ def choose_split(benchmark: Benchmark, splits: Collection[str], where: object) -
 def find_asked_split(benchmark: Benchmark, splits: Collection[str]) -> str | None:
     """Return the split that --split names. Failing its exact name, val also means validation."""
     asked = loosely(_normalised(benchmark.source.asked_split or ""))
-    exact = [split for split in splits if loosely(split) == asked]
-    alike = [split for split in splits if SPLIT_WORDS.get(loosely(split), split) == SPLIT_WORDS.get(asked)]
+    exact = [split for split in splits if loosely(split) == asked or split == _NUMBERED.get(asked)]
+    words = {split: split.partition("=")[2] if split in _NUMBERED.values() else split for split in splits}
+    alike = [
+        split for split in splits if SPLIT_WORDS.get(loosely(words[split]), split) == SPLIT_WORDS.get(asked)
+    ]
     return next(iter(sorted(exact) or sorted(alike)), None) if asked else None
 
 
@@ -207,6 +214,11 @@ def _normalised(cell: str) -> str:
     """Return a split's name in one spelling, since hand-written tables mix Test with test and 2.0 with 2."""
     number = whole_number(cell)
     return cell.strip().lower() if number is None else str(number)
+
+
+def has_target_column(headings: Iterable[str]) -> bool:
+    """Return whether a table has a column y that is no coordinate."""
+    return {"x", TARGET}.intersection(map(loosely, headings)) == {TARGET}
 
 
 def find_split_column(
@@ -218,7 +230,11 @@ def find_split_column(
         if heading == loosely(benchmark.source.label_column or "") != "":
             continue
         if _SURE_HEADING.fullmatch(heading):
-            found.append((0, column, list(map(_normalised, read(column)))))
+            cells = list(map(_normalised, read(column)))
+            is_numbered = set(cells) == set(_NUMBERED) and (
+                heading == "partition" or has_target_column(headings)
+            )
+            found.append((0, column, [_NUMBERED[cell] for cell in cells] if is_numbered else cells))
         elif heading in _LIKELY_HEADINGS:
             cells = list(map(_normalised, read(column)))
             kinds = {split_named(cell) for cell in set(cells) if cell}

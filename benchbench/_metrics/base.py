@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -27,6 +27,7 @@ from benchbench._results.schema import (
     BenchmarkResult,
     BenchmarkSetup,
     CleanReference,
+    Grouping,
     MetricValue,
     Sample,
 )
@@ -99,6 +100,8 @@ class Outcomes:
     source_names: list[str]
     pool: int = 0
     """How many source images the run had to draw from. Without a sample it scored them all."""
+    grouping: Grouping | None = None
+    """The groups that a stored result records."""
 
     @classmethod
     def of(cls, benchmark: Benchmark, rows: pa.Table, sample: Sample | None = None) -> "Outcomes":
@@ -123,7 +126,8 @@ class Outcomes:
         # Only a benchmark of many conditions has so many rows that their other columns would cost memory.
         columns = _MAIN_COLUMNS if benchmark.conditions[1:] else PUBLIC_COLUMNS
         rows = result._rows(name, columns, with_pairing_rows=with_pairing_rows)
-        return cls.of(benchmark, rows, result.benchmarks[name].sample)
+        stored = result.benchmarks[name]
+        return replace(cls.of(benchmark, rows, stored.sample), grouping=stored.grouping)
 
     def only(self, rows: Codes) -> "Outcomes":
         """Return the outcomes of these rows, in this order."""
@@ -132,7 +136,9 @@ class Outcomes:
         is_kept = np.bincount(self.source[rows], minlength=len(self.source_names)) > 0
         source = (np.cumsum(is_kept, dtype=np.int32) - 1)[self.source[rows]]
         names = list(compress(self.source_names, is_kept))
-        return Outcomes(self.benchmark, self.rows.take(rows), self.condition[rows], source, names, self.pool)
+        return replace(
+            self, rows=self.rows.take(rows), condition=self.condition[rows], source=source, source_names=names
+        )
 
     def without_pairing_rows(self) -> "Outcomes":
         """Return a clean set's own sample, without the rows that were scored only to pair with others."""

@@ -21,6 +21,7 @@ from benchbench._core.text import counted, eps_text, printable, read_eps
 from benchbench._metrics import benchmark_metrics as own
 from benchbench._metrics.base import Metric, Notices, Outcomes, RateMetric, Scoring, pair_with_clean
 from benchbench._metrics.effective_robustness import EffectiveRobustness
+from benchbench._metrics.groups import TrainingWeightedTop1, WorstGroup
 from benchbench._results.schema import BenchmarkResult, MetricRecord, MetricValue
 from benchbench._stats import calibration
 from benchbench._stats.intervals import (
@@ -303,7 +304,8 @@ def _real_hits(outcomes: Outcomes) -> ConditionMeans | str:
 BUILTIN_METRICS: dict[str, Metric] = {
     metric.name: metric()
     for metric in (
-        *(_Mce, _Top1, _BalancedAccuracy, own.LipschitzConstant, own.CleanTop1, _Top5),
+        *(_Mce, _Top1, WorstGroup, TrainingWeightedTop1),
+        *(_BalancedAccuracy, own.LipschitzConstant, own.CleanTop1, _Top5),
         *(_RelativeMce, _MceWithoutNoise, _MeanError, Retention, _Gap),
         *(own.ImageNet200Top1, own.ImageNet200Gap, own.Aurra, own.RmsCalibration, own.RmsCalibrationAllBins),
         *(_Ece, own.Aupr, own.Auroc, own.Fpr95, _RealTop1, EffectiveRobustness, own.ShapeBias, own.OpenTop1),
@@ -339,6 +341,11 @@ def metric_of(key: str, *results: BenchmarkResult) -> Metric:
 def headline_metrics(result: BenchmarkResult) -> list[str]:
     """Return the names of a result's main metrics. The first one ranks, and an incomplete one has none."""
     return [name for name, metric in metrics_of(result).items() if metric.headline and name in result.metrics]
+
+
+def held_metrics(result: BenchmarkResult) -> list[str]:
+    """Return the metrics that are held to a baseline without a rule. A withheld one must not drop out."""
+    return headline_metrics(result) + [key for key in result.withheld or () if key == WorstGroup.name]
 
 
 def top1_by_eps(result: BenchmarkResult) -> dict[str, MetricValue]:

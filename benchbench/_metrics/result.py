@@ -1,9 +1,9 @@
-"""The public `Result`, its reading from a run folder, and its figures by class."""
+"""The public `Result`, its reading from a run folder, and its figures by class and group."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.extras import LazyModule
 from benchbench._core.text import counted, printable
 from benchbench._metrics.base import Outcomes
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 else:
     pd = LazyModule("pandas")  # --help should not wait for pandas.
 
-_IN_REPR = ("top1", "balanced_accuracy", "mce", "retention", "lipschitz")
+_IN_REPR = ("top1", "worst_group", "balanced_accuracy", "mce", "retention", "lipschitz")
 
 
 class Result(ResultRecord):
@@ -53,6 +53,36 @@ class Result(ResultRecord):
         ]
         return pd.DataFrame(rows, columns=["class", "images", "top1", "low", "high"])
 
+    def per_group(self, benchmark: str) -> "pd.DataFrame":
+        """Return a row for each group of `group_by`: `class`, `group`, `images`, `top1`, `low` and `high`.
+
+        A table with a training split adds `training_images`. ImageNet-X's factors have no `class`, and add
+        `error_ratio`, `ratio_low` and `ratio_high`.
+        """
+        if not (groups := _benchmark_of(self, benchmark).by_group):
+            raise BenchbenchError(
+                f"{benchmark} has no figures by group. They need a top-1, and a run with "
+                f"{option('group_by', 'COLUMN')}, which reuses the rows."
+            )
+
+        def numbers(figure: MetricValue | None) -> tuple[float | None, ...]:
+            return (figure.value, figure.low, figure.high) if figure else (None,) * 3
+
+        rows = [
+            (
+                item.label,
+                item.name,
+                item.images,
+                *numbers(item.top1),
+                item.training_images,
+                *numbers(item.error_ratio),
+            )
+            for item in groups
+        ]
+        columns = ["class", "group", "images", "top1", "low", "high", "training_images"]
+        frame = pd.DataFrame(rows, columns=[*columns, "error_ratio", "ratio_low", "ratio_high"])
+        return frame.dropna(axis="columns", how="all")
+
     def __repr__(self) -> str:
         lines = [f"  {name}: {_summary(benchmark)}" for name, benchmark in self.benchmarks.items()]
         return "\n".join([f"Result of {printable(self.name)}", *lines])
@@ -63,6 +93,12 @@ class Result(ResultRecord):
         """Return a benchmark's rows, one for each image and condition."""
         frame: pd.DataFrame = self._rows(benchmark, PUBLIC_COLUMNS).to_pandas()
         return frame
+
+
+def _benchmark_of(result: Result, name: str) -> BenchmarkResult:
+    if not (benchmark := result.benchmarks.get(name)):
+        raise BenchbenchError(f"This run has no {name}. It has {', '.join(result.benchmarks)}.")
+    return benchmark
 
 
 def _summary(benchmark: BenchmarkResult) -> str:
@@ -92,9 +128,7 @@ class ClassFigure(NamedTuple):
 
 def class_figures(result: Result, name: str) -> dict[str, ClassFigure]:
     """Return the figure of each class that has images, in the order of the labels."""
-    if not (benchmark := result.benchmarks.get(name)):
-        raise BenchbenchError(f"This run has no {name}. It has {', '.join(result.benchmarks)}.")
-    if benchmark.missing:
+    if (benchmark := _benchmark_of(result, name)).missing:
         raise BenchbenchError(
             f"{name} has no figures by class, because its data lacks "
             f"{counted(len(benchmark.missing), 'condition')}. Add them and run again."

@@ -9,6 +9,7 @@ from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import accepting, doubt, warning, warning_texts
 from benchbench._metrics import checks, migration
 from benchbench._metrics.base import Outcomes, Scoring, StoredBenchmark
+from benchbench._metrics.groups import group_metrics, group_results
 from benchbench._metrics.masked_gradients import check_attack
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, stored_metric, with_derived_metrics
 from benchbench._metrics.result import Result
@@ -134,6 +135,7 @@ def score(
         clean=scoring.clean_reference,
         groups=_breakdowns(scoring, ((group, None) for group in manifest.groups)),
         corruptions=_breakdowns(scoring, ((name, item.group) for name, item in manifest.corruptions.items())),
+        by_group=group_results(outcomes, setup.grouping) if setup.grouping and "top1" in metrics else None,
         conditions=list(present.values()),
         missing=[ConditionRecord(**asdict(condition)) for condition in missing],
         warnings=warning_texts(notices),
@@ -144,7 +146,8 @@ def score(
 def _metrics(scoring: Scoring) -> dict[str, MetricValue]:
     """Return the figures, and add what they show to the notices."""
     benchmark, setup = scoring.outcomes.benchmark, scoring.setup
-    metrics = [BUILTIN_METRICS[name] for name in benchmark.metrics]
+    of_groups = group_metrics(scoring) if setup.grouping else ()
+    metrics = [BUILTIN_METRICS[name] for name in (*benchmark.metrics, *of_groups)]
     metrics += [stored_metric(name, record) for name, record in (setup.plugin_metrics or {}).items()]
     figures = {
         metric.name: metric._stored(found) for metric in metrics if (found := metric.estimate(scoring))

@@ -20,6 +20,7 @@ from benchbench._metrics.metrics import figures_of, metric_of, metrics_of
 from benchbench._metrics.result import Result
 from benchbench._report.document import Document, Headline, Picture, Section, Table
 from benchbench._report.formats import as_html, as_markdown, plain_console, print_document
+from benchbench._report.group_table import group_table
 from benchbench._report.plots import write_plot
 from benchbench._report.published import WELL_KNOWN_COLUMNS, against_well_known
 from benchbench._report.summary import (
@@ -218,6 +219,8 @@ def _benchmark_section(result: Result, name: str, brief: bool) -> Section:
     benchmark = result.benchmarks[name]
     display, pictures = display_of(recorded_benchmark(name, benchmark)), []
     tables = [_metrics_table(name, benchmark, brief), *_breakdown_tables(name, benchmark)]
+    if benchmark.by_group:
+        tables.append(group_table(name, benchmark, benchmark.by_group))
     # The table by severity is long. It is printed only to show which conditions are missing.
     if benchmark.missing or not brief:
         tables += _severity_tables(name, benchmark)
@@ -254,7 +257,7 @@ def _metrics_table(name: str, benchmark: BenchmarkResult, brief: bool) -> Table:
     if benchmark.normaliser and benchmark.corruptions:
         notes.append(f"CE and mCE are normalised by {benchmark.normaliser}.")
     notes += clean_set_hint(name, benchmark) + display_of(definition).notes(benchmark)
-    notes += metric_notes(name, benchmark, definition.metrics) + units_of(benchmark)
+    notes += metric_notes(name, benchmark, metrics_of(benchmark)) + units_of(benchmark)
     notes += [NOT_RELEASED] if benchmark.generated else []
     geometry = f"Geometry: {'; '.join(benchmark.geometry)}."
     notes += (

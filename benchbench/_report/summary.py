@@ -26,6 +26,7 @@ from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Table
 from benchbench._report.formats import plain_console, print_lines, table_lines
+from benchbench._report.group_table import highest_ratios
 from benchbench._report.wording import (
     ARROWS,
     FEWEST_IMAGES,
@@ -349,6 +350,13 @@ def print_headlines(result: Result) -> None:
         ]
         lead = f"Weakest {weakest.kinds}, {titles[weakest.benchmark]} top-1:"
         _print(console, [lead, *_listed(parts)], indent=_INDENT)
+    for name, benchmark in result.benchmarks.items():
+        if benchmark.by_group and (ratios := highest_ratios(benchmark.by_group, _WEAKEST)):
+            _print(
+                console,
+                [f"Highest ImageNet-X error ratios, {titles[name]}:", *_listed(ratios)],
+                indent=_INDENT,
+            )
 
 
 def _figures(name: str, benchmark: BenchmarkResult) -> list[str]:

@@ -18,7 +18,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from benchbench._core.errors import BenchbenchError, describe
+from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import warn
 from benchbench._results.files import (
     CACHE_FOLDER,
@@ -29,7 +29,7 @@ from benchbench._results.files import (
     predictions_path,
 )
 from benchbench._results.image_facts import ImageFacts
-from benchbench._results.schema import BenchmarkSetup, Record
+from benchbench._results.schema import BenchmarkSetup, Grouping, Record
 
 ROWS_FORMAT: Final = 1
 _HEADER_KEY = b"benchbench"
@@ -88,6 +88,9 @@ ROW_SCHEMA = pa.schema(
     ]
 )
 
+GROUP_COLUMN = "group"
+"""Under --group-by, the last column. It is null for an image that ImageNet-X does not annotate."""
+_GROUP_FIELD = pa.field(GROUP_COLUMN, pa.dictionary(pa.int32(), pa.string()))
 
 ALREADY_WRONG = "clean"
 """What `broken_by` holds for an image that was wrong before any attack."""
@@ -153,17 +156,25 @@ class RowFile:
     table: pa.Table
 
     def with_columns(self, columns: Sequence[str]) -> "RowFile":
-        """Return these columns, and after them those of the plug-in metrics, as `read_rows` does."""
+        """Return these columns, and after them those of plug-in metrics and groups, as `read_rows` does."""
         return RowFile(
             self.header, self.table.select([*columns, *self.table.column_names[len(ROW_SCHEMA) :]])
         )
 
 
 def join_rows(tables: list[pa.Table]) -> pa.Table:
-    """Return the tables as one, without the columns of plug-in metrics, which are computed afresh."""
+    """Return the tables as one, without the columns of plug-in metrics and groups, which are made afresh."""
     return pa.concat_tables(
         [table.select(ROW_SCHEMA.names) for table in tables] or [ROW_SCHEMA.empty_table()]
     )
+
+
+def with_group_column(rows: pa.Table, ids: Sequence[str], groups: Sequence[str | None]) -> pa.Table:
+    """Append each row's group, given that of each image."""
+    image = rows["image"].unify_dictionaries().combine_chunks()
+    group_of = dict(zip(ids, groups, strict=True))
+    of_image = pa.array(map(group_of.get, image.dictionary.to_pylist()), pa.string()).dictionary_encode()
+    return rows.append_column(_GROUP_FIELD, of_image.take(image.indices))
 
 
 def without_pairing_rows(rows: pa.Table) -> pa.Table:
@@ -232,7 +243,7 @@ def null_column(count: int, kind: pa.DataType) -> pa.ChunkedArray:
 
 
 def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
-    """Read these columns of a file, or all of them, and after them those of its plug-in metrics."""
+    """Read these columns of a file, or all of them, and after them those of plug-in metrics and groups."""
     schema = pa.schema([ROW_SCHEMA.field(name) for name in columns or ROW_SCHEMA.names])
     try:
         release_freed_rows()
@@ -246,6 +257,8 @@ def read_rows(path: Path, columns: Sequence[str] | None = None) -> RowFile:
             check_format(path, header["format"], ROWS_FORMAT)
             for name in header["setup"].get("plugin_metrics", ()):
                 schema = schema.append(pa.field(metric_column(name), pa.float64()))
+            if "grouping" in header["setup"]:
+                schema = schema.append(_GROUP_FIELD)
             empty = _empty_columns(metadata).intersection(schema.names)
             table = file.read([name for name in schema.names if name not in empty], use_threads=False)
         release_freed_rows()
@@ -284,6 +297,7 @@ class RowStore:
         self._cache = folder / CACHE_FOLDER / benchmark
         self._absorbed: list[Path] = []
         self._displaced: RowFile | None = None
+        self._grouping_before: Grouping | None = None
         self.added_files: list[str] = []
         self.metrics_before: list[str] = []
         """The plug-in metrics of the result that this run replaces."""
@@ -297,6 +311,7 @@ class RowStore:
         files = []
         if finished := read_rows_if_sound(self._predictions):
             self.metrics_before = list(finished.header.setup.plugin_metrics or ())
+            self._grouping_before = finished.header.setup.grouping
             if finished.header.same_protocol(self._header):
                 files.append(finished)
             else:
@@ -337,6 +352,12 @@ class RowStore:
         if len(set_aside):
             self._write_to_cache(self._header, set_aside)
         write_rows(self._predictions, header, rows)
+        if self._grouping_before and not header.setup.grouping:
+            flag = option("group_by", ",".join(self._grouping_before.columns))
+            warn(
+                f"The result no longer has groups. Add {flag} to get them back; the rows are reused.",
+                self._predictions.stem,
+            )
         with explaining_write_errors(self._cache):
             for path in (*self._absorbed, *self._cache.glob(".draft*")):
                 path.unlink(missing_ok=True)

@@ -216,6 +216,8 @@ class Linearised:
     """The most that two models can differ by."""
     image_step: float = 0.0
     """How far the metric moves if all the rows of one source image change, where that exceeds `step`."""
+    lowest_of: tuple["Linearised", ...] = ()
+    """If the metric is the lowest of several, each on images of its own: all of them."""
 
     @property
     def largest_step(self) -> float:
@@ -312,26 +314,34 @@ class ClassAccuracies:
 
     @property
     def balanced(self) -> Estimate:
-        """The mean of the classes' accuracies.
+        """The mean of the classes' accuracies."""
+        return self.weighted(np.ones(len(self.rates)))
+
+    def weighted(self, weights: Floats) -> Estimate:
+        """Return a weighted mean of the classes' accuracies.
 
         Each side of the interval is the wider of two. Combining the classes' own intervals (Zou and Donner's
         MOVER) holds when a few small classes decide the figure, even if they show no error. Wilson's interval
         at the effective sample size holds when there are many small classes.
         """
-        value, classes = float(self.rates.mean()), len(self.rates)
-        below = math.hypot(*(item.below for item in self.estimates)) / classes
-        above = math.hypot(*(item.above for item in self.estimates)) / classes
-        pooled = bounded(value, float(self._influence @ self._influence) / classes**2, len(self._rows))
+        mean, shares = self.linearised_mean(weights), weights / weights.sum()
+        below = math.hypot(*(shares * [item.below for item in self.estimates]))
+        above = math.hypot(*(shares * [item.above for item in self.estimates]))
+        pooled = bounded(value := mean.value, float(mean.influence @ mean.influence), mean.sources)
         return Estimate(value, min(value - below, pooled.low), max(value + above, pooled.high))
 
     @property
     def linearised(self) -> Linearised:
         """The balanced accuracy in the form that a paired difference takes."""
-        classes, influence = len(self.rates), np.zeros(len(self._is_shown))
-        influence[self._is_shown] = self._influence / classes
-        step = float(self._steps.max()) / classes
-        image_step = 1 / int(self._distinct.min()) / classes
-        return Linearised(float(self.rates.mean()), influence, len(self._rows), step, 1.0, image_step)
+        return self.linearised_mean(np.ones(len(self.rates)))
+
+    def linearised_mean(self, weights: Floats) -> Linearised:
+        """Return a weighted mean of the classes' accuracies, as a paired difference takes it."""
+        shares, influence = weights / weights.sum(), np.zeros(len(self._is_shown))
+        influence[self._is_shown] = self._influence * shares[self._class]
+        step, image_step = float((shares * self._steps).max()), float((shares / self._distinct).max())
+        value = float(np.average(self.rates, weights=weights))
+        return Linearised(value, influence, len(self._rows), step, 1.0, image_step)
 
     def linearised_class(self, place: int) -> Linearised:
         """Return the accuracy of the class at this place in `labels`, as a paired difference takes it."""

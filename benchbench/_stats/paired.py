@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import bdtr, stdtrit
 
-from benchbench._stats.intervals import Codes, Flags, Floats, Linearised
+from benchbench._stats.intervals import Codes, Flags, Floats, Linearised, on_separate_images
 
 CONFIDENCE = 0.95
 # Few disagreements make a variance that is too small, and none make it zero. As Bonett and Price
@@ -74,7 +74,62 @@ def change(first: Linearised, second: Linearised, *, is_exact: bool = False) -> 
     # More conditions of the same images say nothing about the images that were not drawn.
     error = math.sqrt(max(variance + unseen * step**2, unseen * image_step**2))
     span = max(first.span, second.span)
-    return Change(first.value, second.value, error, first.sources, span, image_step=image_step)
+    found = Change(first.value, second.value, error, first.sources, span, image_step=image_step)
+    return _change_of_lowest(found, first.lowest_of, second.lowest_of, is_exact) if first.lowest_of else found
+
+
+@dataclass(frozen=True)
+class LowestChange(Change):
+    """The difference between two models' lowest figures, which may be those of different parts.
+
+    Which part is truly the lowest is unknown. The difference is at least the second's lowest part less any
+    part of the first, and at most any part of the second less the first's lowest. So each end takes the least
+    favourable part for the lowest, and the parts that it may be held against share the risk (Bonferroni).
+    """
+
+    of_second: tuple[tuple[Change, ...], ...]
+    """For each part of the second model, its change from the same part of the first, and from the lowest."""
+    of_first: tuple[tuple[Change, ...], ...]
+    """For each part of the first model, the change to the same part of the second, and to the lowest."""
+
+    def interval(self, confidence: float = CONFIDENCE) -> tuple[float, float]:
+        """Return a confidence interval that holds whichever parts are the lowest."""
+        each = 1 - (1 - confidence) / len(self.of_first)
+        return (
+            min(max(item.interval(each)[0] for item in part) for part in self.of_second),
+            max(min(item.interval(each)[1] for item in part) for part in self.of_first),
+        )
+
+    def margin(self, risk: float) -> float:
+        """Return how far below the value the true difference may lie, with this risk of more."""
+        each = risk / len(self.of_first)
+        return self.value - min(
+            max(item.value - item.margin(each) for item in part) for part in self.of_second
+        )
+
+    def in_percent(self) -> "LowestChange":
+        """Return the change with its fractions converted to percent."""
+        of_second, of_first = (
+            tuple(tuple(item.in_percent() for item in part) for part in side)
+            for side in (self.of_second, self.of_first)
+        )
+        return LowestChange(**vars(super().in_percent()), of_second=of_second, of_first=of_first)
+
+
+def _change_of_lowest(
+    whole: Change, first: Sequence[Linearised], second: Sequence[Linearised], is_exact: bool
+) -> LowestChange:
+    same = [change(*both, is_exact=is_exact) for both in zip(first, second, strict=True)]
+    before, after = (int(np.argmin([part.value for part in side])) for side in (first, second))
+
+    def between(one: int, other: int) -> Change:
+        return same[one] if one == other else change(*on_separate_images(first[one], second[other]))
+
+    return LowestChange(
+        **vars(whole),
+        of_second=tuple((own, between(before, part)) for part, own in enumerate(same)),
+        of_first=tuple((own, between(part, after)) for part, own in enumerate(same)),
+    )
 
 
 def changes_by_group(
@@ -143,6 +198,7 @@ def _mean(members: Sequence[Linearised]) -> Linearised:
         step=max(member.step for member in members) / len(members),
         image_step=max(member.image_step for member in members) / len(members),
         span=max(member.span for member in members),
+        lowest_of=(),
     )
 
 

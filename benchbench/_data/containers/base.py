@@ -323,6 +323,8 @@ class Container(ABC):
     """The name of the split, where a table records it."""
     splits: Sequence[str] = ()
     """Each row's split, where a table has a column for that."""
+    groups: Sequence[tuple[str, ...]] = ()
+    """Each row's cells in the columns of --group-by, where a table has them all."""
     label_column: str | None = None
     """The column that a table's labels come from."""
     array_files: Sequence[Path] = ()

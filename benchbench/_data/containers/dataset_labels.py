@@ -11,7 +11,7 @@ from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, doubt
 from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.dataset_items import LABEL_KEYS
-from benchbench._data.labels.columns import are_classes
+from benchbench._data.labels.columns import are_classes, group_columns
 from benchbench._data.splits import find_split_column
 
 _MAX_WRAPPERS, _MAX_PARTS = 5, 100
@@ -107,6 +107,17 @@ def splits_of(origins: Sequence[Origin], benchmark: Benchmark) -> list[str]:
             return []
         columns[id(part)] = found[1]
     return [columns[id(dataset)][place] for dataset, place in origins]
+
+
+def groups_of(origins: Sequence[Origin], benchmark: Benchmark) -> list[tuple[str, ...]]:
+    """Return each item's cells for --group-by, if all come from a `datasets.Dataset` that has the columns."""
+    cells = {}
+    for part in {id(origin.dataset): origin.dataset for origin in origins}.values():
+        headings = part.column_names if is_instance(part, "datasets", "Dataset") else []
+        if not (columns := group_columns(benchmark, headings)):
+            return []
+        cells[id(part)] = list(zip(*(_column_texts(part, column) for column in columns), strict=True))
+    return [cells[id(dataset)][place] for dataset, place in origins]
 
 
 def _column_texts(dataset: Any, position: int) -> list[str]:

@@ -14,7 +14,7 @@ from benchbench._core.text import loosely, some_of
 from benchbench._data.containers.base import Container, ImageColumns, Read, check_member_count, joined
 from benchbench._data.containers.dataset_items import in_mode
 from benchbench._data.labels.class_names import are_unknown, describe_in_order, leading_wnid, whole_number
-from benchbench._data.labels.columns import are_classes
+from benchbench._data.labels.columns import are_classes, group_columns
 from benchbench._data.splits import find_split_column
 
 _IMAGE_COLUMNS = ("image", "img", "jpg", "jpeg", "png", "webp")
@@ -59,7 +59,9 @@ class ImageTable(Container):
         has_conditions = bool(
             benchmark.manifest.corruptions or self.pack_header or (is_shift and corruption and severity)
         )
-        taken = (split, corruption, severity) if has_conditions else (split,)
+        grouped = [schema.names[column] for column in group_columns(benchmark, schema.names)]
+        self.groups = list(zip(*([text or "" for text in cells(name)] for name in grouped), strict=True))
+        taken = (split, *grouped, *((corruption, severity) if has_conditions else ()))
         label = self.label_column = _label_column(benchmark, self.path, schema, taken, read)
         self._labels: list[str | None] = []
         if label:

@@ -31,6 +31,7 @@ from benchbench._data.containers.dataset_items import (
 )
 from benchbench._data.containers.dataset_labels import (
     class_list,
+    groups_of,
     hidden_order_doubts,
     is_instance,
     named_labels,
@@ -190,6 +191,7 @@ class TorchDataset(ImageTable):
         labels, classes = named_labels(labels, origins, lists, benchmark.source.own_classes, name)
         self._label_with(labels, classes, benchmark)
         self.splits = splits_of(origins, benchmark) or self.splits
+        self.groups = groups_of(origins, benchmark)
         if getattr(dataset, "train", None) is True:
             self.splits = ["train"] * len(labels)
         names = [Path(path).name for path, _ in samples]

@@ -1,13 +1,13 @@
 """Detection of the columns of a label table that hold the file names, the labels and the splits.
 
 Among three columns or more, the label is the one that --label-column names, or the one under a heading such
-as `label`, or the one that holds a 1 in a one-hot table, or the only one that holds the set's classes, or the
-only one that is left without URLs, sizes and the like.
+as `label`, or `y` beside a split, or the one that holds a 1 in a one-hot table, or the only one that holds
+the set's classes, or the only one that is left without URLs, sizes, groups and the like.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from pathlib import Path
@@ -19,7 +19,9 @@ from benchbench._core.text import composed, loosely, some_of
 from benchbench._core.user_files import Row
 from benchbench._data.containers.base import is_image
 from benchbench._data.labels.class_names import leading_wnid, whole_number
-from benchbench._data.splits import find_split_column
+from benchbench._data.splits import TARGET, find_split_column, has_target_column
+
+CELL_SEPARATOR = "\x1f"
 
 _LABEL_HEADINGS = (
     *("wnid", "synset", "label", "class", "target", "category"),
@@ -51,6 +53,12 @@ def are_classes(benchmark: Benchmark, values: Collection[str]) -> bool:
     return names <= classes and any(whole_number(name) is None for name in names)
 
 
+def group_columns(benchmark: Benchmark, headings: Sequence[str]) -> tuple[int, ...]:
+    """Return the positions of the columns of --group-by, or none unless a table has them all."""
+    known, asked = list(map(loosely, headings)), list(map(loosely, benchmark.source.group_by))
+    return tuple(map(known.index, asked)) if set(asked) <= set(known) else ()
+
+
 def _cell(row: Row, column: int) -> str:
     return row.cells[column] if column < len(row.cells) else ""
 
@@ -79,6 +87,17 @@ class ColumnRoles:
     """In a one-hot table, the class of each column in `labels`."""
     is_explicit: bool = False
     """Whether the labels are one-hot or headed `label`, as in an export for classification."""
+    groups: tuple[int, ...] = ()
+    """The columns of --group-by."""
+
+    @property
+    def has_no_labels(self) -> bool:
+        """Whether it only gives the images' splits or groups."""
+        return bool(self.splits or self.groups) and not self.labels
+
+    def group_in(self, row: Row) -> str:
+        """Return the row's cells in the columns of --group-by, joined by `CELL_SEPARATOR`."""
+        return CELL_SEPARATOR.join(_cell(row, column) for column in self.groups)
 
     @property
     def label_column(self) -> str | None:
@@ -125,12 +144,13 @@ def find_columns(
 ) -> ColumnRoles:
     """Return the roles of a table's columns. `is_in_set` tells whether a cell names an image of the set."""
     asked = loosely(benchmark.source.label_column or "")
-    heading = _heading_row(rows, asked)
+    heading = _heading_row(rows, asked or loosely("".join(benchmark.source.group_by[:1])))
     written = list(heading.cells) if heading else []
     name = _name_column(rows, list(map(loosely, written)), is_in_set)
     has_extensions = any(names_an_image(_cell(row, name)) for row in rows)
     # Without extensions, a row of two cells cannot be told from a heading.
-    is_headed = heading is not None and (has_extensions or len(written) > 2 or asked in map(loosely, written))
+    is_named = asked in map(loosely, written) or group_columns(benchmark, written)
+    is_headed = heading is not None and (has_extensions or len(written) > 2 or is_named)
     rows = [
         row
         for row in (rows[rows.index(heading) + 1 :] if heading and is_headed else rows)
@@ -141,14 +161,21 @@ def find_columns(
         written = ["", *written] if all(len(row.cells) > len(written) for row in rows) else written
     headings = list(map(loosely, written))
     columns = _with_splits(benchmark, ColumnRoles(path, rows, name, tuple(written)), heading)
+    columns = replace(columns, groups=group_columns(benchmark, written))
     if asked and (label := _headed(headings, (asked,), name)) is not None:
         return replace(columns, labels=(label,), is_explicit=True)
     label = _headed(headings, _LABEL_HEADINGS, name)
-    if len(headings) <= 2 or name >= len(headings):
+    if (len(headings) <= 2 and not columns.groups) or name >= len(headings):
         return replace(columns, is_explicit=label is not None and headings[label] == "label")
 
-    others = [column for column in range(len(headings)) if column not in (name, columns.split)]
+    others = [
+        column for column in range(len(headings)) if column not in (name, columns.split, *columns.groups)
+    ]
     useful = [column for column in others if _may_hold_labels(headings[column], rows, column)]
+    open_columns = useful if label is None else []
+    fitting = [at for at in open_columns if are_classes(benchmark, [_cell(row, at) for row in rows])]
+    if label is None and not fitting and columns.splits and has_target_column(headings):
+        return replace(columns, labels=(headings.index(TARGET),), is_explicit=True)
     bits = [column for column in others if _holds_bits(headings[column], rows, column)]
     is_roboflows = path.name.lower().startswith(_ROBOFLOW_FILE) and label in (None, *bits)
     if len(bits) > 1 and (is_roboflows or set(useful) <= set(bits)):
@@ -157,7 +184,6 @@ def find_columns(
             return replace(columns, labels=tuple(bits), classes=classes, is_explicit=True)
     if label is not None:
         return replace(columns, labels=(label,), is_explicit=headings[label] == "label")
-    fitting = [column for column in useful if are_classes(benchmark, [_cell(row, column) for row in rows])]
     return replace(columns, labels=tuple(fitting or [column for column in useful if column > name] or useful))
 
 

@@ -25,7 +25,14 @@ from benchbench._data.containers.tar import TarStart
 from benchbench._data.containers.zip import Zip
 from benchbench._data.labels.class_names import whole_number
 from benchbench._data.labels.columns import names_an_image
-from benchbench._data.labels.label_file import PLAIN_FORM, LabelFile, LabelRows, labels_in_rows, val_key
+from benchbench._data.labels.label_file import (
+    PLAIN_FORM,
+    LabelFile,
+    LabelRows,
+    labels_in_rows,
+    side_tables_in_rows,
+    val_key,
+)
 from benchbench._data.locate import DEVKIT, read_member
 
 _JSON = re.compile(r'\s*(\{\s*"|\[\s*\{)')
@@ -40,6 +47,12 @@ def read_labels(path: Path, known: Collection[str], benchmark: Benchmark) -> Lab
     if devkit := _open_devkit(path):
         return _devkit_labels(devkit)
     return labels_in_rows(benchmark, parse_label_file(path, read_bytes(path, "label file")), known)
+
+
+def read_splits(path: Path, known: Collection[str], benchmark: Benchmark) -> LabelFile | None:
+    """Read a table that gives only each image's split."""
+    table = parse_label_file(path, read_bytes(path, "table of splits"))
+    return side_tables_in_rows(benchmark, table, known).split_table
 
 
 def parse_label_file(path: Path, content: bytes) -> LabelRows:

@@ -58,6 +58,8 @@ class LabelFile:
     """The heading of the labels, if it has one."""
     split_table: "LabelFile | None" = None
     """Its column of splits, as a file that labels each image with its split."""
+    group_table: "LabelFile | None" = None
+    """Its columns of --group-by, as a file that labels each image with those cells."""
     top: str = ""
     """The path of the set, whose last folders a key may give."""
     has_whole_paths: bool = False
@@ -65,8 +67,15 @@ class LabelFile:
 
     def for_set_at(self, path: Path) -> "LabelFile":
         """Return the file for looking up the images below this path."""
-        splits = self.split_table and self.split_table.for_set_at(path)
-        return replace(self, top=unpacked_name(path.absolute().as_posix()), split_table=splits)
+        splits, groups = (table and table.for_set_at(path) for table in (self.split_table, self.group_table))
+        return replace(
+            self, top=unpacked_name(path.absolute().as_posix()), split_table=splits, group_table=groups
+        )
+
+    @property
+    def side_table(self) -> "LabelFile | None":
+        """Its splits or its groups, which count even where it gives no labels."""
+        return self.split_table or self.group_table
 
     def entry_of(self, folder: str, name: str) -> str | None:
         """Return the key of the entry that labels this image."""
@@ -159,18 +168,27 @@ def labels_in_rows(benchmark: Benchmark, table: LabelRows, known: Collection[str
         return LabelFile(_in_val_order(path, [row.cells[0] for row in rows]), path=str(path))
     if not rows or not (columns := _columns(benchmark, table, known)).rows:
         raise BenchbenchError(f"{path} holds no labels. {PLAIN_FORM}")
-    splits = _keyed(columns, columns.splits, "split") if columns.splits else None
-    if splits and not columns.labels:
-        return LabelFile(path=str(path), split_table=splits)
+    splits, groups = _splits(columns), _groups(columns)
+    if columns.has_no_labels:
+        return LabelFile(path=str(path), split_table=splits, group_table=groups)
     file = _keyed(columns, map(columns.label_in, columns.rows), "label")
-    return replace(file, split_table=splits, classes=classes or file.classes)
+    return replace(file, split_table=splits, group_table=groups, classes=classes or file.classes)
 
 
-def splits_in_rows(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> LabelFile:
-    """Return a table's splits, whatever its other columns hold."""
-    if table.rows and (columns := _columns(benchmark, table, known)).splits:
-        return _keyed(columns, columns.splits, "split")
-    return LabelFile()
+def side_tables_in_rows(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> LabelFile:
+    """Return a file of a table's splits and groups, whatever its other columns hold."""
+    if not table.rows:
+        return LabelFile()
+    columns = _columns(benchmark, table, known)
+    return LabelFile(split_table=_splits(columns), group_table=_groups(columns))
+
+
+def _splits(columns: ColumnRoles) -> LabelFile | None:
+    return _keyed(columns, columns.splits, "split") if columns.splits else None
+
+
+def _groups(columns: ColumnRoles) -> LabelFile | None:
+    return _keyed(columns, map(columns.group_in, columns.rows), "group") if columns.groups else None
 
 
 def _columns(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> ColumnRoles:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from benchbench._data.containers.base import is_image, joined, read_entries
 from benchbench._data.containers.folder import Folder
 from benchbench._data.index import LabelUse
 from benchbench._data.labels.class_names import leading_wnid, whole_number
-from benchbench._data.labels.formats import read_labels
+from benchbench._data.labels.formats import read_labels, read_splits
 from benchbench._data.labels.label_file import LabelFile, label_keys
 from benchbench._data.labels.labeller import Labeller, is_wnid_folder, raw_labels
 from benchbench._data.labels.numbering import numberings
@@ -23,6 +24,9 @@ from benchbench._data.layout import FolderLayout, ImageGroup, in_chosen_split, o
 from benchbench._data.locate import Location, data_root
 from benchbench._data.splits import split_named
 from benchbench._options import DataOptions
+
+# CelebA keeps its splits in a table of their own, beside that of its labels.
+_CELEBA_SPLITS = "list_eval_partition.csv"
 
 
 def given_label_file(
@@ -32,7 +36,11 @@ def given_label_file(
     assert options.labels
     is_own = benchmark.source.is_custom
     try:
-        file = read_labels(options.labels, label_keys(groups), benchmark).for_set_at(location.path)
+        file = read_labels(options.labels, known := label_keys(groups), benchmark)
+        if not file.split_table and (partition := options.labels.parent / _CELEBA_SPLITS).is_file():
+            table = read_splits(partition, known, benchmark)
+            file = replace(file, split_table=table, splits=table.labels if table else file.splits)
+        file = file.for_set_at(location.path)
     except BenchbenchError:
         if is_own:
             raise

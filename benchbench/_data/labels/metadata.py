@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import Notice, doubt
+from benchbench._core.notices import Notice, doubt, note
 from benchbench._core.text import composed, loosely
 from benchbench._core.user_files import refuse_failed_download
 from benchbench._data.containers.base import joined
@@ -25,12 +25,12 @@ from benchbench._data.labels.label_file import (
     label_key,
     label_keys,
     labels_in_rows,
-    splits_in_rows,
+    side_tables_in_rows,
 )
 from benchbench._data.labels.matching import agree, folder_label_pairs, groups_to_label
 from benchbench._data.layout import IMAGE_FOLDER, FolderLayout, ImageGroup, in_chosen_split
 from benchbench._data.locate import MetadataFile, read_member
-from benchbench._data.splits import is_own_clean_set, split_named
+from benchbench._data.splits import TARGET, is_own_clean_set, split_named
 
 _Reader = Callable[[MetadataFile, set[str]], LabelFile]
 """A function that reads a file, given the `label_key` of the images below it."""
@@ -42,7 +42,7 @@ def read_metadata(
     """Return the labels of these files if the images need them, and a doubt if they differ from folders.
 
     A file that --labels names is treated as any other given file, except that it keeps to its own folder.
-    A column of splits counts even where the labels do not.
+    Columns of splits and groups count even where the labels do not.
     """
     stored = in_chosen_split(benchmark, where, FolderLayout(benchmark, ()), groups)
     above = {path for group in stored for path in ("", *accumulate(group.folder.split("/"), joined))}
@@ -59,23 +59,29 @@ def read_metadata(
         refuse_failed_download(content[:512], Path(file.path), "label file")
         return parse_label_file(Path(file.path), content)
 
+    sides: dict[MetadataFile, LabelFile] = {}
+
     def read_splits(file: MetadataFile, known: set[str]) -> LabelFile:
         try:
             table = rows_of(file)
         except BenchbenchError:  # If its labels are needed, reading those says what is wrong.
             return LabelFile()
-        return splits_in_rows(benchmark, table, known)
+        sides[file] = side_tables_in_rows(benchmark, table, known)
+        return sides[file].split_table or LabelFile()
 
     def read_labels(file: MetadataFile, known: set[str]) -> LabelFile:
         may_label = has_label_column(rows_of(file).rows) or benchmark.source.label_column
         return labels_in_rows(benchmark, rows_of(file), known) if may_label else LabelFile()
 
     splits = _merged(files, groups, read_splits)
+    tables = {file: found.group_table for file, found in sides.items() if found.group_table}
+    grouped = _merged(list(tables), groups, lambda file, _: tables[file])
     if is_named or (benchmark.source.label_column and is_own_clean_set(benchmark)):
         labels, notices = _merged(files, groups, read_labels), list[Notice]()
     else:
         labels, notices = _unless_in_class_folders(benchmark, where, files, groups, read_labels)
-    return replace(labels, split_table=splits if splits.labels else None), notices
+    split_table, group_table = (table if table.labels else None for table in (splits, grouped))
+    return replace(labels, split_table=split_table, group_table=group_table), notices
 
 
 def _unless_in_class_folders(
@@ -107,8 +113,10 @@ def _unless_in_class_folders(
         return LabelFile(), []
     if set(map(loosely, folders)).isdisjoint(loosely(label) for _, label in pairs):
         is_mixed = len(pairs) > len({folder for folder, _ in pairs})
-        if is_mixed and file.is_explicit:
-            return file, []
+        # Waterbirds sorts its two classes into folders by species.
+        if file.is_explicit and (is_mixed or loosely(file.label_column or "") == TARGET):
+            text = f"The classes are {Path(file.path).name}'s column {file.label_column}, not the folders."
+            return file, [] if is_mixed else [note(text)]
         if benchmark.class_map.labels and not is_mixed:
             return LabelFile(), []
     text = (
