@@ -48,6 +48,7 @@ from benchbench._results.rows import (
     join_rows,
     null_column,
     release_freed_rows,
+    with_group_column,
     without_pairing_rows,
 )
 from benchbench._results.schema import CleanReference, SkippedImage
@@ -327,6 +328,7 @@ class BenchmarkJob(Job):
             rows = pa.table(columns, schema=schema)
         self.inputs.check_count(len(rows), len(skipped))
         rows, plugin_metrics = with_plugin_metrics(benchmark, _with_pairing_rows_marked(rows, image_index))
+        rows = with_group_column(rows, image_index.ids, image_index.groups) if image_index.groups else rows
         of_order = image_index.class_order_notices if self.model.columns is None else []
         notices = accepting([*of_order, *image_index.notices, *self._notices], self._options.accepted)
         found = {
@@ -336,6 +338,7 @@ class BenchmarkJob(Job):
             "left_out": image_index.left_out or None,
             "audit": audit_record(rows, threshold),
             "skipped": skipped,
+            "grouping": image_index.grouping,
             "plugin_metrics": plugin_metrics or None,
             "data_checksum": data_checksum(without_pairing_rows(rows)),
             "assumptions": texts(notices, "assumption") or None,
