@@ -96,6 +96,9 @@ def _recorded(baseline: Result, names: list[str]) -> dict[str, Any]:
         "corruptions": list(dict.fromkeys(name for item in chosen for name in item.corruptions)) or None,
         "severities": sorted({level for item in chosen for level in item.severities}) or None,
         "preprocess": None if crop == "transform" or _each_model_chooses(baseline) else crop,
+        "group_by": next(
+            (item.grouping.columns for item in results if item.grouping and item.grouping.groups), None
+        ),
         "bit_depth": next((item.bit_depth for item in own), None),
         "exif": next((item.exif or "ignore" for item in own), None),
         # These are in the order of the outputs, unless the baseline's model had names of its own.
