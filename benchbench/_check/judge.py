@@ -23,7 +23,7 @@ from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts, warning_texts
 from benchbench._core.text import some_of, suggestion
 from benchbench._metrics.checks import near_chance
-from benchbench._metrics.metrics import figures_of, headline_metrics
+from benchbench._metrics.metrics import figures_of, headline_metrics, held_metrics
 from benchbench._metrics.migration import migrated
 from benchbench._metrics.paired import check_finished, pair_runs
 from benchbench._metrics.result import Result, class_figures
@@ -171,7 +171,7 @@ def tolerances_for(run: Result, names: list[str], rules: Rules) -> dict[FigureNa
                 f"{' '.join(run.benchmarks[name].warnings)} Or leave it out with {option('benchmarks')}."
             )
     tolerances = {
-        FigureName(name, key): usual for name in names for key in headline_metrics(run.benchmarks[name])
+        FigureName(name, key): usual for name in names for key in held_metrics(run.benchmarks[name])
     }
     tolerances |= {
         figure: points
