@@ -10,6 +10,7 @@ from benchbench._core.sizes import size_text
 from benchbench._core.text import counted
 from benchbench._metrics.base import Metric
 from benchbench._metrics.checks import is_top1_misleading
+from benchbench._metrics.groups import WorstGroup
 from benchbench._metrics.metrics import BUILTIN_METRICS, headline_metrics, metric_of, metrics_of, top1_by_eps
 from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Table
@@ -110,7 +111,7 @@ def _is_in_overview(name: str, benchmark: BenchmarkResult, key: str) -> bool:
         if benchmark.selection or benchmark.class_subset
         else display_of(recorded_benchmark(name, benchmark)).overview_metrics
     )
-    return not chosen or key in chosen or key in (benchmark.plugin_metrics or ())
+    return not chosen or key in (*chosen, *(benchmark.plugin_metrics or ()), WorstGroup.name)
 
 
 def short_title(name: str, benchmark: BenchmarkResult) -> str:
