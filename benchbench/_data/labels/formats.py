@@ -29,8 +29,7 @@ from benchbench._data.labels.label_file import (
     PLAIN_FORM,
     LabelFile,
     LabelRows,
-    labels_in_rows,
-    side_tables_in_rows,
+    LabelTable,
     val_key,
 )
 from benchbench._data.locate import DEVKIT, read_member
@@ -46,13 +45,12 @@ def read_labels(path: Path, known: Collection[str], benchmark: Benchmark) -> Lab
     """Read what --labels names. `known` holds the `label_key` of the set's images."""
     if devkit := _open_devkit(path):
         return _devkit_labels(devkit)
-    return labels_in_rows(benchmark, parse_label_file(path, read_bytes(path, "label file")), known)
+    return LabelTable(benchmark, parse_label_file(path, read_bytes(path, "label file")), known).labels()
 
 
 def read_splits(path: Path, known: Collection[str], benchmark: Benchmark) -> LabelFile | None:
     """Read a table that gives only each image's split."""
-    table = parse_label_file(path, read_bytes(path, "table of splits"))
-    return side_tables_in_rows(benchmark, table, known).split_table
+    return LabelTable(benchmark, parse_label_file(path, read_bytes(path, "table of splits")), known).splits
 
 
 def parse_label_file(path: Path, content: bytes) -> LabelRows:

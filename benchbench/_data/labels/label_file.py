@@ -7,7 +7,7 @@ for each ImageNet val image.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -135,6 +135,7 @@ class LabelFile:
         return max((key.count("/") for key in self.labels), default=0)
 
 
+@lru_cache(1 << 16)
 def label_key(name: str) -> str:
     """Return a key for an image that is the same with or without its folder and extension."""
     if (number := val_number(name)) is not None:
@@ -158,41 +159,46 @@ def label_keys(groups: list[ImageGroup]) -> set[str]:
     return set(map(label_key, {name for group in groups for name in group.names}))
 
 
-def labels_in_rows(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> LabelFile:
-    """Return a table's labels. Lines that name no image, such as titles, do no harm.
+@dataclass(frozen=True)
+class LabelTable:
+    """A table with all that it says about the images. Each part is worked out once, when it is needed."""
 
-    `known` holds the `label_key` of the set's images, which shows the column that names them.
-    """
-    path, rows, classes = table
-    if 2 * sum(len(row.cells) == 1 for row in rows) > len(rows):
-        return LabelFile(_in_val_order(path, [row.cells[0] for row in rows]), path=str(path))
-    if not rows or not (columns := _columns(benchmark, table, known)).rows:
-        raise BenchbenchError(f"{path} holds no labels. {PLAIN_FORM}")
-    splits, groups = _splits(columns), _groups(columns)
-    if columns.has_no_labels:
-        return LabelFile(path=str(path), split_table=splits, group_table=groups)
-    file = _keyed(columns, map(columns.label_in, columns.rows), "label")
-    return replace(file, split_table=splits, group_table=groups, classes=classes or file.classes)
+    benchmark: Benchmark
+    table: LabelRows
+    known: Collection[str]
+    """The `label_key` of the set's images, which shows the column that names them."""
 
+    def labels(self) -> LabelFile:
+        """Return its labels, splits and groups. Lines that name no image, such as titles, do no harm."""
+        path, rows, classes = self.table
+        if 2 * sum(len(row.cells) == 1 for row in rows) > len(rows):
+            return LabelFile(_in_val_order(path, [row.cells[0] for row in rows]), path=str(path))
+        if not rows or not (columns := self._columns).rows:
+            raise BenchbenchError(f"{path} holds no labels. {PLAIN_FORM}")
+        splits, groups = self.splits, self.groups
+        if columns.has_no_labels:
+            return LabelFile(path=str(path), split_table=splits, group_table=groups)
+        file = _keyed(columns, map(columns.label_in, columns.rows), "label")
+        return replace(file, split_table=splits, group_table=groups, classes=classes or file.classes)
 
-def side_tables_in_rows(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> LabelFile:
-    """Return a file of a table's splits and groups, whatever its other columns hold."""
-    if not table.rows:
-        return LabelFile()
-    columns = _columns(benchmark, table, known)
-    return LabelFile(split_table=_splits(columns), group_table=_groups(columns))
+    @cached_property
+    def splits(self) -> LabelFile | None:
+        """Its splits, whatever its other columns hold."""
+        if self.table.rows and (columns := self._columns).splits:
+            return _keyed(columns, columns.splits, "split")
+        return None
 
+    @cached_property
+    def groups(self) -> LabelFile | None:
+        """Its columns of --group-by, whatever the others hold."""
+        if self.table.rows and (columns := self._columns).groups:
+            return _keyed(columns, map(columns.group_in, columns.rows), "group")
+        return None
 
-def _splits(columns: ColumnRoles) -> LabelFile | None:
-    return _keyed(columns, columns.splits, "split") if columns.splits else None
-
-
-def _groups(columns: ColumnRoles) -> LabelFile | None:
-    return _keyed(columns, map(columns.group_in, columns.rows), "group") if columns.groups else None
-
-
-def _columns(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> ColumnRoles:
-    return find_columns(benchmark, table.path, table.rows, lambda cell: label_key(cell) in known)
+    @cached_property
+    def _columns(self) -> ColumnRoles:
+        path, rows, _ = self.table
+        return find_columns(self.benchmark, path, rows, lambda cell: label_key(cell) in self.known)
 
 
 class _Entry(NamedTuple):

@@ -6,7 +6,7 @@ file names.
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -20,20 +20,15 @@ from benchbench._data.labels.columns import has_label_column
 from benchbench._data.labels.formats import parse_label_file
 from benchbench._data.labels.label_file import (
     LabelFile,
-    LabelRows,
+    LabelTable,
     exact_key,
     label_key,
     label_keys,
-    labels_in_rows,
-    side_tables_in_rows,
 )
 from benchbench._data.labels.matching import agree, folder_label_pairs, groups_to_label
 from benchbench._data.layout import IMAGE_FOLDER, FolderLayout, ImageGroup, in_chosen_split
 from benchbench._data.locate import MetadataFile, read_member
 from benchbench._data.splits import TARGET, is_own_clean_set, split_named
-
-_Reader = Callable[[MetadataFile, set[str]], LabelFile]
-"""A function that reads a file, given the `label_key` of the images below it."""
 
 
 def read_metadata(
@@ -54,38 +49,42 @@ def read_metadata(
     files = [file for file in files if file.folder in above]
 
     @cache
-    def rows_of(file: MetadataFile) -> LabelRows:
+    def table_of(file: MetadataFile) -> LabelTable:
         content = read_member(file.container, file.key)
         refuse_failed_download(content[:512], Path(file.path), "label file")
-        return parse_label_file(Path(file.path), content)
+        rows = parse_label_file(Path(file.path), content)
+        return LabelTable(benchmark, rows, label_keys(_below(file, groups)))
 
-    sides: dict[MetadataFile, LabelFile] = {}
-
-    def read_splits(file: MetadataFile, known: set[str]) -> LabelFile:
+    def is_readable(file: MetadataFile) -> bool:
         try:
-            table = rows_of(file)
+            return bool(table_of(file))
         except BenchbenchError:  # If its labels are needed, reading those says what is wrong.
-            return LabelFile()
-        sides[file] = side_tables_in_rows(benchmark, table, known)
-        return sides[file].split_table or LabelFile()
+            return False
 
-    def read_labels(file: MetadataFile, known: set[str]) -> LabelFile:
-        may_label = has_label_column(rows_of(file).rows) or benchmark.source.label_column
-        return labels_in_rows(benchmark, rows_of(file), known) if may_label else LabelFile()
+    def read_labels(file: MetadataFile) -> LabelFile | None:
+        may_label = has_label_column(table_of(file).table.rows) or benchmark.source.label_column
+        return table_of(file).labels() if may_label else None
 
-    splits = _merged(files, groups, read_splits)
-    tables = {file: found.group_table for file, found in sides.items() if found.group_table}
-    grouped = _merged(list(tables), groups, lambda file, _: tables[file])
+    # A file's labels, splits and groups have the same entries.
+    paths: dict[MetadataFile, dict[str, str]] = {}
+    merged, readable = partial(_merged, groups, paths), list(filter(is_readable, files))
+    splits = merged(readable, lambda file: table_of(file).splits)
+    grouped = merged(readable, lambda file: table_of(file).groups)
+    read = partial(merged, files, read_labels)
     if is_named or (benchmark.source.label_column and is_own_clean_set(benchmark)):
-        labels, notices = _merged(files, groups, read_labels), list[Notice]()
+        labels, notices = read(), list[Notice]()
     else:
-        labels, notices = _unless_in_class_folders(benchmark, where, files, groups, read_labels)
+        labels, notices = _unless_in_class_folders(benchmark, where, files, groups, read)
     split_table, group_table = (table if table.labels else None for table in (splits, grouped))
     return replace(labels, split_table=split_table, group_table=group_table), notices
 
 
 def _unless_in_class_folders(
-    benchmark: Benchmark, where: str, files: list[MetadataFile], groups: list[ImageGroup], read: _Reader
+    benchmark: Benchmark,
+    where: str,
+    files: list[MetadataFile],
+    groups: list[ImageGroup],
+    read: Callable[[], LabelFile],
 ) -> tuple[LabelFile, list[Notice]]:
     """Return the files' labels, or none where the folders are classes and not mere storage."""
     if not ((scored := groups_to_label(benchmark, where, groups)) and files):
@@ -97,7 +96,7 @@ def _unless_in_class_folders(
     # Beside class folders, or outside the set, a table of this name may be about anything.
     is_needed = not (has_class_folders or files[0].above)
     try:
-        file = _merged(files, groups, read)
+        file = read()
     except BenchbenchError:
         if is_needed:
             raise
@@ -126,7 +125,16 @@ def _unless_in_class_folders(
     return LabelFile(), [doubt("labels", text)]
 
 
-def _merged(files: list[MetadataFile], groups: list[ImageGroup], read: _Reader) -> LabelFile:
+def _below(file: MetadataFile, groups: list[ImageGroup]) -> list[ImageGroup]:
+    return [group for group in groups if f"{group.folder}/".startswith(f"{file.folder}/".lstrip("/"))]
+
+
+def _merged(
+    groups: list[ImageGroup],
+    paths_by_file: dict[MetadataFile, dict[str, str]],
+    files: list[MetadataFile],
+    read: Callable[[MetadataFile], LabelFile | None],
+) -> LabelFile:
     """Return one label file whose keys are whole paths. The nearest file above an image labels it."""
     labels: dict[str, str] = {}
     names: dict[str, str] = {}
@@ -134,11 +142,11 @@ def _merged(files: list[MetadataFile], groups: list[ImageGroup], read: _Reader) 
     sources: dict[str, MetadataFile] = {}
     tables = []
     for file in sorted(files, key=lambda file: len(file.folder)):
-        below = [group for group in groups if f"{group.folder}/".startswith(f"{file.folder}/".lstrip("/"))]
-        if not (table := read(file, known := label_keys(below))).labels:
+        if not ((table := read(file)) and table.labels):
             continue
-        paths = _paths_of_entries(file, table, below)
-        if file.above and known.isdisjoint(label_key(table.names[entry]) for entry in paths):
+        below = _below(file, groups)
+        paths = paths_by_file[file] = paths_by_file.get(file) or _paths_of_entries(file, table, below)
+        if file.above and label_keys(below).isdisjoint(label_key(table.names[entry]) for entry in paths):
             continue
         tables.append(table)
         for entry, key in paths.items():
