@@ -92,10 +92,10 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--images", default="500,5000")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--plain", type=Path, help="Be the plain script, with this TorchScript model.")
+    parser.add_argument("--plain", type=Path, help="Be the plain script, with this saved model.")
     arguments = parser.parse_args()
     if arguments.plain:
-        print(plain_loop(torch.jit.load(arguments.plain), arguments.data))
+        print(plain_loop(torch.load(arguments.plain, weights_only=False).eval(), arguments.data))
         return
 
     import benchbench
@@ -127,7 +127,7 @@ def main() -> None:
 
     print("| Run | Plain, s | Ours, s | Ours / plain | Worst group |\n|---|--:|--:|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        torch.jit.trace(model, torch.zeros(2, 3, 32, 32)).save(f"{scratch}/model.pt")
+        torch.save(torch.fx.symbolic_trace(model), f"{scratch}/model.pt")  # It loads with torch alone.
         for images in map(int, arguments.images.split(",")):
             folder = write_set(Path(scratch, str(images)), arguments.data, images)
             for name, plain, ours in (

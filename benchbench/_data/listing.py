@@ -191,7 +191,7 @@ def _find_label_file(
         return given, []
     found, notices = read_metadata(benchmark, str(location), files, groups, is_named=False)
     found = replace(found, group_table=given.group_table or found.group_table)
-    return found if found.labels or found.side_table else given, notices
+    return found if found.labels or found.split_table or found.group_table else given, notices
 
 
 def _possible_labels(groups: list[ImageGroup], file: LabelFile) -> set[str]:
@@ -264,8 +264,8 @@ def _build_index(
         builder.add(group, layout.condition(group.parsed))
     image_index = builder.finish(where)
     notices += labeller.assumptions
-    if offered.side_table and not offered.labels:
-        use = LabelUse(offered.side_table.path, set(), set())
+    if (table := offered.split_table or offered.group_table) and not offered.labels:
+        use = LabelUse(table.path, set(), set())
     elif options.labels and not file.labels:
         notices += unused_file_doubts(labeller, labelled, offered, options)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._core.errors import option
-from benchbench._core.text import counted, printable, some_of
+from benchbench._core.text import all_of, counted, printable, some_of
 from benchbench._metrics.base import Metric, Outcomes, Scoring, text_codes
 from benchbench._results.rows import GROUP_COLUMN
 from benchbench._results.schema import BenchmarkResult, Group, Grouping, GroupResult, MetricValue
@@ -82,13 +82,8 @@ class WorstGroup(Metric):
         return None if any(group.images for group in scored.lacking) else linearised_lowest(scored.accuracies)
 
     def note(self, benchmark: Benchmark, result: BenchmarkResult) -> str:
-        if not (groups := result.by_group):
-            return ""
-        worst = min(groups, key=lambda group: group.top1.value)
-        return (
-            f"The worst of {counted(len(groups), 'group')} on {benchmark.name} is {_title(worst)} "
-            f"({counted(worst.images, 'image')})."
-        )
+        columns = all_of(result.grouping.columns if result.grouping else ["its groups"])
+        return f"Worst group is the lowest top-1 of any class at one value of {columns}."
 
 
 class TrainingWeightedTop1(Metric):
@@ -112,6 +107,13 @@ class TrainingWeightedTop1(Metric):
         scored = _Scored.of(outcomes, outcomes.grouping)
         is_known = scored.weights.any() and not any(group.training_images for group in scored.lacking)
         return scored.accuracies.linearised_mean(scored.weights) if is_known else None
+
+
+def describe_worst(groups: list[GroupResult]) -> str:
+    """Return a sentence that names the worst group."""
+    worst = min(groups, key=lambda group: group.top1.value)
+    among, size = counted(len(groups), "group"), counted(worst.images, "image")
+    return f"The worst of {among} is {_title(worst)} ({size})."
 
 
 def group_metrics(scoring: Scoring) -> tuple[str, ...]:

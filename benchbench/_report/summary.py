@@ -22,6 +22,7 @@ from benchbench._data.labels.class_names import class_name
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.base import Outcomes
 from benchbench._metrics.comparability import differences
+from benchbench._metrics.groups import WorstGroup, describe_worst
 from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Table
@@ -251,6 +252,8 @@ def _caveats(name: str, benchmark: BenchmarkResult) -> Iterator[str]:
         yield caveat
     if benchmark.generated:
         yield NOT_RELEASED
+    if benchmark.by_group and WorstGroup.name in benchmark.metrics:
+        yield describe_worst(benchmark.by_group)
     yield from clean_set_hint(name, benchmark)
     yield from (benchmark.withheld or {}).values()
 

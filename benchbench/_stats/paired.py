@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from scipy.special import bdtr, stdtrit
 
-from benchbench._stats.intervals import Codes, Flags, Floats, Linearised, on_separate_images
+from benchbench._stats.intervals import Codes, Flags, Floats, Linearised, Z, on_separate_images
 
 CONFIDENCE = 0.95
 # Few disagreements make a variance that is too small, and none make it zero. As Bonett and Price
@@ -107,6 +107,12 @@ class LowestChange(Change):
             max(item.value - item.margin(each) for item in part) for part in self.of_second
         )
 
+    def symmetric(self) -> Change:
+        """Return a plain change whose interval takes in this one's, to which other errors can be added."""
+        reach = max(abs(end - self.value) for end in self.interval())
+        error = max(self.standard_error, reach / Z)
+        return Change(self.first, self.second, error, self.sources, self.span, image_step=self.image_step)
+
     def in_percent(self) -> "LowestChange":
         """Return the change with its fractions converted to percent."""
         of_second, of_first = (
@@ -198,7 +204,7 @@ def _mean(members: Sequence[Linearised]) -> Linearised:
         step=max(member.step for member in members) / len(members),
         image_step=max(member.image_step for member in members) / len(members),
         span=max(member.span for member in members),
-        lowest_of=(),
+        lowest_of=tuple(map(_mean, zip(*(member.lowest_of for member in members), strict=True))),
     )
 
 
@@ -209,6 +215,8 @@ def group_change(first: Sequence[Linearised], second: Sequence[Linearised]) -> G
     """
     means = _mean(first), _mean(second)
     over_images = change(*means)
+    if isinstance(over_images, LowestChange):
+        over_images = over_images.symmetric()
     variance, seed_errors = over_images.standard_error**2, []
     for members, mean in zip((first, second), means, strict=True):
         if (size := len(members)) > 1:

@@ -178,6 +178,9 @@ def test_a_loss_in_the_worst_group_alone_does_not_pass(cli):
     code, out, _ = cli("compare", "before", "after")
     assert code == 0
     assert "-25.00" in out
+    assert "groups is class b with light=night (4 images)" in Path("after/report.md").read_text(
+        encoding="utf-8"
+    )
 
 
 @pytest.mark.parametrize("other", [None, "site", "moved"])

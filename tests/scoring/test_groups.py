@@ -70,7 +70,10 @@ def paired_draws(before, after, size, draws):
 )
 def test_the_paired_interval_covers_and_proves_no_false_pass(before, after):
     truth = 100 * (min(after) - min(before))
-    found = [change(*sides).in_percent() for sides in paired_draws(before, after, 100, 400)]
+    draws = list(paired_draws(before, after, 100, 400))
+    found = [change(*sides).in_percent() for sides in draws]
+    of_seeds = [group_change([one] * 2, [other] * 2).in_percent().interval() for one, other in draws]
+    assert np.mean([low <= truth <= high for low, high in of_seeds]) >= 0.95
     assert np.mean([low <= truth <= high for low, high in (item.interval() for item in found)]) >= 0.95
     assert np.mean([item.value - item.margin(0.0125) > truth for item in found]) <= 0.0125
 

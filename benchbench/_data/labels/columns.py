@@ -9,6 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
@@ -229,9 +230,10 @@ def _name_column(rows: list[Row], headings: list[str], is_in_set: Callable[[str]
     """Return the likeliest column that names any of the set's images. URLs may end in .jpg too."""
     files: Counter[int] = Counter()
     urls: Counter[int] = Counter()
+    is_name = cache(names_an_image)  # A table of attributes has millions of cells, and few values.
     for row in rows:
         for column, cell in enumerate(row.cells):
-            if names_an_image(cell):
+            if is_name(cell):
                 (urls if _URL.fullmatch(cell) else files)[column] += 1
     headed = [headings.index(heading) for heading in _NAME_HEADINGS if heading in headings]
     with_extensions = [column for column in headed if column in files] + [i for i, _ in files.most_common()]

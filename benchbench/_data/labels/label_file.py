@@ -72,11 +72,6 @@ class LabelFile:
             self, top=unpacked_name(path.absolute().as_posix()), split_table=splits, group_table=groups
         )
 
-    @property
-    def side_table(self) -> "LabelFile | None":
-        """Its splits or its groups, which count even where it gives no labels."""
-        return self.split_table or self.group_table
-
     def entry_of(self, folder: str, name: str) -> str | None:
         """Return the key of the entry that labels this image."""
         if self.has_whole_paths:
