@@ -22,10 +22,12 @@ from benchbench._data.labels.class_names import class_name
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.base import Outcomes
 from benchbench._metrics.comparability import differences
+from benchbench._metrics.groups import WorstGroup, describe_worst
 from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Table
 from benchbench._report.formats import plain_console, print_lines, table_lines
+from benchbench._report.group_table import highest_ratios
 from benchbench._report.wording import (
     ARROWS,
     FEWEST_IMAGES,
@@ -251,6 +253,8 @@ def _caveats(name: str, benchmark: BenchmarkResult) -> Iterator[str]:
         yield caveat
     if benchmark.generated:
         yield NOT_RELEASED
+    if benchmark.by_group and WorstGroup.name in benchmark.metrics:
+        yield describe_worst(benchmark.by_group)
     yield from clean_set_hint(name, benchmark)
     yield from (benchmark.withheld or {}).values()
 
@@ -350,6 +354,13 @@ def print_headlines(result: Result) -> None:
         ]
         lead = f"Weakest {weakest.kinds}, {titles[weakest.benchmark]} top-1:"
         _print(console, [lead, *_listed(parts)], indent=_INDENT)
+    for name, benchmark in result.benchmarks.items():
+        if benchmark.by_group and (ratios := highest_ratios(benchmark.by_group, _WEAKEST)):
+            _print(
+                console,
+                [f"Highest ImageNet-X error ratios, {titles[name]}:", *_listed(ratios)],
+                indent=_INDENT,
+            )
 
 
 def _figures(name: str, benchmark: BenchmarkResult) -> list[str]:

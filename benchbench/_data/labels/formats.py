@@ -25,7 +25,13 @@ from benchbench._data.containers.tar import TarStart
 from benchbench._data.containers.zip import Zip
 from benchbench._data.labels.class_names import whole_number
 from benchbench._data.labels.columns import names_an_image
-from benchbench._data.labels.label_file import PLAIN_FORM, LabelFile, LabelRows, labels_in_rows, val_key
+from benchbench._data.labels.label_file import (
+    PLAIN_FORM,
+    LabelFile,
+    LabelRows,
+    LabelTable,
+    val_key,
+)
 from benchbench._data.locate import DEVKIT, read_member
 
 _JSON = re.compile(r'\s*(\{\s*"|\[\s*\{)')
@@ -39,7 +45,12 @@ def read_labels(path: Path, known: Collection[str], benchmark: Benchmark) -> Lab
     """Read what --labels names. `known` holds the `label_key` of the set's images."""
     if devkit := _open_devkit(path):
         return _devkit_labels(devkit)
-    return labels_in_rows(benchmark, parse_label_file(path, read_bytes(path, "label file")), known)
+    return LabelTable(benchmark, parse_label_file(path, read_bytes(path, "label file")), known).labels()
+
+
+def read_splits(path: Path, known: Collection[str], benchmark: Benchmark) -> LabelFile | None:
+    """Read a table that gives only each image's split."""
+    return LabelTable(benchmark, parse_label_file(path, read_bytes(path, "table of splits")), known).splits
 
 
 def parse_label_file(path: Path, content: bytes) -> LabelRows:

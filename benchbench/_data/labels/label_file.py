@@ -7,7 +7,7 @@ for each ImageNet val image.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import repeat
 from pathlib import Path
 from typing import NamedTuple
@@ -58,6 +58,8 @@ class LabelFile:
     """The heading of the labels, if it has one."""
     split_table: "LabelFile | None" = None
     """Its column of splits, as a file that labels each image with its split."""
+    group_table: "LabelFile | None" = None
+    """Its columns of --group-by, as a file that labels each image with those cells."""
     top: str = ""
     """The path of the set, whose last folders a key may give."""
     has_whole_paths: bool = False
@@ -65,8 +67,10 @@ class LabelFile:
 
     def for_set_at(self, path: Path) -> "LabelFile":
         """Return the file for looking up the images below this path."""
-        splits = self.split_table and self.split_table.for_set_at(path)
-        return replace(self, top=unpacked_name(path.absolute().as_posix()), split_table=splits)
+        splits, groups = (table and table.for_set_at(path) for table in (self.split_table, self.group_table))
+        return replace(
+            self, top=unpacked_name(path.absolute().as_posix()), split_table=splits, group_table=groups
+        )
 
     def entry_of(self, folder: str, name: str) -> str | None:
         """Return the key of the entry that labels this image."""
@@ -126,6 +130,7 @@ class LabelFile:
         return max((key.count("/") for key in self.labels), default=0)
 
 
+@lru_cache(1 << 16)
 def label_key(name: str) -> str:
     """Return a key for an image that is the same with or without its folder and extension."""
     if (number := val_number(name)) is not None:
@@ -149,32 +154,46 @@ def label_keys(groups: list[ImageGroup]) -> set[str]:
     return set(map(label_key, {name for group in groups for name in group.names}))
 
 
-def labels_in_rows(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> LabelFile:
-    """Return a table's labels. Lines that name no image, such as titles, do no harm.
+@dataclass(frozen=True)
+class LabelTable:
+    """A table with all that it says about the images. Each part is worked out once, when it is needed."""
 
-    `known` holds the `label_key` of the set's images, which shows the column that names them.
-    """
-    path, rows, classes = table
-    if 2 * sum(len(row.cells) == 1 for row in rows) > len(rows):
-        return LabelFile(_in_val_order(path, [row.cells[0] for row in rows]), path=str(path))
-    if not rows or not (columns := _columns(benchmark, table, known)).rows:
-        raise BenchbenchError(f"{path} holds no labels. {PLAIN_FORM}")
-    splits = _keyed(columns, columns.splits, "split") if columns.splits else None
-    if splits and not columns.labels:
-        return LabelFile(path=str(path), split_table=splits)
-    file = _keyed(columns, map(columns.label_in, columns.rows), "label")
-    return replace(file, split_table=splits, classes=classes or file.classes)
+    benchmark: Benchmark
+    table: LabelRows
+    known: Collection[str]
+    """The `label_key` of the set's images, which shows the column that names them."""
 
+    def labels(self) -> LabelFile:
+        """Return its labels, splits and groups. Lines that name no image, such as titles, do no harm."""
+        path, rows, classes = self.table
+        if 2 * sum(len(row.cells) == 1 for row in rows) > len(rows):
+            return LabelFile(_in_val_order(path, [row.cells[0] for row in rows]), path=str(path))
+        if not rows or not (columns := self._columns).rows:
+            raise BenchbenchError(f"{path} holds no labels. {PLAIN_FORM}")
+        splits, groups = self.splits, self.groups
+        if columns.has_no_labels:
+            return LabelFile(path=str(path), split_table=splits, group_table=groups)
+        file = _keyed(columns, map(columns.label_in, columns.rows), "label")
+        return replace(file, split_table=splits, group_table=groups, classes=classes or file.classes)
 
-def splits_in_rows(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> LabelFile:
-    """Return a table's splits, whatever its other columns hold."""
-    if table.rows and (columns := _columns(benchmark, table, known)).splits:
-        return _keyed(columns, columns.splits, "split")
-    return LabelFile()
+    @cached_property
+    def splits(self) -> LabelFile | None:
+        """Its splits, whatever its other columns hold."""
+        if self.table.rows and (columns := self._columns).splits:
+            return _keyed(columns, columns.splits, "split")
+        return None
 
+    @cached_property
+    def groups(self) -> LabelFile | None:
+        """Its columns of --group-by, whatever the others hold."""
+        if self.table.rows and (columns := self._columns).groups:
+            return _keyed(columns, map(columns.group_in, columns.rows), "group")
+        return None
 
-def _columns(benchmark: Benchmark, table: LabelRows, known: Collection[str]) -> ColumnRoles:
-    return find_columns(benchmark, table.path, table.rows, lambda cell: label_key(cell) in known)
+    @cached_property
+    def _columns(self) -> ColumnRoles:
+        path, rows, _ = self.table
+        return find_columns(self.benchmark, path, rows, lambda cell: label_key(cell) in self.known)
 
 
 class _Entry(NamedTuple):
