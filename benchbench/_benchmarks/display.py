@@ -10,6 +10,7 @@ from benchbench._benchmarks.builtin import data_sets as sets
 from benchbench._benchmarks.builtin.attacks import NORM_NAMES, AutoAttack, Lipschitz, Pgd
 from benchbench._benchmarks.builtin.perturbations import Fourier, GeneratedCorruptions, LowPass
 from benchbench._benchmarks.computed import ComputedBenchmark
+from benchbench._benchmarks.geometry import STANDARD_SIZE
 from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._benchmarks.source import CIFAR_SIDE
@@ -226,8 +227,8 @@ def _parameter_curve(benchmark: Benchmark, result: BenchmarkResult) -> Plot | No
 
 
 def _generated_caveat(result: BenchmarkResult) -> str:
-    is_small = result.perturbation and result.perturbation.size == CIFAR_SIDE
-    made = f"The corruptions were generated with {'CIFAR-10-C' if is_small else 'ImageNet-C'}'s parameters"
+    side = CIFAR_SIDE if result.perturbation and result.perturbation.size == CIFAR_SIDE else STANDARD_SIZE
+    made = f"The corruptions were generated with Hendrycks and Dietterich's parameters for {side} px"
     # The user's own images have no published figures.
     return f"{made}." if result.classes else f"{made}, so do not compare the figures with published ones."
 

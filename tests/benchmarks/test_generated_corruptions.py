@@ -57,7 +57,7 @@ def test_imagenet_gets_the_originals_crop_and_is_never_called_imagenet_c():
     assert "AlexNet" in found.normaliser
     assert "mce" in found.metrics
     report = Path("run/report.md").read_text()
-    assert "generated with ImageNet-C's parameters, so do not compare" in report
+    assert "parameters for 224 px, so do not compare" in report
     assert "ImageNet-C" not in report + result.to_json()
 
 
