@@ -7,7 +7,7 @@ from torch import nn
 
 import benchbench
 from benchbench._eval.device_model import DeviceModel
-from benchbench._eval.prepare.probe import count_macs, probe_images
+from benchbench._eval.prepare.dry_run import count_macs, synthetic_images
 from benchbench._eval.tuning import Choice, Tuner
 from benchbench._options import RunOptions
 
@@ -20,5 +20,5 @@ def tuned(network: nn.Module, rows: int, **options: object) -> tuple[DeviceModel
     )
     model = DeviceModel(classifier, torch.device(run.device), run.arithmetic)
     info = classifier.info.model_copy(update={"gmacs": count_macs(model) / 1e9})
-    tuner = Tuner(model, info, partial(probe_images, 224), run, is_auditable=True)
+    tuner = Tuner(model, info, partial(synthetic_images, 224), run, is_auditable=True)
     return model, tuner.choose(model, rows)

@@ -27,7 +27,7 @@ from benchbench._eval.device_model import DeviceModel, ForwardFailed
 from benchbench._eval.inputs import FileOrder
 from benchbench._eval.job import Evaluator, Job, ModelInput
 from benchbench._eval.predictor import LogitReader
-from benchbench._eval.prepare.probe import probe_images
+from benchbench._eval.prepare.dry_run import synthetic_images
 from benchbench._eval.speedups import Runner
 from benchbench._eval.stored_rows import RowCache, RowKeys, RowNumbers
 from benchbench._eval.tuning import Tuner
@@ -54,7 +54,9 @@ def _in_safe_layout(device_model: DeviceModel) -> DeviceModel:
 def _check_gradients(device_model: DeviceModel, benchmark: str) -> None:
     """Raise if no gradient leads from the model's outputs to its input."""
     exact, name = for_gradients(device_model), device_model.classifier.name
-    pixels = torch.from_numpy(probe_images(device_model.classifier.info.input_size)).to(device_model.device)
+    pixels = torch.from_numpy(synthetic_images(device_model.classifier.info.input_size)).to(
+        device_model.device
+    )
     try:
         with exact.active(), guard_batch_norms(exact.classifier, exact.device):
             gradient_of(exact.forward, to_unit_floats(pixels))

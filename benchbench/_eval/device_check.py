@@ -24,7 +24,7 @@ from benchbench._data.decode.pixels import Pixels
 from benchbench._data.index import evenly
 from benchbench._eval.device_model import DeviceModel, ForwardFailed
 from benchbench._eval.inputs import perturb_on_cpu
-from benchbench._eval.prepare.probe import cached_check, probe_images
+from benchbench._eval.prepare.dry_run import cached_check, synthetic_images
 from benchbench._eval.prepare.steps import Prepared
 from benchbench._perturb.attacks import gradient_of
 from benchbench._perturb.seeds import seed_for
@@ -72,7 +72,7 @@ def check_device(
 
     Return the notices, and by benchmark the corruptions that the CPU must compute.
     """
-    untouched = prepared.probe.device_model
+    untouched = prepared.dry_run.device_model
     notice = check_model(untouched, pixels, batch_size, needs_gradients=needs_gradients)
     notices, on_cpu = [notice] if notice else [], {}
     for benchmark in prepared.device_models:
@@ -218,7 +218,7 @@ def _mismatches(benchmark: ComputedBenchmark, model: DeviceModel) -> list[Mismat
     The images are synthetic, so that models which share their perturbed batches get the same answer.
     """
     info = model.classifier.info
-    pixels = probe_images(info.input_size)
+    pixels = synthetic_images(info.input_size)
     if info.transform:
         pixels = pixels.transpose(0, 3, 1, 2) / np.float32(255)
     check = partial(find_mismatches, benchmark, pixels, model.device, model.precision)

@@ -37,7 +37,7 @@ from benchbench._eval.device_check import DeviceMismatch, check_model, find_mism
 from benchbench._eval.device_model import DeviceModel
 from benchbench._eval.inputs import perturb_on_cpu
 from benchbench._eval.model_run import describe_environment
-from benchbench._eval.prepare.probe import probe_images
+from benchbench._eval.prepare.dry_run import synthetic_images
 from benchbench._models.loaded_model import LoadedModel, classifier_of
 from benchbench._models.preprocessing import PreprocessingHints
 from benchbench._models.sources.trained import TrainingCard
@@ -248,7 +248,7 @@ def _compare_perturbation(
 ) -> Diagnosis:
     for side, benchmark in sized.items():
         conditions = _conditions(benchmark, corruption)
-        if found := find_mismatches(benchmark, probe_images(side), device, "fp32", conditions):
+        if found := find_mismatches(benchmark, synthetic_images(side), device, "fp32", conditions):
             return Diagnosis("MISMATCH", detail=f"At {side} px {found[0]}.")
     benchmark, size = sized[_LARGE_SIDE], _timed_batch_size(device)
     conditions = _conditions(benchmark, corruption)

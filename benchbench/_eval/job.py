@@ -25,7 +25,7 @@ from benchbench._data.index import ImageIndex
 from benchbench._eval.audit import AuditLog, AuditSample, audit_record
 from benchbench._eval.device_model import DeviceModel, invalid_logits
 from benchbench._eval.inputs import FileOrder, Inputs, RowPlan
-from benchbench._eval.prepare.probe import changes_as_it_runs
+from benchbench._eval.prepare.dry_run import changes_as_it_runs
 from benchbench._eval.stored_rows import (
     ROW_KEY,
     Columns,

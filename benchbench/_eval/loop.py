@@ -22,7 +22,7 @@ from benchbench._eval.device_model import explaining_lack_of_memory
 from benchbench._eval.inputs import Files, Request, RowPlan
 from benchbench._eval.job import BenchmarkJob, Evaluator, Job, ModelInput, lacking_rows
 from benchbench._eval.loader import Batch, Loader, WaitMonitor, in_pieces
-from benchbench._eval.prepare.probe import state_sums
+from benchbench._eval.prepare.dry_run import state_sums
 from benchbench._eval.recheck import Recheck
 from benchbench._eval.tuning import threads_for
 from benchbench._options import Options

@@ -33,7 +33,7 @@ from benchbench._eval.job import BenchmarkJob, Evaluator, Task
 from benchbench._eval.loader import Loader
 from benchbench._eval.loop import EvalContext, has_other_answers
 from benchbench._eval.predictor import Predictor
-from benchbench._eval.prepare.probe import probe_images, sample_pixels
+from benchbench._eval.prepare.dry_run import sample_pixels, synthetic_images
 from benchbench._eval.prepare.steps import Prepared, prepare
 from benchbench._eval.recheck import Recheck
 from benchbench._eval.stored_rows import RowCache, with_needed_columns
@@ -84,12 +84,12 @@ class ModelRun:
         prepared = prepare(loaded, data, device, options)
         announce(prepared.name, prepared.info, quiet=options.run.quiet)
         self._prepared, self._options, self._is_gate = prepared, options, is_gate
-        self.device = device = prepared.probe.device_model.device
+        self.device = device = prepared.dry_run.device_model.device
         images = cache(partial(_some_images, prepared, options))
         # A model that depends on its batch would fail any audit, and ONNX Runtime tunes itself.
-        is_auditable = prepared.probe.is_steady and not (prepared.probe.is_coarse or loaded.graph)
+        is_auditable = prepared.dry_run.is_steady and not (prepared.dry_run.is_coarse or loaded.graph)
         self.tuner = Tuner(
-            prepared.probe.device_model, prepared.info, images, options.run, is_auditable=is_auditable
+            prepared.dry_run.device_model, prepared.info, images, options.run, is_auditable=is_auditable
         )
         self._inputs = {
             item.name: self._inputs_of(item, prepared.data[item]) for item in prepared.device_models
@@ -165,9 +165,9 @@ class ModelRun:
                 f"replace. Choose another folder with {option('out')}, or replace it with "
                 f"{option('overwrite', True)}."
             )
-        if not self._prepared.probe.is_steady:
+        if not self._prepared.dry_run.is_steady:
             return
-        precision: str = "bf16" if self._prepared.probe.is_coarse else folder.record.precision
+        precision: str = "bf16" if self._prepared.dry_run.is_coarse else folder.record.precision
         if precision == "fp32" and earlier.environments != folder.record.environments:
             precision = "fp16"
         alone = replace(context, ranks=Ranks())
@@ -251,20 +251,20 @@ class ModelRun:
 def _record_of(prepared: Prepared, of_device: list[Notice], options: RunOptions) -> RunRecord:
     notices = [*(prepared.info.notices or ()), *(notice for notice in of_device if notice.is_doubt)]
     warnings = list(map(shareable, warning_texts(of_device))) or None
-    environment = describe_environment(prepared.probe.device_model.device)
+    environment = describe_environment(prepared.dry_run.device_model.device)
     return RunRecord(
         format=RUN_FORMAT,
         name=prepared.name,
         model=prepared.info.with_notices(notices),
         precision=options.arithmetic,
-        probe=prepared.probe.outputs,
+        probe=prepared.dry_run.outputs,
         environments=[environment.model_copy(update={"warnings": warnings})],
     )
 
 
 def _some_images(prepared: Prepared, options: Options) -> Pixels:
     """Return a synthetic image and a few of each set of the run, on which to check a device and to tune."""
-    images, model, data = [probe_images(prepared.info.input_size)[1]], prepared.info, prepared.data
+    images, model, data = [synthetic_images(prepared.info.input_size)[1]], prepared.info, prepared.data
     if model.transform:
         images = [images[0].transpose(2, 0, 1) / np.float32(255)]
     sets = {data[benchmark].benchmark: benchmark for benchmark in reversed(prepared.device_models)}

@@ -14,7 +14,7 @@ from benchbench._benchmarks.registry import COMPUTED
 from benchbench._eval.device_check import pixel_difference
 from benchbench._eval.device_model import DeviceModel
 from benchbench._eval.doctor import made_images, seeded_network, smooth_network
-from benchbench._eval.prepare.probe import probe_images
+from benchbench._eval.prepare.dry_run import synthetic_images
 from benchbench._perturb.corruptions import codec, distort
 from tests.support.networks import Then
 from tests.support.samples import save
@@ -190,7 +190,7 @@ def test_a_plug_in_that_draws_on_the_device_gets_the_cpus_numbers(other_device, 
 
 
 def test_flipped_levels_are_no_fault_even_after_jpeg_but_a_wrong_corner_is():
-    noisy = distort(torch.from_numpy(probe_images(224)), "gaussian_noise", 3, [0, 1])
+    noisy = distort(torch.from_numpy(synthetic_images(224)), "gaussian_noise", 3, [0, 1])
     flips = torch.rand(noisy.shape, generator=torch.Generator().manual_seed(0)) < 0.05
     expected, flipped = (codec.through_jpeg(pixels, 85) for pixels in (noisy, noisy ^ flips.byte()))
     assert pixel_difference(flipped, expected) is None

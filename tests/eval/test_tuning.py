@@ -18,7 +18,7 @@ from benchbench._core import ranks as host
 from benchbench._core.temporary import swapped
 from benchbench._eval import tuning
 from benchbench._eval.device_model import DeviceModel
-from benchbench._eval.prepare.probe import probe_images
+from benchbench._eval.prepare.dry_run import synthetic_images
 from benchbench._eval.speedups import Runner, _PackedForward, can_pack, fuse_conv_bn_weights, packing
 from benchbench._options import RunOptions
 from tests.support.networks import ColourReader, Then, seeded, varied
@@ -67,7 +67,7 @@ def test_batch_norm_folds_where_that_is_sound(build, count):
     tuner = tuning.Tuner(
         model,
         model.classifier.info,
-        partial(probe_images, 32),
+        partial(synthetic_images, 32),
         RunOptions(),
         is_auditable=True,
     )

@@ -122,7 +122,7 @@ def runtime(monkeypatch):
 def probed_on(loaded, monkeypatch):
     """Return the device on which `prepare` would run the model when a run asks for the GPU."""
     probe = Mock(side_effect=StopIteration)
-    monkeypatch.setattr(steps, "probe_likeliest_input", probe)
+    monkeypatch.setattr(steps, "dry_run_likeliest_input", probe)
     with pytest.raises(StopIteration):
         steps.prepare(loaded, {}, GPU, Options(ModelOptions(), DataOptions(), RunOptions()))
     return probe.call_args.args[2]

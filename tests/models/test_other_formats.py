@@ -16,7 +16,7 @@ from torch import nn
 from torchvision.transforms.functional import normalize, to_tensor
 
 from benchbench import BenchbenchError, evaluate, load_model
-from benchbench._eval.prepare.probe import with_classes
+from benchbench._eval.prepare.dry_run import with_classes
 from tests.support.networks import Then, seeded, small, varied
 from tests.support.samples import NETWORKS, class_folders, noise, save, val_id
 from tests.support.saved_shapes import MEAN, STD, as_safetensors, prefixed, saved

@@ -13,7 +13,7 @@ from benchbench._core.text import natural_key, some_of
 from benchbench._data.index import ImageIndex
 from benchbench._data.plan import DataPlan
 from benchbench._eval.prepare.class_mapping import Mappings, map_classes
-from benchbench._eval.prepare.probe import Probe
+from benchbench._eval.prepare.dry_run import DryRun
 from benchbench._eval.prepare.trials import (
     TRIAL_SIZES,
     Contender,
@@ -38,26 +38,26 @@ _MIN_EXPLAINED = 2 / 3
 
 
 def run_trials_with_class_order(
-    probe: Probe, mappings: Mappings, data: DataPlan, options: Options
-) -> tuple[Probe, Mappings]:
+    dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options
+) -> tuple[DryRun, Mappings]:
     """Try the order of the classes together with the preprocessing, since either fault hides the other."""
     unnamed = (item for item in data if not mappings[item].is_named)
     if not (benchmark := next((item for item in unnamed if _usual_orders(data[item])[1:]), None)):
-        return run_trials(probe, mappings, data, options), mappings
+        return run_trials(dry_run, mappings, data, options), mappings
     images, orders = data[benchmark], _usual_orders(data[benchmark])
     disputed = _disputed_images(images.images_for_trials or images.before_sampling or images, orders)
     sample = labelled_sample(disputed, TRIAL_SIZES[-1]) if len(disputed) else []
 
-    def in_order(order: Order, *notices: Notice) -> tuple[Probe, Mappings]:
-        model, own = probe.model.changed(*notices), mappings
+    def in_order(order: Order, *notices: Notice) -> tuple[DryRun, Mappings]:
+        model, own = dry_run.model.changed(*notices), mappings
         if order != orders[0]:
             model = model.changed(class_names=order)
             own = own | map_classes(
-                model, probe.width, {item: data[item] for item in data if item.source.own_classes}, options
+                model, dry_run.width, {item: data[item] for item in data if item.source.own_classes}, options
             )
-        return run_trials(replace(probe, model=model), own, data, options), own
+        return run_trials(replace(dry_run, model=model), own, data, options), own
 
-    for tried in chain([probe], (in_order(order)[0] for order in orders)):
+    for tried in chain([dry_run], (in_order(order)[0] for order in orders)):
         contender = Contender(tried.model, tried, benchmark, mappings[benchmark], sample, options)
         logits, labels = contender.scores(len(sample))
         if winner := _winning_order(orders, logits.argmax(1).numpy(), labels.numpy()):

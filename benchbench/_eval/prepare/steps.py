@@ -1,7 +1,7 @@
 """The steps from a loaded model to one that is ready to be evaluated.
 
 1. What the user states is laid over the preprocessing that the model's source gave.
-2. The model is probed on two synthetic images.
+2. The model has a dry run on two synthetic images.
 3. Its outputs are mapped to each benchmark's classes.
 4. Whatever is still unstated is tried on labelled images.
 """
@@ -21,7 +21,7 @@ from benchbench._data.plan import DataPlan, check_data, check_one_source, for_mo
 from benchbench._eval.device_model import DeviceModel
 from benchbench._eval.prepare.class_mapping import Mappings, map_classes
 from benchbench._eval.prepare.class_order import run_trials_with_class_order
-from benchbench._eval.prepare.probe import Probe, cached_check, count_macs, probe_likeliest_input
+from benchbench._eval.prepare.dry_run import DryRun, cached_check, count_macs, dry_run_likeliest_input
 from benchbench._eval.prepare.trials import run_trials
 from benchbench._models.load import Model, build_model
 from benchbench._models.loaded_model import Classifier, LoadedModel
@@ -47,7 +47,7 @@ class Prepared:
 
     name: str
     info: ModelInfo
-    probe: Probe
+    dry_run: DryRun
     device_models: dict[Benchmark, DeviceModel]
     """The model to run for each benchmark, except those whose classes the model is not for."""
     data: DataPlan
@@ -55,30 +55,32 @@ class Prepared:
 
 
 def prepare(loaded: LoadedModel, data: DataPlan, device: torch.device, options: Options) -> Prepared:
-    """Take a model through all the steps. With empty `data` it is only probed."""
+    """Take a model through all the steps. With empty `data` it has only its dry run."""
     device, precision = _device_for(loaded, device, options), options.run.arithmetic
     model = _with_stated_preprocessing(loaded, data, options)
     check_data(data, model.description(), options.data)
 
-    probe = probe_likeliest_input(model, list(data), device, precision)
+    dry_run = dry_run_likeliest_input(model, list(data), device, precision)
 
-    mappings = map_classes(model, probe.width, data, options)
+    mappings = map_classes(model, dry_run.width, data, options)
     check_one_source(data, mappings, model.name)
     is_imagenet_head = any(mapping.is_imagenet_head for mapping in mappings.values())
     if is_imagenet_head or mappings.keys() != data.keys():
         # Sets that were left out say nothing of the input size, nor do small ones for ImageNet's head.
-        probe = probe_likeliest_input(model, [] if is_imagenet_head else list(mappings), device, precision)
+        dry_run = dry_run_likeliest_input(
+            model, [] if is_imagenet_head else list(mappings), device, precision
+        )
     subsets = {benchmark: mapping.subset for benchmark, mapping in mappings.items()}
     data = with_class_subsets({benchmark: data[benchmark] for benchmark in mappings}, subsets, options)
     mappings = dict(zip(data, mappings.values(), strict=True))
     # Trials take long, so whatever can stop the run is settled first.
-    _settled(probe, mappings, _assumptions_about(data, model), options)
+    _settled(dry_run, mappings, _assumptions_about(data, model), options)
 
     if any(data[item].assumes_class_order and not mappings[item].is_named for item in data):
-        probe, mappings = run_trials_with_class_order(probe, mappings, data, options)
+        dry_run, mappings = run_trials_with_class_order(dry_run, mappings, data, options)
     elif data and model.unstated:
-        probe = run_trials(probe, mappings, data, options)
-    return _prepared(probe, mappings, data, options)
+        dry_run = run_trials(dry_run, mappings, data, options)
+    return _prepared(dry_run, mappings, data, options)
 
 
 def inspect_model(model: Model, data: DataPlan, options: Options) -> Inspection:
@@ -89,7 +91,7 @@ def inspect_model(model: Model, data: DataPlan, options: Options) -> Inspection:
         prepared = prepare(loaded, data, choose_device(options.run.device), options)
     return Inspection(
         name=prepared.name,
-        outputs=None if isinstance(loaded.network, ZeroShot) else prepared.probe.width,
+        outputs=None if isinstance(loaded.network, ZeroShot) else prepared.dry_run.width,
         **prepared.info.model_dump(),
     )
 
@@ -123,27 +125,27 @@ def _assumptions_about(data: DataPlan, model: LoadedModel) -> list[Notice]:
     return [notice for notices in of_sets for notice in notices if notice.kind == "assumption"]
 
 
-def _settled(probe: Probe, mappings: Mappings, others: Iterable[Notice], options: Options) -> list[Notice]:
+def _settled(dry_run: DryRun, mappings: Mappings, others: Iterable[Notice], options: Options) -> list[Notice]:
     """Return all notices about the model, or raise for those that stop the run."""
-    of_model = probe.model.description().notices or ()
+    of_model = dry_run.model.description().notices or ()
     of_mappings = (assumption(mapping.assumption) for mapping in mappings.values() if mapping.assumption)
-    notices = [*of_model, *of_mappings, *probe.notices, *others]
-    return settle(probe.model.name, notices, options.accepted, strict=options.model.strict)
+    notices = [*of_model, *of_mappings, *dry_run.notices, *others]
+    return settle(dry_run.model.name, notices, options.accepted, strict=options.model.strict)
 
 
-def _prepared(probe: Probe, mappings: Mappings, data: DataPlan, options: Options) -> Prepared:
-    model, info = probe.model, probe.model.description()
+def _prepared(dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options) -> Prepared:
+    model, info = dry_run.model, dry_run.model.description()
     classifier = Classifier(model, info)
     layers = info.code_sha256, info.parameters, info.input_size
-    count = partial(count_macs, probe.device_model)
+    count = partial(count_macs, dry_run.device_model)
     macs = model.graph.macs if model.graph else cached_check(model.network, "MACs", layers, count)
-    info = info.with_notices(_settled(probe, mappings, map(note, _notes(info, mappings)), options))
+    info = info.with_notices(_settled(dry_run, mappings, map(note, _notes(info, mappings)), options))
     info = info.model_copy(update={"gmacs": macs and macs / 1e9})
     device_models = {
-        for_model(benchmark, data[benchmark], info, options): probe.scoring(classifier, benchmark, mapping)
+        for_model(benchmark, data[benchmark], info, options): dry_run.scoring(classifier, benchmark, mapping)
         for benchmark, mapping in mappings.items()
     }
-    return Prepared(model.name, info, probe, device_models, data)
+    return Prepared(model.name, info, dry_run, device_models, data)
 
 
 def _notes(info: ModelInfo, mappings: Mappings) -> list[str]:

@@ -29,7 +29,7 @@ from benchbench._data.index import ImageIndex, ImageRef, evenly
 from benchbench._data.plan import DataPlan, geometry_for
 from benchbench._eval.device_model import ForwardFailed
 from benchbench._eval.prepare.class_mapping import ClassMapping, Mappings
-from benchbench._eval.prepare.probe import SMALL_SIZE, Probe, cached_check, plausible_sizes, probe_model
+from benchbench._eval.prepare.dry_run import SMALL_SIZE, DryRun, cached_check, dry_run_of, plausible_sizes
 from benchbench._models.loaded_model import Classifier, LoadedModel
 from benchbench._models.preprocessing import (
     BYTES,
@@ -110,7 +110,7 @@ class Contender:
     """One side of a trial: a configuration of the model, which keeps its logits so no image runs twice."""
 
     model: LoadedModel
-    probe: Probe
+    dry_run: DryRun
     benchmark: Benchmark
     mapping: ClassMapping
     sample: list[LabelledImage]
@@ -119,7 +119,9 @@ class Contender:
     def __post_init__(self) -> None:
         classifier = Classifier(self.model, self.model.description())
         # Trials run in fp32, so that --precision does not sway the choice.
-        self._runner = replace(self.probe.scoring(classifier, self.benchmark, self.mapping), precision="fp32")
+        self._runner = replace(
+            self.dry_run.scoring(classifier, self.benchmark, self.mapping), precision="fp32"
+        )
         self._logits = [torch.empty(0, len(self.benchmark.class_map.labels))]
         self._labels: list[int] = []
         self._seen = 0
@@ -169,13 +171,13 @@ class _Alternative(NamedTuple):
     build: Callable[[], LoadedModel]
 
 
-def run_trials(probe: Probe, mappings: Mappings, data: DataPlan, options: Options) -> Probe:
-    """Try each alternative, and return the probe of the best, with notices of what the trials showed."""
-    first = probe.model
-    best = _best_configuration(probe, mappings, data, options)
+def run_trials(dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options) -> DryRun:
+    """Try each alternative, and return the dry run of the best, with notices of what the trials showed."""
+    first = dry_run.model
+    best = _best_configuration(dry_run, mappings, data, options)
     if best.network is first.network and best.hints == first.hints:
-        return replace(probe, model=best)
-    return probe_model(best.with_flags(options.model), probe.device_model.device, options.run.arithmetic)
+        return replace(dry_run, model=best)
+    return dry_run_of(best.with_flags(options.model), dry_run.device_model.device, options.run.arithmetic)
 
 
 def chosen_by_trial(change: str, figures: str, advice: str = "") -> Notice:
@@ -183,13 +185,13 @@ def chosen_by_trial(change: str, figures: str, advice: str = "") -> Notice:
     return assumption(f"Chose {change} {AFTER_A_TRIAL} on {figures}.{advice and f' {advice}'}")
 
 
-def _best_configuration(probe: Probe, mappings: Mappings, data: DataPlan, options: Options) -> LoadedModel:
+def _best_configuration(dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options) -> LoadedModel:
     """Return the configuration that wins. One that does far better and yet cannot be chosen is a doubt."""
 
     def untried(model: LoadedModel) -> _Alternative | None:
         return next((other for other in _alternatives(model, list(data)) if other.key not in tried), None)
 
-    first = probe.model
+    first = dry_run.model
     tried = {_key(first), first.arch}
     if first.has_fixed_preprocessing or not untried(first):
         return first
@@ -206,14 +208,14 @@ def _best_configuration(probe: Probe, mappings: Mappings, data: DataPlan, option
             benchmark.name,
         )
     images = [(item.condition, checksum(item.content), item.label) for item in sample]
-    current = Contender(first, probe, benchmark, mappings[benchmark], sample, options)
+    current = Contender(first, dry_run, benchmark, mappings[benchmark], sample, options)
     choices: list[Notice] = []
     doubts: list[Notice] = []
     outcomes: dict[TrialOutcome, list[str]] = defaultdict(list)
     while other := untried(current.model):
         tried.add(other.key)
         rival = replace(current, model=other.build())
-        inputs = probe.fingerprint, images, current.fingerprint
+        inputs = dry_run.fingerprint, images, current.fingerprint
         try:
             outcome, figures, is_large = cached_check(
                 first.network, other.key, inputs, partial(_trial, current, rival)

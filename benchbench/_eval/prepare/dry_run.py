@@ -1,4 +1,4 @@
-"""The probe, which runs a model on two synthetic images to find its outputs and what they depend on.
+"""The dry run, which runs a model on two synthetic images to find its outputs and what they depend on.
 
 Later checks of the device and of speed-ups take their images, and the cache of their findings, from here too.
 """
@@ -41,8 +41,8 @@ from benchbench._results.folder import PROBE_TOLERANCE, differing_outputs
 
 # The tolerance and rounding of `differing_outputs` for a model that computes in 16 bits or fewer.
 _COARSE = 0.3, 3e-2
-# A zero-shot model is probed on these, so that its identity does not depend on the benchmarks.
-_PROBE_CLASSES = ("cat", "dog", "car", "tree")
+# A zero-shot model has its dry run on these, so that its identity does not depend on the benchmarks.
+_DRY_RUN_CLASSES = ("cat", "dog", "car", "tree")
 _USUAL_SIDES = (224, 32, 28, 64, 96, 112, 128, 160, 192, 240, 256, 288, 299, 300, 320, 384, 448, 512)
 SMALL_SIZE = 32
 
@@ -58,7 +58,7 @@ _CHECKS: WeakKeyDictionary[nn.Module, dict[str, tuple[object, Any]]] = WeakKeyDi
 
 
 @dataclass(frozen=True)
-class Probe:
+class DryRun:
     """The findings from running a model on two synthetic images."""
 
     model: LoadedModel
@@ -89,7 +89,7 @@ class Probe:
         return len(self.outputs) // 2
 
     def scoring(self, classifier: Classifier, benchmark: Benchmark, mapping: ClassMapping) -> DeviceModel:
-        """Set a classifier up to run as the probed one did, and to give a benchmark's logits."""
+        """Set a classifier up to run as in the dry run, and to give a benchmark's logits."""
         return replace(
             self.device_model,
             classifier=with_classes(classifier, benchmark.class_map.outputs),
@@ -99,10 +99,10 @@ class Probe:
         )
 
 
-def probe_likeliest_input(
+def dry_run_likeliest_input(
     model: LoadedModel, benchmarks: Sequence[Benchmark], device: torch.device, precision: Arithmetic
-) -> Probe:
-    """Probe the likeliest input size and channels on which the model runs.
+) -> DryRun:
+    """Return the dry run at the likeliest input size and channels on which the model runs.
 
     Grey comes last even for a stem of one channel, because the model may convert RGB by itself.
     """
@@ -111,7 +111,7 @@ def probe_likeliest_input(
         for size in sizes:
             candidate = model.assuming({"input_size": size, **channels})
             try:
-                return probe_model(candidate, device, precision)
+                return dry_run_of(candidate, device, precision)
             except ForwardFailed as error:
                 failures.append((error, candidate))
     is_grey = has_grey_stem(model.network)
@@ -139,7 +139,7 @@ def plausible_sizes(model: LoadedModel, benchmarks: Sequence[Benchmark]) -> list
     return list(dict.fromkeys([likeliest, size, large, *stored, SMALL_SIZE]))
 
 
-def probe_model(model: LoadedModel, device: torch.device, precision: Arithmetic) -> Probe:
+def dry_run_of(model: LoadedModel, device: torch.device, precision: Arithmetic) -> DryRun:
     """Check that the model runs, and find whether it returns probabilities or depends on its batch."""
     exact = _on_device(model, device)
     with _half_types_seen() as halves:
@@ -172,11 +172,11 @@ def probe_model(model: LoadedModel, device: torch.device, precision: Arithmetic)
     ]
     notices += [note(_rounds_by_batch())] if is_coarse else []
     rounded = [float(f"{value:.6g}") for value in outputs.flatten().tolist()]
-    return Probe(model, device_model, rounded, notices, is_coarse)
+    return DryRun(model, device_model, rounded, notices, is_coarse)
 
 
 def _on_device(model: LoadedModel, device: torch.device) -> DeviceModel:
-    return DeviceModel(with_classes(Classifier(model, model.description()), _PROBE_CLASSES), device, "fp32")
+    return DeviceModel(with_classes(Classifier(model, model.description()), _DRY_RUN_CLASSES), device, "fp32")
 
 
 def with_classes(classifier: Classifier, classes: Sequence[str]) -> Classifier:
@@ -187,8 +187,11 @@ def with_classes(classifier: Classifier, classes: Sequence[str]) -> Classifier:
 
 
 def _outputs(device_model: DeviceModel) -> tuple[Tensor, Tensor, bool]:
-    """Return the logits for both probe images in one batch, for the first alone, and whether it adapted."""
-    pixels, network = probe_images(device_model.classifier.info.input_size), device_model.classifier.network
+    """Return the logits for both images in one batch, for the first alone, and whether it adapted."""
+    pixels, network = (
+        synthetic_images(device_model.classifier.info.input_size),
+        device_model.classifier.network,
+    )
     with device_model.active():
         both = device_model.logits(pixels)
         # The first pass may fill a cache.
@@ -202,7 +205,7 @@ def _outputs(device_model: DeviceModel) -> tuple[Tensor, Tensor, bool]:
 
 def _stays_within_one(device_model: DeviceModel, outputs: Tensor) -> bool:
     """Return whether a single output looks like a sigmoid's. A logit leaves 0..1 on some extreme input."""
-    pixels = torch.from_numpy(probe_images(device_model.classifier.info.input_size))
+    pixels = torch.from_numpy(synthetic_images(device_model.classifier.info.input_size))
     centred, found = to_unit_floats(pixels.to(device_model.device)) - 0.5, [outputs]
     with suppress(ForwardFailed), device_model.active():
         for scale, level in ((0, 0), (0, 1), (-1, 0.5), (30, 0), (-30, 0), (1, 30), (1, -30)):
@@ -286,7 +289,7 @@ def count_macs(device_model: DeviceModel) -> int | None:
     return int(counter.get_total_flops()) // (2 * copies) or None
 
 
-def probe_images(size: Size) -> Pixels:
+def synthetic_images(size: Size) -> Pixels:
     """Return the two synthetic images. Never change them: stored runs hold outputs for these exact pixels.
 
     Only integer arithmetic is used, so they are the same on every machine.
