@@ -31,6 +31,12 @@ class ModelKeywords(TypedDict, total=False):
     """Score this output, by its name or position, where a model has several. Default: the logits."""
     head_classes: StrPath | None
     """Read the class of each output from a file, for a head that is not in the benchmark's order."""
+    probe: Literal["knn", "linear"] | None
+    """Score a backbone through a head fitted on clean training images. A model's own head is set aside."""
+    probe_data: Any
+    """Fit the probe on these images, or on their train split. Default: the clean set's train split."""
+    probe_k: int | None
+    """Let this many neighbours vote in the knn probe. Default: 20."""
     mean: Sequence[float] | float | str | None
     """Subtract this mean from 0..1 pixels. Default: the model's, else ImageNet's."""
     std: Sequence[float] | float | str | None

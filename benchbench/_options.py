@@ -26,6 +26,7 @@ Weights = Literal["raw", "ema"]
 Exif = Literal["apply", "ignore"]
 Channels = Literal["rgb", "bgr", "grey"]
 Norm = Literal["linf", "l2"]
+ProbeKind = Literal["knn", "linear"]
 AttackName = Literal["apgd-ce", "apgd-t", "fab-t", "square"]
 Numbering = Literal["index", "index+1", "devkit", "devkit-1", "subset", "subset+1", "name"]
 
@@ -317,6 +318,15 @@ class ModelOptions:
     head_classes: UserPath | None = None
     """Read the class of each output from a file, for a head that is not in the benchmark's order."""
 
+    probe: ProbeKind | None = None
+    """Score a backbone through a head fitted on clean training images. A model's own head is set aside."""
+
+    probe_data: Annotated[Annotated[_Source, Takes("Any")] | None, as_typed("PATH")] = None
+    """Fit the probe on these images, or on their train split. Default: the clean set's train split."""
+
+    probe_k: Annotated[int | None, Field(gt=0, le=4096)] = None
+    """Let this many neighbours vote in the knn probe. Default: 20."""
+
     mean: Annotated[_PerChannel | None, as_typed("R,G,B"), _FIRST] = None
     """Subtract this mean from 0..1 pixels. Default: the model's, else ImageNet's."""
 
@@ -343,6 +353,18 @@ class ModelOptions:
 
     trust: bool = False
     """Let the checkpoint run code, as TorchScript, .pt2 and pickled modules do."""
+
+    def __post_init__(self) -> None:
+        if self.probe_data is not None and not self.probe:
+            raise BenchbenchError(
+                f"{option('probe_data')} is for a probe. Add {option('probe', 'knn')} or linear."
+            )
+        if self.probe_k and self.probe != "knn":
+            raise BenchbenchError(f"{option('probe_k')} is for {option('probe', 'knn')}. Leave it out.")
+        if self.probe and self.head_classes:
+            raise BenchbenchError(
+                f"{option('probe')} sets the model's own head aside. Leave {option('head_classes')} out."
+            )
 
     @property
     def inherited(self) -> Mapping[str, Any]:

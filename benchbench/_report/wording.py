@@ -202,7 +202,8 @@ def describe_model(result: Result) -> str:
     """Return the model's architecture, parameter count, input size and precision as one line."""
     model = result.model
     shape = f"{size_text(model.input_size)} px{' grey' if model.channels == 'grey' else ''}"
-    return f"{model.arch}, {counted(model.parameters, 'parameter')}, {shape}, {result.precision}"
+    arch = f"{model.arch} with a {model.probe}" if model.probe else model.arch
+    return f"{arch}, {counted(model.parameters, 'parameter')}, {shape}, {result.precision}"
 
 
 def describe_reruns(benchmark: BenchmarkResult) -> str | None:

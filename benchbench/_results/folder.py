@@ -89,6 +89,7 @@ class RunRecord(Record):
             "input size": model.input_size,
             "precision": self.precision,
             **({"transform": model.transform} if model.transform else {}),
+            **({"probe": model.probe.model_dump(exclude_none=True)} if model.probe else {}),
             **({"output": model.output} if model.output else {}),
             **({"order of classes": model.classes_sha256} if model.classes_sha256 else {}),
             **({"order of channels": model.channels} if model.channels not in (None, "rgb") else {}),

@@ -15,7 +15,7 @@ from benchbench._core.errors import BenchbenchError, describe, option
 from benchbench._core.notices import Notice, doubt, note, texts, warning_texts
 from benchbench._core.sizes import Size
 from benchbench._core.text import counted, printable, shareable, some_of
-from benchbench._options import PREPROCESS_PATTERN, Channels, Exif, Interpolation, Norm, Weights
+from benchbench._options import PREPROCESS_PATTERN, Channels, Exif, Interpolation, Norm, ProbeKind, Weights
 from benchbench._results.files import check_format, read_json
 from benchbench._stats.intervals import Estimate
 
@@ -55,6 +55,28 @@ class Record(BaseModel):
             ) from None
 
 
+class ProbeRecord(Record):
+    """The head that --probe fitted on a backbone's features. All of it is part of the run's identity."""
+
+    kind: ProbeKind
+    features: str
+    """Which values of the network the head reads."""
+    images: int
+    """How many training images the bank has."""
+    bank: str
+    """A hash of those images' bytes and labels, in any order."""
+    geometry: str
+    """How they were resized and cropped."""
+    k: int | None = None
+    temperature: float | None = None
+    c: float | None = None
+    """The inverse strength of the linear head's L2 penalty, as scikit-learn's C."""
+
+    def __str__(self) -> str:
+        head = f"k-NN probe (k = {self.k})" if self.kind == "knn" else f"linear probe (C = {self.c:.3g})"
+        return f"{head} on {counted(self.images, 'image')} (bank {self.bank[:10]})"
+
+
 class ModelInfo(Record):
     """A model's description: its architecture, its weights and the preprocessing that it expects."""
 
@@ -72,6 +94,8 @@ class ModelInfo(Record):
     """Where in the checkpoint the weights were."""
     output: str | None = None
     """The output that --output chose."""
+    probe: ProbeRecord | None = None
+    """The head that --probe fitted. `sha256` is then that of the network as it was loaded."""
     identified_by: Identification | None = None
     """What gave the architecture: the user, a file that is a program, its metadata or its shapes."""
     candidates: list[str] | None = None
