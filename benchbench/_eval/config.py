@@ -27,7 +27,7 @@ CONFIG_FORMAT = 1
 _WITHOUT_EFFECT = ("loader", "decoder")
 
 _NAMED_PATHS = ("data", "shifts", "perturbations", "subset")
-_PATHS = ("data_root", "plugin", "labels", "classes", "transform", "reference", "out")
+_PATHS = ("data_root", "plugin", "labels", "classes", "transform", "reference", "out", "probe_data")
 _PATHS_OR_NAMES = ("model", "arch", "head_classes")
 # Giving one of a pair sets the file's other one aside, since they contradict each other.
 _ALTERNATIVES = (("quick", "sample"), ("compile", "no_speedups"), ("transform", "preprocess"))

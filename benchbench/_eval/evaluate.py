@@ -309,7 +309,12 @@ def _check_portable(models: Sequence[object], options: Options) -> None:
     data, loads = options.data, "With several devices, each process loads the"
     if not all(isinstance(model, str | os.PathLike) for model in models):
         raise BenchbenchError(f"{loads} model itself. Save it and give the path, or give file.py:function.")
-    given = (*(data.data or ()), *(data.shifts or ()), *(data.perturbations or ()))
+    given = (
+        *(data.data or ()),
+        *(data.shifts or ()),
+        *(data.perturbations or ()),
+        ("", options.model.probe_data),
+    )
     if any(isinstance(value, InMemory) or callable(value) for _, value in given):
         raise BenchbenchError(f"{loads} data and the perturbations itself. Give paths, and file.py:function.")
     if not options.writes_files:

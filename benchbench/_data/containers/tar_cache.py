@@ -77,7 +77,7 @@ def describe_cache() -> str:
 def tidy_cache() -> None:
     """Remove stale entries and a killed run's drafts, unless another process is writing."""
     if _entries_in(folder := cache_folder()):
-        with suppress(OSError, NotImplementedError), _writing(_made_private(folder), waits=False):
+        with suppress(OSError, NotImplementedError), _writing(made_private(folder), waits=False):
             pass  # Taking the lock removes them.
 
 
@@ -86,7 +86,7 @@ def indexed(archive: Path) -> Tar:
     version, entry = path_version(archive), None
     if archive.stat().st_size > LARGE_BYTES:
         with suppress(OSError):
-            entry = _CacheEntry(_made_private(cache_folder()), archive)
+            entry = _CacheEntry(made_private(cache_folder()), archive)
     if entry and (found := entry.open(has_copy=False)):
         return found
     with archive.open("rb") as stream:
@@ -144,7 +144,7 @@ def _cache_error(folder: Path, archives: Sequence[Path], error: Exception) -> Be
 def _usable_folder(archives: Sequence[Path]) -> Path:
     """Return the cache's folder. Where the home is read-only, a temporary one serves for small archives."""
     try:
-        return _made_private(cache_folder())
+        return made_private(cache_folder())
     except OSError as error:
         if (
             not os.environ.get(CACHE_VARIABLE)
@@ -152,11 +152,12 @@ def _usable_folder(archives: Sequence[Path]) -> Path:
         ):
             user = "" if sys.platform == "win32" else f"-{os.getuid()}"
             with suppress(OSError):
-                return _made_private(Path(tempfile.gettempdir(), f"benchbench-tar-cache{user}"))
+                return made_private(Path(tempfile.gettempdir(), f"benchbench-tar-cache{user}"))
         raise _cache_error(cache_folder(), archives, error) from None
 
 
-def _made_private(folder: Path) -> Path:
+def made_private(folder: Path) -> Path:
+    """Create a folder of the cache, and raise OSError unless only this user can write to it."""
     for path in (folder.parent, folder):
         path.mkdir(0o700, parents=True, exist_ok=True)
     if sys.platform != "win32":
