@@ -23,7 +23,7 @@ from benchbench._core.precision import Arithmetic
 from benchbench._core.sizes import sides
 from benchbench._core.temporary import swapped
 from benchbench._data.decode.pixels import Pixels
-from benchbench._models.loaded_model import ABSENT, Classifier, chosen_output, constants_on
+from benchbench._models.loaded_model import ABSENT, Classifier, chosen_output, constants_on, use_a_probe
 
 _Output = TypeVar("_Output")
 
@@ -216,7 +216,7 @@ class DeviceModel:
         if scores.dim() < 2 or len(scores) != images or scores.numel() != images * scores.shape[1]:
             raise ForwardFailed(
                 f"{name} returns shape {list(output.shape)} for {images} images, not [{images}, classes]. "
-                "Check that it has its classifier head."
+                f"Check that it has its classifier head. {use_a_probe()}"
             )
         if self.width not in (None, scores.shape[1]):
             raise ForwardFailed(

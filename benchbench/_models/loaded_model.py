@@ -21,7 +21,7 @@ from benchbench._core.text import shareable, some_of
 from benchbench._models.graphs import retarget_fx, script_on
 from benchbench._models.preprocessing import PreprocessingHints, normalises, resolve_preprocessing
 from benchbench._options import ModelOptions, Weights
-from benchbench._results.schema import Identification, ModelInfo
+from benchbench._results.schema import Identification, ModelInfo, ProbeRecord
 
 ABSENT = -1
 """The index that stands for the output of a class that the model lacks."""
@@ -71,6 +71,8 @@ class LoadedModel:
     """The names of the outputs, in order."""
     output: str | None = None
     """The output that --output chose."""
+    probe: ProbeRecord | None = None
+    """The head that --probe has fitted, in which `network` then ends."""
     trained_on: tuple[str, ...] = ()
     """The training data and methods that --trained-on or the checkpoint states."""
     other_architectures: Mapping[str, Callable[[], "LoadedModel"]] = field(default_factory=dict)
@@ -144,6 +146,7 @@ class LoadedModel:
         info = ModelInfo(
             arch=shareable(self.arch),
             output=self.output,
+            probe=self.probe,
             sha256=self.sha256 or weights_digest(self.network),
             code_sha256=self.code_sha256,
             classes_sha256=hashlib.sha256(json.dumps(names).encode()).hexdigest() if names else None,
@@ -204,6 +207,13 @@ def classifier_of(loaded: LoadedModel, options: ModelOptions) -> Classifier:
     return Classifier(stated, stated.description())
 
 
+def use_a_probe() -> str:
+    """Return the way out for a model without a classifier head."""
+    return (
+        f"To score a backbone, add {option('probe', 'knn')} or linear, which fits a head on training images."
+    )
+
+
 def choose_output(holds_floats: Mapping[str, bool], wanted: str | None, model: object) -> str:
     """Return the name of the output that --output gives, else of the logits, else of the only floats."""
     names = list(holds_floats)
@@ -221,6 +231,7 @@ def choose_output(holds_floats: Mapping[str, bool], wanted: str | None, model: o
     problem = "several outputs" if wanted is None else f"no output of floats called {wanted}"
     raise BenchbenchError(
         f"{model} has {problem}. Choose the class scores among {some_of(floats, 8)} with {option('output')}."
+        + (f" {use_a_probe()}" if "last_hidden_state" in names else "")
     )
 
 
