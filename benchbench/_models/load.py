@@ -17,7 +17,7 @@ from torch import nn
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._core.device import seeded_randomness
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import settle, warn
+from benchbench._core.notices import assumption, settle, warn
 from benchbench._core.text import printable, shareable, some_of, suggestion
 from benchbench._data.labels.class_lists import read_class_list
 from benchbench._models.checkpoint.files import (
@@ -58,6 +58,10 @@ _LONGER_LISTS = ("imagenet-12k", "imagenet-22k", "imagenet-21k-goog", "imagenet-
 
 def load_classifier(model: Model, options: ModelOptions) -> Classifier:
     """Load a model with its preprocessing, and log what was assumed. No images are used to test that."""
+    if options.probe:
+        raise BenchbenchError(
+            f"A probe is fitted for a data set's classes. Give {option('probe')} to `evaluate` instead."
+        )
     classifier = classifier_of(build_model(model, options), options)
     settle(classifier.name, classifier.info.notices or (), strict=options.strict)
     announce(classifier.name, classifier.info)
@@ -152,6 +156,9 @@ def _source_of(spec: str) -> Literal["function", "hub", "torchvision", "file", "
         raise BenchbenchError(f"The checkpoint {path} does not exist. Check the path.")
     hint = suggestion(spec.partition(".")[0], timm.list_models())
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", spec):
+        # Below a folder that exists, it is more likely a mistyped path.
+        if not path.parent.exists():
+            return "hub"
         hint = f" For a model on the Hugging Face Hub, write hf-hub:{spec}."
     raise BenchbenchError(f"'{spec}' is not a file, a folder, a timm name or file.py:function.{hint}")
 
@@ -168,8 +175,11 @@ def _from_spec(spec: str, options: ModelOptions) -> LoadedModel:
         case "torchvision":
             return released.from_torchvision(spec, options)
         case "hub":
-            repository, folder = released.download_from_hub(spec, options)
-            return _from_folder(folder, options).changed(name=repository)
+            named = spec if released.HUB_NAME.fullmatch(spec) else f"hf-hub:{spec}"
+            repository, folder = released.download_from_hub(named, options)
+            assumed = f"Assumed the Hub's {spec}, since no such path exists. Write {named} to confirm."
+            notices = [] if named == spec else [assumption(assumed)]
+            return _from_folder(folder, options).changed(*notices, name=repository)
         case "folder":
             return _from_folder(user_path(spec), options)
         case "file":

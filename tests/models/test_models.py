@@ -94,7 +94,7 @@ def test_weights_older_than_batchnorms_counter_load():
         ("model.pt", "resnet18", "does not fit resnet18.*Check arch="),
         ("model.pt", "resnet18(64)", "Cannot read the arguments"),
         ("model.pt", "resnet18(wings=2)", "Cannot build.*wings"),
-        ("owner/name", None, "write hf-hub:owner/name"),
+        ("owner/name", None, "write hf-hub:owner/name"),  # The folder exists.
         ("model.pt", "resnet5O", "Did you mean resnet50"),
         ("model.pt", "resnet18.a1_in1", "Did you mean a1_in1k"),
         ("resnet18.pt", "resnet18", "does not exist"),
@@ -108,6 +108,7 @@ def test_weights_older_than_batchnorms_counter_load():
     ],
 )
 def test_a_wrong_name_gets_the_way_out(model, arch, message):
+    Path("owner").mkdir()
     torch.save(small().state_dict(), "model.pt")
     with pytest.raises(BenchbenchError, match=message):
         load_model(model, arch=arch)

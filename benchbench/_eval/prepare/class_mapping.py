@@ -14,7 +14,7 @@ from benchbench._core.notices import warn
 from benchbench._core.text import counted, loosely, some_of
 from benchbench._data.plan import DataPlan
 from benchbench._manifests import imagenet_indices
-from benchbench._models.loaded_model import ABSENT, LoadedModel
+from benchbench._models.loaded_model import ABSENT, LoadedModel, use_a_probe
 from benchbench._models.sources.clip import ZeroShot
 from benchbench._options import Options
 
@@ -129,7 +129,7 @@ def _map_one(
         return ClassMapping(tuple(range(1, width)), assumption)
     raise _OtherClasses(
         f"The head of {model} has {counted(width, 'output')}, and {benchmark.name} needs {len(classes):,} "
-        f"classes. {_way_out(benchmark, width)}"
+        f"classes. {_way_out(benchmark, width)} {use_a_probe()}"
     )
 
 

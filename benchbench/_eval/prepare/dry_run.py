@@ -69,7 +69,7 @@ class DryRun:
     """The outputs for both images, flattened. A run stores them to detect a changed model."""
     notices: list[Notice]
     is_coarse: bool
-    """Whether the model's own arithmetic rounds far more than fp32 does."""
+    """Whether its outputs may move by far more than fp32 rounds, by its arithmetic or by a k-NN's vote."""
 
     @property
     def fingerprint(self) -> object:
@@ -151,7 +151,9 @@ def dry_run_of(model: LoadedModel, device: torch.device, precision: Arithmetic) 
             outputs, alone, adapts = _outputs(exact)
     is_coarse = model.graph.is_coarse if model.graph else bool(halves) or quantises_by_batch(model.network)
     limits = _COARSE if is_coarse else (PROBE_TOLERANCE,)
-    is_unsteady = differing_outputs(torch.stack([alone, outputs[1]]), outputs, *limits).any()
+    # Rounding may swap the last neighbour, and with it a whole vote. The backbone had a dry run of its own.
+    votes = bool(model.probe and model.probe.k)
+    is_unsteady = not votes and differing_outputs(torch.stack([alone, outputs[1]]), outputs, *limits).any()
     outputs = outputs.nan_to_num(neginf=0.0)
     probabilities = bool((outputs >= 0).all() and ((outputs.sum(1) - 1).abs() < 1e-3).all())
     if is_single := outputs.shape[1] == 1:
@@ -172,7 +174,7 @@ def dry_run_of(model: LoadedModel, device: torch.device, precision: Arithmetic) 
     ]
     notices += [note(_rounds_by_batch())] if is_coarse else []
     rounded = [float(f"{value:.6g}") for value in outputs.flatten().tolist()]
-    return DryRun(model, device_model, rounded, notices, is_coarse)
+    return DryRun(model, device_model, rounded, notices, is_coarse or votes)
 
 
 def _on_device(model: LoadedModel, device: torch.device) -> DeviceModel:

@@ -1,6 +1,7 @@
 """The steps from a loaded model to one that is ready to be evaluated.
 
 1. What the user states is laid over the preprocessing that the model's source gave.
+   With --probe, a head is then fitted, which makes an ordinary classifier of a backbone.
 2. The model has a dry run on two synthetic images.
 3. Its outputs are mapped to each benchmark's classes.
 4. Whatever is still unstated is tried on labelled images.
@@ -59,6 +60,10 @@ def prepare(loaded: LoadedModel, data: DataPlan, device: torch.device, options: 
     device, precision = _device_for(loaded, device, options), options.run.arithmetic
     model = _with_stated_preprocessing(loaded, data, options)
     check_data(data, model.description(), options.data)
+    if options.model.probe:
+        from benchbench._eval.probes.classifier import with_probe
+
+        model = with_probe(model, data, device, options)
 
     dry_run = dry_run_likeliest_input(model, list(data), device, precision)
 

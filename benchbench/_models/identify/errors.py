@@ -13,9 +13,9 @@ from benchbench._models.identify.fastai import give_own_function
 from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.index import pattern_of
 from benchbench._models.identify.match import CIFAR_STEM, Match, has_small_stem
+from benchbench._models.loaded_model import use_a_probe
 
 _MAX_NEAREST = 3
-_ADD_A_HEAD = "Train a head on it first, or give the whole classifier as file.py:function."
 # These patterns are looked for, in order, among the keys that the nearest architecture lacks.
 
 
@@ -32,7 +32,8 @@ def no_match_error(file: Path, match: Match, state: State) -> BenchbenchError:
         return BenchbenchError(
             f"{file} holds a {nearest.architecture} backbone without its classifier head: it lacks "
             f"{some_of(found.missing, 3)}{in_place}. "
-            + (f"If that is a head of your own: {_own_code()}" if found.unexpected else _ADD_A_HEAD)
+            + (f"If that is a head of your own: {_own_code()} " if found.unexpected else "")
+            + use_a_probe()
         )
     variant = _variant_hint(nearest) if nearest else ""
     if nearest and match.by == "user":
@@ -86,7 +87,8 @@ def _own_code() -> str:
 def _signs() -> dict[str, str]:
     return {
         r"(.*\.)?(mask_token|decoder_pred\.weight)": (
-            f"is from masked pretraining and has no head. {_ADD_A_HEAD}"
+            f"is from masked pretraining and has no head. {use_a_probe()} If it fits no architecture even "
+            f"so: {_own_code()}"
         ),
         r"(.*\.)?(zero_point|_packed_params.*)": (
             "holds quantised weights. Save the model as TorchScript or ONNX, or give it as file.py:function."
@@ -106,6 +108,6 @@ def _signs() -> dict[str, str]:
             "wrote."
         ),
         r"(.*\.)?(class_embedding|attnpool\.positional_embedding)": (
-            f"holds a CLIP image tower without its text tower or a head. {_ADD_A_HEAD}"
+            f"holds a CLIP image tower without its text tower or a head. {_own_code()} {use_a_probe()}"
         ),
     }

@@ -32,6 +32,7 @@ from benchbench._results.schema import Identification
 PREFIX = "open_clip:"
 CONFIG = "open_clip_config.json"
 WEIGHT_NAMES = ("open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+ZERO_SHOT = note("Scored zero-shot, with open_clip's 80 ImageNet prompts for each class.")
 
 
 def is_clip_model(arch: str, state: State) -> bool:
@@ -145,7 +146,7 @@ def _build(
             if other != name
         },
         takes_any_size=False,
-        notices=[note("Scored zero-shot, with open_clip's 80 ImageNet prompts for each class.")],
+        notices=[ZERO_SHOT],
     )
 
 

@@ -15,7 +15,7 @@ from benchbench._core.sizes import size_text
 from benchbench._models.checkpoint.keys import candidate_states
 from benchbench._models.checkpoint.metadata import CheckpointMetadata, names_in_order
 from benchbench._models.identify.architecture import TORCHVISION, Architecture, torchvision_weights
-from benchbench._models.loaded_model import LoadedModel
+from benchbench._models.loaded_model import LoadedModel, use_a_probe
 from benchbench._models.preprocessing import PreprocessingHints, from_timm_config
 from benchbench._models.sources import clip
 from benchbench._models.sources.state_dicts import from_state_dict
@@ -58,8 +58,10 @@ def from_timm(text: str, options: ModelOptions) -> LoadedModel:
     except Exception as error:  # The Hub client and the loaders share no base class.
         source = config.get("url") if not config.get("hf_hub_id") else None
         raise _unreachable(name, source or "huggingface.co", error) from error
-    if not network.num_classes:
-        raise BenchbenchError(f"{name} is a backbone without a classifier head. Choose a fine-tuned tag.")
+    if not (network.num_classes or options.probe):
+        raise BenchbenchError(
+            f"{name} is a backbone without a classifier head. {use_a_probe()} Or choose a fine-tuned tag."
+        )
     class_names = names_in_order(names) if (names := config.get("label_names")) else None
     return LoadedModel(network, arch, name, hints, class_names=class_names).changed(
         *map(assumption, assumptions)

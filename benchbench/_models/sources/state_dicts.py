@@ -24,6 +24,7 @@ from benchbench._models.checkpoint.training_scripts import (
 )
 from benchbench._models.identify import fastai
 from benchbench._models.identify.architecture import Architecture
+from benchbench._models.identify.backbone import match_backbone
 from benchbench._models.identify.errors import no_match_error
 from benchbench._models.identify.fit import Fit
 from benchbench._models.identify.match import Match, match_any, match_named, recorded_architectures
@@ -119,13 +120,18 @@ def from_state_dict(
 ) -> LoadedModel:
     """Build the architecture that --arch names, or else the one that the weights fit, and load them."""
     size = options.input_size or recorded.stated.get("input_size")
-    if has_fastai_head(shapes_of(candidates[-1].state)):
-        named = Architecture.parse(options.arch) if options.arch else None
-        match = fastai.match_body(candidates[-1], named, size, file)
-    elif options.arch:
-        match = _match_flag(options.arch, candidates, recorded, options.input_size)
-    else:
-        match = match_any(candidates, recorded, size)
+
+    def matched(candidates: list[CandidateState]) -> Match:
+        if has_fastai_head(shapes_of(candidates[-1].state)):
+            named = Architecture.parse(options.arch) if options.arch else None
+            return fastai.match_body(candidates[-1], named, size, file)
+        if options.arch:
+            return _match_flag(options.arch, candidates, recorded, options.input_size)
+        return match_any(candidates, recorded, size)
+
+    match = matched(candidates)
+    if options.probe and not match.fits:
+        match = match_backbone(candidates, matched) or match
     if not match.fits:
         raise no_match_error(file, match, candidates[0].state)
     if options.input_size and (built_for := _fixed_size(match.fits[0])) and built_for != options.input_size:

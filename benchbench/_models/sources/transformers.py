@@ -19,7 +19,7 @@ from benchbench._core.sizes import size_of
 from benchbench._core.text import some_of
 from benchbench._models.checkpoint.files import FileFormat, check_records, detect_format
 from benchbench._models.checkpoint.metadata import names_in_order, recorded_size
-from benchbench._models.loaded_model import LoadedModel
+from benchbench._models.loaded_model import LoadedModel, use_a_probe
 from benchbench._models.preprocessing import PreprocessingHints, crop_settings, crop_share
 from benchbench._options import ModelOptions
 
@@ -99,7 +99,7 @@ def _quiet(transformers: Any, folder: Path) -> Iterator[None]:
     except Exception as error:  # Its loaders share no base class.
         raise BenchbenchError(
             f"transformers cannot load {folder} as an image classifier ({describe(error, 200)}). "
-            "Check that it is one, and download or save it again."
+            f"Check that it is one, and download or save it again. {use_a_probe()}"
         ) from error
     finally:
         logging.set_verbosity(verbosity)
@@ -112,7 +112,9 @@ def _load(transformers: Any, file: Path, config: dict[str, Any], options: ModelO
     # The class that the config names is preferred: a distilled DeiT's averages both of its heads.
     loader = getattr(transformers, named, None) if "ForImageClassification" in named else None
     extra = {} if loader else {"trust_remote_code": options.trust}
-    model, report = (loader or transformers.AutoModelForImageClassification).from_pretrained(
+    is_backbone = bool(options.probe) and not loader
+    automatic = transformers.AutoModel if is_backbone else transformers.AutoModelForImageClassification
+    model, report = (loader or automatic).from_pretrained(
         folder,
         local_files_only=True,
         output_loading_info=True,
@@ -122,17 +124,29 @@ def _load(transformers: Any, file: Path, config: dict[str, Any], options: ModelO
         **extra,
     )
     missing = sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked"))
-    if missing and all("classifier" in key or "head" in key for key in missing):
+    unexpected = sorted(key for key in report["unexpected_keys"] if ".pooler." not in key)
+    if is_backbone:
+        # No feature passes through a pooler's dense layer, or through the heads of pretraining.
+        own = tuple(
+            f"{start}{name}."
+            for name, _ in model.named_children()
+            for start in ("", f"{model.base_model_prefix}.")
+        )
+        missing = [key for key in missing if not key.startswith("pooler.dense.")]
+        unexpected = [key for key in unexpected if key.startswith(own) and "mask_token" not in key]
+        if getattr(model.config, "mask_ratio", 0):
+            model.config.mask_ratio = 0.0  # MAE would hide most patches, at random.
+    elif missing and all("classifier" in key or "head" in key for key in missing):
         raise BenchbenchError(
             f"{folder} holds a backbone without a classifier head: it lacks {some_of(missing, 3)}. "
-            "Train a head on it first."
+            f"{use_a_probe()}"
         )
     problems = {
         "of another shape": sorted(
             str(key[0] if isinstance(key, tuple) else key) for key in report["mismatched_keys"]
         ),
         "missing": missing,
-        "unexpected": sorted(key for key in report["unexpected_keys"] if ".pooler." not in key),
+        "unexpected": unexpected,
     }
     if found := [f"{how}: {some_of(keys, 3)}" for how, keys in problems.items() if keys]:
         raise BenchbenchError(
