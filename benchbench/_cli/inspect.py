@@ -33,7 +33,7 @@ def _rows(found: Inspection) -> dict[str, str | None]:
         "Also fits": "\n".join(others),
         "Weights": found.which_weights(),
         "Outputs": f"{found.outputs:,}" if found.outputs else "zero-shot: the benchmark's classes",
-        "Probe": found.probe and str(found.probe),
+        "Probe": str(found.probe or ""),
         "Parameters": f"{found.parameters:,}",
         "GMACs": f"{found.gmacs:.4g}" if found.gmacs else "cannot be counted",
         "Input": f"{size_text(found.input_size)} px, "

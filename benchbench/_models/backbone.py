@@ -26,25 +26,24 @@ _LIBRARIES = ("timm.", "benchbench._architectures.")
 class Backbone(nn.Module):
     """The features of any network: its output, or the input of its last layer if that is a head."""
 
-    def __init__(self, network: nn.Module, name: str, output: str | None = None) -> None:
-        """Take as `output` the one that --output chose."""
+    features = "the network's whole output"
+    """Which values it gives. It is part of a run's identity, so the words must not change."""
+    takes_bgr = False
+    _output: str | None = None
+
+    def __init__(self, network: nn.Module, name: str) -> None:
         super().__init__()
         self.network: Any = network
         self.training = getattr(network, "training", False)
-        self._name, self._output = name, output
+        self._name = name
         self._head: str | None = None
         self._has_class_token = any(
             "cls_token" in key or "class_token" in key for key, _ in network.named_parameters()
         )
 
-    @property
-    def features(self) -> str:
-        """Which values it gives. It is part of a run's identity, so the words must not change."""
-        return f"the input of the layer {self._head}" if self._head else "the network's output"
-
     def forward(self, pixels: Tensor) -> Tensor:
         """Return N x D features. A map is averaged, and so are tokens unless the first is a class token."""
-        values = self._values(pixels)
+        values = self._values(pixels.flip(1) if self.takes_bgr else pixels)
         if values.dim() == 3:
             return values[:, 0] if self._has_class_token else values.mean(1)
         return values.mean((2, 3)) if values.dim() == 4 else values
@@ -74,20 +73,17 @@ class Backbone(nn.Module):
             outputs = run()
         for name, found in calls:
             if found.shape == outputs.shape and any(torch.allclose(end(found), outputs) for end in _ENDINGS):
-                self._head = name
+                self._head, self.features = name, f"the input of the layer '{name}'"
 
 
 class _Chosen(Backbone):
     """The output that the user chose, whatever layer gives it."""
 
-    @property
-    def features(self) -> str:
-        return f"the output {self._output}"
-
-    def _values(self, pixels: Tensor) -> Tensor:
-        output = self.network(pixels)
+    def __init__(self, network: nn.Module, name: str, output: str, *, is_graph: bool) -> None:
+        super().__init__(network, name)
+        self.features = f"the output {output}"
         # An ONNX session computes only the chosen output.
-        return output if isinstance(output, Tensor) else chosen_output(output, self._output, self._name)
+        self._output = None if is_graph else output
 
 
 class _Timm(Backbone):
@@ -106,12 +102,9 @@ class _Clip(Backbone):
 
 class _Transformers(Backbone):
     features = "the class token or pooled output"
-    takes_bgr = False
 
     def _values(self, pixels: Tensor) -> Any:
-        found: Mapping[str, Tensor] = self.network(
-            pixels.flip(1) if self.takes_bgr else pixels, return_dict=True
-        )
+        found: Mapping[str, Tensor] = self.network(pixels, return_dict=True)
         # A ViT's pooler adds a dense layer, which most checkpoints leave untrained.
         is_dense = hasattr(getattr(self.network, "pooler", None), "dense")
         if "pooler_output" in found and not is_dense:
@@ -129,16 +122,18 @@ def as_backbone(loaded: LoadedModel) -> LoadedModel:
     backbone: Backbone
     inner: Any = network.model if isinstance(network, _Logits) else network
     if loaded.output:
-        backbone = _Chosen(inner, loaded.name, loaded.output)
+        backbone = _Chosen(inner, loaded.name, loaded.output, is_graph=bool(loaded.graph))
     elif hasattr(inner, "base_model_prefix"):
         backbone = _Transformers(getattr(inner, "vision_model", inner.base_model), loaded.name)
-        backbone.takes_bgr = inner is not network and network.takes_bgr
     elif isinstance(network, ZeroShot) or (hasattr(network, "encode_image") and hasattr(network, "visual")):
         backbone = _Clip(getattr(network, "clip", network).visual, loaded.name)
     # A subclass's own forward may do more than its two halves.
-    elif hasattr(network, "forward_head") and type(network).forward.__module__.startswith(_LIBRARIES):
+    elif hasattr(network, "forward_head") and getattr(network.forward, "__module__", "").startswith(
+        _LIBRARIES
+    ):
         backbone = _Timm(network, loaded.name)
     else:
         backbone = Backbone(network, loaded.name)
+    backbone.takes_bgr = inner is not network and network.takes_bgr
     notices = [notice for notice in loaded.notices if notice != ZERO_SHOT]
     return replace(loaded, network=backbone, output=None, class_names=None, notices=notices)

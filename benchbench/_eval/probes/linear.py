@@ -99,7 +99,7 @@ class _Problem:
         """
         penalty = 1 / (c * len(self._features if rows is None else rows))
         scaled = self._axes * (_CURVATURE * self.variances + penalty).rsqrt()
-        basis = torch.block_diag(scaled, scaled.new_tensor(_CURVATURE**-0.5))  # type: ignore[no-untyped-call]
+        basis = torch.block_diag(scaled, scaled.new_tensor(_CURVATURE**-0.5))
 
         def head_at(point: NDArray[Any]) -> Tensor:
             return start.addmm(basis, torch.from_numpy(point).float().to(start.device).view_as(start))
