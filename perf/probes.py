@@ -1,6 +1,6 @@
 """--probe against a plain loop, through the command and through Python, each from an empty cache.
 
-python -m perf.probes --data TEST_DATA [--banks 1000 12000] [--rounds 1]
+python -m perf.probes --data TEST_DATA [--banks 1000 10000] [--rounds 1]
 python -m perf.probes --memory 1281167
 
 The backbone is the CIFAR-10 ResNet-20 of TEST_DATA, and a fifth as many images are scored as the bank has.
@@ -32,7 +32,7 @@ from torch.nn.functional import normalize
 from perf.ratios import median_and_range
 
 MEAN, STD = "0.485,0.456,0.406", "0.229,0.224,0.225"
-SETTINGS = {"mean": MEAN, "std": STD, "input_size": 32, "interpolation": "bilinear"}
+SETTINGS = {"mean": MEAN, "std": STD, "input_size": 32, "interpolation": "bilinear", "channels": "rgb"}
 
 
 @torch.inference_mode()
@@ -142,7 +142,7 @@ def memory(images: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--data", type=Path)
-    parser.add_argument("--banks", type=int, nargs="+", default=[1000, 12000])
+    parser.add_argument("--banks", type=int, nargs="+", default=[1000, 10000])
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--memory", type=int)
     parser.add_argument("--plain", nargs=2, help=argparse.SUPPRESS)

@@ -26,7 +26,7 @@ def _seeded():
 def assert_features(model, expected, **flags):
     options = Options(ModelOptions(probe="knn", input_size=32, **flags), DataOptions(), RunOptions())
     loaded = build_model(model, options.model).with_flags(options.model)
-    backbone = _dry_run_of_backbone(loaded, {}, torch.device("cpu"), options)[1]
+    backbone = _dry_run_of_backbone(loaded, {}, torch.device("cpu"), options).model.network
     torch.testing.assert_close(backbone(PIXELS), expected, atol=1e-4, rtol=1e-4)
 
 

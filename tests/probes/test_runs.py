@@ -99,6 +99,21 @@ def test_a_live_module_with_datasets_is_left_as_it_was_and_nothing_is_written():
     assert not Path("cache").exists()
 
 
+def test_unstated_preprocessing_is_tried_on_the_bank_alone():
+    class NeedsBytes(nn.Module):
+        def forward(self, pixels):
+            # On any other scale, the colours are lost.
+            colours = (pixels - 100).relu().mean((2, 3))
+            return torch.cat([colours, 0.01 * pixels[:, 0, 0, ::4]], 1)
+
+    for image, label in pictures(120, 3):
+        tinted = np.asarray(image) + 40 * np.eye(3, dtype=np.uint8)[label]
+        save(f"tinted/{CLASSES[label]}/{tinted.sum()}.png", Image.fromarray(tinted))
+    write("mislabelled", [(image, number // 20) for number, (image, _) in enumerate(TEST)])
+    model = run(NeedsBytes(), "mislabelled", probe_data="tinted", mean=None, std=None).model
+    assert model.std == pytest.approx([1 / 255] * 3)
+
+
 def test_the_bank_takes_the_clean_sets_order_of_classes():
     assert predictions(run(classes=CLASSES[::-1])) == [2 - label for label in by_plain_loop()]
 

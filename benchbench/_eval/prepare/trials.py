@@ -171,10 +171,12 @@ class _Alternative(NamedTuple):
     build: Callable[[], LoadedModel]
 
 
-def run_trials(dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options) -> DryRun:
+def run_trials(
+    dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options, kind: type[Contender] = Contender
+) -> DryRun:
     """Try each alternative, and return the dry run of the best, with notices of what the trials showed."""
     first = dry_run.model
-    best = _best_configuration(dry_run, mappings, data, options)
+    best = _best_configuration(dry_run, mappings, data, options, kind)
     if best.network is first.network and best.hints == first.hints:
         return replace(dry_run, model=best)
     return dry_run_of(best.with_flags(options.model), dry_run.device_model.device, options.run.arithmetic)
@@ -185,7 +187,9 @@ def chosen_by_trial(change: str, figures: str, advice: str = "") -> Notice:
     return assumption(f"Chose {change} {AFTER_A_TRIAL} on {figures}.{advice and f' {advice}'}")
 
 
-def _best_configuration(dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options) -> LoadedModel:
+def _best_configuration(
+    dry_run: DryRun, mappings: Mappings, data: DataPlan, options: Options, kind: type[Contender]
+) -> LoadedModel:
     """Return the configuration that wins. One that does far better and yet cannot be chosen is a doubt."""
 
     def untried(model: LoadedModel) -> _Alternative | None:
@@ -208,7 +212,7 @@ def _best_configuration(dry_run: DryRun, mappings: Mappings, data: DataPlan, opt
             benchmark.name,
         )
     images = [(item.condition, checksum(item.content), item.label) for item in sample]
-    current = Contender(first, dry_run, benchmark, mappings[benchmark], sample, options)
+    current = kind(first, dry_run, benchmark, mappings[benchmark], sample, options)
     choices: list[Notice] = []
     doubts: list[Notice] = []
     outcomes: dict[TrialOutcome, list[str]] = defaultdict(list)

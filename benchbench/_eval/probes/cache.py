@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from benchbench._core.errors import describe
 from benchbench._core.notices import warn
 from benchbench._data.containers.tar_cache import CACHE_VARIABLE, cache_folder, made_private
-from benchbench._results.files import atomic_file
 
 FORMAT = 1
 """Raise it when the same key would give other features or another head."""
@@ -71,6 +70,6 @@ def fill_unless_busy(file: Path, compute: Callable[[], Arrays]) -> None:
 
 
 def _saved(file: Path, arrays: Arrays) -> Arrays:
-    with atomic_file(file, f".{file.stem}") as stream:
-        np.savez(stream, **arrays)  # type: ignore[arg-type]
+    # It needs no draft: readers hold the lock, and a file that was cut short fails its own checksum.
+    np.savez(file, **arrays)  # type: ignore[arg-type]
     return arrays

@@ -21,6 +21,7 @@ from benchbench._eval.probes.cache import Arrays, cached, entry, opened_cache
 from benchbench._eval.probes.features import Features, backbone_key, features_of
 from benchbench._eval.probes.knn import TEMPERATURE, USUAL_K, Neighbours
 from benchbench._eval.probes.leaks import lookalike_doubts, refuse_copies
+from benchbench._eval.probes.trials import tried_on_bank
 from benchbench._models.backbone import Backbone, as_backbone
 from benchbench._models.loaded_model import LoadedModel
 from benchbench._options import Options
@@ -46,16 +47,14 @@ def with_probe(loaded: LoadedModel, data: DataPlan, device: torch.device, option
     """Return the model with a head for the run's classes, fitted on the bank, in place of its own."""
     kind = options.model.probe
     assert kind
-    dry_run, backbone, of_backbone = _dry_run_of_backbone(loaded, data, device, options)
-    # No trial may change the preprocessing, which the head is fitted for, or look at test labels.
-    model = replace(dry_run.model, takes_any_size=False, has_fixed_preprocessing=True)
-    notices = [of_backbone, *(notice for notice in dry_run.notices if notice.is_doubt)]
+    dry_run = _dry_run_of_backbone(loaded, data, device, options)
+    notices = [notice for notice in dry_run.notices if notice.is_doubt]
     if not data:
-        return model.changed(*notices)
-    info = model.description()
+        return dry_run.model.changed(*notices)
 
     def settle_notices() -> None:
-        settle(model.name, [*(info.notices or ()), *notices], options.accepted, strict=options.model.strict)
+        found = [*(dry_run.model.description().notices or ()), *notices]
+        settle(loaded.name, found, options.accepted, strict=options.model.strict)
 
     with opened_cache(is_kept=options.writes_files) as (cache, is_kept):
         bank = list_bank(data, options, cache)
@@ -63,7 +62,13 @@ def with_probe(loaded: LoadedModel, data: DataPlan, device: torch.device, option
         k = _neighbours(len(bank.index), options) if kind == "knn" else None
         notices += _few_for(k, bank.labels) if k and not options.model.probe_k else []
         settle_notices()
+        dry_run = tried_on_bank(dry_run, bank, options)
+        settle_notices()
 
+        # From here on no trial may change the preprocessing, which the head is fitted for.
+        model = replace(dry_run.model, takes_any_size=False, has_fixed_preprocessing=True)
+        backbone, info = model.network, model.description()
+        assert isinstance(backbone, Backbone)
         geometry = geometry_for(bank.clean, Condition(), info, options.data)
         key = backbone_key(dry_run, backbone.features, geometry, cache)
         features = features_of(bank, dry_run, geometry, key, cache, options, is_kept=is_kept)
@@ -98,9 +103,9 @@ def with_probe(loaded: LoadedModel, data: DataPlan, device: torch.device, option
 
 def _dry_run_of_backbone(
     loaded: LoadedModel, data: DataPlan, device: torch.device, options: Options
-) -> tuple[DryRun, Backbone, Notice]:
-    """Return the dry run of a model without its head, that backbone, and what its features are."""
-    model, precision = as_backbone(loaded), options.run.arithmetic
+) -> DryRun:
+    """Return the dry run of a model without its head, with a notice of what its features are."""
+    model, precision = loaded.mapped(as_backbone), options.run.arithmetic
     backbone = model.network
     assert isinstance(backbone, Backbone)
     # A backbone was trained on other images, so these say nothing against its architecture's usual size.
@@ -117,7 +122,8 @@ def _dry_run_of_backbone(
         f"Assumed that the features are {what}. Return others from file.py:function, or take an output as it "
         f"is with {option('output', '0')}."
     )
-    return dry_run, backbone, assumption(assumed) if is_plain else note(f"The features are {what}.")
+    notice = assumption(assumed) if is_plain else note(f"The features are {what}.")
+    return replace(dry_run, model=dry_run.model.changed(notice))
 
 
 def _neighbours(images: int, options: Options) -> int:

@@ -57,7 +57,7 @@ def backbone_key(dry_run: DryRun, features: str, geometry: Geometry, cache: Path
     """
     named = {"arch", "sha256", "code_sha256", "mean", "std", "channels"}
     identity = (
-        dry_run.device_model.classifier.info.model_dump(include=named),
+        dry_run.model.description().model_dump(include=named),
         features,
         geometry.key,
         geometry.exif,

@@ -87,8 +87,7 @@ def _own_code() -> str:
 def _signs() -> dict[str, str]:
     return {
         r"(.*\.)?(mask_token|decoder_pred\.weight)": (
-            f"is from masked pretraining and has no head. {use_a_probe()} If it fits no architecture even "
-            f"so: {_own_code()}"
+            f"is from masked pretraining and has no head. {use_a_probe()}"
         ),
         r"(.*\.)?(zero_point|_packed_params.*)": (
             "holds quantised weights. Save the model as TorchScript or ONNX, or give it as file.py:function."
