@@ -4,7 +4,7 @@ What disagrees is computed in the plain way, and where there is none the run sto
 way is the CPU's. For speed-ups it is plain fp32, and the audit decides. The untouched model has none.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -25,7 +25,6 @@ from benchbench._data.index import evenly
 from benchbench._eval.device_model import DeviceModel, ForwardFailed
 from benchbench._eval.inputs import perturb_on_cpu
 from benchbench._eval.prepare.dry_run import cached_check, synthetic_images
-from benchbench._eval.prepare.steps import Prepared
 from benchbench._perturb.attacks import gradient_of
 from benchbench._perturb.seeds import seed_for
 from benchbench._results.folder import MAX_COMPETING_GAP, differing_outputs
@@ -66,16 +65,20 @@ _FAR, _MAX_FAR_SHARE = 32, 0.002
 
 
 def check_device(
-    prepared: Prepared, pixels: Pixels, batch_size: int, *, needs_gradients: bool
+    untouched: DeviceModel,
+    benchmarks: Iterable[object],
+    pixels: Pixels,
+    batch_size: int,
+    *,
+    needs_gradients: bool,
 ) -> tuple[list[Notice], dict[str, set[str | None]]]:
     """Hold the model's outputs for `pixels`, and the run's perturbations, to the CPU's.
 
     Return the notices, and by benchmark the corruptions that the CPU must compute.
     """
-    untouched = prepared.dry_run.device_model
     notice = check_model(untouched, pixels, batch_size, needs_gradients=needs_gradients)
     notices, on_cpu = [notice] if notice else [], {}
-    for benchmark in prepared.device_models:
+    for benchmark in benchmarks:
         if isinstance(benchmark, ComputedBenchmark) and (found := _mismatches(benchmark, untouched)):
             on_cpu[benchmark.name] = {mismatch.condition.corruption for mismatch in found}
             notices.append(warning(_fallback_warning(benchmark, found, untouched.device)))

@@ -106,7 +106,11 @@ class ModelRun:
                 # cuDNN keeps the first kernels that it picks for a shape, and this is the run's shape.
                 with cudnn_autotuning(self.tuner.is_long(rows)):
                     notices, self._on_cpu = check_device(
-                        prepared, images(), self.tuner.batch_size, needs_gradients=needs_gradients
+                        prepared.dry_run.device_model,
+                        prepared.device_models,
+                        images(),
+                        self.tuner.batch_size,
+                        needs_gradients=needs_gradients,
                     )
             notices = settle(prepared.name, notices, options.accepted)
             for benchmark, model in prepared.device_models.items():
