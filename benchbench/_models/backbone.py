@@ -87,6 +87,8 @@ class _Chosen(Backbone):
 
 
 class _Timm(Backbone):
+    """A timm network, whose own code pools its features."""
+
     features = "timm's pre-logits"
 
     def _values(self, pixels: Tensor) -> Any:
@@ -94,6 +96,8 @@ class _Timm(Backbone):
 
 
 class _Clip(Backbone):
+    """The image tower of an open_clip model, with its projection."""
+
     features = "CLIP's image embedding"
 
     def _values(self, pixels: Tensor) -> Any:
@@ -101,6 +105,8 @@ class _Clip(Backbone):
 
 
 class _Transformers(Backbone):
+    """The base model of a transformers network."""
+
     features = "the class token or pooled output"
 
     def _values(self, pixels: Tensor) -> Any:

@@ -71,6 +71,13 @@ def test_a_headless_state_dict_loads(arch, head):
     assert_features("ssl.pt", network(PIXELS), arch=arch)
 
 
+@pytest.mark.parametrize("name", ["test_convnext", "test_efficientnet"])
+def test_a_backbones_own_layers_may_be_called_head(name):
+    network = timm.create_model(name, num_classes=0).eval()
+    torch.save(network.state_dict(), "ssl.pt")
+    assert_features("ssl.pt", network(PIXELS), arch=name)
+
+
 def test_a_deeper_backbone_is_not_cut_down_to_fit():
     torch.save(
         timm.create_model("resnet14t", num_classes=0).state_dict() | {"layer4.1.conv1.weight": torch.ones(1)},

@@ -19,8 +19,13 @@ def match_backbone(
     candidates: list[CandidateState], matched: Callable[[list[CandidateState]], Match]
 ) -> Match | None:
     """Return what `matched` finds once a head of zeros, which no probe reads, completes the weights."""
-    bare = [_without_heads(candidate) for candidate in candidates if not candidate.loose_head]
-    if (match := matched(bare)).fits:
+    own = [candidate for candidate in candidates if not candidate.loose_head]
+    # As they are first, since a backbone's own layers may have such names, as ConvNeXt's head.norm has.
+    return _completed(matched(own), matched) or _completed(matched(list(map(_without_heads, own))), matched)
+
+
+def _completed(match: Match, matched: Callable[[list[CandidateState]], Match]) -> Match | None:
+    if match.fits:
         return match
     for found in match.near_misses:
         if found.lacks_head and not found.differences.unexpected:
