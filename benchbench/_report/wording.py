@@ -204,7 +204,8 @@ def describe_model(result: Result) -> str:
     model = result.model
     shape = f"{size_text(model.input_size)} px{' grey' if model.channels == 'grey' else ''}"
     adapted = f", {model.adaptation}" if model.adaptation else ""
-    return f"{model.arch}, {counted(model.parameters, 'parameter')}, {shape}, {result.precision}{adapted}"
+    arch = f"{model.arch} with a {model.probe}" if model.probe else model.arch
+    return f"{arch}, {counted(model.parameters, 'parameter')}, {shape}, {result.precision}{adapted}"
 
 
 def adaptation_notes(results: Iterable[Result]) -> list[str]:

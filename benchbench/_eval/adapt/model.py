@@ -246,7 +246,7 @@ def _settings(method: str, prepared: Prepared, options: Options) -> Adaptation:
 
 
 def _check_layers(prepared: Prepared, method: str) -> None:
-    network = prepared.probe.device_model.classifier.network
+    network = prepared.dry_run.device_model.classifier.network
     if batch_norms(network) if method == "norm" else learning_parameters(network, method):
         return
     kinds = "BatchNorm layer" if method == "norm" else "scale of a BatchNorm, GroupNorm or LayerNorm"
