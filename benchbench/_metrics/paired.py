@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from benchbench._benchmarks.base import Condition
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted
+from benchbench._metrics.agreement import Agreement
 from benchbench._metrics.base import Outcomes
 from benchbench._metrics.comparability import describe_images, protocol_differences
 from benchbench._metrics.metrics import metric_of
@@ -56,6 +57,11 @@ class Pair:
             return None
         found = change(first, second, is_exact=self._is_exact)
         return found.in_percent() if metric.percent else found
+
+    @cached_property
+    def agreement(self) -> Agreement:
+        """How the answers differ, under the conditions that the metrics average."""
+        return Agreement.of(self.first, self.second, self.first.is_scored, is_one_model=self._is_exact)
 
     @cached_property
     def top1_by_condition(self) -> dict[Condition, Change]:
@@ -192,7 +198,7 @@ def _on_shared_rows(
         source = names.get_indexer(pd.Index(outcomes.source_names))[outcomes.source]
         return np.asarray(outcomes.condition.astype(np.int64) * len(names) + source)
 
-    _, *shared = np.intersect1d(keys(first), keys(second), assume_unique=True, return_indices=True)
+    shared = _shared_places(keys(first), keys(second))
     is_scored = first.required[first.condition[shared[0]]]
     extent = f"{describe_images(ours)} against {describe_images(theirs)}"
     lacking = [int(is_scored.sum()) < _scored_rows(outcomes) for outcomes in (second, first)]
@@ -216,6 +222,13 @@ def _on_shared_rows(
                 f"{_row_name(first, int(shared[0][unlike[0]]))}{hint}"
             )
     return first.only(shared[0][is_alike]), second.only(shared[1][is_alike])
+
+
+def _shared_places(first: Codes, second: Codes) -> Sequence[Codes]:
+    """Return where each of two arrays has the keys that both have."""
+    if np.array_equal(first, second):  # As is usual. This spares sorting the rows, and then copying them.
+        return [np.arange(len(first))] * 2
+    return np.intersect1d(first, second, assume_unique=True, return_indices=True)[1:]
 
 
 def _decoding_hint(first: Outcomes, second: Outcomes, shared: Sequence[Codes], place: int) -> str:
