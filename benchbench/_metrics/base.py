@@ -49,7 +49,7 @@ else:
     pandas = LazyModule("pandas")  # Only for a public annotation. --help should not wait for pandas.
 
 
-_MAIN_COLUMNS = ("image", *CONDITION_FIELDS, "label", "rank", "checksum")
+_MAIN_COLUMNS = ("image", *CONDITION_FIELDS, "label", "prediction", "rank", "checksum")
 _TELLING_CLASS_MIX = 0.02
 
 

@@ -19,8 +19,10 @@ from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._benchmarks.source import val_number
 from benchbench._core.text import counted, eps_text, printable, read_eps
 from benchbench._metrics import benchmark_metrics as own
+from benchbench._metrics.agreement import PAIR_METRICS
 from benchbench._metrics.base import Metric, Notices, Outcomes, RateMetric, Scoring, pair_with_clean
 from benchbench._metrics.effective_robustness import EffectiveRobustness
+from benchbench._metrics.severities import AtSeverity
 from benchbench._results.schema import BenchmarkResult, MetricRecord, MetricValue
 from benchbench._stats import calibration
 from benchbench._stats.intervals import (
@@ -329,11 +331,13 @@ def metrics_of(result: BenchmarkResult) -> dict[str, Metric]:
 def metric_of(key: str, *results: BenchmarkResult) -> Metric:
     """Return the metric behind a key of `figures_of`. A plug-in's is looked up in these results."""
     part, _, kind = key.rpartition(".")
+    if part.isdecimal() and results and (at_severity := AtSeverity.named(part, kind, results[0])):
+        return at_severity
     if part:
         metric, label = PART_METRICS[kind]
         return metric(part, label.format(part))
     known = (found[key] for found in map(metrics_of, results) if key in found)
-    return BUILTIN_METRICS.get(key) or next(known, Metric())
+    return BUILTIN_METRICS.get(key) or next(known, PAIR_METRICS.get(key, Metric()))
 
 
 def headline_metrics(result: BenchmarkResult) -> list[str]:
@@ -356,7 +360,7 @@ def figures_of(result: BenchmarkResult) -> dict[str, MetricValue]:
         if figure
     }
     # A later release may have added metrics, and only it knows what they mean.
-    known = metrics_of(result)
+    known = {*metrics_of(result), *(name for name in result.metrics if name.partition(".")[0].isdecimal())}
     return (
         {name: item for name, item in result.metrics.items() if name in known} | parts | top1_by_eps(result)
     )
