@@ -12,6 +12,7 @@ from benchbench._check.rules import EVERY_CLASS, FigureName, Requirement
 from benchbench._check.verdict import Finding, Status
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, counted, printable, some_of, suggestion
+from benchbench._metrics.agreement import Agreement
 from benchbench._metrics.metrics import metric_of
 from benchbench._metrics.paired import Pair, is_defined_differently
 from benchbench._metrics.result import ClassFigure, Result
@@ -125,6 +126,28 @@ def against_limit(
     return _worst_class(figure, found, known, is_whole=not benchmark.sample)
 
 
+def against_pair_limit(pair: Pair, run: Result, rule: Requirement) -> Finding:
+    """Return the finding for a limit on a figure of the pair, such as its agreement.
+
+    As with any limit the value decides, but on part of the baseline's rows the whole interval must.
+    """
+    found = against_limit(run, rule, pair.agreement.figures[rule.figure.key], lambda _: {})
+    found = replace(found, images=pair.images, coverage=smaller_of(pair).coverage)
+    if not pair.covers_first and rule.holds(found.low) != rule.holds(found.high):
+        message = f"{found.message} This run lacks some of the baseline's rows, which would decide it."
+        found = replace(found, status="inconclusive", message=message)
+    return _with_answers(found, pair.agreement)
+
+
+def smaller_of(pair: Pair) -> BenchmarkResult:
+    """Return the result of the run with fewer rows, or the second if they have as many."""
+    return min(pair.results[::-1], key=lambda stored: sum(item.images for item in stored.conditions))
+
+
+def _with_answers(finding: Finding, agreement: Agreement) -> Finding:
+    return replace(finding, answers=agreement.answers, changed_answers=agreement.changed)
+
+
 def loss_rule_text(figure: FigureName, allowed: str) -> str:
     """Return what a verdict calls the rule that holds a figure to the baseline."""
     return f"{figure} loses at most {allowed}"
@@ -143,7 +166,9 @@ def against_baseline(
             allowed, points = f"{allowed}%", tolerance / 100 * abs(change.first)
         regression = Regression(change, meaning.better == "higher", points, confidence)
         low, high = change.interval(confidence)
-        direction = "worse" if regression.loss > 0 else "better" if regression.loss < 0 else "unchanged"
+        direction = "no net change" if pair.agreement.changed else "unchanged"
+        if abs(regression.loss) > _ROUNDING:
+            direction = "worse" if regression.loss > 0 else "better"
         before, after = round(change.first, STORED_DECIMALS), round(change.second, STORED_DECIMALS)
         message = (
             f"{label} went from {figure_text(before)} to {figure_text(after)}: {direction}, "
@@ -191,7 +216,9 @@ def against_baseline(
         needs_clean = meaning.is_paired_with_clean
         cause = "needs the same clean images in both runs" if needs_clean else "has no paired interval"
         raise BenchbenchError(f"{figure} {cause}. Drop its tolerance, or set a limit on it with require.")
-    return finding(meaning.label, change, confidence)
+    whole = finding(meaning.label, change, confidence)
+    # Beside one corruption or severity, the benchmark's count would be taken for that part's.
+    return whole if "." in figure.key else _with_answers(whole, pair.agreement)
 
 
 def _attack(benchmark: BenchmarkResult) -> str | None:

@@ -14,10 +14,12 @@ from benchbench._check.findings import (
     COLLAPSE_RISK,
     against_baseline,
     against_limit,
+    against_pair_limit,
     collapse,
     confidence_for,
+    smaller_of,
 )
-from benchbench._check.rules import DEFAULT_TOLERANCE, EVERY_CLASS, FigureName, Rules
+from benchbench._check.rules import DEFAULT_TOLERANCE, EVERY_CLASS, FigureName, Requirement, Rules
 from benchbench._check.verdict import PAIRED_CHANGES, SHARED_ROWS, Finding, Verdict
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts, warning_texts
@@ -25,8 +27,9 @@ from benchbench._core.text import some_of, suggestion
 from benchbench._metrics.checks import near_chance
 from benchbench._metrics.metrics import figures_of, headline_metrics
 from benchbench._metrics.migration import migrated
-from benchbench._metrics.paired import check_finished, pair_runs
+from benchbench._metrics.paired import Pair, check_finished, pair_runs
 from benchbench._metrics.result import Result, class_figures
+from benchbench._metrics.severities import with_severities
 from benchbench._results.files import CACHE_FOLDER, UNFINISHED_FILE
 from benchbench._results.folder import read_unfinished
 from benchbench._results.schema import AFTER_A_TRIAL, CLASS_ORDER, BenchmarkResult, MetricValue
@@ -49,16 +52,9 @@ def judge(
     The keywords are for the gate. It may want `only` some figures, it `knows_stops`, having made them, and it
     may `revise` a finding before the doubts are applied.
     """
-    if baseline is None and not rules.requirements:
-        raise BenchbenchError(
-            f"There is nothing to check. Give {option('baseline', 'RUN')}, "
-            f"{option('require', 'imagenet-c.mce<=55')} or {option('rules', 'FILE')}."
-        )
-    if baseline is None and (rules.tolerance is not None or rules.tolerances):
-        raise BenchbenchError(
-            "A tolerance is set, but there is no baseline to compare the run with. Give "
-            f"{option('baseline', 'RUN')}."
-        )
+    of_pair = [rule for rule in rules.requirements if rule.figure.is_of_pair(run)]
+    if baseline is None:
+        _check_without_baseline(rules, of_pair)
     if run._folder and not knows_stops:
         _check_up_to_date(run, rules)
     named = {figure.key for figure in (*rules.tolerances, *(rule.figure for rule in rules.requirements))}
@@ -86,7 +82,7 @@ def judge(
     findings = [
         settled(rule.figure, against_limit(run, rule, stored_figure(run, rule.figure), classes_of))
         for rule in rules.requirements
-        if is_wanted(rule.figure)
+        if is_wanted(rule.figure) and rule not in of_pair
     ]
     notes = [f"Rules from {file}." for file in rules.files]
     if baseline:
@@ -99,15 +95,37 @@ def judge(
         compared = [name for name in names if name not in required]
         tolerances = tolerances_for(baseline if knows_stops else run, compared, rules)
         tolerances = {figure: points for figure, points in tolerances.items() if is_wanted(figure)}
-        if tolerances or only is None:
-            found = _regressions(run, baseline, tolerances, notes, knows_stops)
+        limits = [rule for rule in of_pair if is_wanted(rule.figure)]
+        if tolerances or limits or only is None:
+            found = _paired_findings(run, baseline, tolerances, limits, notes, knows_stops)
             findings += [settled(figure, item, baseline) for figure, item in found if is_wanted(figure)]
-        held = list(dict.fromkeys(figure.benchmark for figure in tolerances))
+        held = list(
+            dict.fromkeys(item.benchmark for item in (*tolerances, *(rule.figure for rule in limits)))
+        )
         doubts = [*check_baseline(baseline, held, rules), *notices_of_baseline(baseline, held, rules)]
         notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]
         notes += warning_texts(repaired)
     notes += _notes_on(run, dict.fromkeys(finding.benchmark for finding in findings), rules)
     return Verdict(run.name, baseline.name if baseline else None, rules.strict, tuple(findings), tuple(notes))
+
+
+def _check_without_baseline(rules: Rules, of_pair: list[Requirement]) -> None:
+    """Raise if there is no rule, or one that needs a baseline."""
+    give = f"Give {option('baseline', 'RUN')}"
+    if not rules.requirements:
+        raise BenchbenchError(
+            f"There is nothing to check. {give}, {option('require', 'imagenet-c.mce<=55')} or "
+            f"{option('rules', 'FILE')}."
+        )
+    if rules.tolerance is not None or rules.tolerances:
+        raise BenchbenchError(
+            f"A tolerance is set, but there is no baseline to compare the run with. {give}."
+        )
+    if of_pair:
+        raise BenchbenchError(
+            f"{of_pair[0].figure} is a figure of two runs, but there is no baseline to compare the run with. "
+            f"{give}."
+        )
 
 
 def _notes_on(run: Result, names: Iterable[str], rules: Rules) -> Iterator[str]:
@@ -142,10 +160,23 @@ def _check_up_to_date(run: Result, rules: Rules) -> None:
         raise BenchbenchError(f"{reason} {advice}")
 
 
+def check_has_figure(result: Result, figure: FigureName) -> None:
+    """Raise an error that says why a run has no such figure, either on its own or against another run."""
+    check_finished(result, figure.benchmark, knows_stops=True)
+    definition = recorded_benchmark(figure.benchmark, result.benchmarks[figure.benchmark])
+    if not figure.is_of_pair(result):
+        stored_figure(result, figure)
+    elif not figure.metric(result).applies_to(definition):
+        raise BenchbenchError(
+            f"There is no {figure}, because no answer to those images is right. Set a limit on "
+            f"{figure.benchmark}.agreement."
+        )
+
+
 def stored_figure(result: Result, figure: FigureName) -> MetricValue:
     """Return a run's figure, or raise an error that says why it has none."""
     check_finished(result, figure.benchmark, knows_stops=True)
-    stored = result.benchmarks[figure.benchmark]
+    stored = with_severities(result, figure.benchmark, [figure.metric(result)]).benchmarks[figure.benchmark]
     if figure.key in (figures := figures_of(stored)):
         return figures[figure.key]
     definition = recorded_benchmark(figure.benchmark, stored)
@@ -181,38 +212,52 @@ def tolerances_for(run: Result, names: list[str], rules: Rules) -> dict[FigureNa
     return tolerances
 
 
-def _regressions(
-    run: Result, baseline: Result, tolerances: dict[FigureName, float], notes: list[str], knows_stops: bool
+def _paired_findings(
+    run: Result,
+    baseline: Result,
+    tolerances: dict[FigureName, float],
+    limits: list[Requirement],
+    notes: list[str],
+    knows_stops: bool,
 ) -> Iterator[tuple[FigureName, Finding]]:
-    """Yield each figure's finding against the baseline, and add to `notes` how they were reached."""
-    if not tolerances:
+    """Yield each finding that needs both runs' rows, and add to `notes` how they were reached."""
+    if not (tolerances or limits):
         raise BenchbenchError(
             f"{run.name} and its baseline {baseline.name} share no benchmark. Run both on the same data."
         )
-    for figure in tolerances:
+    for figure in (*tolerances, *(rule.figure for rule in limits)):
         check_finished(baseline, figure.benchmark)
-        stored_figure(run, figure)
+        check_has_figure(run, figure)
         if figure.key in (baseline.benchmarks[figure.benchmark].withheld or ()):
             stored_figure(baseline, figure)
-    confidence = confidence_for(len(tolerances))
+    confidence = confidence_for(max(len(tolerances), 1))
     together = f": 95% for {len(tolerances)} rules at once" if len(tolerances) > 1 else ""
     notes.append(f"{PAIRED_CHANGES} {100 * confidence:.4g}% intervals{together}.")
     if any(figure.classes == EVERY_CLASS for figure in tolerances):
         notes.append("A rule for every class widens its intervals further, for the number of classes.")
     names = dict.fromkeys(figure.benchmark for figure in tolerances)
-    for name in names:
+    for name in names | dict.fromkeys(rule.figure.benchmark for rule in limits):
         figures = [figure for figure in tolerances if figure.benchmark == name]
         with_clean = any(figure.metric(run).is_paired_with_clean for figure in figures)
         pair = pair_runs(baseline, run, name, with_clean=with_clean, knows_stops=knows_stops)
         if pair.is_narrowed:
             notes.append(f"{name}: {SHARED_ROWS}.")
-        both = run.benchmarks[name], baseline.benchmarks[name]
-        smaller = min(both, key=lambda stored: sum(condition.images for condition in stored.conditions))
+        notes.append(_changed_answers(pair, name))
+        own = [rule for rule in limits if rule.figure.benchmark == name]
+        yield from ((rule.figure, against_pair_limit(pair, run, rule)) for rule in own)
+        smaller = smaller_of(pair)
         for figure in figures:
             yield figure, against_baseline(pair, smaller, figure, tolerances[figure], confidence)
-        risk = COLLAPSE_RISK / len(names)
-        if guards_classes(smaller, figures) and (found := collapse(pair, smaller, risk)):
+        is_guarded = figures and guards_classes(smaller, figures)
+        if is_guarded and (found := collapse(pair, smaller, COLLAPSE_RISK / len(names))):
             yield FigureName(name, "top1", EVERY_CLASS), found
+
+
+def _changed_answers(pair: Pair, name: str) -> str:
+    """Return the note on a benchmark's changed answers. A stop biases the figures, but not the counts."""
+    is_stopped = smaller_of(pair).coverage == "stopped early"
+    figures = "" if is_stopped or not pair.agreement.changed else f" {pair.agreement.figures_text}"
+    return f"{name}: {pair.agreement}.{figures}"
 
 
 def guards_classes(benchmark: BenchmarkResult, figures: Collection[FigureName]) -> bool:

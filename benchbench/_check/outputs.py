@@ -13,6 +13,7 @@ from xml.etree.ElementTree import Element, SubElement
 from benchbench._check.verdict import Finding, Verdict
 from benchbench._core.errors import BenchbenchError, explaining_os_errors
 from benchbench._core.text import counted, printable, shareable
+from benchbench._metrics.agreement import changed_text
 from benchbench._options import user_path
 from benchbench._report.document import Table
 from benchbench._report.formats import bullets, escaped, plain_console, table_blocks
@@ -34,7 +35,10 @@ _NOT_IN_XML = re.compile("[\ufffe\uffff]")
 
 def _extent(finding: Finding) -> str:
     attack = f"; {finding.attack}" if finding.attack else ""
-    return f"{finding.coverage}, {counted(finding.images, 'image')}{attack}"
+    changed = ""
+    if finding.changed_answers and finding.answers:
+        changed = f"; {changed_text(finding.changed_answers, finding.answers)}"
+    return f"{finding.coverage}, {counted(finding.images, 'image')}{attack}{changed}"
 
 
 def print_verdict(verdict: Verdict) -> None:

@@ -17,6 +17,7 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import DoubtKind
 from benchbench._core.text import eps_text, loosely, printable, read_eps, suggestion
 from benchbench._core.user_files import named_table, project_table, table_beside_settings, validated
+from benchbench._metrics.agreement import PAIR_METRICS, PairMetric
 from benchbench._metrics.base import Metric
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, metrics_of
 from benchbench._metrics.result import Result
@@ -50,7 +51,12 @@ class FigureName(NamedTuple):
 
     def metric(self, result: Result) -> Metric:
         """Return what the figure means. A plug-in's metric is looked up in the result."""
-        return metric_of(self.key, *result.benchmarks.values())
+        own = [result.benchmarks[self.benchmark]] if self.benchmark in result.benchmarks else []
+        return metric_of(self.key, *own, *result.benchmarks.values())
+
+    def is_of_pair(self, result: Result) -> bool:
+        """Return whether it is a figure of the run and its baseline together, such as their agreement."""
+        return isinstance(self.metric(result), PairMetric)
 
     def benchmarks_behind(self, result: Result) -> list[str]:
         """Return the figure's benchmark, and the clean set if the figure rests on that as well."""
@@ -75,8 +81,11 @@ class FigureName(NamedTuple):
         computed = COMPUTED.get(computed_name(benchmark) or "")
         if part and computed and issubclass(computed, AttackBenchmark) and "top1" in computed.metrics:
             return cls._at_eps(text, benchmark, ".".join(part), metric)
-        names = [*BUILTIN_METRICS, *(key for item in run.benchmarks.values() for key in metrics_of(item))]
-        known = {loosely(name): name for name in (("ce", "error") if part else names)}
+        names = [*BUILTIN_METRICS, *PAIR_METRICS]
+        names += [key for item in run.benchmarks.values() for key in metrics_of(item)]
+        if part:
+            names = ["ce", "error", *(["top1"] if part[0].isdecimal() else [])]
+        known = {loosely(name): name for name in names}
         if len(part) > 1 or loosely(metric) not in known:
             hint = (
                 suggestion(metric, known.values())
@@ -84,7 +93,7 @@ class FigureName(NamedTuple):
             )
             raise BenchbenchError(
                 f"'{text}' names no figure. Write a name such as imagenet-c.mce, "
-                f"imagenet-c.fog.error or custom.top1[CLASS].{hint}"
+                f"imagenet-c.fog.error, imagenet-c.5.top1 or custom.top1[CLASS].{hint}"
             )
         name = benchmark_name(benchmark, run.benchmarks)
         spelt = {loosely(key): key for key in getattr(run.benchmarks.get(name), "corruptions", ())}
@@ -257,6 +266,12 @@ class RuleFiles:
 def _merged(rules: Rules, written: _RuleSettings, run: Result) -> Rules:
     limits = [Requirement.parse(text, run) for text in written.require]
     own = {FigureName.named(key, run): points for key, points in written.tolerances.items()}
+    if figure := next((figure for figure in own if figure.is_of_pair(run)), None):
+        limit = ">=99" if figure.metric(run).better == "higher" else "<=1"
+        raise BenchbenchError(
+            f"{figure} already compares the run with its baseline, so it takes no tolerance. Require a "
+            f"limit, such as '{figure}{limit}'."
+        )
     names = [benchmark_name(name, run.benchmarks) for name in written.benchmarks or ()]
     return replace(
         rules,

@@ -34,6 +34,10 @@ class Finding:
     """The norm, eps and steps of the attack behind the figure, if there is one."""
     tolerated: bool = False
     """Whether an inconclusive rule holds as measured, on all the rows, and lacks only proof."""
+    answers: int | None = None
+    """For a rule on a whole benchmark against the baseline, the number of rows that both runs have."""
+    changed_answers: int | None = None
+    """In how many of those the two predict different classes."""
 
 
 @dataclass(frozen=True, repr=False)
