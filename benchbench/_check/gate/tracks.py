@@ -7,7 +7,7 @@ from dataclasses import replace
 from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._check.findings import collapse_rule_text, loss_rule_text
 from benchbench._check.gate.stopping import EarlyRule, Order, Track, has_failed
-from benchbench._check.judge import guards_classes, judge, stored_figure, tolerances_for
+from benchbench._check.judge import check_has_figure, guards_classes, judge, tolerances_for
 from benchbench._check.rules import FigureName, Rules
 from benchbench._check.verdict import PAIRED_CHANGES, SHARED_ROWS, Finding, Verdict
 from benchbench._core.errors import BenchbenchError, option
@@ -47,7 +47,7 @@ def benchmarks_for(baseline: Result, rules: Rules) -> list[str]:
                 f"The baseline has no {figure.benchmark}, and the gate scores only the baseline's rows. For "
                 f"the rule on {figure}, make the baseline again, or run `benchbench eval` and then check."
             )
-        stored_figure(baseline, figure._replace(classes=None))
+        check_has_figure(baseline, figure._replace(classes=None))
         names.add(figure.benchmark)
         if _metric(baseline, figure).needs_clean_rows:
             names.add(recorded_benchmark(figure.benchmark, baseline.benchmarks[figure.benchmark]).clean)
