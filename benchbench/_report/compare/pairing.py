@@ -5,17 +5,21 @@ Only the differences are kept, so the stored rows of one benchmark are freed bef
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from benchbench._benchmarks.base import Condition
+from benchbench._benchmarks.registry import benchmark_name
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import counted, some_of
+from benchbench._metrics.agreement import Agreement
 from benchbench._metrics.base import Metric
 from benchbench._metrics.comparability import comparable_sets, differences
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of
 from benchbench._metrics.paired import NotComparable, check_finished, is_defined_differently, pair_runs
 from benchbench._metrics.result import Result
+from benchbench._metrics.severities import AtSeverity, with_severities
 from benchbench._report.compare.find_runs import FoundRuns, chosen_benchmarks, named_rows, renamed
 from benchbench._report.document import Mark
 from benchbench._report.seed_groups import SeedGroup
@@ -33,6 +37,7 @@ from benchbench._stats.intervals import Linearised
 from benchbench._stats.paired import Change, group_change
 
 ALL_RUNS = "All runs: "
+NARROWED = "‡"
 
 
 @dataclass(frozen=True)
@@ -62,6 +67,8 @@ class Pairing:
     is_narrowed: bool
     by_class: dict[str, Change]
     by_condition: dict[Condition, Change]
+    agreement: Agreement | None
+    """None if either row is a group, since any one pair of members would stand for the rest."""
 
 
 class ComparedRuns:
@@ -71,10 +78,18 @@ class ComparedRuns:
     """
 
     def __init__(
-        self, found: FoundRuns, benchmarks: str | Iterable[str] | None, names: str | Iterable[str] | None
+        self,
+        found: FoundRuns,
+        benchmarks: str | Iterable[str] | None,
+        names: str | Iterable[str] | None,
+        asked: Sequence[tuple[str, str]] = (),
     ) -> None:
+        """`asked` holds the benchmark and key of each column that the user named, as they were typed."""
         self.found, self.has_given_names = found, names is not None
-        self.rows = named_rows(found, names)
+        self.rows = [
+            SeedGroup(row.name, [_with_asked(run, asked) for run in row.runs])
+            for row in named_rows(found, names)
+        ]
         self.first, self.others = self.rows[0], self.rows[1:]
         self.has_groups = any(row.is_averaged for row in self.rows)
         self.runs = [run for row in self.rows for run in row.runs]
@@ -109,6 +124,15 @@ class ComparedRuns:
     def columns(self) -> list[tuple[str, str]]:
         """The benchmark and key of each headline figure."""
         return [(name, key) for name in self.benchmarks for key in overview_keys(name, self.results(name))]
+
+    @cached_property
+    def overview(self) -> list[tuple[str, str]]:
+        """The headline figures, and then those at one severity that the user named."""
+        keys = (
+            (name, key) for name in self.benchmarks for item in self.results(name) for key in item.metrics
+        )
+        named = (column for column in dict.fromkeys(keys) if isinstance(self.metric(*column), AtSeverity))
+        return [*self.columns, *named]
 
     def comparable(self, name: str, key: str) -> list[SeedGroup]:
         """Return the largest set of rows whose values of a figure are comparable.
@@ -150,6 +174,11 @@ class ComparedRuns:
         """Return a row's difference from the first in one figure, or None if it cannot be computed."""
         pairing = self.pairing(row, name)
         return pairing.differences.get(key) if pairing else None
+
+    def agreement(self, row: SeedGroup, name: str) -> Agreement | None:
+        """Return how a row's answers differ from the first's, or None unless they are two runs that pair."""
+        pairing = self.pairing(row, name)
+        return pairing.agreement if pairing else None
 
     def why_no_difference(self, row: SeedGroup, name: str, key: str) -> str | None:
         """Return why a figure cannot be compared with the first row's, or None if nothing prevents it."""
@@ -259,6 +288,20 @@ class ComparedRuns:
                 yield from filter(None, [self.why_no_difference(row, name, key)])
 
 
+def _with_asked(run: Result, asked: Sequence[tuple[str, str]]) -> Result:
+    """Return a run with the named figures that no result stores."""
+    metrics: dict[str, list[Metric]] = {}
+    for typed, key in asked:
+        # The paper's table explains a name that is wrong.
+        with suppress(BenchbenchError, KeyError):
+            name = benchmark_name(typed, run.benchmarks)
+            metric = metric_of(key, run.benchmarks[name])
+            metrics.setdefault(name, []).append(metric)
+    for name, named in metrics.items():
+        run = with_severities(run, name, named)
+    return run
+
+
 def _no_mean(row: SeedGroup, name: str) -> str | None:
     if partial := [key for key in row.keys(name) if not row.figure(name, key)]:
         return f"No mean of {some_of(partial)} on {name}: only some runs of {row.name} have it."
@@ -355,7 +398,8 @@ def _pair(first: SeedGroup, row: SeedGroup, name: str) -> Pairing | str:
         )
         found[key] = Difference(metric_of(key, ours.benchmarks[name]), change, pair.is_narrowed or not is_own)
     by_class = pair.top1_by_class if "top1" in pair.first.benchmark.metrics else {}
-    return Pairing(found, pair.images, pair.is_narrowed, by_class, pair.top1_by_condition)
+    agreement = None if first.is_averaged or row.is_averaged else pair.agreement
+    return Pairing(found, pair.images, pair.is_narrowed, by_class, pair.top1_by_condition, agreement)
 
 
 def _group_changes(first: SeedGroup, second: SeedGroup, name: str, keys: list[str]) -> dict[str, Change]:

@@ -14,9 +14,11 @@ from benchbench._benchmarks.registry import DATA_SETS, benchmark_name, recorded_
 from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.text import composed, some_of, suggestion
 from benchbench._manifests import EXTRA_GROUP, Manifest
+from benchbench._metrics.agreement import PAIR_METRICS, PairMetric
 from benchbench._metrics.comparability import clean_set_of
 from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._metrics.result import Result
+from benchbench._report.compare.answers import answer_notes, group_notes
 from benchbench._report.compare.find_runs import listed_words
 from benchbench._report.compare.pairing import ComparedRuns
 from benchbench._report.compare.tables import caveat_of, definitions
@@ -56,6 +58,8 @@ class PaperOptions:
     label: str | None = None
 
     def __post_init__(self) -> None:
+        if self.columns is not None:  # They are read more than once.
+            object.__setattr__(self, "columns", listed_words(self.columns, option("columns")))
         if self.digits is not None and not (type(self.digits) is int and 0 <= self.digits <= _MAX_DIGITS):
             raise BenchbenchError(
                 f"{option('digits')} is {self.digits!r:.80}. Give a whole number from 0 to {_MAX_DIGITS}."
@@ -70,6 +74,16 @@ class PaperOptions:
                 f"LaTeX cannot use {self.label!r:.80} as a label. Write one such as tab:robustness, in "
                 "letters, digits and the characters : . _ + / -"
             )
+
+    @property
+    def column_texts(self) -> list[str]:
+        """Each column as it was typed, with its heading if it has one."""
+        return [text for item in self.columns or () for text in item.split(",")]
+
+    @property
+    def figures(self) -> list[tuple[str, str]]:
+        """Each column's benchmark and key, as they were typed."""
+        return [_split(text.partition("=")[0].strip()) for text in self.column_texts]
 
     @property
     def are_given(self) -> bool:
@@ -101,9 +115,7 @@ def _chosen_columns(compared: ComparedRuns, options: PaperOptions) -> list[Paper
     if options.columns is None:
         return [_column(compared, name, key) for name, key in compared.columns]
     known, columns = _known(compared, options), []
-    for text in (
-        text for item in listed_words(options.columns, option("columns")) for text in item.split(",")
-    ):
+    for text in options.column_texts:
         word, _, heading = (part.strip() for part in text.partition("="))
         found = list(_expanded(compared, word, known)) if text.strip() else []
         if heading and found[1:]:
@@ -131,17 +143,37 @@ def _known(compared: ComparedRuns, options: PaperOptions) -> list[str]:
         for key in figures_of(benchmark)
     ]
     known += [f"{name}.{key}" for name, key in compared.columns]
+    paired = (
+        (name, compared.agreement(row, name)) for name in compared.benchmarks for row in compared.others
+    )
+    known += [f"{name}.{key}" for name, found in paired if found for key in found.figures]
     known += [column for table in options.published or () for _, figures in table.rows for column in figures]
     tops = [column.removesuffix(".top1") for column in known if column.partition(".")[2] == "top1"]
     return list(dict.fromkeys([*known, *(f"{name}.{ERROR}" for name in tops)]))
+
+
+def _split(word: str) -> tuple[str, str]:
+    # Result.to_dict writes a slash after the benchmark. An attack's eps has one too, but after a dot.
+    name, _, key = (word.replace("/", ".", 1) if "/" in word.partition(".")[0] else word).partition(".")
+    return name, key
+
+
+def _why_none(compared: ComparedRuns, name: str, key: str) -> str:
+    """Return why no row has a figure that the benchmark could have, after a space, if that is known."""
+    if key in PAIR_METRICS and not any(compared.agreement(row, name) for row in compared.others):
+        unpaired = (compared.why_no_difference(row, name, key) for row in compared.others)
+        reasons = [*group_notes(compared), *filter(None, unpaired)]
+        return f" {reasons[0] if reasons else 'It is a figure of two runs, so name another run too.'}"
+    return next(
+        (f" {text}" for item in compared.results(name) if (text := (item.withheld or {}).get(key))), ""
+    )
 
 
 def _expanded(compared: ComparedRuns, word: str, known: list[str]) -> Iterator[PaperColumn]:
     if word in COSTS:
         yield PaperColumn("", word, _COST_HEADINGS[word])
         return
-    # Result.to_dict writes a slash after the benchmark. An attack's eps has one too, but after a dot.
-    name, _, key = (word.replace("/", ".", 1) if "/" in word.partition(".")[0] else word).partition(".")
+    name, key = _split(word)
     present = list(dict.fromkeys(column.partition(".")[0] for column in known if column not in COSTS))
     try:
         name = benchmark_name(name, present)
@@ -164,6 +196,7 @@ def _expanded(compared: ComparedRuns, word: str, known: list[str]) -> Iterator[P
     if not keys or keys[0] not in own:
         longer = [f"{name}.{item}" for item in own if item.startswith(f"{key}.")]
         hint = f" Did you mean {' or '.join(longer[:3])}?" if longer else suggestion(key, own)
+        hint = _why_none(compared, name, key) or hint
         raise BenchbenchError(
             f"No row has the figure '{word}'.{hint} The figures of {name} are {some_of(own, 14)}."
         )
@@ -241,6 +274,10 @@ def _number(text: str) -> Cell:
     return Cell(text, value=Decimal(text.replace(",", "")))
 
 
+def _is_of_pair(compared: ComparedRuns, name: str, key: str) -> bool:
+    return key in PAIR_METRICS and isinstance(compared.metric(name, key), PairMetric)
+
+
 def _measured(
     compared: ComparedRuns, row: SeedGroup, column: PaperColumn, digits: int
 ) -> tuple[Cell, list[str]]:
@@ -248,6 +285,9 @@ def _measured(
         cost, unit = row.cost(column.key), 1e6 if column.key == "parameters" else 1
         return Cell(ABSENT) if cost is None else _number(cost_text(cost / unit)), []
     name, key = column.benchmark, "top1" if column.key == ERROR else column.key
+    if (found := compared.agreement(row, name)) and _is_of_pair(compared, name, key):
+        cautions = [text for side in (compared.first, row) for text in _cautions(side.runs[0], name, key)]
+        return _number(figure_text(found.figures[key].value, digits)), list(dict.fromkeys(cautions))
     if name not in compared.benchmarks or not (figure := row.figure(name, key)):
         return Cell(ABSENT), []
     cell = _number(figure_text(100 - figure.value if column.key == ERROR else figure.value, digits))._replace(
@@ -304,6 +344,10 @@ def _legend(compared: ComparedRuns, columns: list[PaperColumn], rows: list[Paper
     yield from definitions(compared, figures)
     if compared.has_groups:
         yield SPREAD
+    if of_pair := [figure for figure in figures if _is_of_pair(compared, *figure)]:
+        yield f"Each run's answers are held against those of {compared.first.name}, on the rows they share."
+        yield from answer_notes(compared, *zip(*of_pair, strict=True))
+        yield from group_notes(compared)
     for name, key in figures:
         for result in compared.results(name):
             yield from filter(None, [caveat_of(name, result)])

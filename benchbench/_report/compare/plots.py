@@ -22,8 +22,8 @@ from benchbench._metrics.effective_robustness import (
     why_trend_does_not_apply,
 )
 from benchbench._report.compare.find_runs import without_hashes
-from benchbench._report.compare.pairing import ComparedRuns
-from benchbench._report.compare.tables import NARROWED, SIGN_NOTES, UNLIKE, heading
+from benchbench._report.compare.pairing import NARROWED, ComparedRuns
+from benchbench._report.compare.tables import SIGN_NOTES, UNLIKE, heading
 from benchbench._report.document import Picture
 from benchbench._report.plots import ACROSS, DOWN, MARKERS, add_grid, curve, heatmap, label_curve, render
 from benchbench._report.seed_groups import GroupFigure, SeedGroup

@@ -11,6 +11,7 @@ from benchbench._core.text import printable
 from benchbench._metrics.comparability import clean_set_of
 from benchbench._metrics.metrics import figures_of, metric_of
 from benchbench._metrics.result import Result
+from benchbench._report.compare.answers import answer_fields
 from benchbench._report.compare.pairing import ComparedRuns
 from benchbench._report.compare.paper import PaperTable, how_it_ran
 from benchbench._report.compare.tables import LOSS_KINDS, losses
@@ -50,6 +51,8 @@ def _figure_record(compared: ComparedRuns, row: SeedGroup, name: str, key: str) 
     benchmark = row.runs[0].benchmarks[name]
     figure, difference = row.figure(name, key), compared.difference(row, name, key)
     own, sd = (figure.own, figure.sd) if figure else (None, None)
+    # The answers are those of the whole benchmark, so they stand on one of its lines.
+    has_answers = key == ("top1" if "top1" in benchmark.metrics else overview_keys(name, [benchmark])[0])
     spread = {"runs": len(row.runs), "sd": sd and round(sd, STORED_DECIMALS)}
     return {
         "run": row.name,
@@ -68,6 +71,7 @@ def _figure_record(compared: ComparedRuns, row: SeedGroup, name: str, key: str) 
         "shared_rows_only": difference.is_narrowed if difference else None,
         "why_no_difference": compared.why_no_difference(row, name, key),
         **(spread if compared.has_groups else {}),
+        **answer_fields(compared.agreement(row, name) if has_answers else None),
     }
 
 
@@ -76,6 +80,21 @@ def _change_fields(change: Change | None) -> _Record:
         return dict.fromkeys(_CHANGE_FIELDS)
     values = (change.value, *change.interval(), change.sources, change.first, change.second)
     return {name: round(value, STORED_DECIMALS) for name, value in zip(_CHANGE_FIELDS, values, strict=True)}
+
+
+def _answer_records(compared: ComparedRuns) -> list[_Record]:
+    return [
+        {
+            "run": row.name,
+            "against": compared.first.name,
+            "benchmark": name,
+            **answer_fields(pairing.agreement),
+            "shared_rows_only": pairing.is_narrowed,
+        }
+        for row in compared.others
+        for name in compared.benchmarks
+        if (pairing := compared.pairing(row, name)) and pairing.agreement
+    ]
 
 
 def _loss_records(compared: ComparedRuns) -> list[_Record]:
@@ -97,7 +116,7 @@ def _loss_records(compared: ComparedRuns) -> list[_Record]:
 
 
 def as_json(compared: ComparedRuns) -> str:
-    """Return the comparison as JSON: the runs, figures, worst losses, warnings and assumptions."""
+    """Return the comparison as JSON: the runs, figures, worst losses, answers, warnings and assumptions."""
     groups = {row.name: [run.name for run in row.runs] for row in compared.rows if row.is_averaged}
     content = {
         "format": FORMAT,
@@ -113,6 +132,7 @@ def as_json(compared: ComparedRuns) -> str:
         **({"groups": groups} if groups else {}),
         "figures": figure_records(compared),
         "losses": [] if groups else _loss_records(compared),
+        "answers": _answer_records(compared),
         "warnings": compared.warnings,
         "assumptions": compared.assumptions,
     }

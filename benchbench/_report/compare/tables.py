@@ -12,7 +12,8 @@ from benchbench._core.text import counted
 from benchbench._data.labels.class_names import imagenet_descriptions
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.metrics import figures_of, metric_of
-from benchbench._report.compare.pairing import ALL_RUNS, ComparedRuns, Difference
+from benchbench._report.compare.answers import answers_table, changed_in_all, group_notes
+from benchbench._report.compare.pairing import ALL_RUNS, NARROWED, ComparedRuns, Difference
 from benchbench._report.document import BOLD_NOTE, Cell, Document, Picture, Section, Table
 from benchbench._report.formats import table_lines, wrapped
 from benchbench._report.seed_groups import SPREAD, SeedGroup
@@ -37,7 +38,7 @@ from benchbench._report.wording import (
 from benchbench._results.schema import BenchmarkResult
 from benchbench._stats.paired import Change
 
-UNLIKE, NARROWED, _CLEAR, _NO_DIFFERENCE = "†", "‡", "*", "n/a"
+UNLIKE, _CLEAR, _NO_DIFFERENCE = "†", "*", "n/a"
 SIGN_NOTES = {
     _CLEAR: f"{_CLEAR} The interval excludes zero, with no correction for multiple comparisons.",
     UNLIKE: f"{UNLIKE} Measured on other images or by another protocol, so it is not comparable.",
@@ -75,7 +76,7 @@ def heading(compared: ComparedRuns, name: str, key: str) -> Cell:
 
 
 def _headings(compared: ComparedRuns) -> list[Cell]:
-    return [heading(compared, *column) for column in compared.columns]
+    return [heading(compared, *column) for column in compared.overview]
 
 
 def _own_figure(row: SeedGroup, name: str, key: str) -> Cell:
@@ -122,6 +123,7 @@ def _group_interval_notes(compared: ComparedRuns) -> Iterator[str]:
         yield "A difference's interval counts the spread between a group's runs and that between images."
         if not all(row.is_averaged for row in compared.rows):
             yield "A single run counts as a fixed model, so what another seed of it would give is left out."
+    yield from group_notes(compared)
 
 
 def caveat_of(name: str, benchmark: BenchmarkResult) -> str:
@@ -197,8 +199,9 @@ def comparison_document(
         f"{run.name}: {describe_model(run)}, {run.model.weights} weights {run.model.sha256[:_SHORT_HASH]}"
         for run in compared.runs
     ]
+    overview = [_overview(compared), _differences(compared) if others else None, answers_table(compared)]
     sections = [
-        Section("Overview", [_overview(compared), *([_differences(compared)] if others else [])]),
+        Section("Overview", list(filter(None, overview))),
         Section("The paper's table", [paper] if paper else []),
         Section("Plots", pictures=list(pictures)),
         Section("By corruption", list(filter(None, corruptions))),
@@ -230,7 +233,8 @@ def _verdict(compared: ComparedRuns, row: SeedGroup) -> str:
     ]
     if sum(map(len, said.values())) < len(compared.columns):
         parts.append("not compared on the rest" if parts else "not compared")
-    return f"{row.name} against {compared.first.name}: {'; '.join(parts)}."
+    text = f"{row.name} against {compared.first.name}: {'; '.join(parts)}."
+    return f"{text} In all, {changed}." if (changed := changed_in_all(compared, row)) else text
 
 
 def _overview(compared: ComparedRuns) -> Table:
@@ -243,7 +247,7 @@ def _overview(compared: ComparedRuns) -> Table:
                 cost_text(model.parameters / 1e6), cost_text(model.gmacs, 2) if model.gmacs else "unknown"
             )
     for line, row in zip(rows, compared.rows, strict=True):
-        line += [_figure(compared, row, *column) for column in compared.columns]
+        line += [_figure(compared, row, *column) for column in compared.overview]
     notes = [SPREAD] * compared.has_groups + _sign_notes(rows) + definitions(compared, compared.columns)
     for name in compared.benchmarks:
         notes += [*_what_ran(compared, name), *_notes_on_metrics(compared, name)]
@@ -257,7 +261,7 @@ def _differences(compared: ComparedRuns) -> Table:
         [Cell(row.label)]
         + [
             _with_coverage(_difference(compared.difference(row, name, key)), compared, row, name)
-            for name, key in compared.columns
+            for name, key in compared.overview
         ]
         for row in compared.others
     ]
@@ -270,7 +274,7 @@ def _differences(compared: ComparedRuns) -> Table:
 def _members(compared: ComparedRuns) -> Table:
     """Return the table of the figures behind each group's mean."""
     rows = [
-        [Cell(member.name, group.name), *(_own_figure(member, *column) for column in compared.columns)]
+        [Cell(member.name, group.name), *(_own_figure(member, *column) for column in compared.overview)]
         for group in compared.rows
         if group.is_averaged
         for member in (SeedGroup(run.name, [run]) for run in group.runs)
@@ -415,9 +419,12 @@ def summary_lines(compared: ComparedRuns, width: int) -> Iterator[Text]:
     ]
     if compared.others:
         rows.append([Cell(f"Minus {compared.first.name}, in points (a word if the interval excludes zero)")])
+    # A table of answers for each of several runs would outgrow the screen, so those get only a count.
+    answers = None if compared.others[1:] else answers_table(compared)
     for row in compared.others:
         changes = (compared.difference(row, *column) for column in columns)
-        rows.append([Cell(row.name), *(_difference(change, in_words=True) for change in changes)])
+        label = Cell(row.name, "" if answers else changed_in_all(compared, row))
+        rows.append([label, *(_difference(change, in_words=True) for change in changes)])
 
     notes = [SPREAD] * compared.has_groups + [
         *_group_interval_notes(compared),
@@ -436,6 +443,11 @@ def summary_lines(compared: ComparedRuns, width: int) -> Iterator[Text]:
     )
     yield from table_lines(Table("", header, rows), width)
     yield from wrapped(dict.fromkeys(notes), width, "dim")
+    if answers:
+        yield Text()
+        yield from wrapped([answers.title], width, "bold")
+        yield from table_lines(answers, width)
+        yield from wrapped(answers.notes, width, "dim")
 
 
 def closing_lines(compared: ComparedRuns, width: int, warnings: Sequence[str]) -> Iterator[Text]:
