@@ -253,7 +253,8 @@ def compare(
     with explaining_os_errors():
         cited = None if published is None else cited_tables(published)
         options = PaperOptions(columns, digits, cited, caption, label)
-        comparison = Comparison(ComparedRuns(find_runs(runs, group), benchmarks, names), options)
+        compared = ComparedRuns(find_runs(runs, group), benchmarks, names, options.figures)
+        comparison = Comparison(compared, options)
     for text in comparison.warnings:
         warn(text)
     return comparison
