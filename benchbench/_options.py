@@ -553,6 +553,9 @@ class GalleryOptions:
     only_class: Annotated[tuple[str, ...] | None, as_typed("NAME")] = None
     """Show only the images of this class, by its name or wnid. Repeat for more."""
 
+    changed: bool = False
+    """With --baseline, show every answer that changed, and not only those that went from right to wrong."""
+
     max_mb: Annotated[int, Field(gt=0, le=500)] = 50
     """Keep the page within this many megabytes."""
 

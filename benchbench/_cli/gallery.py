@@ -39,7 +39,7 @@ def gallery_command(
     Args:
         run: A run folder, or its result.json.
         out: Write the page to this .html file. It holds images of the data sets.
-        baseline: Show only what the run in this folder got right.
+        baseline: Count the answers that differ from this run's, and show only what it got right.
         config: Find the data as eval's settings in this TOML file do, or none. Default: pyproject.toml.
         filed: What that file holds.
         typed: The keywords of the flags on the command line, which replace the file's settings.
