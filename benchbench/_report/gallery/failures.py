@@ -9,10 +9,11 @@ import pandas as pd
 from benchbench._benchmarks.base import CONDITION_FIELDS, Benchmark, Condition
 from benchbench._benchmarks.builtin.attacks import AttackBenchmark
 from benchbench._benchmarks.registry import benchmark_name, recorded_benchmark
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.sizes import area
 from benchbench._core.text import loosely, some_of, suggestion
 from benchbench._data.labels.class_names import class_name
+from benchbench._metrics.agreement import Agreement, changed_rows
 from benchbench._metrics.base import Outcomes
 from benchbench._metrics.paired import pair_runs
 from benchbench._metrics.result import Result
@@ -65,9 +66,9 @@ class Failures:
 
     predictions: int
     count: int
-    """The wrong predictions. With a baseline, it counts only those that the baseline got right."""
-    fixed: int
-    """The right predictions that the baseline got wrong."""
+    """The wrong predictions. With a baseline: those that it got right, or with --changed all that differ."""
+    agreement: Agreement | None
+    """How these predictions differ from the baseline's."""
     chosen: Outcomes
     clean: CleanRows | None
     baseline: Outcomes | None
@@ -83,6 +84,11 @@ def choose_failures(
     result: Result, baseline: Result | None, options: GalleryOptions
 ) -> dict[str, Failures | str]:
     """Return each benchmark's failures, or else the sentences that say why it has none to show."""
+    if options.changed and not baseline:
+        raise BenchbenchError(
+            f"{option('changed', True)} shows the answers that differ from another run's. Give "
+            f"{option('baseline', 'RUN')}."
+        )
     asked = [benchmark_name(name, result.benchmarks) for name in options.benchmarks or result.benchmarks]
     if absent := [name for name in asked if name not in result.benchmarks]:
         raise BenchbenchError(f"This run has no {absent[0]}. It has {', '.join(result.benchmarks)}.")
@@ -170,12 +176,18 @@ def _failures(
         names = some_of((class_name(benchmark.class_map.labels[label]) for label in scored), 10)
         way_out = f"It has {names}." if names else "Choose other conditions."
         raise BenchbenchError(f"The run scored no image of the chosen classes and conditions. {way_out}")
-    wrong = np.flatnonzero(is_kept & ~outcomes.correct & (before.correct if before else True))
+    kinds = [~outcomes.correct & (before.correct if before else True)]
+    if before and options.changed:
+        is_wrong_again = ~outcomes.correct & changed_rows(before, outcomes)
+        kinds += [~before.correct & outcomes.correct, ~before.correct & is_wrong_again]
     clean = _clean_rows(result, outcomes)
     right_when_clean = np.zeros(len(is_kept), dtype=bool)
     if clean:
         right_when_clean = np.append(clean.outcomes.correct, False)[clean.position]
-    chosen = _in_turns(outcomes, wrong, right_when_clean)[:most]
+    ordered = [_in_turns(outcomes, np.flatnonzero(is_kept & kind), right_when_clean) for kind in kinds]
+    # The kinds of change take turns too, so that none crowds out another.
+    turn = np.concatenate([np.arange(len(rows[:most])) for rows in ordered])
+    chosen = np.concatenate([rows[:most] for rows in ordered])[np.argsort(turn, kind="stable")][:most]
 
     def originals(rows: Codes) -> CleanRows | None:
         return clean and CleanRows(clean.outcomes, clean.position[rows])
@@ -187,8 +199,8 @@ def _failures(
         example = Example(outcomes.only(rows), originals(rows), conditions)
     return Failures(
         predictions=int(is_kept.sum()),
-        count=len(wrong),
-        fixed=int((is_kept & outcomes.correct & ~before.correct).sum()) if before else 0,
+        count=sum(map(len, ordered)),
+        agreement=Agreement.of(before, outcomes, is_kept) if before else None,
         chosen=outcomes.only(chosen),
         clean=originals(chosen),
         baseline=before and before.only(chosen),

@@ -21,6 +21,12 @@ from benchbench._report.gallery.failures import MAX_FAILURES, Answer, Failures
 from benchbench._report.wording import coverage_of
 from benchbench._results.folder import read_unfinished
 
+_CHANGES = {
+    (True, False): "right to wrong",
+    (False, False): "wrong to another wrong",
+    (False, True): "wrong to right",
+}
+
 
 @dataclass(frozen=True)
 class CardPicture:
@@ -51,11 +57,18 @@ class ImageCard:
         return [self.clean, self.figure] if self.clean else [self.figure]
 
     @property
+    def change(self) -> str:
+        """How its answer differs from the baseline's, if there is a baseline."""
+        before, now = self.baseline, self.figure.row
+        return _CHANGES[before.is_right, now.is_right] if before and now else ""
+
+    @property
     def filters(self) -> dict[str, str]:
         """Its value for each of the page's filters. A corruption's severities share one condition."""
         condition = self.condition
         name = "" if condition == Condition() else condition.corruption or condition.key
-        return {"condition": name, "severity": str(condition.severity or ""), "class": self.label}
+        values = {"condition": name, "severity": str(condition.severity or ""), "class": self.label}
+        return values | ({"change": self.change} if self.change else {})
 
 
 @dataclass
@@ -85,9 +98,9 @@ class BenchmarkSection:
         conditions = self.found.benchmark.conditions if self.found else []
         place = {condition: code for code, condition in enumerate(conditions)}
 
-        def order(card: ImageCard) -> tuple[bool, int, str, str]:
+        def order(card: ImageCard) -> tuple[str, bool, int, str, str]:
             is_wrong_anyway = bool(card.clean and card.clean.row and not card.clean.row.is_right)
-            return is_wrong_anyway, place[card.condition], card.label.lower(), card.image
+            return card.change, is_wrong_anyway, place[card.condition], card.label.lower(), card.image
 
         return sorted(cards, key=order)
 
@@ -110,7 +123,13 @@ class GalleryPage:
     def title(self) -> str:
         """The page's heading."""
         name, baseline = self.result.name, self.baseline
-        return f"New failures of {name} against {baseline.name}" if baseline else f"Failures of {name}"
+        what = "Changed answers" if self.options.changed else "New failures"
+        return f"{what} of {name} against {baseline.name}" if baseline else f"Failures of {name}"
+
+    @property
+    def noun(self) -> str:
+        """What the page calls the thing that a card shows."""
+        return "changed answer" if self.options.changed else "failure"
 
     @property
     def limits(self) -> list[str]:
@@ -140,15 +159,16 @@ class GalleryPage:
         name, count = failures.benchmark.name, failures.count
         stored, predictions = self.result.benchmarks[name], counted(failures.predictions, "prediction")
         text = f"The model gets {count:,} of {predictions} wrong (coverage: {coverage_of(stored)})."
-        if self.baseline:
-            text = (
-                f"Of {predictions} that both runs have, {count:,} went from right to wrong, and "
-                f"{failures.fixed:,} from wrong to right."
-            )
+        more = ""
+        if self.baseline and (found := failures.agreement):
+            text = f"On the rows that both runs have, {found}. {found.figures_text}"
+            if found.changed > count:
+                more = " To see the other changed answers too, give `benchbench gallery` the flag --changed."
             if (theirs := self.baseline.benchmarks[name].geometry) != stored.geometry:
                 text += f" The baseline saw the same files prepared in another way ({'; '.join(theirs)})."
-        share, which = "all" if shown == count else f"{shown:,}", "the new" if self.baseline else "those"
-        return f"{text} This page shows {share} of {which} failures." if count else text
+        which = "the" if self.options.changed else "the new" if self.baseline else "those"
+        share = "all" if shown == count else f"{shown:,}"
+        return (f"{text} This page shows {share} of {which} {self.noun}s." if count else text) + more
 
     @property
     def choices(self) -> dict[str, dict[str, int]]:

@@ -42,11 +42,12 @@ class WrittenGallery:
     shown: int
     failures: int
     """How many failures there are in all, in the benchmarks whose failures were counted."""
+    noun: str
 
     def __str__(self) -> str:
         return (
             f"Wrote {self.path} ({in_bytes(self.size)}), with pictures of {self.shown:,} of "
-            f"{counted(self.failures, 'failure')}."
+            f"{counted(self.failures, self.noun)}."
         )
 
 
@@ -114,7 +115,8 @@ def _write(page: GalleryPage, html: bytes, out: Path) -> WrittenGallery:
     with output_file(out) as stream:
         stream.write(html)
     failures = sum(section.found.count for section in page.sections if section.found)
-    return WrittenGallery(out, len(html), sum(len(section.failures) for section in page.sections), failures)
+    shown = sum(len(section.failures) for section in page.sections)
+    return WrittenGallery(out, len(html), shown, failures, page.noun)
 
 
 @dataclass(frozen=True)
