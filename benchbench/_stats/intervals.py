@@ -164,7 +164,11 @@ class ConditionMeans:
         pull: Floats = outcome - centres[condition]
         pull /= np.sqrt(np.maximum(self.images * (self.images - 1), 1))[condition]
         # The matrix is sparse because a sampled run shows each image under few of the conditions.
-        self._influence = csr_array((pull, (condition, source)), shape=shape)
+        order = (
+            slice(None) if (condition[1:] >= condition[:-1]).all() else np.argsort(condition, kind="stable")
+        )
+        starts = np.append(0, self.images.cumsum()).astype(np.int32)
+        self._influence = csr_array((pull[order], source[order], starts), shape=shape)
 
     def sources(self, used: Flags) -> int:
         """Return how many source images appear under the `used` conditions, counting every copy."""
@@ -172,8 +176,9 @@ class ConditionMeans:
 
     def copies(self, used: Flags) -> Codes:
         """Return the number of copies of each distinct image that appears under the `used` conditions."""
-        is_shown = np.zeros(self._influence.shape[1], dtype=bool)
-        is_shown[self._influence.indices[np.repeat(used, self.images)]] = True
+        is_shown = np.full(len(self._original), len(self._original) in self.images[used])
+        if not is_shown.all():
+            is_shown[self._influence.indices[np.repeat(used, self.images)]] = True
         copies = np.bincount(self._original[is_shown])
         return copies[copies > 0]
 
@@ -188,7 +193,9 @@ class ConditionMeans:
             raise ValueError("a condition without images cannot be averaged")
         total = float(weights.sum())
         share = float(weights @ self._rates) / total
-        influence = np.bincount(self._original, weights @ self._influence, len(self._original)).astype(float)
+        # Taking out a few conditions costs less than multiplying the others by zero.
+        terms = weights[used] @ self._influence[used] if used.mean() < 0.25 else weights @ self._influence
+        influence = np.bincount(self._original, terms, len(self._original)).astype(float)
         rows, copies = int(self.images[used].sum()), self.copies(used)
         if used.sum() == 1:
             estimate = wilson(share, effective_count(copies))
