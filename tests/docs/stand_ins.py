@@ -85,6 +85,8 @@ def write_own_sets():
             save(f"data/night/{name}/{number}.png", picture(label, 30 + number, 96))
             save(f"data/train/{name}/{number}.png", picture(label, 60 + number, 96))
     Path("labels.csv").write_text("\n".join(table))
+    cameras = zip(table, ["camera", *["old", "new"] * 12], strict=True)
+    Path("cameras.csv").write_text("\n".join(map(",".join, cameras)))
     Path("classes.txt").write_text("\n".join(PARTS))
 
 
