@@ -68,13 +68,14 @@ def judge(
     for name in read if only is None else ():
         check_finished(run, name, knows_stops=knows_stops)
     classes_of = cache(partial(class_figures, run))
-    repaired = _repairs(run, baseline, rules) if baseline else []
+    unlike = [*_repairs(run, baseline), *_other_probe(run, baseline)] if baseline else []
+    unlike = accepting(unlike, rules.accept)
 
     def settled(figure: FigureName, finding: Finding, against: Result | None = None) -> Finding:
         behind = figure.benchmarks_behind(run)
         notices = _notices_of(run, behind, rules)
         if against:
-            notices += [*notices_of_baseline(against, behind, rules), *repaired]
+            notices += [*notices_of_baseline(against, behind, rules), *unlike]
         return _unless_in_doubt(revise(finding), notices)
 
     def is_wanted(figure: FigureName) -> bool:
@@ -105,7 +106,7 @@ def judge(
         )
         doubts = [*check_baseline(baseline, held, rules), *notices_of_baseline(baseline, held, rules)]
         notes += [f"The baseline: {text}" for text in warning_texts(item for item in doubts if item.is_doubt)]
-        notes += warning_texts(repaired)
+        notes += warning_texts(unlike)
     notes += _notes_on(run, dict.fromkeys(finding.benchmark for finding in findings), rules)
     notes += adaptation_notes(filter(None, [run, baseline]))
     return Verdict(run.name, baseline.name if baseline else None, rules.strict, tuple(findings), tuple(notes))
@@ -284,7 +285,7 @@ def notices_of_baseline(baseline: Result, names: Iterable[str], rules: Rules) ->
     return [notice for notice in _notices_of(baseline, names, rules) if notice.kind != "training-images"]
 
 
-def _repairs(run: Result, baseline: Result, rules: Rules) -> list[Notice]:
+def _repairs(run: Result, baseline: Result) -> list[Notice]:
     """Return a doubt if a trial set the run up otherwise than the baseline, which can hide a fault."""
     ours, theirs = run.model, baseline.model
     is_alike = (ours.channels == "bgr") == (theirs.channels == "bgr") and np.allclose(
@@ -302,7 +303,17 @@ def _repairs(run: Result, baseline: Result, rules: Rules) -> list[Notice]:
         f"A trial set this model up otherwise than the baseline. {' '.join(chosen)} State what it will be "
         f"served with, by {option('mean')}, {option('std')}, {option('channels')} or {option('classes')}."
     )
-    return accepting([doubt("preprocessing", text)], rules.accept)
+    return [doubt("preprocessing", text)]
+
+
+def _other_probe(run: Result, baseline: Result) -> list[Notice]:
+    """Return a doubt unless both were probed alike, since a better head can hide a worse backbone."""
+    probes = [result.model.probe for result in (run, baseline)]
+    if len({probe and (probe.method, probe.bank) for probe in probes}) == 1:
+        return []
+    ours, theirs = (f"a {probe}" if probe else "its own head" for probe in probes)
+    way_out = f"Give both the same {option('probe')} and {option('probe_data')}."
+    return [doubt("probe", f"This model was scored with {ours}, and the baseline with {theirs}. {way_out}")]
 
 
 def _unless_in_doubt(finding: Finding, notices: Iterable[Notice]) -> Finding:

@@ -1,5 +1,6 @@
 """`benchbench leaderboard` ranks a folder of results as a Markdown page."""
 
+import re
 import shlex
 import sys
 from itertools import zip_longest
@@ -13,11 +14,11 @@ from benchbench._core.errors import BenchbenchError
 from benchbench._core.text import printable
 from benchbench._core.user_files import MAX_TEXT_BYTES, decode_text
 from benchbench._options import user_path
-from benchbench._report.formats import is_our_output
 from benchbench._results.files import check_replaceable, resolved, write_output
 
 _USUAL_PAGE = "README.md"
 _STALE = 1
+_OPENING = re.compile(r"\W*Leaderboard\s+Written by `benchbench leaderboard`")
 
 
 def leaderboard_command(
@@ -49,7 +50,7 @@ def leaderboard_command(
             return _STALE
         print(printable(f"{file} is up to date."))
     elif out:
-        check_replaceable(file, is_our_output)
+        check_replaceable(file, _OPENING.match)
         write_output(file, page)
     else:
         print_file(page)

@@ -29,6 +29,7 @@ DoubtKind = Literal[
     "pages",
     "unpaired",
     "batch-dependent",
+    "probe",
     "device",
     "masked-gradients",
     "chance",

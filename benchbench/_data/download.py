@@ -25,6 +25,7 @@ Progress = Callable[[int, int | None], None]
 _CHUNK = 1 << 20
 _TIMEOUT_SECONDS = 60
 _MAX_WAIT_SECONDS = 600
+_MAX_STALLS = 3
 _BUSY = (408, 429, 500, 502, 503, 504)
 
 
@@ -148,12 +149,15 @@ def _fetch(archive: Archive, part: Path, progress: Progress) -> None:
         session.headers.update({"User-Agent": f"benchbench/{__version__}", "Accept-Encoding": "identity"})
         for scheme in ("http://", "https://"):
             session.mount(scheme, requests.adapters.HTTPAdapter(max_retries=retry))
+        stalls = 0
         while True:
             before = _size(part)
             try:
                 return _fetch_rest(session, archive, part, progress)
             except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
-                if _size(part) <= before:
+                stalls = 0 if _size(part) > before else stalls + 1
+                # An error of `requests` comes after the library's own retries, and any other from the body.
+                if stalls > (0 if isinstance(error, requests.RequestException) else _MAX_STALLS):
                     raise BenchbenchError(
                         f"Cannot download {archive.url} ({describe(error)}). Run the same command to resume, "
                         "or name another source with --mirror."

@@ -133,14 +133,14 @@ def _grouped(
             f"which cut its {len(names):,} images into {len(sizes):,} groups. The lowest of those would be "
             "chance. Name a column with few values, or add one that puts these into a few bins."
         )
-    # Groups are numbered as they come, so that their spelling does not matter.
-    digest, numbers = xxhash.xxh3_64(), dict[tuple[str | None, str], int]()
-    for photograph, group in sorted(zip(map(source.photograph_of, found.ids), groups, strict=True)):
-        digest.update(ascii((photograph, numbers.setdefault(group, len(numbers)))).encode())
     places: dict[str | None, int] = {label: place for place, label in enumerate(labels)}
     ordered = sorted(
         sizes | training, key=lambda item: (places.get(item[0], len(places)), natural_key(item[1]))
     )
+    # Two runs pair their groups by position, so that counts and their spelling does not.
+    digest, numbers = xxhash.xxh3_64(), {group: place for place, group in enumerate(ordered)}
+    for photograph, group in sorted(zip(map(source.photograph_of, found.ids), groups, strict=True)):
+        digest.update(ascii((photograph, numbers[group], training[group])).encode())
     grouping = Grouping(
         columns=list(source.group_by),
         groups=[

@@ -157,7 +157,7 @@ def _check_name(benchmark: Benchmark, location: Location) -> list[Notice]:
         texts.append(
             f"{corruption}/{severity} looks like one condition of a corruption set. As {benchmark.name} it "
             "is resized and cropped again, which changes the corruption. Give its top folder as imagenet-c, "
-            f"or use {option('benchmarks')} corruptions."
+            f"or use {option('benchmarks', 'corruptions')}."
         )
     return [doubt("other-set", text) for text in texts]
 

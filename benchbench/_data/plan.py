@@ -93,7 +93,7 @@ def list_data(
     if options.classes and not any(benchmark.source.is_custom for benchmark in locations):
         raise BenchbenchError(
             f"{option('classes')} orders the classes of the custom set, which is not in this run. Add "
-            f"{option('data')} custom=PATH; for a model whose outputs are in another order, use "
+            f"{option('data', {'custom': 'PATH'})}; for a model whose outputs are in another order, use "
             f"{option('head_classes')}."
         )
 

@@ -102,8 +102,6 @@ class ModelRun:
             item.name: self._inputs_of(item, prepared.data[item]) for item in prepared.device_models
         }
         self._on_cpu: dict[str, set[str | None]] = {}
-        self._rechecked: dict[str, RowCache] = {}
-        """The stored rows that have been read for the recheck, until a job takes them."""
         self.device_models: dict[str, tuple[Benchmark, DeviceModel]] = {}
         """Each benchmark, with the settings for this model's input size, and the model as it runs on it."""
         rows, notices = sum(inputs.rows for inputs in self._inputs.values()), list[Notice]()
@@ -181,16 +179,20 @@ class ModelRun:
         if not self._prepared.dry_run.is_steady or folder.record.model.adaptation:
             return  # No row can be computed again on its own.
         precision: str = "bf16" if self._prepared.dry_run.is_coarse else folder.record.precision
-        if precision == "fp32" and earlier.environments != folder.record.environments:
+        before, now = (
+            [(item.versions, item.hardware) for item in record.environments]
+            for record in (earlier, folder.record)
+        )
+        if precision == "fp32" and any(item not in now for item in before):
             precision = "fp16"
         alone = replace(context, ranks=Ranks())
         for name, inputs in self._inputs.items():
             # The gate's index holds only its first stage.
             task = self._task(name, inputs.index.images_for_trials)
-            self._rechecked[name] = stored = self._stored_rows(task, alone.ranks)
+            # The job reads them again, since every model's rows would otherwise be held at once.
+            stored = self._stored_rows(task, alone.ranks)
             if has_other_answers(alone, Recheck(task, stored, self._options, precision)):
                 folder.changed_benchmark = name
-                self._rechecked.clear()
                 folder.check_owner(overwrite=overwrite)
                 return
 
@@ -233,7 +235,7 @@ class ModelRun:
         return Task(self._prepared.name, model, self.tuner, inputs, evaluator, order)
 
     def _stored_rows(self, task: Task, ranks: Ranks) -> RowCache:
-        """Read a task's stored rows, unless the recheck has done so. All ranks must call it."""
+        """Read a task's stored rows. All ranks must call it."""
         benchmark, folder, options = task.inputs.benchmark, self.folder, self._options
         own = {"sample": task.inputs.sample, "no_speedups": options.run.no_speedups or None}
         header = RowsHeader(
@@ -243,12 +245,12 @@ class ModelRun:
             batch_size=ranks.from_first(self.tuner.batch_size) if task.order is FileOrder.SHUFFLED else None,
             by_gate=self._is_gate or None,
         )
-        store, stored = folder.row_store(benchmark.name, header), self._rechecked.pop(benchmark.name, None)
+        store = folder.row_store(benchmark.name, header)
         # By name, since a network drive may list a folder differently for each node.
         files = ranks.from_first(store.cached_files())
-        if stored is None or stored.header != header:
-            rows = with_needed_columns(store.load(files), benchmark, self.device_models)
-            stored = RowCache(benchmark, header, store, rows)
+        stored = RowCache(
+            benchmark, header, store, with_needed_columns(store.load(files), benchmark, self.device_models)
+        )
         ranks.check_alike(stored.count, f"stored rows in {folder.path}", _share_the_folder())
         return stored
 

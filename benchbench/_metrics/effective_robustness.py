@@ -8,7 +8,6 @@ from scipy.special import expit, logit
 
 from benchbench._benchmarks.base import Benchmark
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._core.errors import option
 from benchbench._manifests import Trend, TrendLine
 from benchbench._metrics.base import Metric, Outcomes, Scoring
 from benchbench._results.schema import BenchmarkResult, CleanReference
@@ -65,7 +64,7 @@ def why_trend_does_not_apply(
         if not _stands_for_whole_set(data_set, scored):
             return (
                 f"the trend holds for whole sets, and this is a subset of {data_set.name}, which may be "
-                f"easier or harder. Run the whole set, or a {option('sample')} of it."
+                f"easier or harder. Run the whole set, or a planned sample of it."
             )
     if (result.preprocess, result.geometry) != (clean.preprocess, clean.geometry):
         return (

@@ -106,16 +106,21 @@ def pair_runs(
     with_clean: bool = False,
     for_pairing: bool = False,
     knows_stops: bool = False,
+    across_seeds: bool = False,
 ) -> Pair:
     """Pair the rows of one benchmark in two runs, or raise NotComparable.
 
     `with_clean` also pairs the clean set, where both runs have it alike. `for_pairing` is for that clean
     set, and takes in the rows that lie outside its own sample. `knows_stops` is as in `check_finished`.
+    `across_seeds` lets adapted runs have other noise, which leaves means comparable but not single answers.
     """
     runs = f"{first.name} and {second.name}"
     for result in (first, second):
         check_finished(result, name, knows_stops=knows_stops)
-    if differences := protocol_differences(first, second, name):
+    differences = protocol_differences(first, second, name)
+    if not (differences or across_seeds) and have_other_noise(first, second, name):
+        differences = ["the seed of their perturbations"]
+    if differences:
         raise NotComparable(
             f"The {name} runs of {runs} differ in {' and '.join(differences)}. "
             "Run both with the same settings, plug-ins and release. After an intended change, that means "
@@ -142,6 +147,12 @@ def pair_runs(
         with suppress(NotComparable):
             pair.clean = pair_runs(first, second, clean, for_pairing=is_paired, knows_stops=knows_stops)
     return pair
+
+
+def have_other_noise(first: Result, second: Result, name: str) -> bool:
+    """Return whether two runs perturbed a benchmark's images with different seeds."""
+    ours, theirs = (result.benchmarks[name].perturbation for result in (first, second))
+    return bool(ours and theirs and ours.seed != theirs.seed)
 
 
 def check_finished(result: Result, name: str, *, knows_stops: bool = False) -> None:

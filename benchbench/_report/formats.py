@@ -334,10 +334,10 @@ WRITERS: dict[Format, Writer] = {
 
 _CHECKSUM_WORDS = "Written by benchbench, which replaces this file only while it matches checksum"
 _CHECKSUM_LINE = re.compile(rf"^\S+ {_CHECKSUM_WORDS} (\w+).*", re.MULTILINE)
-# CSV and JSON have no comments, and the leaderboard says that edits are lost. So their openings tell.
+# CSV and JSON have no comments, so their openings tell.
 _OPENINGS = re.compile(
     r'"run","parameters","gmacs","benchmark",|"model",.*"runs","source","best","notes"'
-    r'|\{\s*"format": \d+,\s*"runs": \[|\W*Leaderboard\s+Written by `benchbench leaderboard`'
+    r'|\{\s*"format": \d+,\s*"runs": \['
 )
 
 
@@ -357,7 +357,7 @@ def with_checksum(text: str, format: Format) -> str:
 
 
 def is_our_output(text: str) -> bool:
-    """Return whether a file's text is a comparison or a leaderboard that may be replaced."""
+    """Return whether a file's text is a comparison that may be replaced."""
     if line := _CHECKSUM_LINE.search(text):
         return line[1] == _checksum(text.replace(line[0], ""))
     return bool(_OPENINGS.match(text))

@@ -11,7 +11,6 @@ from benchbench._benchmarks.display import (
     top1_of,
 )
 from benchbench._benchmarks.registry import recorded_benchmark
-from benchbench._core.errors import option
 from benchbench._core.text import counted, printable
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.checks import is_top1_misleading
@@ -207,8 +206,7 @@ def _why_unlike_published(result: Result, name: str) -> str | None:
         (benchmark.coverage == "stopped early", "the gate stopped the run early, which biases the figures"),
         (
             benchmark.coverage not in ("full", "sample"),
-            "a subset may be easier or harder than the whole set. Run the whole set, or a "
-            f"{option('sample')} of it",
+            "a subset may be easier or harder than the whole set. Run all of it, or a planned sample",
         ),
         (benchmark.doubts or result.model.warnings, "a warning puts the figures in doubt"),
     )

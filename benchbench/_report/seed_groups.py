@@ -11,7 +11,7 @@ from benchbench._metrics.result import Result
 from benchbench._options import arithmetic_of
 from benchbench._report.document import Cell
 from benchbench._report.wording import figure_cell, figure_text
-from benchbench._results.schema import BenchmarkResult, MetricValue
+from benchbench._results.schema import BenchmarkResult, MetricValue, ModelInfo
 
 SPREAD = "± is the standard deviation between a group's runs."
 
@@ -65,14 +65,23 @@ class SeedGroup:
         return None
 
     def check_one_method(self) -> None:
-        """Raise unless all the runs adapted in one way, or none did."""
-        first, *others = (
-            (run, run.model.adaptation and run.model.adaptation.in_any_order) for run in self.runs
-        )
-        if odd := next((run for run, method in others if method != first[1]), None):
+        """Raise unless the runs are independent repeats of one way to adapt and to probe, or of none."""
+
+        def method(model: ModelInfo) -> dict[str, str | None]:
+            adaptation, probe = model.adaptation, model.probe
+            return {"adaptation": adaptation and adaptation.in_any_order, "probe": probe and probe.method}
+
+        first, ours = self.runs[0], method(self.runs[0].model)
+        for run in self.runs:
+            if what := [key for key, value in method(run.model).items() if value != ours[key]]:
+                raise BenchbenchError(
+                    f"Cannot average the group {self.name}: {first.name} and {run.name} differ in their "
+                    f"{what[0]}, and not only in a seed. Narrow the group's pattern."
+                )
+        if any(ours.values()) and 1 < len({run.model.sha256 for run in self.runs}) < len(self.runs):
             raise BenchbenchError(
-                f"Cannot average the group {self.name}: {first[0].name} and {odd.name} differ in their "
-                "adaptation, and not only in its seed. Narrow the group's pattern."
+                f"Cannot average the group {self.name}: some of its runs share their weights and others do "
+                "not, so they are no independent repeats. Take one run of each checkpoint, or one checkpoint."
             )
 
     def cost(self, kind: str) -> float | None:

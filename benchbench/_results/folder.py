@@ -203,9 +203,9 @@ class ResultRecord(Record):
             file = held.with_columns(columns)
         else:
             file = read_rows(predictions_path(self.path, benchmark), columns)
-        scored = self.benchmarks[benchmark].model_dump(
-            include=BenchmarkSetup.model_fields.keys() - {"notices"}
-        )
+        # Sentences name options as the latest caller wrote them, and say nothing about the rows.
+        facts = BenchmarkSetup.model_fields.keys() - {"notices", "assumptions", "data_warnings"}
+        scored = self.benchmarks[benchmark].model_dump(include=facts)
         if file.header.model != self.identity or not scored.items() <= file.header.setup.model_dump().items():
             raise BenchbenchError(
                 f"A later run replaced the {benchmark} rows in {self._folder}. "

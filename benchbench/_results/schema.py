@@ -115,6 +115,11 @@ class ProbeRecord(Record):
     c: float | None = None
     """The inverse strength of the linear head's L2 penalty, as scikit-learn's C."""
 
+    @property
+    def method(self) -> str:
+        """A key that is equal for probes that differ only in their backbone and their bank."""
+        return f"{self.kind} {self.k} {self.temperature}"
+
     def __str__(self) -> str:
         head = f"k-NN probe (k = {self.k})" if self.kind == "knn" else f"linear probe (C = {self.c:.3g})"
         return f"{head} on {counted(self.images, 'image')} (bank {self.bank[:10]})"
@@ -180,8 +185,8 @@ class ModelInfo(Record):
 
     @property
     def replicate(self) -> tuple[str, str]:
-        """A key that is equal for runs that are no independent repeats: same weights, adapted alike."""
-        return self.sha256, self.adaptation.model_dump_json() if self.adaptation else ""
+        """A key that is equal for runs that are no independent repeats: same weights, used alike."""
+        return self.sha256, "".join(part.model_dump_json() for part in (self.adaptation, self.probe) if part)
 
     def with_notices(self, notices: Sequence[Notice]) -> Self:
         """Return a copy that holds these notices, and lists their texts without any full path."""
@@ -538,7 +543,7 @@ class Grouping(Record):
     groups: list[Group] = []
     """Every group of the whole set, before any sample was drawn. Factors are not listed."""
     checksum: str | None = None
-    """The columns, with a hash of which images share a group. Absent for factors, which give no metric."""
+    """The columns, with a hash of each image's group and its training count. Absent for factors."""
 
 
 class BenchmarkSetup(Record):

@@ -1,5 +1,6 @@
 """What --adapt refuses, and how the other commands treat an adapted run."""
 
+import json
 import statistics
 from pathlib import Path
 
@@ -153,3 +154,11 @@ def test_seeds_form_a_group_that_pairs_with_the_plain_run_and_is_ranked_apart(cl
     assert all("averaged over seeds" in part and INTERVAL in part for part in tables[1::2])
     assert "Sequential+norm (seed 2)" in tables[1]
     assert "adaptation (none against adapted in batches of 8" in tables[0]
+
+
+def test_answers_under_other_noise_are_never_counted_as_changed():
+    plain, adapted = run(None, out="plain", **TWO_CONDITIONS), run("norm", seed=1, **TWO_CONDITIONS)
+    answers = json.loads(compare(plain, adapted).render("json"))["answers"]
+    assert [item["benchmark"] for item in answers] == ["custom"]
+    with pytest.raises(BenchbenchError, match="differ in the seed of their perturbations"):
+        check(adapted, plain)

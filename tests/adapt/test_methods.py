@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.distributions import Categorical
+from torchvision.models import VisionTransformer
 
 from benchbench import evaluate
 from benchbench._eval.adapt.methods import entropy, learning_parameters
@@ -228,6 +229,12 @@ def test_sar_leaves_the_top_layers_alone():
     layers = {"layer3": network(), "layer4": network(), "blocks": blocks, "norm": nn.LayerNorm(1)}
     model = nn.Sequential(OrderedDict(layers))
     assert [len(learning_parameters(model, method)) // 2 for method in ("tent", "sar")] == [15, 10]
+
+
+def test_sar_finds_the_top_of_a_wrapped_vit_of_another_library():
+    vit = VisionTransformer(8, 8, num_layers=12, num_heads=1, hidden_dim=4, mlp_dim=4)
+    wrapped = nn.Sequential(OrderedDict(backbone=vit))
+    assert [len(learning_parameters(wrapped, method)) // 2 for method in ("tent", "sar")] == [25, 18]
 
 
 def test_a_class_that_the_head_lacks_adds_no_entropy():

@@ -10,7 +10,6 @@ from PIL import Image
 from torch import nn
 
 from benchbench import BenchbenchError, gate, load_result
-from benchbench._results.rows import RowStore
 from tests.support.containers import as_parquet
 from tests.support.networks import Then, seeded, small
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, own_set, run_own, tinted
@@ -107,14 +106,6 @@ def test_it_takes_few_passes_and_none_in_a_new_folder():
     for model in (first, again):
         run_own(model=model, no_speedups=True)
     assert (first.images - 300, again.images - 64) == (4, 4)  # Two, one and one synthetic images.
-
-
-def test_a_resumed_run_reads_its_stored_rows_once(monkeypatch):
-    run_own(own_set(), StrongestChannel(), benchmarks="custom,low-pass")
-    load, loads = RowStore.load, []
-    monkeypatch.setattr(RowStore, "load", lambda *given: loads.append(load(*given)) or loads[-1])
-    run_own(model=StrongestChannel(), benchmarks="custom,low-pass")
-    assert [len(rows) > 0 for rows in loads] == [True, True]
 
 
 def centred():

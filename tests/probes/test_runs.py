@@ -11,7 +11,7 @@ from PIL import Image
 from torch import nn
 from torchvision.transforms.functional import to_tensor
 
-from benchbench import BenchbenchError, evaluate, load_result
+from benchbench import BenchbenchError, check, compare, evaluate, gate, load_result
 from benchbench._eval.probes import features
 from tests.probes.test_heads import plain_votes
 from tests.support.samples import save
@@ -201,7 +201,7 @@ def test_a_bank_is_refused_if_only_corrupted_copies_of_it_are_scored():
         for (image, _), grain in zip(TEST, noise, strict=True)
     ]
     write("noisy", [(Image.fromarray(pixels.astype(np.uint8)), n % 3) for n, pixels in enumerate(faded)], 700)
-    with pytest.raises(BenchbenchError, match=r"look like copies.*training-images"):
+    with pytest.raises(BenchbenchError, match=r"look like copies.*accept='probe'"):
         run(data="noisy", probe_data="set/test")
     run(data="noisy", probe_data="set/train")
 
@@ -259,3 +259,38 @@ def test_ranks_compute_each_feature_once(cli):
     command = "eval", "counting.py:Counting", "--data=custom=set", "--probe=linear", "--out=run", *FLAGS
     assert cli(*command, "--devices=2")[0] == 0
     assert 2120 + 60 < len(Path("passes").read_text()) < 2120 + 300
+
+
+def test_a_small_share_of_test_images_in_the_bank_is_a_doubt():
+    write("set/train", TEST[:3], first=500)
+    with pytest.raises(BenchbenchError, match=r"3 of 60 .* also in the probe's bank.*accept='probe'"):
+        run()
+
+
+def test_the_gate_probes_as_the_baseline_did_and_check_doubts_another_head():
+    baseline = run(probe_k=3, out="old")
+    assert gate(backbone(), baseline, {"custom": "set"}, out="new", quiet=True, **STATED)
+    assert load_result("new").model.probe == baseline.model.probe
+    other = run(probe="linear")
+    assert not (verdict := check(other, baseline, tolerance=100))
+    assert "and the baseline with a k-NN probe (k = 3)" in str(verdict)
+    assert check(other, baseline, tolerance=100, accept="probe")
+    with pytest.raises(BenchbenchError, match="differ in their probe"):
+        compare(group={"mixed": [baseline, other]})
+
+
+def test_the_bank_needs_no_groups():
+    rows = [
+        f"{split}/{CLASSES[label]}/{number:03d}.png,{CLASSES[label]},{split},{place}"
+        for split, images, places in (("train", TRAIN, [""]), ("test", TEST, "ab"))
+        for number, (_, label) in enumerate(images)
+        for place in [places[number % len(places)]]
+    ]
+    Path("set/metadata.csv").write_text("\n".join(["file_name,label,split,place", *rows]))
+    assert len(run(group_by="place").per_group("custom")) == 6
+
+
+def test_a_probed_backbone_can_adapt():
+    adapted = run(adapt="norm", batch_size=60)
+    assert (adapted.model.probe.kind, adapted.model.adaptation.method) == ("knn", "norm")
+    assert predictions(adapted) != by_plain_loop()

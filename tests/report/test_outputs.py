@@ -112,3 +112,12 @@ def test_a_figure_halfway_between_two_roundings_prints_alike_in_compare_and_chec
         old, new = re.findall(r"^(?:old|new) +([\d.]+)", cli("compare", "old", "new")[1], re.MULTILINE)
         assert f"from {old} to {new}" in cli("check", "new", "--baseline", "old", "--summary", "check.md")[1]
         assert f"| {old} | {new} |" in Path("check.md").read_text()
+
+
+@pytest.mark.usefixtures("_runs")
+@pytest.mark.parametrize("commands", [("compare", "leaderboard"), ("leaderboard", "compare")])
+def test_one_command_never_replaces_the_others_page(cli, commands):
+    first, second = commands
+    assert cli(first, "runs", "--out", "a.md")[0] == 0
+    page = Path("a.md").read_bytes()
+    assert (cli(second, "runs", "--out", "a.md")[0], Path("a.md").read_bytes()) == (2, page)

@@ -39,6 +39,7 @@ def options_for(baseline: Result, rules: Rules, filed: Config, given: Mapping[st
     """Return the options for the benchmarks that the rules read. Raise for what the gate cannot do."""
     names, stated = benchmarks_for(baseline, rules), {*filed.keywords, *given}
     stated |= {"preprocess"} if "transform" in stated else set()
+    stated |= {"probe_k"} if "probe" in stated else set()
     recorded = {key: value for key, value in _recorded(baseline, names).items() if key not in stated}
     options = filed.options({**recorded, **given})
     if (out := options.run.out) and "out" not in given and _holds_an_eval(out, names):
@@ -99,6 +100,8 @@ def _recorded(baseline: Result, names: list[str]) -> dict[str, Any]:
         "group_by": next(
             (item.grouping.columns for item in results if item.grouping and item.grouping.groups), None
         ),
+        "probe": baseline.model.probe and baseline.model.probe.kind,
+        "probe_k": baseline.model.probe and baseline.model.probe.k,
         "bit_depth": next((item.bit_depth for item in own), None),
         "exif": next((item.exif or "ignore" for item in own), None),
         # These are in the order of the outputs, unless the baseline's model had names of its own.

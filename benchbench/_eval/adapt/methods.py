@@ -15,7 +15,10 @@ Forward = Callable[[Tensor], Tensor]
 """What gives the logits for a batch of pixels."""
 
 # SAR leaves these alone: a ResNet's last stage, and a ViT's last blocks and final norm.
-_TOP_LAYERS = re.compile(r"(^|\.)(layer4|blocks\.(9|10|11))\.|^norm(\.|$)")
+_TOP_LAYERS = re.compile(
+    r"(^|\.)(layer4|(blocks\.|resblocks\.|encoder\.layers?\.|encoder_layer_)(9|10|11))\."
+    r"|^((backbone|network|model|module|encoder|visual|vit|deit|dinov2)\.)*(norm|ln|ln_post|layernorm)(\.|$)"
+)
 _OLD_SHARE = 0.9
 _LOWEST_LOGIT = -1e30
 

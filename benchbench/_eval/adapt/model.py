@@ -129,7 +129,9 @@ class AdaptingModel(DeviceModel):
 
     def _running(self, network: nn.Module) -> Forward:
         own = self.classifier
-        return replace(self, classifier=Classifier(replace(own._loaded, network=network), own.info)).forward
+        classifier = Classifier(replace(own._loaded, network=network), own.info)
+        classifier._mean, classifier._std = own._mean, own._std  # A plain callable does not show its device.
+        return replace(self, classifier=classifier).forward
 
     @contextmanager
     def adapting(self) -> Iterator[None]:

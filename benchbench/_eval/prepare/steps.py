@@ -178,6 +178,6 @@ def _notes(info: ModelInfo, mappings: Mappings) -> list[str]:
 def _trained_sideways() -> str:
     return (
         "Its training ignored EXIF orientation, and these photographs have one. Give "
-        f"{option('exif', 'ignore')} to show them as training did, or {option('exif')} apply to turn them "
+        f"{option('exif', 'ignore')} to show them as training did, or {option('exif', 'apply')} to turn them "
         "upright."
     )

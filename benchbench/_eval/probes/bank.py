@@ -96,7 +96,7 @@ def _location(wanted: Benchmark, options: Options) -> Location:
 
 
 def _listed(wanted: Benchmark, location: Location, options: Options) -> ImageIndex:
-    reading = replace(options.data, split=None)
+    reading = replace(options.data, split=None, group_by=None)
     try:
         if options.model.probe_data is None or not reading.labels:
             return list_images(wanted, location, reading)

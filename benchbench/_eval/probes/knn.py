@@ -1,6 +1,7 @@
 """The weighted k-NN head of Caron et al. (2021), with logits for every class."""
 
 import math
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +32,10 @@ class Neighbours(nn.Module):
         self._means = sums / counts.clamp_min(1)[:, None]
         # Together they get at most a tenth of the weakest vote, so the confidence stays the share of votes.
         self._penalty = torch.where(counts > 0, -math.log(10 * classes), ABSENT_LOGIT)
+
+    def __deepcopy__(self, _: object) -> Self:
+        """Return the head itself, which never changes, and whose bank may take gigabytes."""
+        return self
 
     def forward(self, features: Tensor) -> Tensor:
         """Return the logits. Gradients pass through the cosines, and not through the choice of neighbours."""

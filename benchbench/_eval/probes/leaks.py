@@ -22,6 +22,8 @@ from benchbench._options import DataOptions
 from benchbench._results.schema import ModelInfo
 
 _FILES_TO_COMPARE, _IMAGES_TO_COMPARE = 10_000, 500
+# A copy nearly always wins its own vote, so more of them could move top-1 by a gate's usual tolerance.
+_FEW_COPIES, _HARMLESS_SHARE = 2, 0.005
 _THUMBNAIL_SIDE = 8
 # A copy correlates this well with its original, and is this many times closer to it than to any other image.
 # The second condition spares sets whose images all look alike.
@@ -31,7 +33,7 @@ _THUMBNAILS_AT_ONCE = 1 << 15
 
 
 def refuse_copies(bank: Bank, data: DataPlan) -> list[Notice]:
-    """Raise if the bank holds a real share of scored images, by their bytes or names. Note a few strays."""
+    """Raise if the bank holds a real share of scored images, by their bytes or names. Doubt a smaller one."""
     where, notices = bank.index.where, []
     if bank.clean.source.shows_val_images and (
         val := sum(val_number(PurePosixPath(image).name) is not None for image in bank.index.ids)
@@ -49,7 +51,9 @@ def refuse_copies(bank: Bank, data: DataPlan) -> list[Notice]:
                     f"The probe's bank, {where}, holds test images: {text} are in it. "
                     + give_training_images()
                 )
-            notices.append(note(f"{text} are also in the probe's bank."))
+            text += " are also in the probe's bank."
+            is_harmless = copies <= max(_FEW_COPIES, _HARMLESS_SHARE * len(checksums))
+            notices.append(note(text) if is_harmless else doubt("probe", f"{text} Remove them from it."))
     return notices
 
 
@@ -75,7 +79,7 @@ def lookalike_doubts(
         copies = _count_lookalikes(torch.cat(found), thumbnails) if found else 0
         if copies and _is_real_share(copies, len(found), scored, bank):
             yield doubt(
-                "training-images",
+                "probe",
                 f"The probe's bank seems to hold test images: {copies:,} of {len(found):,} "
                 f"{scored.benchmark.name} images that were compared look like copies of its images. "
                 f"{give_training_images()}",

@@ -17,7 +17,13 @@ from benchbench._metrics.agreement import Agreement
 from benchbench._metrics.base import Metric
 from benchbench._metrics.comparability import comparable_sets, differences
 from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of
-from benchbench._metrics.paired import NotComparable, check_finished, is_defined_differently, pair_runs
+from benchbench._metrics.paired import (
+    NotComparable,
+    check_finished,
+    have_other_noise,
+    is_defined_differently,
+    pair_runs,
+)
 from benchbench._metrics.result import Result
 from benchbench._metrics.severities import AtSeverity, with_severities
 from benchbench._report.compare.find_runs import FoundRuns, chosen_benchmarks, named_rows, renamed
@@ -382,7 +388,7 @@ def _pair(first: SeedGroup, row: SeedGroup, name: str) -> Pairing | str:
         if reason := _obstacle(run, name):
             return reason
     try:
-        pair = pair_runs(ours, theirs, name, with_clean=True)
+        pair = pair_runs(ours, theirs, name, with_clean=True, across_seeds=True)
         keys = [key for key in first.keys(name) if first.figure(name, key) and row.figure(name, key)]
         changes = {key: change for key in keys if (change := pair.change(key))}
         if first.is_averaged or row.is_averaged:
@@ -399,7 +405,8 @@ def _pair(first: SeedGroup, row: SeedGroup, name: str) -> Pairing | str:
         )
         found[key] = Difference(metric_of(key, ours.benchmarks[name]), change, pair.is_narrowed or not is_own)
     by_class = pair.top1_by_class if "top1" in pair.first.benchmark.metrics else {}
-    agreement = None if first.is_averaged or row.is_averaged else pair.agreement
+    has_no_answers = first.is_averaged or row.is_averaged or have_other_noise(ours, theirs, name)
+    agreement = None if has_no_answers else pair.agreement
     return Pairing(found, pair.images, pair.is_narrowed, by_class, pair.top1_by_condition, agreement)
 
 
@@ -424,7 +431,7 @@ def _terms(
     """Return each member's figures as terms over the rows that it shares with `partner`."""
     terms: dict[str, list[Linearised]] = {key: [] for key in keys}
     for run in members:
-        pair = pair_runs(partner, run, name, with_clean=True)
+        pair = pair_runs(partner, run, name, with_clean=True, across_seeds=True)
         for key in keys:
             metric = metric_of(key, run.benchmarks[name])
             if found := metric.paired(pair.second, pair.clean.second if pair.clean else None):
