@@ -67,7 +67,7 @@ class SeedGroup:
     def check_one_method(self) -> None:
         """Raise unless the runs are independent repeats of one way to adapt and to probe, or of none."""
 
-        def method(model: ModelInfo) -> dict[str, str | None]:
+        def method(model: ModelInfo) -> dict[str, object]:
             adaptation, probe = model.adaptation, model.probe
             return {"adaptation": adaptation and adaptation.in_any_order, "probe": probe and probe.method}
 

@@ -103,12 +103,12 @@ SAVED = Path("data/imagenet-a/imagenet-a.tar")
 
 
 def test_a_download_resumes_within_a_run_and_across_runs(cli, server, release, fetch):
-    server.cuts = [1000, 500, 0]
+    server.cuts = [1000, 0, 500, 0, 0, 0, 0]
     code, _, message = fetch()
     assert (code, SAVED.exists(), "to resume" in message) == (2, False, True)
     assert (fetch()[0], fetch()[0]) == (0, 0)
     assert SAVED.read_bytes() == release
-    assert [part for _, part in server.requests] == [None, "bytes=1000-", *["bytes=1500-"] * 2]
+    assert [part for _, part in server.requests] == [None, *["bytes=1000-"] * 2, *["bytes=1500-"] * 5]
     code, report, _ = cli("data", "verify", "imagenet-a", "--data-root", "data")
     assert (code, "3 images, all sound" in report, "official checksum" in report) == (0, True, True)
 
