@@ -25,6 +25,7 @@ from benchbench._core.errors import BenchbenchError, option
 from benchbench._core.notices import Notice, accepting, doubt, explained, open_doubts, texts, warning_texts
 from benchbench._core.text import some_of, suggestion
 from benchbench._metrics.checks import near_chance
+from benchbench._metrics.groups import WorstGroup
 from benchbench._metrics.metrics import figures_of, headline_metrics, held_metrics
 from benchbench._metrics.migration import migrated
 from benchbench._metrics.paired import Pair, check_finished, pair_runs
@@ -189,6 +190,8 @@ def stored_figure(result: Result, figure: FigureName) -> MetricValue:
     elif figure.metric(result).needs_clean_rows and figure.key in definition.metrics:
         is_there = definition.clean in result.benchmarks and stored.warnings
         hint = " ".join(["" if is_there else " That needs the clean set in the same run.", *stored.warnings])
+    elif figure.key == WorstGroup.name:
+        hint = f" Repeat its eval with {option('group_by', 'COLUMN')}, which reuses the rows."
     elif definition.selection:
         hint = f" It covers only {definition.selection}, so it has {some_of(figures, 10)}."
     raise BenchbenchError(f"The run of {result.name} has no {figure}.{hint}")

@@ -1,5 +1,6 @@
 """The groups of --group-by: each image's, from its table's columns, and their sizes in the whole set."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -112,7 +113,8 @@ def _tidied(rows: Iterable[tuple[str, ...]]) -> dict[tuple[str, ...], tuple[str,
 
     def tidy(column: int, cell: str) -> str:
         text = composed(cell.strip()) if (number := whole_number(cell)) is None else str(number)
-        return _BLANK if text.lower() in ("", "nan") else spellings.setdefault((column, text.lower()), text)
+        plain = unicodedata.normalize("NFKC", text).lower().rstrip(".")
+        return _BLANK if plain in ("", "nan") else spellings.setdefault((column, plain), text)
 
     commonest = Counter(rows).most_common()
     return {cells: tuple(tidy(*cell) for cell in enumerate(cells)) for cells, _ in commonest}

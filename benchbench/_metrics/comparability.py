@@ -100,7 +100,7 @@ def _protocol(result: Result, name: str) -> dict[str, object]:
         "chosen corruptions": benchmark.selection and benchmark.selection.corruptions,
         "chosen severities": benchmark.selection and benchmark.selection.severities,
         "normaliser": benchmark.normaliser,
-        "groups or grouped images": benchmark.grouping and benchmark.grouping.checksum,
+        "how the images were grouped": benchmark.grouping and benchmark.grouping.checksum,
         "clean set": settings and settings.source,
         "seed": settings and settings.seed,
         "eps": settings and settings.eps,

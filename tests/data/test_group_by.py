@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from benchbench import BenchbenchError, check, evaluate, gate, load_result
+from benchbench._data.groups import _tidied
 from tests.data.notices import doubts, notes
 from tests.support.containers import as_dataset, as_folder, as_parquet, as_tar, as_zip, encoded, index_of
 from tests.support.own_sets import CLASSES, STATED, StrongestChannel, run_own, tinted
@@ -298,3 +299,8 @@ def test_celebas_two_tables():
     result = evaluate(TwoChannels(), {"custom": "celeba/img_align_celeba"}, **options, **SETTINGS)
     assert ["1", "Male=-1", 10, 60] in groups_of(result)
     assert result.to_dict()["custom/weighted_top1"] == pytest.approx(89)
+
+
+def test_a_value_is_one_group_however_it_is_typed():
+    typed = ["old", "old", "Old", "old.", "\uff4f\uff4c\uff44", "older"]
+    assert {value for (value,) in _tidied((cell,) for cell in typed).values()} == {"old", "older"}
