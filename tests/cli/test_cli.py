@@ -163,7 +163,7 @@ LABEL_FLAGS = "labels classes numbering label-column accept"
         ("data list", "data-root plugin"),
         ("data download", "data-root plugin variant mirror"),
         ("data verify", f"data-root plugin bit-depth split {LABEL_FLAGS}"),
-        ("data pack", f"out quick sample subset seed data-root plugin split {LABEL_FLAGS}"),
+        ("data pack", f"out quick sample subset seed group-by data-root plugin split {LABEL_FLAGS}"),
         (
             "data corrupt",
             f"input-size interpolation preprocess out corruptions severities seed split {LABEL_FLAGS} exif "

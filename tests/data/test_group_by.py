@@ -191,7 +191,7 @@ def test_runs_with_other_groups_do_not_pair(other):
         other, _ = "light", folder(light=LIGHT[::-1])
     after = run_own("set", group_by=other)
     for sides in ((before, after), (after, before)):
-        with pytest.raises(BenchbenchError, match="differ in groups"):
+        with pytest.raises(BenchbenchError, match="differ in how the images were grouped"):
             check(*sides)
 
 
