@@ -155,7 +155,9 @@ def title_of(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
     if manifest.variants:
         part = f" {benchmark.variant or 'of unstated variant'}{part}"
     protocol = ", non-standard preprocessing" if benchmark.is_non_standard else ""
-    title = f"Stand-in for {manifest.title}" if benchmark.generated else manifest.title
+    title = manifest.title
+    if benchmark.generated:
+        title = f"{title} stand-ins" if benchmark.perturbation else f"Stand-in for {title}"
     if attack := attack_of(benchmark):
         protocol += f"; {describe_attack(attack)}"
     return f"{title}{part} ({benchmark.coverage}, {extent}{protocol})"
