@@ -42,6 +42,17 @@ def changed_in_all(compared: ComparedRuns, row: SeedGroup) -> str:
     return changed_text(changed, sum(found.answers for found in paired)) if changed else ""
 
 
+def changed_by_row(compared: ComparedRuns) -> list[str]:
+    """Return one note with each later row's count of changed answers, if any has some."""
+    counts = []
+    for row in compared.others:
+        paired = [found for name in compared.benchmarks if (found := compared.agreement(row, name))]
+        changed, answers = sum(item.changed for item in paired), sum(item.answers for item in paired)
+        counts.append(f"{changed:,} of {answers:,}" if paired else "n/a")
+    has_any = any(changed_in_all(compared, row) for row in compared.others)
+    return [f"Answers changed, row by row: {'; '.join(counts)}."] * has_any
+
+
 def answer_notes(compared: ComparedRuns, names: Collection[str], keys: Collection[str]) -> Iterator[str]:
     """Yield what a reader must know of these figures of a pair, on these benchmarks."""
     yield " ".join(metric.definition for key, metric in PAIR_METRICS.items() if key in keys)

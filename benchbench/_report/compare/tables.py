@@ -12,7 +12,7 @@ from benchbench._core.text import counted
 from benchbench._data.labels.class_names import imagenet_descriptions
 from benchbench._manifests import EXTRA_GROUP
 from benchbench._metrics.metrics import figures_of, metric_of
-from benchbench._report.compare.answers import answers_table, changed_in_all, group_notes
+from benchbench._report.compare.answers import answers_table, changed_by_row, changed_in_all, group_notes
 from benchbench._report.compare.pairing import ALL_RUNS, NARROWED, ComparedRuns, Difference
 from benchbench._report.document import BOLD_NOTE, Cell, Document, Picture, Section, Table
 from benchbench._report.formats import table_lines, wrapped
@@ -428,13 +428,13 @@ def summary_lines(compared: ComparedRuns, width: int) -> Iterator[Text]:
     answers = None if compared.others[1:] else answers_table(compared)
     for row in compared.others:
         changes = (compared.difference(row, *column) for column in columns)
-        label = Cell(row.name, "" if answers else changed_in_all(compared, row))
-        rows.append([label, *(_difference(change, in_words=True) for change in changes)])
+        rows.append([Cell(row.name), *(_difference(change, in_words=True) for change in changes)])
 
     notes = [SPREAD] * compared.has_groups + [
         *_group_interval_notes(compared),
         *_sign_notes(rows, with_bold=False),
     ]
+    notes += [] if answers else changed_by_row(compared)
     notes += definitions(compared, columns)
     for name, key in columns:
         for result in compared.results(name):
