@@ -16,8 +16,8 @@ from benchbench._metrics.agreement import Agreement
 from benchbench._metrics.metrics import metric_of
 from benchbench._metrics.paired import Pair, is_defined_differently
 from benchbench._metrics.result import ClassFigure, Result
-from benchbench._report.wording import STORED_DECIMALS, figure_text
-from benchbench._results.schema import BenchmarkResult, MetricValue
+from benchbench._report.wording import figure_text
+from benchbench._results.schema import STORED_DECIMALS, BenchmarkResult, MetricValue
 from benchbench._stats.paired import CONFIDENCE, Change
 
 PASS_RISK = 0.0125

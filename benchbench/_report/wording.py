@@ -14,12 +14,10 @@ from benchbench._metrics.groups import WorstGroup
 from benchbench._metrics.metrics import BUILTIN_METRICS, headline_metrics, metric_of, metrics_of, top1_by_eps
 from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Table
-from benchbench._results.schema import BenchmarkResult, MetricValue, Subset
+from benchbench._results.schema import STORED_DECIMALS, BenchmarkResult, MetricValue, Subset
 
 LEGEND = "Figures are in percent, with 95% intervals over source images."
 ARROWS = "Arrows point the better way."
-STORED_DECIMALS = 6
-"""The decimals that result.json keeps."""
 ROUNDING = 1e-5
 """The gap within which two stored figures are the same."""
 DIGEST_DIGITS = 10

@@ -29,7 +29,8 @@ from benchbench._results.files import check_format, read_json
 from benchbench._stats.intervals import Estimate
 
 _MAX_NAMED_FILES = 1000
-_DECIMALS = 6
+STORED_DECIMALS = 6
+"""The decimals that result.json keeps."""
 
 Coverage = Literal["full", "sample", "subset", "stopped early", "incomplete"]
 Identification = Literal["user", "file", "metadata", "shapes"]
@@ -233,7 +234,7 @@ class MetricValue(Record):
     @classmethod
     def of(cls, estimate: Estimate, scale: float = 1) -> Self:
         """Return an estimate times `scale`, rounded so that machines agree on its digits."""
-        value, low, high = (round(scale * item, _DECIMALS) for item in astuple(estimate))
+        value, low, high = (round(scale * item, STORED_DECIMALS) for item in astuple(estimate))
         return cls(value=value, low=low, high=high)
 
 

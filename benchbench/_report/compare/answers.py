@@ -35,22 +35,25 @@ def answers_table(compared: ComparedRuns) -> Table | None:
     return Table(f"The answers of {subject} against those of {compared.first.name}", header, rows, notes)
 
 
+def _totals(compared: ComparedRuns, row: SeedGroup) -> tuple[int, int]:
+    """Return how many of a row's answers changed on all benchmarks, and how many it shares with the first."""
+    paired = [found for name in compared.benchmarks if (found := compared.agreement(row, name))]
+    return sum(found.changed for found in paired), sum(found.answers for found in paired)
+
+
 def changed_in_all(compared: ComparedRuns, row: SeedGroup) -> str:
     """Return how many of a run's answers differ from the first's on all benchmarks, or "" if none does."""
-    paired = [found for name in compared.benchmarks if (found := compared.agreement(row, name))]
-    changed = sum(found.changed for found in paired)
-    return changed_text(changed, sum(found.answers for found in paired)) if changed else ""
+    changed, answers = _totals(compared, row)
+    return changed_text(changed, answers) if changed else ""
 
 
 def changed_by_row(compared: ComparedRuns) -> list[str]:
     """Return one note with each later row's count of changed answers, if any has some."""
-    counts = []
-    for row in compared.others:
-        paired = [found for name in compared.benchmarks if (found := compared.agreement(row, name))]
-        changed, answers = sum(item.changed for item in paired), sum(item.answers for item in paired)
-        counts.append(f"{changed:,} of {answers:,}" if paired else "n/a")
-    has_any = any(changed_in_all(compared, row) for row in compared.others)
-    return [f"Answers changed, row by row: {'; '.join(counts)}."] * has_any
+    totals = [_totals(compared, row) for row in compared.others]
+    if not any(changed for changed, _ in totals):
+        return []
+    counts = (f"{changed:,} of {answers:,}" if answers else "n/a" for changed, answers in totals)
+    return [f"Answers changed, row by row: {'; '.join(counts)}."]
 
 
 def answer_notes(compared: ComparedRuns, names: Collection[str], keys: Collection[str]) -> Iterator[str]:

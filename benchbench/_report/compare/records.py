@@ -18,7 +18,8 @@ from benchbench._report.compare.tables import LOSS_KINDS, losses
 from benchbench._report.formats import markdown_table_alone
 from benchbench._report.published import ERROR
 from benchbench._report.seed_groups import SeedGroup
-from benchbench._report.wording import STORED_DECIMALS, coverage_of, figure_text, overview_keys, title_of
+from benchbench._report.wording import coverage_of, figure_text, overview_keys, title_of
+from benchbench._results.schema import STORED_DECIMALS
 from benchbench._stats.paired import Change
 
 FORMAT = 1
