@@ -38,6 +38,7 @@ Identification = Literal["user", "file", "metadata", "shapes"]
 # Later commands know some stored notices by these words, so they must not change.
 AFTER_A_TRIAL, CLASS_ORDER = "after a trial", "class order"
 STOPPED_EARLY, WOULD_BIAS = "Stopped early", "which would bias that"
+OTHER_PIXELS, CUT_SHORT = "not the official pixels", " for only "
 
 
 class Record(BaseModel):
@@ -188,6 +189,14 @@ class ModelInfo(Record):
     def replicate(self) -> tuple[str, str]:
         """A key that is equal for runs that are no independent repeats: same weights, used alike."""
         return self.sha256, "".join(part.model_dump_json() for part in (self.adaptation, self.probe) if part)
+
+    @property
+    def caveats(self) -> list[str]:
+        """What to say wherever its figures are quoted: its warnings, and that its training was cut short."""
+        cut_short = (
+            text for text in self.notes or () if text.startswith("Trained on ") and CUT_SHORT in text
+        )
+        return [*(self.warnings or ()), *cut_short]
 
     def with_notices(self, notices: Sequence[Notice]) -> Self:
         """Return a copy that holds these notices, and lists their texts without any full path."""
@@ -611,6 +620,11 @@ class BenchmarkSetup(Record):
     def is_non_standard(self) -> bool:
         """Whether it departs from a published protocol. The user's own sets have none to depart from."""
         return not (self.standard or self.classes)
+
+    @property
+    def has_other_pixels(self) -> bool:
+        """Whether the listing found the images to be an altered copy of the official ones."""
+        return any(OTHER_PIXELS in text for text in texts(self.notices or (), "warning"))
 
 
 class BenchmarkResult(BenchmarkSetup):

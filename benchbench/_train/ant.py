@@ -18,6 +18,7 @@ from torch.nn import functional
 
 from benchbench._core.device import seeded_randomness, tf32
 from benchbench._core.notices import warn
+from benchbench._models.sources.trained import Collapse
 from benchbench._train.augment_batches import mix
 from benchbench._train.loader import MicroBatch
 from benchbench._train.noise_generator import NoiseGenerator, noise_shares
@@ -36,7 +37,6 @@ class NoiseTraining(PlainTraining, ABC):
         self.settings = self.recipe.ant
         self.generator = self._new_generator()
         self.optimiser = self._new_optimiser(self.settings.generator_lr)
-        self._has_warned = False
 
     def _new_generator(self) -> NoiseGenerator:
         generator = NoiseGenerator(self.settings, is_conditional=self.recipe.method == "conditional-ant")
@@ -86,14 +86,14 @@ class NoiseTraining(PlainTraining, ABC):
         return noisy
 
     def diagnostics(self, examples: Callable[[], Tensor]) -> dict[str, float]:
-        """Return the noise's shares in a cast and along one colour axis, and warn once of a collapse."""
+        """Return the noise's shares in a cast and along one colour axis, and record a collapse."""
         images = examples()
         shares, start = (
             noise_shares(self.noisy_examples(images, untrained=untrained) - images)
             for untrained in (False, True)
         )
-        if shares.has_collapsed_from(start) and not self._has_warned:
-            self._has_warned = True
+        has_collapsed = shares.has_collapsed_from(start)
+        if has_collapsed and not self.collapse:
             remedy = (
                 "a lower ant.eps"
                 if self.settings.constraint == "whitened"
@@ -105,6 +105,8 @@ class NoiseTraining(PlainTraining, ABC):
                 f"{start.axis:.0f}% untrained. The classifier may learn to ignore only that kind of noise. "
                 f"Training goes on. To prevent it, train into another --out with {remedy}."
             )
+        if has_collapsed:
+            self.collapse = Collapse(**shares._asdict())
         return {"noise_cast": shares.cast, "noise_axis": shares.axis}
 
     def state(self) -> dict[str, Any]:

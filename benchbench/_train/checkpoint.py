@@ -63,6 +63,12 @@ class TrainingState:
     steps_per_epoch: int
     step: int = 0
 
+    @property
+    def current_card(self) -> TrainingCard:
+        """The card with what has happened up to this step."""
+        collapse = self.method.collapse or self.card.collapse
+        return self.card.model_copy(update={"step": self.step, "collapse": collapse})
+
     def save(self, file: Path) -> None:
         """Replace `file` atomically. Raise `Diverged` instead if a weight is not finite."""
         trainer, method = self.trainer, self.method.state()
@@ -71,7 +77,7 @@ class TrainingState:
             raise Diverged("a weight is no longer finite")
         content = {
             FORMAT_KEY: FORMAT,
-            CARD: self.card.model_copy(update={"step": self.step}).model_dump_json(),
+            CARD: self.current_card.model_dump_json(),
             "epoch": self.step / self.steps_per_epoch,
             "recipe": self.recipe.with_paths(_disguised).model_dump_json(),
             "data_digest": self.data_digest,

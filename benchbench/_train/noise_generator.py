@@ -29,15 +29,20 @@ class ExpertConvolution(nn.Module):
         self.weight = nn.Parameter(torch.randn(experts, outputs, inputs, kernel, kernel) * std)
         self.bias = nn.Parameter(torch.zeros(experts, outputs))
 
-    def forward(self, maps: Tensor, routing: Tensor) -> Tensor:
+    def forward(self, maps: Tensor, routing: Tensor, *, relu: bool = False) -> Tensor:
         """Convolve the maps. `routing` is N x experts, and holds each image's mixing weights."""
         weight, bias = torch.tensordot(routing, self.weight, 1), routing @ self.bias
+        count, _, height, width = maps.shape
         if weight.shape[-1] == 1:
             # A batched matrix product is far faster than a grouped convolution.
-            flat = torch.baddbmm(bias[..., None], weight.flatten(2), maps.flatten(2))
-            return flat.unflatten(2, maps.shape[2:])  # type: ignore[no-any-return]
-        joined = functional.conv2d(maps.flatten(0, 1), weight.flatten(0, 1), bias.flatten(), groups=len(maps))
-        return joined.unflatten(0, (len(maps), -1))  # type: ignore[no-any-return]
+            found = torch.baddbmm(bias[..., None], weight.flatten(2), maps.flatten(2))
+        else:
+            found = functional.conv2d(
+                maps.flatten(0, 1)[None], weight.flatten(0, 1), bias.flatten(), groups=count
+            )
+            height, width = found.shape[2:]
+        # In place saves a pass over memory, but only before the result becomes a view.
+        return (found.relu_() if relu else found).reshape(count, -1, height, width)
 
 
 class NoiseGenerator(nn.Module):
@@ -73,7 +78,7 @@ class NoiseGenerator(nn.Module):
         """Turn random noise, which has a margin if the kernel is 3 x 3, into the direction to add."""
         maps = noise
         for layer in self.layers[:-1]:
-            maps = layer(maps, routing).relu()
+            maps = layer(maps, routing, relu=True)
         direction: Tensor = self._inner(noise) + self.layers[-1](maps, routing)
         return direction
 

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from benchbench._core.text import read_eps
 from benchbench._options import Interpolation
 
-FORMAT = 1
+FORMAT = 2
 GENERATED = "generated"
 _MAX_SIZE = 1_000_000
 """The limit on a recipe's counts and weights, where no lower one applies."""
@@ -141,7 +141,7 @@ class ModelSettings(RecipeTable):
 class OptimiserSettings(RecipeTable):
     """A recipe's [optimiser] table, which includes the learning-rate schedule."""
 
-    kind: Literal["adamw", "sgd"] = "adamw"
+    kind: Literal["adamw", "sgd", "muon"] = "adamw"
     lr: _Positive = 5e-4
     lr_batch_size: _Whole = 0
     """The batch size that `lr` was tuned for, from which it is scaled linearly. 0 turns scaling off."""
@@ -224,7 +224,7 @@ def _known_method(name: str) -> str:
 class Recipe(RecipeTable):
     """All the settings that decide the trained weights."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     name: Annotated[str, Field(min_length=1)]
     description: str = ""
     data: Literal["imagenet", "cifar10", "cifar100", "tiny-imagenet", "custom"]
@@ -285,7 +285,7 @@ class Recipe(RecipeTable):
 
     def fixed_settings(self) -> dict[str, Any]:
         """Return the settings that must not change when a run resumes, by dotted key."""
-        free = {"name", "description", "accumulate", "precision", "log_every", "save_minutes"}
+        free = {"format", "name", "description", "accumulate", "precision", "log_every", "save_minutes"}
         # max_steps also cuts the first recipe short, and that run is never resumed, so it stays fixed.
         free |= set() if self.model.first_recipe and not self.model.weights else {"max_steps"}
         return _dotted(self.model_dump(exclude=free | self.unused_tables))

@@ -10,7 +10,7 @@ from typing import Any, get_origin
 import tomli_w
 from pydantic import BaseModel
 
-from benchbench._core.errors import BenchbenchError
+from benchbench._core.errors import BenchbenchError, log
 from benchbench._core.notices import warn
 from benchbench._core.text import composed, suggestion
 from benchbench._core.user_files import read_toml, validated
@@ -19,6 +19,8 @@ from benchbench._results.files import check_format
 from benchbench._train.recipe import FORMAT, Recipe
 
 _SHIPPED = Path(__file__).with_name("recipes")
+# Format 2 changed or dropped these CIFAR recipes. They are kept as the bases of users' files of format 1.
+_OF_FORMAT_1 = _SHIPPED / "format-1"
 _TABLES: dict[str, type[BaseModel]] = {
     name: field.annotation
     for name, field in Recipe.model_fields.items()
@@ -27,7 +29,8 @@ _TABLES: dict[str, type[BaseModel]] = {
 _NOT_INHERITED = ("name", "description")
 
 STARTERS = (
-    *("cifar10-plain", "cifar10-noise", "cifar10-ant", "cifar10-cond-ant", "cifar10-pgd", "cifar10-vit"),
+    *("cifar10-plain", "cifar10-noise", "cifar10-ant", "cifar10-cond-ant", "cifar10-augmix", "cifar10-prime"),
+    *("cifar10-prime-cond-ant", "cifar10-pgd", "cifar10-vit"),
     *("rbformer-cifar10-pgd", "deit-s", "deit-s-robust", "deit-s-augmix", "deit-s-cond-ant-speckle"),
     *("swin-t", "resnet50-ant-gaussian"),
 )
@@ -71,14 +74,27 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
+def _find_base(name: str, file: Path, format: int) -> Path:
+    """Return the file of a recipe's base, as it was when the recipe's format was current."""
+    if format == FORMAT or name not in {item.stem for item in _OF_FORMAT_1.glob("*.toml")}:
+        return _find(name, file.parent)
+    if file.parent != _OF_FORMAT_1:
+        log.info(
+            "%s lacks format = %s, so its base is the %s of format 1, whose settings have been replaced.",
+            *(file, FORMAT, name),
+        )
+    return _OF_FORMAT_1 / f"{name}.toml"
+
+
 def _with_bases(file: Path, above: tuple[Path, ...]) -> dict[str, Any]:
     if file.resolve() in above:
         raise BenchbenchError(f"The recipe {file} is its own base. Change its 'base'.")
     content = read_toml(file, "recipe")
-    check_format(file, content.get("format"), FORMAT)
+    check_format(file, content.setdefault("format", 1), FORMAT)
     if not isinstance(base := content.pop("base", ""), str):
         raise BenchbenchError(f'The base of {file} must be a name or a path, as in base = "deit-s".')
-    inherited = _with_bases(_find(base, file.parent), (*above, file.resolve())) if base else {}
+    found = base and _find_base(base, file, content["format"])
+    inherited = _with_bases(found, (*above, file.resolve())) if found else {}
     return _merged({key: value for key, value in inherited.items() if key not in _NOT_INHERITED}, content)
 
 

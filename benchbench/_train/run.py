@@ -80,10 +80,10 @@ def train(recipe: Recipe, data: Path, folder: Path, options: TrainOptions) -> st
             raise
     if not group.ranks.is_first:
         return None
-    card = training.card.model_copy(update={"step": training.step})
+    history, *caveats = (notice.text for notice in training.current_card.notices)
     rows = [row for row in training.metrics_log.validated if row["step"] == training.step]
     scores = [f"It reached a {describe_validation(row)}." for row in rows]
-    return " ".join([f"{folder / CHECKPOINT_FILE}: {card.history}", *scores])
+    return " ".join([f"{folder / CHECKPOINT_FILE}: {history}", *scores, *caveats])
 
 
 def _train_in(
@@ -189,11 +189,14 @@ def _check_same_decoding(saved: SavedCheckpoint, options: TrainOptions) -> None:
 
 
 def _first_recipe(recipe: Recipe) -> Recipe:
-    """Load `model.first_recipe`, with this recipe's data, batch, step limit, precision and seed."""
+    """Load `model.first_recipe`, with this recipe's data, network, batch, step limit, precision and seed."""
     first = load_recipe(recipe.model.first_recipe)
     if first.model.first_recipe:
         raise BenchbenchError(f"{first.name} has a first recipe of its own. Train it, and set model.weights.")
     shared = recipe.model_dump(include={"data", "batch_size", "accumulate", "max_steps", "precision", "seed"})
+    if recipe.format > 1:
+        network = recipe.model.model_dump(include={"arch", "arguments", "size"})
+        shared["model"] = first.model.model_copy(update=network)
     log.info("Training %s first. If you have it already, --set model.weights=PATH skips this.", first.name)
     return first.model_copy(update=shared)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from benchbench._core.device import tf32
+from benchbench._models.sources.trained import Collapse
 from benchbench._train import augment_batches
 from benchbench._train.loader import MicroBatch
 from benchbench._train.schedule import Schedule, reseed
@@ -22,6 +23,9 @@ class PlainTraining:
     Each step calls `before_passes`, then `inputs` for every micro-batch, then `after_passes`. `state` and
     `restore` carry a method's own state through the checkpoint.
     """
+
+    collapse: Collapse | None = None
+    """What `diagnostics` last measured of a collapsed generator, for the checkpoint's card."""
 
     def __init__(self, trainer: Trainer, schedule: Schedule) -> None:
         self.trainer, self.recipe, self.augment = trainer, schedule.recipe, schedule.recipe.augment

@@ -21,6 +21,7 @@ from benchbench._core.errors import BenchbenchError, describe
 from benchbench._core.precision import Arithmetic
 from benchbench._models.sources.trained import TrainingCard
 from benchbench._train.distributed import RankGroup
+from benchbench._train.patch_embedding import speed_up_patch_embedding
 from benchbench._train.recipe import Recipe
 
 
@@ -44,12 +45,13 @@ class Trainer:
             torch.tensor(values, device=group.device).view(1, 3, 1, 1) for values in (card.mean, card.std)
         )
         guard_batch_norms(network, group.device)
+        speed_up_patch_embedding(network)
         self._layout = self._working_layout(card)
         self._settings = settings = recipe.optimiser
         # timm leaves biases, norms, position terms and the class token out of the decay.
         self.optimiser = create_optimizer_v2(
             network,
-            settings.kind if settings.kind == "adamw" else "momentum",
+            "momentum" if settings.kind == "sgd" else settings.kind,
             settings.lr,
             settings.weight_decay,
             settings.momentum,

@@ -17,7 +17,11 @@ from benchbench._train.trainer import Trainer
 from tests.support.samples import save
 
 COLOURS = {"blue": (40, 40, 200), "green": (40, 200, 40), "red": (200, 40, 40)}
-TINY = ("data=custom", "model.size=16", "model.arguments.width=4", "batch_size=8", "epochs=2", "log_every=1")
+FROM_SCRATCH = ("first_recipe=", "kind=adamw", "lr=4e-3", "warmup_epochs=1", "weight_decay=0.05")
+TINY = (
+    *("data=custom", "model.size=16", "model.arguments.width=4", "batch_size=8", "epochs=2", "log_every=1"),
+    *FROM_SCRATCH,
+)
 TINY_VIT = (
     *("model.arch=deit_tiny_patch16_224", "model.arguments={}"),
     "model.arguments={patch_size=4, embed_dim=8, depth=1, num_heads=2, drop_path_rate=0.1}",
@@ -63,7 +67,7 @@ def assert_same_state(one, other, **tolerance):
 
 def method_around(network, recipe, *settings, classes=3, size=8):
     """Unnormalised, so that what the network is shown can be compared with the images."""
-    loaded = load_recipe(recipe, ["label_smoothing=0", *settings])
+    loaded = load_recipe(recipe, [*FROM_SCRATCH, "label_smoothing=0", *settings])
     card = TrainingCard(
         name="toy",
         arch="toy",

@@ -133,7 +133,7 @@ def test_a_file_lies_over_its_bases_and_set_over_it():
         ("", ["lr=nan"], "Bad value for optimiser.lr"),
         ("", ["epochs=1"], "warm-up of 1 epochs fills all"),
         ("pgd.eps = 8", [], 'write "8/255"'),
-        ("format = 2", [], "Upgrade benchbench"),
+        ("format = 3", [], "Upgrade benchbench"),
         ("", ["method=conditional-ant", "objective=random_target"], "must be true_label"),
         ("", ["method=pgd", "jsd=12", "prime=cifar"], "Set augment.jsd to 0"),
     ],
@@ -142,6 +142,25 @@ def test_mistakes_are_named(text, settings, message):
     Path("r.toml").write_text(f'base = "cifar10-plain"\n{text}')
     with pytest.raises(BenchbenchError, match=message):
         load_recipe("r.toml", settings)
+
+
+@pytest.mark.parametrize("start", ["format = 1", ""])
+def test_a_file_of_format_1_keeps_the_settings_of_its_base(start, caplog):
+    caplog.set_level("INFO")
+    Path("old.toml").write_text(f'{start}\nbase = "cifar10-ant"\nepochs = 30')
+    Path("gone.toml").write_text(f'{start}\nbase = "cifar10-vit-cond-ant"')
+    Path("new.toml").write_text('format = 2\nbase = "cifar10-ant"')
+    old, gone = load_recipe("old.toml"), load_recipe("gone.toml")
+    assert (old.epochs, old.batch_size, old.optimiser.lr, old.ant.eps, old.model.arguments) == (
+        30,
+        128,
+        4e-3,
+        80,
+        {},
+    )
+    assert (gone.ant.eps, gone.ant.generator_lr, gone.model.first_recipe) == (20, 1e-5, "cifar10-vit-robust")
+    assert caplog.text.count("lacks format = 2") == 2
+    assert load_recipe("new.toml").fixed_settings() == load_recipe("cifar10-ant").fixed_settings()
 
 
 def test_show_writes_utf8_in_any_locale(monkeypatch):
@@ -163,7 +182,7 @@ def test_list_and_show(cli):
     assert code == 0
     names = [line.split()[0] for line in out.splitlines()]
     assert {f"cifar10-{name}" for name in ("plain", "noise", "ant", "cond-ant", "pgd")} < set(names)
-    assert len(names) < 15
+    assert len(names) < 20
     assert f"--list --all adds {len(shipped_names()) - len(names)} " in errors
     assert [line.split()[0] for line in cli("train", "--list", "--all")[1].splitlines()] == shipped_names()
     assert cli("train", "cifar10-plain", "--all")[0] == 2

@@ -43,6 +43,7 @@ METHODS = {
     "restarts first": ("cifar10-ant", "restart_steps=2", "restart_when=before_epoch", "constraint=whitened"),
     "fp16": ("cifar10-cond-ant", "precision=fp16"),
     "pgd": ("cifar10-pgd",),
+    "muon": ("cifar10-prime-cond-ant", "kind=muon"),
 }
 
 
@@ -107,6 +108,26 @@ def test_a_collapse_is_logged_and_warned_of_once_and_the_advice_prevents_it(cli)
     assert all(float(row["noise_axis"]) < 45 and float(row["noise_cast"]) < 1 for row in logged("whitened"))
     succeeds(cli, "cifar10-plain", "max_steps=1", out="plain")
     assert list(logged()[0]) == [*logged("plain")[0], "noise_cast", "noise_axis"]
+
+
+def test_a_collapse_outlasts_a_resume_and_stands_beside_every_figure_as_does_a_short_training(
+    cli, monkeypatch
+):
+    hasty = "cifar10-cond-ant", "generator_lr=0.02", "epochs=5", "ant.eps=20"
+    succeeds(cli, *hasty, "max_steps=12")
+    axis = f"{float(logged()[-1]['noise_axis']):.0f}% lay along one colour axis"
+    monkeypatch.setattr("benchbench._train.noise_generator.NoiseShares.has_collapsed_from", lambda *_: False)
+    assert axis in " ".join(cli(*command(*hasty, "max_steps=13"))[1:])
+    cli("eval", "out/last.pt", "--data=custom=data/val", "--out=runs/a", "--accept=chance")
+    pages = cli("leaderboard", "runs")[1], cli("compare", "runs/a", "--digits=1", "--format=markdown")[1]
+    for text in (*pages, Path("runs/a/report.md").read_text(encoding="utf-8")):
+        assert axis in text
+        assert "only 13 of 15 steps" in text
+
+
+def test_a_first_recipe_trains_the_network_of_the_second(cli):
+    succeeds(cli, "cifar10-noise", *TINY_VIT, "first_recipe=cifar10-plain", "max_steps=1")
+    assert benchbench.load_model("out/first").info.arch == benchbench.load_model("out").info.arch
 
 
 def test_measuring_the_generator_leaves_the_training_unchanged(cli):

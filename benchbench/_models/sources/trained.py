@@ -9,7 +9,7 @@ from pydantic import JsonValue, ValidationError
 from benchbench._architectures.factory import create_model
 from benchbench._benchmarks.builtin.data_sets import Custom
 from benchbench._core.errors import BenchbenchError, describe, option
-from benchbench._core.notices import note
+from benchbench._core.notices import Notice, note, warning
 from benchbench._models.checkpoint.entries import choose_entry, find_entries
 from benchbench._models.checkpoint.metadata import CheckpointMetadata
 from benchbench._models.checkpoint.strict_loading import load_strictly
@@ -20,11 +20,25 @@ from benchbench._models.sources.state_dicts import from_checkpoint
 from benchbench._models.sources.user_code import names_a_function
 from benchbench._options import Exif, Interpolation, ModelOptions
 from benchbench._results.files import check_format
-from benchbench._results.schema import Record
+from benchbench._results.schema import CUT_SHORT, Record
 
 FORMAT = 1
 FORMAT_KEY = "benchbench_training"
 CARD, RAW, EMA = "card", "model", "model_ema"
+
+
+class Collapse(Record):
+    """The percentages of a collapsed generator's noise in a colour cast, and along one colour axis."""
+
+    cast: float
+    axis: float
+
+    def __str__(self) -> str:
+        return (
+            f"Its noise generator collapsed in training: {self.cast:.0f}% of the noise's energy was a "
+            f"colour cast, and {self.axis:.0f}% lay along one colour axis. It may have learnt to ignore "
+            "only such noise."
+        )
 
 
 class TrainingCard(Record):
@@ -51,6 +65,8 @@ class TrainingCard(Record):
     step: int = 0
     steps: int
     """The length of the whole schedule, of which `step` steps are done."""
+    collapse: Collapse | None = None
+    """The latest measurement that showed ANT's generator collapsed, if any did."""
 
     @property
     def preprocessing(self) -> dict[str, Any]:
@@ -62,8 +78,13 @@ class TrainingCard(Record):
     @property
     def history(self) -> str:
         """A sentence that says how the model was trained."""
-        done = f"{self.steps:,}" if self.step == self.steps else f"only {self.step:,} of {self.steps:,}"
-        return f"Trained on {self.data} for {done} steps, from {self.start or 'scratch'}."
+        done = " for " if self.step == self.steps else f"{CUT_SHORT}{self.step:,} of "
+        return f"Trained on {self.data}{done}{self.steps:,} steps, from {self.start or 'scratch'}."
+
+    @property
+    def notices(self) -> list[Notice]:
+        """What every result of the model says about its training."""
+        return [note(self.history), *([warning(str(self.collapse))] if self.collapse else [])]
 
 
 def is_ours(content: object) -> bool:
@@ -96,7 +117,7 @@ def from_training(content: dict[str, Any], file: Path, options: ModelOptions) ->
     else:
         loaded = _as_recorded(card, networks, file, options)
     return loaded.changed(
-        note(card.history),
+        *card.notices,
         name=card.name,
         class_names=tuple(card.classes),
         trained_on=tuple(card.trained_on),
