@@ -103,6 +103,8 @@ class Manifest(_Fact):
     """The classes of the release that are no part of the benchmark."""
     images: int | None = None
     images_per_class: int | None = None
+    pixel_checksums: str | None = None
+    """The file that lists the low 16 bits of each image's CRC-32, over its RGB bytes row by row."""
     variant_images: dict[str, int] = {}
     """The number of images in each variant that differs in size from the usual one."""
     index_folders: bool = False
@@ -172,13 +174,19 @@ def read_manifest(name: str) -> Manifest:
     """Return the manifest in data_manifests/NAME.toml, with its list of classes loaded."""
     facts = tomllib.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
     if "classes" in facts:
-        facts["classes"] = _read_classes(facts["classes"])
-    facts["other_orders"] = {key: _read_classes(file) for key, file in facts.get("other_orders", {}).items()}
+        facts["classes"] = _read_words(facts["classes"])
+    facts["other_orders"] = {key: _read_words(file) for key, file in facts.get("other_orders", {}).items()}
     return Manifest.model_validate({"classes": list(facts.get("class_groups", ())), **facts})
 
 
-def _read_classes(file: str) -> tuple[str, ...]:
+def _read_words(file: str) -> tuple[str, ...]:
     return tuple((_FOLDER / file).read_text(encoding="utf-8").split())
+
+
+@cache
+def pixel_checksums(file: str) -> frozenset[int]:
+    """Return the checksums in the file that a manifest's `pixel_checksums` names."""
+    return frozenset(int(word, 16) for word in _read_words(file))
 
 
 @cache
@@ -197,7 +205,7 @@ def subset_manifest(name: str, subset: str) -> Manifest:
 @cache
 def devkit_classes() -> tuple[str, ...]:
     """Return the wnids in the order of the ImageNet devkit's ids, which start at 1."""
-    return _read_classes("classes/imagenet-devkit.txt")
+    return _read_words("classes/imagenet-devkit.txt")
 
 
 @cache

@@ -1,5 +1,6 @@
 """Listing of one data set as an `ImageIndex`, with every check that needs no model."""
 
+import zlib
 from array import array
 from collections import Counter, defaultdict
 from contextlib import suppress
@@ -15,7 +16,7 @@ from benchbench._benchmarks.own_tests import Shift
 from benchbench._benchmarks.registry import DATA_SETS
 from benchbench._benchmarks.source import val_number
 from benchbench._core.errors import BenchbenchError, option
-from benchbench._core.notices import Notice, doubt, note
+from benchbench._core.notices import Notice, doubt, note, warning
 from benchbench._core.sizes import size_of
 from benchbench._core.text import counted, loosely, some_of
 from benchbench._core.user_files import read_text
@@ -31,7 +32,7 @@ from benchbench._data.containers.base import (
 from benchbench._data.containers.open import open_containers
 from benchbench._data.containers.parquet import Parquet
 from benchbench._data.containers.torch_dataset import holds_tensors
-from benchbench._data.decode.pixels import UnfitImage, read_facts, unread_layers
+from benchbench._data.decode.pixels import UnfitImage, decode, read_facts, unread_layers
 from benchbench._data.groups import with_table_groups
 from benchbench._data.index import ImageIndex, LabelUse, evenly, find_twins
 from benchbench._data.labels.class_lists import parse_class_list
@@ -78,18 +79,21 @@ from benchbench._data.splits import (
     set_named,
     split_named,
 )
-from benchbench._manifests import read_manifest
+from benchbench._manifests import pixel_checksums, read_manifest
 from benchbench._metrics.checks import range_doubts
 from benchbench._options import DataOptions
 from benchbench._results.image_facts import ImageFacts, Trait
 from benchbench._results.made_set import MADE_SET_FILE
-from benchbench._results.schema import Reason
+from benchbench._results.schema import OTHER_PIXELS, Reason
 
 SPLITS_NEEDED = "--data must hold a split named train, and one named val or test unless --val-data gives it."
 DOUBTS_OF_DECODING = ("pixel-range", "pages")
 """The kinds of doubt of `with_image_facts`. They hold for one command, and not for the files as such."""
 
 _FILES_TO_INSPECT = 16
+# An altered image has one chance in seven of a listed checksum.
+_FILES_TO_CHECKSUM = 64
+_JPEG_START = b"\xff\xd8"
 
 
 def list_images(benchmark: Benchmark, location: Location, options: DataOptions) -> ImageIndex:
@@ -480,10 +484,10 @@ def _no_images_error(benchmark: Benchmark, location: Location, parts: list[SetPa
 
 
 def with_image_facts(image_index: ImageIndex, options: DataOptions) -> ImageIndex:
-    """Return an own set's index with its rules of decoding, and the size and doubts that a few files show."""
+    """Return the index with what a few of its files show, and for an own set with its rules of decoding."""
     benchmark = image_index.benchmark
     if benchmark.is_builtin and not benchmark.source.is_custom:
-        return image_index
+        return replace(image_index, notices=[*image_index.notices, *_other_pixels(image_index)])
     exif = (options.exif or "apply") if benchmark.source.is_custom else None
     found: dict[str, ImageFacts] = {}
     doubts: list[Notice] = []
@@ -508,3 +512,30 @@ def with_image_facts(image_index: ImageIndex, options: DataOptions) -> ImageInde
         notices=[*image_index.notices, *range_doubts(traits, list(found).__getitem__), *doubts],
         has_turned_images=bool((traits & Trait.EXIF_APPLIED).any()),
     )
+
+
+def _other_pixels(image_index: ImageIndex) -> list[Notice]:
+    """Return a warning if the images are not the official ones, in whatever lossless format and order."""
+    manifest = image_index.benchmark.manifest
+    if not manifest.pixel_checksums or image_index.benchmark.source.split:
+        return []
+    official = pixel_checksums(manifest.pixel_checksums)
+    # The run reports a file that fails here.
+    with suppress(BenchbenchError):
+        for _, content in image_index.readable(evenly(len(image_index), _FILES_TO_CHECKSUM)):
+            with suppress(UnreadableImage, UnfitImage):
+                if zlib.crc32(decode(content).tobytes()) & 0xFFFF not in official:
+                    what = (
+                        "a JPEG copy"
+                        if content.startswith(_JPEG_START)
+                        else "other images or an altered copy"
+                    )
+                    return [
+                        warning(
+                            f"These are {OTHER_PIXELS} of the {manifest.title} test set, but {what}. The "
+                            "figures do not compare with published ones: JPEG alone can cost a model ten "
+                            f"points of top-1. benchbench data download {image_index.benchmark.name} "
+                            "downloads the official set."
+                        )
+                    ]
+    return []
