@@ -227,6 +227,8 @@ def compare(
     published: StrPath | Iterable[StrPath] | None = None,
     caption: str | None = None,
     label: str | None = None,
+    raw_latex: bool = False,
+    no_notes: bool = False,
 ) -> Comparison:
     """Compare runs side by side, with each one's paired difference from the first.
 
@@ -242,8 +244,10 @@ def compare(
         columns: The table's columns, such as "imagenet.top1,imagenet-c.mce". Default: the headline figures.
         digits: The decimals in the table. Default: 2.
         published: Files of published figures to cite. FILE#TABLE#MODEL takes only part of one.
-        caption: The table's caption, as plain text.
+        caption: The table's caption.
         label: The table's LaTeX label.
+        raw_latex: Let LaTeX run the names, headings and caption that this call gives, and not print them.
+        no_notes: Leave out the notes and footnotes under the table.
     """
     from benchbench._report.compare.find_runs import find_runs
     from benchbench._report.compare.pairing import ComparedRuns
@@ -252,7 +256,7 @@ def compare(
 
     with explaining_os_errors():
         cited = None if published is None else cited_tables(published)
-        options = PaperOptions(columns, digits, cited, caption, label)
+        options = PaperOptions(columns, digits, cited, caption, label, bool(raw_latex), bool(no_notes))
         compared = ComparedRuns(find_runs(runs, group), benchmarks, names, options.figures)
         comparison = Comparison(compared, options)
     for text in comparison.warnings:

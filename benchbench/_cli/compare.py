@@ -50,6 +50,8 @@ def compare_command(
     fragment: bool = False,
     caption: Annotated[str | None, Parameter(metavar="TEXT")] = None,
     label: Annotated[str | None, Parameter(metavar="TEXT")] = None,
+    raw_latex: bool = False,
+    no_notes: bool = False,
 ) -> None:
     """Compare runs side by side, with each one's paired difference from the first.
 
@@ -65,8 +67,10 @@ def compare_command(
         digits: The decimals in the paper's table. Default: 2.
         published: Cite this file's published figures in the paper's table. FILE#TABLE#MODEL takes only part.
         fragment: Give the paper's table as LaTeX to input, and not as a whole document.
-        caption: The caption of the paper's table, as plain text.
+        caption: The caption of the paper's table.
         label: The LaTeX label of the paper's table. Default: tab:robustness.
+        raw_latex: Let LaTeX run the names, headings and caption that this command gives, and not print them.
+        no_notes: Leave out the notes and footnotes under the paper's table.
     """
     if fragment and out is None:
         format = format or "latex"
@@ -84,6 +88,8 @@ def compare_command(
         published=published,
         caption=caption,
         label=label,
+        raw_latex=raw_latex,
+        no_notes=no_notes,
     )
     # Rendering comes first, so that a format that these runs cannot give leaves no file behind.
     text = None

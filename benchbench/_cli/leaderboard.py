@@ -1,4 +1,4 @@
-"""`benchbench leaderboard` ranks a folder of results as a Markdown page."""
+"""`benchbench leaderboard` ranks a folder of results as a page in Markdown or HTML."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ from benchbench._results.files import check_replaceable, resolved, write_output
 
 _USUAL_PAGE = "README.md"
 _STALE = 1
-_OPENING = re.compile(r"\W*Leaderboard\s+Written by `benchbench leaderboard`")
+_OPENING = re.compile(r"(\A\W*Leaderboard\s+|<h1>Leaderboard</h1>\s*<p>)Written by `?benchbench leaderboard")
 
 
 def leaderboard_command(
@@ -28,13 +28,14 @@ def leaderboard_command(
     out: Annotated[str | None, Parameter(metavar="FILE")] = None,
     check: bool = False,
 ) -> int:
-    """Rank the results in a folder, as Markdown. Only results that are comparable share a table.
+    """Rank the results in a folder. Only results that are comparable share a table.
 
     Args:
         folder: A folder of run folders or result files, at any depth. Published figures go in published/.
-        out: Write the page to this file. Default: standard output.
+        out: Write the page to this file. FILE.html has sortable columns. Default: print Markdown.
         check: Write nothing, and exit with 1 if --out (default: DIR/README.md) is out of date or absent.
     """
+    from benchbench._report.formats import as_html, as_markdown
     from benchbench._report.leaderboard.folder import read_folder
     from benchbench._report.leaderboard.page import leaderboard_page
 
@@ -42,7 +43,8 @@ def leaderboard_command(
         raise BenchbenchError(f"The path for {'--out' if folder else 'DIR'} is empty. Give a path.")
     root = user_path(folder)
     file = _page_path(out) if out else root / _USUAL_PAGE
-    page = leaderboard_page(read_folder(root))
+    write = as_html if file.suffix.lower() in (".html", ".htm") else as_markdown
+    page = write(leaderboard_page(read_folder(root)))
     if check:
         if fault := _staleness(file, page):
             command = shlex.join(["benchbench", "leaderboard", str(root), "--out", str(file)])
@@ -50,7 +52,7 @@ def leaderboard_command(
             return _STALE
         print(printable(f"{file} is up to date."))
     elif out:
-        check_replaceable(file, _OPENING.match)
+        check_replaceable(file, _OPENING.search)
         write_output(file, page)
     else:
         print_file(page)
@@ -62,7 +64,7 @@ def _page_path(out: str) -> Path:
     if path.is_dir() or out.endswith("/"):
         raise BenchbenchError(f"--out {out} is a folder. Name a file, such as {path / _USUAL_PAGE}.")
     if path.suffix.lower() in (".json", ".toml"):
-        raise BenchbenchError(f"--out {out} is named like an entry, but the page is Markdown. End it in .md.")
+        raise BenchbenchError(f"--out {out} is named like an entry, and not a page. End it in .md or .html.")
     return path
 
 
@@ -76,7 +78,7 @@ def _staleness(path: Path, page: str) -> str | None:
     try:
         stored = _lines(content)
     except BenchbenchError:
-        return "is not Markdown"
+        return "is not text"
     pairs = enumerate(zip_longest(stored, _lines(page.encode())), 1)
     line = next((number for number, (found, wanted) in pairs if found != wanted), None)
     return None if line is None else f"is stale, from line {line}"

@@ -23,6 +23,12 @@ class Cell(NamedTuple):
     """The letters of the table's footnotes that apply, such as "a,c"."""
     span: str = ""
     """Of a heading: the heading above it, which neighbouring columns may share."""
+    group: str = ""
+    """Of a heading: the kind of its corruption, which LaTeX sets between the span and the heading."""
+    short: str = ""
+    """Of a heading: what LaTeX writes in its place in a crowded table."""
+    is_latex: bool = False
+    """Whether the user asked that LaTeX run the text. Other formats print it."""
     is_prose: bool = False
     """Of a heading: whether its column holds words, which Markdown sets to the left."""
 
@@ -41,6 +47,7 @@ class Table:
     sources: list[str] = field(default_factory=list)
     label: str = ""
     """The name by which a LaTeX document refers to it."""
+    title_is_latex: bool = False
 
 
 class Picture(NamedTuple):
@@ -48,7 +55,8 @@ class Picture(NamedTuple):
 
     name: str
     """The name of its files in plots/, without the suffix."""
-    description: str
+    caption: str
+    """Its title and notes, which only the PNG has drawn on it."""
     files: dict[str, bytes]
     """The files' content by suffix, such as png."""
 
@@ -71,6 +79,8 @@ class Section:
     facts: list[str] = field(default_factory=list)
     lead: list[str] = field(default_factory=list)
     """The paragraphs under its title."""
+    link: str | None = None
+    """The web address of its source, which has been validated."""
 
 
 @dataclass(frozen=True)
@@ -89,3 +99,5 @@ class Document:
     """What a reader must know to read the headlines."""
     opening: list[Section] = field(default_factory=list)
     """The sections that follow the headlines, ahead of the list of contents."""
+    is_leaderboard: bool = False
+    """Whether it opens with its contents, and in HTML has columns that sort."""

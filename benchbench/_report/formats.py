@@ -5,6 +5,7 @@ To add a format, write its function here and list it in `Format` and `WRITERS`.
 
 import base64
 import csv
+import hashlib
 import io
 import math
 import re
@@ -12,6 +13,7 @@ import textwrap
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
+from importlib.resources import files
 from itertools import accumulate
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -46,7 +48,7 @@ def notes_of(table: Table) -> list[str]:
 # Inline markup, and what GitHub turns into maths, emoji, mentions and links. An underscore inside a
 # word is not markup.
 _MARKUP = re.compile(r"[\\`*\[\]<>|&~#$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
-# An item may open with a model's name, and one such as "+ ANT" or "1. try" would open a list of its own.
+# A paragraph may open with a model's name, and one such as "+ ANT" or "1. try" would open a list of its own.
 _LIST_MARKER = re.compile(r"^(\d*)([-+.)])(?=\s)")
 
 
@@ -55,9 +57,12 @@ def escaped(text: str) -> str:
     return _MARKUP.sub(lambda match: "\\" + match[0], printable(text))
 
 
+def _paragraph(text: str) -> str:
+    return _LIST_MARKER.sub(r"\1\\\2", escaped(text).strip())
+
+
 def bullets(items: Iterable[str]) -> str:
-    """Return plain strings as a Markdown list."""
-    return "\n".join("- " + _LIST_MARKER.sub(r"\1\\\2", escaped(item)) for item in items)
+    return "\n".join(f"- {_paragraph(item)}" for item in items)
 
 
 def markdown_table(table: Table) -> str:
@@ -85,11 +90,16 @@ def table_blocks(table: Table, level: int) -> Iterator[str]:
     yield f"{'#' * level} {escaped(table.title)}"
     if table.rows:
         yield markdown_table(table)
-    yield from map(escaped, notes_of(table))
+    yield from map(_paragraph, notes_of(table))
 
 
 def _warning_blocks(warnings: Sequence[str]) -> list[str]:
     return [f"> **Warning:** {escaped(text)}" for text in warnings]
+
+
+def _anchor(heading: str) -> str:
+    """Return the anchor that GitHub gives a heading."""
+    return re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-")
 
 
 def as_markdown(document: Document) -> str:
@@ -102,8 +112,13 @@ def as_markdown(document: Document) -> str:
     )
     blocks += ["\n".join(headlines), *map(escaped, document.headline_notes)]
     assumptions = [Section("Assumptions", facts=document.assumptions)] if document.assumptions else []
+    if document.is_leaderboard:
+        blocks.append(
+            "\n".join(f"- [{escaped(item.title)}](#{_anchor(item.title)})" for item in document.sections)
+        )
     for section in (*document.opening, *document.sections, *assumptions):
-        blocks += [f"## {escaped(section.title)}", *map(escaped, section.lead)]
+        blocks += [f"## {escaped(section.title)}", *map(_paragraph, section.lead)]
+        blocks.append(f"<{section.link}>" if section.link else "")
         blocks += [block for table in section.tables for block in table_blocks(table, 3)]
         blocks += [f"![{escaped(text)}]({PLOTS_FOLDER}/{name}.png)" for name, text, _ in section.pictures]
         blocks.append(bullets(section.facts))
@@ -113,7 +128,9 @@ def as_markdown(document: Document) -> str:
 def markdown_table_alone(table: Table, warnings: Sequence[str], assumptions: Sequence[str]) -> str:
     """Return one table as Markdown, followed by its caption, notes, assumptions and warnings."""
     paragraphs = [f"Table: {table.title}", *notes_of(table), *(f"Assumption: {text}" for text in assumptions)]
-    return "\n\n".join([markdown_table(table), *map(escaped, paragraphs), *_warning_blocks(warnings)]) + "\n"
+    return (
+        "\n\n".join([markdown_table(table), *map(_paragraph, paragraphs), *_warning_blocks(warnings)]) + "\n"
+    )
 
 
 # HTML
@@ -139,7 +156,16 @@ def _template() -> "Template":
 
 def as_html(document: Document) -> str:
     """Return the document as one HTML page that needs no other file."""
-    return _template().render(document=document)
+    # The script is the same on every page, so no name can become code.
+    script = (
+        files(__package__).joinpath("sort.js").read_text(encoding="utf-8") if document.is_leaderboard else ""
+    )
+    return _template().render(document=document, script=script, script_hash=script_hash(script))
+
+
+def script_hash(script: str) -> str:
+    """Return the source expression by which a page's security policy allows this one script."""
+    return f"sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}"
 
 
 # CSV

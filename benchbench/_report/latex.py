@@ -1,9 +1,10 @@
-"""Tables as LaTeX, in a whole document or as a float for a paper. The text is ASCII."""
+"""Tables as LaTeX, in a whole document or as a float for a paper. Text is escaped to ASCII."""
 
 import math
 import re
 import textwrap
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
@@ -20,9 +21,11 @@ _REPORT_STYLE = r"\setlength{\parindent}{0pt}\setlength{\parskip}{3pt}\setlength
 
 # These widths are in characters of \small type. A two-column article has a column and a page of this width.
 _COLUMN_WIDTH, _PAGE_WIDTH, _GAP = 50, 104, 2
-# A table that is only a little too wide reads better shrunk than cut. A report's may shrink to two thirds.
-_FLOAT_ROOM, _REPORT_ROOM = _PAGE_WIDTH * 1.2, 175
+# A table that is only a little too wide reads better shrunk than cut. It may shrink to about two thirds.
+_FLOAT_ROOM, _REPORT_ROOM = 150, 175
 _WIDEST_NAME, _WIDEST_HEADING = 40, 10
+_CROWDED_NAME, _CROWDED_GAP, _SMALL_PRINT = 22, 1, 0.85
+_LATEX_MARKUP = re.compile(r"\\[A-Za-z]+|[{}$^_\\]")
 _LINES_PER_PAGE = 40
 
 # pylatexenc's commands for these need another font encoding or package, or print a different letter.
@@ -70,6 +73,14 @@ def _encoder() -> Callable[[str], str]:
     return encode
 
 
+def as_plain_text(latex: str) -> str:
+    """Return about what the user's LaTeX prints, for a plot's legend."""
+    from pylatexenc.latex2text import LatexNodes2Text
+
+    text: str = LatexNodes2Text().latex_to_text(latex)
+    return " ".join(text.replace("<cit.>", "").replace("^", "").split())
+
+
 def _prose(text: str) -> str:
     """Return a paragraph as LaTeX that prints it as it is, with places where a very long word may break."""
     return _encoder()(_LONG_WORD.sub(lambda match: match[0] + _BREAK, composed(text)))
@@ -84,9 +95,25 @@ def _raised(footnotes: str) -> str:
     return rf"\textsuperscript{{{footnotes}}}" if footnotes else ""
 
 
+def _lines_of(cell: Cell, width: int) -> list[str]:
+    """Return a cell's text as lines of LaTeX. The user's own LaTeX stays in one piece."""
+    return (
+        [f"{{{cell.text}}}"] if cell.is_latex else list(map(_encoder(), _wrapped(cell.text, width))) or [""]
+    )
+
+
+def _lengths(cell: Cell, width: int) -> list[int]:
+    """Return about how many characters each line of `_lines_of` prints."""
+    return (
+        [len(_LATEX_MARKUP.sub("", cell.text))]
+        if cell.is_latex
+        else list(map(len, _wrapped(cell.text, width)))
+    )
+
+
 def _cell(cell: Cell, align: str, side: str, width: int = _WIDEST_NAME) -> str:
     """Return a cell, with its lines stacked. `align` is b in the header and t in the body."""
-    lines = list(map(_encoder(), _wrapped(cell.text, width))) or [""]
+    lines = _lines_of(cell, width)
     if cell.mark == "best":
         lines = [rf"\textbf{{{line}}}" for line in lines]
     if cell.spread:
@@ -103,17 +130,30 @@ def _cell(cell: Cell, align: str, side: str, width: int = _WIDEST_NAME) -> str:
     return rf"\begin{{tabular}}[{align}]{{@{{}}{side}@{{}}}}{joined}\end{{tabular}}" if lines[1:] else joined
 
 
+def _crowded(table: Table) -> Table:
+    """Return a table with short headings, and with each standard deviation under its mean."""
+
+    def stacked(cell: Cell) -> Cell:
+        return cell._replace(spread="", detail=f"±{cell.spread}") if cell.spread else cell
+
+    header = [cell._replace(text=cell.short or cell.text) for cell in table.header]
+    return replace(table, header=header, rows=[list(map(stacked, row)) for row in table.rows])
+
+
 class _Layout:
     """A table's columns with their widths, cut into parts that go one above the other.
 
-    A part is a list of column numbers, to which the first column is added when it is written.
+    A part is a list of column numbers, to which the first column is added when it is written. A crowded table
+    has narrow gaps, small headings and names in two lines.
     """
 
-    def __init__(self, table: Table, room: float) -> None:
-        self.table = table
+    def __init__(self, table: Table, room: float, *, is_crowded: bool = False) -> None:
+        self.table = table = _crowded(table) if is_crowded else table
+        self._is_crowded, self._name_width = is_crowded, _CROWDED_NAME if is_crowded else _WIDEST_NAME
+        names, *columns = zip(*(row for row in table.rows if row[1:]), strict=True)
         self._cell_widths = [
-            min(max(map(self._width_of, column)), _WIDEST_NAME)
-            for column in zip(*(row for row in table.rows if row[1:]), strict=True)
+            max((length for cell in names for length in _lengths(cell, self._name_width)), default=0),
+            *(min(max(map(self._width_of, column)), _WIDEST_NAME) for column in columns),
         ]
         self._wrap_at = [max(int(width), _WIDEST_HEADING) for width in self._cell_widths]
         everything = range(1, len(table.header))
@@ -142,35 +182,54 @@ class _Layout:
             parts[-1] += piece
         return parts
 
-    def _spans(self, part: Sequence[int]) -> list[list[int]]:
-        """Return the runs of neighbouring columns that share a heading above them."""
-        return [list(span) for _, span in groupby(part, lambda index: self.table.header[index].span or index)]
+    def _spans(self, part: Sequence[int], level: str = "span") -> list[list[int]]:
+        """Return the runs of neighbouring columns that share a heading above them, or a group."""
+        header = self.table.header
+        runs = groupby(part, lambda index: (header[index].span, getattr(header[index], level) or index))
+        return [list(run) for _, run in runs]
 
     def width(self, part: Sequence[int]) -> float:
         """Return about how many characters wide a part is."""
+        gap, scale = (_CROWDED_GAP, _SMALL_PRINT) if self._is_crowded else (_GAP, 1)
 
         def of_column(index: int) -> float:
-            heading = _wrapped(self.table.header[index].text, self._wrap_at[index])
-            return _GAP + max([self._cell_widths[index], *map(len, heading)])
+            heading = _lengths(self.table.header[index], self._wrap_at[index])
+            return gap + max([self._cell_widths[index], *(scale * length for length in heading)])
 
         total = self._cell_widths[0]
         for span in self._spans(part):
             longest_word = max(map(len, self.table.header[span[0]].span.split()), default=0)
-            total += max(sum(map(of_column, span)), _GAP + longest_word)
+            total += max(sum(map(of_column, span)), gap + scale * longest_word)
         return total
 
+    def _heading(self, cell: Cell, side: str, width: int) -> str:
+        text = _cell(cell, "b", side, width)
+        return rf"{{\scriptsize {text}}}" if self._is_crowded and text else text
+
     def _header(self, part: Sequence[int], side: str) -> Iterator[str]:
-        header = self.table.header
-        if any(header[index].span for index in part):
+        header, marks = list(self.table.header), {}
+        for span in self._spans(part):
+            # Footnotes that all of its columns have go on the heading above them.
+            if span[1:] and len({header[index].footnotes for index in span}) == 1:
+                marks[span[0]] = header[span[0]].footnotes
+                header[span[0] : span[-1] + 1] = (header[index]._replace(footnotes="") for index in span)
+        for level in ("span", "group"):
+            runs = [(run, getattr(header[run[0]], level)) for run in self._spans(part, level)]
+            if not any(title and (level == "span" or run[1:]) for run, title in runs):
+                continue
             cells, rules = [""], []
-            for span in self._spans(part):
-                title, start = header[span[0]].span, part.index(span[0]) + 2
-                text = _cell(Cell(title), "b", "c", _WIDEST_HEADING * len(span))
-                cells.append(rf"\multicolumn{{{len(span)}}}{{c}}{{{text}}}")
-                rules += [rf"\cmidrule(lr){{{start}-{start + len(span) - 1}}}"] if title else []
+            for run, title in runs:
+                cell = (
+                    Cell(title, footnotes=marks.get(run[0], ""))
+                    if level == "span"
+                    else Cell(title.capitalize())
+                )
+                start, text = part.index(run[0]) + 2, self._heading(cell, "c", _WIDEST_HEADING * len(run))
+                cells.append(rf"\multicolumn{{{len(run)}}}{{c}}{{{text}}}")
+                rules += [rf"\cmidrule(lr){{{start}-{start + len(run) - 1}}}"] if title else []
             yield " & ".join(cells) + r" \\"
             yield " ".join(rules)
-        headings = (_cell(header[index], "b", side, self._wrap_at[index]) for index in part)
+        headings = (self._heading(header[index], side, self._wrap_at[index]) for index in part)
         yield " & ".join([_cell(header[0], "b", "l"), *headings]) + r" \\"
 
     def tabular(self, part: Sequence[int], rows: Sequence[list[Cell]], side: str) -> str:
@@ -189,7 +248,7 @@ class _Layout:
                 title = _cell(row[0], "t", "l", max(int(self.width(part)), _WIDEST_NAME))
                 lines += [r"\midrule", rf"\multicolumn{{{len(part) + 1}}}{{l}}{{\itshape {title}}} \\"]
                 continue
-            name = _cell(row[0], "t", "l")
+            name = _cell(row[0], "t", "l", self._name_width)
             # After a rule, booktabs would read a name's opening parenthesis as an option.
             name = f"{{{name}}}" if name.startswith("(") else name
             lines.append(
@@ -233,29 +292,30 @@ def as_latex(document: Document) -> str:
 
 def latex_float(table: Table, warnings: Sequence[str], assumptions: Sequence[str]) -> str:
     """Return a float to input, with its caption, label and notes. A wide one spans two columns."""
-    layout = _Layout(table, _FLOAT_ROOM)
+    columns, layout = range(1, len(table.header)), _Layout(table, _FLOAT_ROOM)
+    if is_crowded := layout.width(columns) > _PAGE_WIDTH:
+        layout = _Layout(table, _FLOAT_ROOM, is_crowded=True)
     subheadings = sum(len(row) == 1 for row in table.rows)
     if (height := len(layout.parts) * (len(table.rows) + subheadings + 2)) > _LINES_PER_PAGE:
         warn(
             f"The table has about {height} lines and may not fit on a page, where LaTeX would cut it off. "
             "Choose fewer rows or columns. FILE#TABLE cites just one published table."
         )
-    kind = "table" if layout.width(range(1, len(table.header))) <= _COLUMN_WIDTH else "table*"
+    kind = "table" if layout.width(columns) <= _COLUMN_WIDTH and not is_crowded else "table*"
     notes = [" ".join(map(_prose, table.notes)), " ".join(_footnotes(table)), *map(_prose, table.sources)]
+    paragraphs = [rf"{text}\par" for text in notes if text]
     comments = [*(f"Warning: {text}" for text in warnings), *(f"Assumption: {text}" for text in assumptions)]
     lines = [
         r"% This table needs \usepackage{booktabs,graphicx}.",
         *(f"% {text.encode('unicode_escape').decode()}" for text in comments),
         rf"\begin{{{kind}}}[tbp]",
         r"\centering",
-        rf"\caption{{{_prose(table.title)}}}",
+        rf"\caption{{{table.title if table.title_is_latex else _prose(table.title)}}}",
         rf"\label{{{table.label}}}",
-        r"\smallskip\small\setlength{\tabcolsep}{4pt}",
+        rf"\smallskip\small\setlength{{\tabcolsep}}{{{2 if is_crowded else 4}pt}}",
         r"\providecommand{\resizebox}[3]{#3}% Without graphicx, a wide table is not shrunk.",
-        *(layout.tabular(part, table.rows, "c") for part in layout.parts),
-        r"\parbox{\linewidth}{\scriptsize\raggedright",
-        *(rf"{text}\par" for text in notes if text),
-        "}",
+        *(layout.tabular(part, layout.table.rows, "c") for part in layout.parts),
+        *([r"\parbox{\linewidth}{\scriptsize\raggedright", *paragraphs, "}"] if paragraphs else []),
         rf"\end{{{kind}}}",
     ]
     return "\n".join(lines) + "\n"

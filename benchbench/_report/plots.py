@@ -27,6 +27,7 @@ from benchbench._benchmarks.display import (
 )
 from benchbench._core.text import counted, printable
 from benchbench._metrics.result import Result
+from benchbench._report.document import Picture
 from benchbench._report.formats import as_csv
 from benchbench._report.wording import figure_text, table_of_records, title_of
 from benchbench._results.files import PICTURE_KINDS, PLOT_KINDS, atomic_file, plot_path, write_text
@@ -51,7 +52,7 @@ _METADATA = {
 }
 _DPI = 130
 _PANELS_PER_ROW = 3
-MARKERS = "os^Dv"
+_MARKERS, _COLOURS = "os^Dv", 10
 _MAX_TICKS = 17
 _CHARACTERS_PER_INCH = 12
 
@@ -74,21 +75,35 @@ def write_plot(result: Result, name: str) -> None:
             stream.write(content)
 
 
-def _drawn(result: Result, name: str, plot: Plot) -> dict[str, bytes]:
+def titles_of(result: Result, name: str, plot: Plot | None) -> list[str]:
+    """Return the lines that say what a benchmark's plot shows."""
     benchmark = result.benchmarks[name]
     subject = ": error by severity" if isinstance(plot, SeverityPanels) else ""
-    titles = [printable(result.name), title_of(name, benchmark, subject), describe_settings(benchmark)]
+    return [printable(result.name), title_of(name, benchmark, subject), describe_settings(benchmark)]
+
+
+def _drawn(result: Result, name: str, plot: Plot) -> dict[str, bytes]:
+    titles = titles_of(result, name, plot)
     if name not in _LATEST or _LATEST[name][0] != (plot, titles):
         _LATEST[name] = (plot, titles), render(partial(draw_plot, plot), titles)
     return _LATEST[name][1]
 
 
+def caption_of(titles: Sequence[str]) -> str:
+    """Return a plot's titles as one caption."""
+    return " ".join(f"{title.removesuffix('.')}." for title in titles if title)
+
+
 def render(
     draw: Callable[[Figure], None], titles: Sequence[str], kinds: Sequence[str] = PICTURE_KINDS
 ) -> dict[str, bytes]:
-    """Call `draw` on a new figure, add the titles, and return the file's bytes for each format in `kinds`."""
+    """Call `draw` on a new figure, and return the file's bytes for each format in `kinds`.
+
+    The titles are drawn on the PNG. SVG and PDF go into papers, so they have them only as metadata.
+    """
     import matplotlib.style
     from matplotlib.figure import Figure
+    from matplotlib.transforms import Bbox
 
     files = {}
     # A glyph that the font lacks is only a warning, and the SVG keeps the character.
@@ -96,15 +111,37 @@ def render(
         figure = Figure(layout="constrained", dpi=_DPI)
         draw(figure)
         width = int(figure.get_figwidth() * _CHARACTERS_PER_INCH)
-        lines = [line for title in titles for line in textwrap.wrap(title, width, max_lines=2)]
-        figure.suptitle("\n".join(lines), fontsize=10)
+        lines = [line for title in titles for line in textwrap.wrap(title, width, max_lines=3)]
+        title = figure.suptitle("\n".join(lines), fontsize=10)
+        # Laying the figure out takes longer than drawing it, so every format has this one layout.
+        figure.get_layout_engine().execute(figure)  # type: ignore[union-attr]
+        figure.set_layout_engine("none")
+        under_title = Bbox.from_extents(0, 0, figure.get_figwidth(), title.get_window_extent().y0 / _DPI)
         for kind in kinds:
-            stream = io.BytesIO()
-            figure.savefig(stream, format=kind, metadata=_METADATA[kind])
-            # Laying the figure out takes longer than drawing it, so the other formats keep this layout.
-            figure.set_layout_engine(None)
+            title.set_visible(kind == "png")
+            metadata = {**_METADATA[kind], "Title": printable(caption_of(titles))}
+            stream, crop = io.BytesIO(), None if kind == "png" else under_title
+            figure.savefig(stream, format=kind, metadata=metadata, bbox_inches=crop)
             files[kind] = stream.getvalue()
     return files
+
+
+def picture(name: str, draw: Callable[[Figure], None], *titles: str) -> Picture:
+    """Return a plot in every format."""
+    return Picture(name, caption_of(titles), render(draw, titles))
+
+
+def style_at(place: int) -> dict[str, Any]:
+    """Return a colour and marker for a run's position, so that it looks the same in every plot."""
+    return {"color": f"C{place % _COLOURS}", "marker": _MARKERS[(place + place // _COLOURS) % len(_MARKERS)]}
+
+
+def add_legend(figure: Figure, handles: Sequence[Any], labels: Sequence[str], **style: Any) -> None:
+    """Put a legend under the figure."""
+    legend = figure.legend(handles, ["run"] * len(labels), loc="outside lower center", frameon=False, **style)
+    # Set afterwards, because matplotlib drops a label that starts with an underscore.
+    for text, label in zip(legend.get_texts(), labels, strict=True):
+        text.set_text(label)
 
 
 def _column(rows: Sequence[Row], name: str) -> list[float]:
@@ -119,7 +156,7 @@ def add_grid(axes: Axes) -> None:
 
 def curve(axes: Axes, rows: Sequence[Row], across: str, up: str, **style: Any) -> None:
     """Draw the column `up` against the column `across`, with its 95% interval as a band."""
-    marker, x = MARKERS[len(axes.lines) % len(MARKERS)], _column(rows, across)
+    marker, x = _MARKERS[len(axes.lines) % len(_MARKERS)], _column(rows, across)
     [line] = axes.plot(x, _column(rows, up), markersize=4, clip_on=False, **{"marker": marker, **style})
     low, high = _column(rows, "low"), _column(rows, "high")
     if len(rows) > 1:

@@ -19,7 +19,7 @@ from benchbench._metrics.result import Result
 from benchbench._report.document import Document, Headline, Picture, Section, Table
 from benchbench._report.formats import as_html, as_markdown, plain_console, print_document
 from benchbench._report.group_table import group_table
-from benchbench._report.plots import write_plot
+from benchbench._report.plots import caption_of, titles_of, write_plot
 from benchbench._report.published import WELL_KNOWN_COLUMNS, against_well_known
 from benchbench._report.summary import (
     WeakPart,
@@ -194,7 +194,7 @@ def _why_unlike_published(result: Result, name: str) -> str | None:
     reasons = (
         (result.model.adaptation, "the model adapted to the test images, and the published ones did not"),
         (benchmark.missing, "the data lacks some conditions"),
-        (benchmark.generated, "its files are not the released ones"),
+        (benchmark.generated or benchmark.has_other_pixels, "its files are not the released ones"),
         (benchmark.class_subset, "the model has only some of the classes"),
         (benchmark.selection, "only some corruptions or severities ran"),
         (
@@ -231,7 +231,7 @@ def _benchmark_section(result: Result, name: str, brief: bool) -> Section:
         if plot_of(name, benchmark):
             svg = plot_path(result.path, name, "svg")
             files = {"svg": svg.read_bytes()} if svg.is_file() else {}
-            pictures = [Picture(name, f"Plot of {title_of(name, benchmark)}", files)]
+            pictures = [Picture(name, caption_of(titles_of(result, name, plot_of(name, benchmark))), files)]
     return Section(short_title(name, benchmark), tables, pictures)
 
 

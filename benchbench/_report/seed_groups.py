@@ -30,6 +30,13 @@ class GroupFigure(NamedTuple):
             return figure_cell(self.own)
         return Cell(figure_text(self.value), value=self.value, spread=figure_text(self.sd))
 
+    def with_bars(self, *, among_groups: bool) -> MetricValue:
+        """Return the figure with the ends of a plot's bars: its interval, or among groups its deviation."""
+        if self.own and not among_groups:
+            return self.own
+        spread = self.sd or 0
+        return MetricValue(value=self.value, low=self.value - spread, high=self.value + spread)
+
 
 @dataclass(frozen=True, eq=False)
 class SeedGroup:

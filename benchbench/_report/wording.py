@@ -14,7 +14,7 @@ from benchbench._metrics.groups import WorstGroup
 from benchbench._metrics.metrics import BUILTIN_METRICS, headline_metrics, metric_of, metrics_of, top1_by_eps
 from benchbench._metrics.result import Result
 from benchbench._report.document import Cell, Table
-from benchbench._results.schema import STORED_DECIMALS, BenchmarkResult, MetricValue, Subset
+from benchbench._results.schema import OTHER_PIXELS, STORED_DECIMALS, BenchmarkResult, MetricValue, Subset
 
 LEGEND = "Figures are in percent, with 95% intervals over source images."
 ARROWS = "Arrows point the better way."
@@ -153,6 +153,7 @@ def title_of(name: str, benchmark: BenchmarkResult, part: str = "") -> str:
     if manifest.variants:
         part = f" {benchmark.variant or 'of unstated variant'}{part}"
     protocol = ", non-standard preprocessing" if benchmark.is_non_standard else ""
+    protocol += f", {OTHER_PIXELS}" if benchmark.has_other_pixels else ""
     title = manifest.title
     if benchmark.generated:
         title = f"{title} stand-ins" if benchmark.perturbation else f"Stand-in for {title}"
@@ -171,6 +172,8 @@ def _departures(benchmark: BenchmarkResult) -> Iterator[str]:
         yield f"only {benchmark.selection}"
     if benchmark.generated:
         yield "stand-in files"
+    if benchmark.has_other_pixels:
+        yield OTHER_PIXELS
     if benchmark.is_non_standard:
         yield "non-standard"
     if attack := attack_of(benchmark):

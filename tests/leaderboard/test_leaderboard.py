@@ -1,10 +1,12 @@
 """Ranking, ties and the command, on results whose figures are set by hand."""
 
+import base64
 import copy
 import hashlib
 import json
 import math
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -12,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import binomtest
 
 from tests.support.leaderboard_pages import tables_in, tags_in
 from tests.support.made_runs import made_run
@@ -26,13 +29,16 @@ def template(tmp_path_factory):
 
 @pytest.fixture
 def entry(template):
-    def write(file, figure=50, *, reach=1, on="imagenet-c", name=None, weights=None, model=(), **changes):
+    def write(
+        file, figure=50, *, reach=1, on="imagenet-c", name=None, weights=None, model=(), ece=0, **changes
+    ):
         result = copy.deepcopy(template)
         result["name"] = name or Path(file).stem
         result["identity"] = hashlib.sha256(ascii(weights or file).encode()).hexdigest()
         result["precision"] = changes.pop("precision", "fp32")
-        result["model"].update(model)
-        benchmark = result["benchmarks"][on]
+        result["model"].update({"sha256": result["identity"], **dict(model)})
+        benchmark = result["benchmarks"][on] | {"images": 5000}
+        benchmark["metrics"]["ece"]["value"] = ece or int(result["identity"][:6], 16) / 2**20
         ranked = "mce" if on == "imagenet-c" else "top1"
         benchmark["metrics"][ranked] = {"value": figure, "low": figure - reach, "high": figure + reach}
         result["benchmarks"] = {on: benchmark | changes}
@@ -59,16 +65,73 @@ def column(table, name):
 
 
 def test_run_folders_are_ranked_by_figures_counted_by_hand(page):
-    for name, right in (("weak", 20), ("strong", 90)):
-        made_run(f"board/{name}", {"imagenet": np.arange(100) < right}, parameters=25_557_032, gmacs=4.09)
+    for name, right in (("weak", 200), ("strong", 900)):
+        made_run(f"board/{name}", {"imagenet": np.arange(1000) < right}, parameters=25_557_032, gmacs=4.09)
     table = tables_in(page())[0]
-    assert "subset, 100 of 50,000 images" in table.title
-    # Wilson's intervals for 90 and 20 of 100, as statistics texts tabulate them.
+    assert "subset, 1,000 of 50,000 images" in table.title
+    weak, strong = (binomtest(right, 1000).proportion_ci(method="wilson") for right in (200, 900))
     assert [list(row.values()) for row in table.rows] == [
-        ["1", "strong", "90.00 (82.56 to 94.48)", "none", "25.6", "4.1"],
-        ["2", "weak", "20.00 (13.34 to 28.88)", "none", "25.6", "4.1"],
+        ["1", "strong", f"90.00 ({100 * strong.low:.2f} to {100 * strong.high:.2f})", "none", "25.6", "4.1"],
+        ["2", "weak", f"20.00 ({100 * weak.low:.2f} to {100 * weak.high:.2f})", "none", "25.6", "4.1"],
     ]
     assert "top-1 ↑" in table.rows[0]
+
+
+def test_a_sliver_is_listed_last_by_name_with_no_rank_and_no_mce(entry, page):
+    entry("large.json", on="imagenet")
+    entry("a.json", 90, images=999)
+    entry("b.json", 10, images=999)
+    ranked, sliver, _ = tables_in(page())
+    assert (column(ranked, "Rank"), column(sliver, "Model")) == (["1"], ["a", "b"])
+    assert not [
+        heading for heading in sliver.rows[0] if "Rank" in heading or "Tied" in heading or "mCE" in heading
+    ]
+
+
+@pytest.mark.parametrize(("images", "is_ranked"), [(30, True), (15, True), (14, False)])
+def test_a_small_own_set_is_ranked_if_at_least_half_of_it_ran(entry, page, images, is_ranked):
+    sample = {"seed": 0, "passes": images, "drawn_from": 30, "of_whole_set": True}
+    path = entry("a.json", on="imagenet", images=images, classes=["cat", "dog"], sample=sample)
+    path.write_text(path.read_text().replace('"imagenet"', '"custom"'))
+    assert ("Rank" in tables_in(page())[0].rows[0]) == is_ranked
+
+
+def test_one_set_of_weights_from_two_libraries_is_one_row(entry, page):
+    entry("timm.json", ece=15.700824, model={"trained_on": ["speckle"]})
+    entry("hub.json", ece=15.700826)
+    entry("as-good.json", ece=15.701)
+    entry("wider.json", ece=15.700824, model={"parameters": 7})
+    table = tables_in(page())[0]
+    assert column(table, "Model") == ["as-good", "hub = timm", "wider"]
+    assert column(table, "Training overlap")[1] == "⚠⚠ noise"
+
+
+def test_corruptions_come_first_with_the_clean_figure_if_all_share_its_images(page):
+    corrupted = {"imagenet-c": np.tile(np.arange(1000) < 500, (75, 1))}
+    made_run("board/a", {"imagenet": np.arange(1000) < 750} | corrupted)
+    assert column(tables_in(page())[0], "clean top-1 ↑ (subset)")[0].startswith("75.00")
+    made_run("board/b", {"imagenet": np.arange(1001) < 750} | corrupted)
+    assert "clean" not in str(tables_in(page())[0].rows)
+
+
+def test_html_is_a_page_whose_one_script_is_allowed_and_that_can_be_checked_and_replaced(entry, cli):
+    entry("a.json", name="</script><script>alert(1)</script>")
+    assert cli("leaderboard", "board", "--out", "page.HTML")[0] == 0
+    html = Path("page.HTML").read_text(encoding="utf-8")
+    [script] = re.findall("<script>(.*?)</script>", html, re.DOTALL)
+    assert (
+        f"script-src 'sha256-{base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()}'" in html
+    )
+    assert cli("leaderboard", "board", "--out", "page.HTML", "--check")[0] == 0
+    entry("b.json")
+    assert cli("leaderboard", "board", "--out", "page.HTML", "--check")[0] == 1
+    assert cli("leaderboard", "board", "--out", "page.HTML")[0] == 0
+
+
+def test_a_page_of_an_earlier_release_is_replaced(entry, cli):
+    entry("a.json")
+    Path("old.md").write_text("# Leaderboard\n\nWritten by `benchbench leaderboard`; edits here are lost.")
+    assert cli("leaderboard", "board", "--out", "old.md")[0] == 0
 
 
 def test_lower_mce_ranks_first_and_equal_figures_share_a_rank(entry, page):
@@ -176,7 +239,7 @@ def test_a_copy_that_states_less_does_not_hide_a_flag(entry, page):
     entry("1.json", 10, name="net", weights="x", model={"trained_on": ["none"]})
     entry("2.json", 10, name="net", weights="x", on="imagenet", model={"trained_on": ["speckle"]})
     entry("silent.json", 20)
-    _, corrupted, models = tables_in(page())
+    corrupted, _, models = tables_in(page())
     assert column(corrupted, "Training overlap") == ["⚠⚠ noise", "not stated"]
     assert column(models, "Trained on") == ["speckle-noise", "not stated"]
 
@@ -247,7 +310,7 @@ def test_a_damaged_result_is_an_error_that_names_it(entry, cli, file, damage, sa
         (["board/a.json"], "is not a folder"),
         ([""], "is empty"),
         (["board", "--out", "board"], "is a folder"),
-        (["board", "--out", "board/a.json"], "the page is Markdown"),
+        (["board", "--out", "board/a.json"], "End it in .md or .html"),
     ],
 )
 def test_bad_paths_are_refused(entry, cli, arguments, said):
@@ -311,14 +374,25 @@ def test_seed_groups_get_their_mean_and_sample_deviation_best_first(entry, page,
     seeds(entry, "b", [40, 60], on=on)
     entry("other.json", 10, on=on)
     entry("copy.json", 50, on=on, name="a-seed-0", weights="a-seed-0.json", model={"sha256": "a0"})
-    before = tables_in(page())
     grouped('"<b>a</b> | all" = "A-Seed-*"', 'b = "b-seed-?"')
-    ranking, means, models = tables_in(page())
-    assert [ranking, models] == before
-    assert means.title == "Table 1, averaged over seeds"
+    ranking, models = tables_in(page())
     # The variances are (9 + 1 + 16) / 2 = 13 and 200.
-    expected = [("b", "2", "50.00 ± 14.14"), ("<b>a</b> | all", "3", "53.00 ± 3.61")]
-    assert [(row["Group"], row["Runs"], row[heading]) for row in means.rows] == expected[::best]
+    expected = [
+        ("other", "10.00 (9.00 to 11.00)"),
+        ("b (2 runs)", "50.00 ± 14.14"),
+        ("<b>a</b> | all (3 runs)", "53.00 ± 3.61"),
+    ]
+    assert [(row["Model"], row[heading]) for row in ranking.rows] == expected[::best]
+    assert column(models, "Model") == ["<b>a</b> | all", "b", "other"]
+
+
+def test_a_groups_tie_allows_for_its_seeds(entry, page):
+    # Student's t for two degrees of freedom is 4.303, so the seeds reach 4.303 / 3**0.5 and all three 2.859.
+    seeds(entry, "a", [49, 50, 51])
+    entry("near.json", 52.85)
+    entry("far.json", 47.13)
+    grouped('a = "a-*"')
+    assert column(tables_in(page())[0], "Tied with") == ["none", "3", "2"]
 
 
 def test_a_seed_group_is_averaged_only_within_a_table_and_says_who_is_missing(entry, page):
@@ -326,10 +400,11 @@ def test_a_seed_group_is_averaged_only_within_a_table_and_says_who_is_missing(en
     entry("a-seed-2.json", 90, model={"sha256": "a2"}, data_checksum="other images")
     entry("a-seed-3.json", 54, model={"sha256": "a3", "arch": "another"})
     grouped('a = "a-*"')
-    [means] = [table for table in tables_in(page()) if "averaged" in table.title]
-    assert (means.rows[0]["Runs"], means.rows[0]["mCE ↓"]) == ("3 of 4", "52.00 ± 2.00")
+    *tables, models = tables_in(page())
+    [means] = [table for table in tables if column(table, "Model") != ["a-seed-2"]]
+    assert [(row["Model"], row["mCE ↓"]) for row in means.rows] == [("a (3 of 4 runs)", "52.00 ± 2.00")]
     assert "differ in architecture" in means.notes
-    assert "a holds a-seed-0, a-seed-1, a-seed-3." in means.notes
+    assert "a holds a-seed-0, a-seed-1, a-seed-2, a-seed-3." in models.notes
 
 
 @pytest.mark.parametrize(("second", "differs"), [("Flip, mixup", False), ("mixup,flip,ant", True)])
@@ -337,7 +412,7 @@ def test_a_seed_group_says_if_its_models_were_trained_differently(entry, page, s
     for seed, words in enumerate(["mixup,flip", second]):
         entry(f"{seed}.json", name="net", model={"sha256": str(seed), "trained_on": [words]})
     grouped('both = "net"')
-    assert ("differ in what they were trained on" in tables_in(page())[1].notes) == differs
+    assert ("differ in what they were trained on" in tables_in(page())[0].notes) == differs
 
 
 def test_a_pattern_that_matches_nothing_is_told_the_names_that_would_match(entry, cli):

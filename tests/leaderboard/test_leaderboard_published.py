@@ -31,7 +31,8 @@ def test_the_manuals_example_keeps_its_order_and_digits_and_has_no_rank(cli, fil
         ["Model-S", "22.1", "79.80", "54.6", "⚠ brightness, contrast, sharpness"],
         ["Model-B", "-", "81.8", "48.5", "not stated"],
     ]
-    assert "AUTHORS, TITLE, YEAR. <https://example.org/paper>" in out
+    assert "Source: AUTHORS, TITLE, YEAR.\n" in out
+    assert "<https://example.org/paper>" in out
 
 
 @pytest.mark.parametrize(

@@ -134,7 +134,8 @@ def test_out_writes_a_folder_or_one_file(cli, hostile):
     assert "(plots/clean-against-imagenet-c.png)" in Path("v1.2/report.md").read_text(encoding="utf-8")
     assert any(NAME[:20] in text for text in texts(plot.with_suffix(".svg")))
     page = Page(Path("v1.2/report.html").read_text(encoding="utf-8"))
-    assert page.pictures == [plot.with_suffix(".svg").read_bytes()]
+    assert sorted(page.pictures) == sorted(file.read_bytes() for file in plot.parent.glob("*.svg"))
+    assert len(page.pictures) == 3
     assert all(address.startswith(("data:", "#")) for address in page.addresses)
 
     made_run("run", CLEAN)

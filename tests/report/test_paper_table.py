@@ -42,7 +42,7 @@ def runs(tmp_path_factory):
 
 def test_a_lone_corruption_is_not_headed_as_its_group(runs):
     table = compare(runs, columns="imagenet-c.fog.error,imagenet-c.weather.error").render("markdown")
-    assert (table.count("ImageNet-C fog error"), table.count("weather error")) == (1, 1)
+    assert (table.count("ImageNet-C error↓ fog"), table.count("weather error")) == (1, 1)
 
 
 def clean(name, right, images=8, **options):
@@ -133,6 +133,52 @@ def test_a_name_stays_text():
     assert NAME in page.text
     assert not page.tags & {"script", "em", "i"}
     assert frame_of(comparison)["'@<i>"].to_dict() == {NAME: 50, "'=1+1": 62.5}
+
+
+def test_latex_runs_only_what_was_typed_and_only_when_asked():
+    runs = clean("net_a", 4), made_run("seeds/b", {"imagenet": np.arange(8) < 5})
+    options = {
+        "columns": r"imagenet.top1=$\Delta$",
+        "caption": r"See \cite{x}",
+        "group": {r"B$^\dagger$": runs[1]},
+    }
+    raw, plain = (
+        compare(runs[0], **options, raw_latex=asked).render("latex", fragment=True) for asked in (True, False)
+    )
+    for code in (r"{$\Delta$}", r"\caption{See \cite{x}}", r"{B$^\dagger$} &"):
+        assert (code in raw, code in plain) == (True, False)
+    assert r"net\_a &" in raw
+
+
+def test_without_notes_the_table_is_bare_and_the_terminal_says_what_a_note_would(cli, runs):
+    words = (
+        "compare",
+        *(run.path for run in runs),
+        "--columns",
+        ",".join(XV),
+        "--published",
+        CITED,
+        "--no-notes",
+    )
+    _, latex, said = cli(*words, "--fragment")
+    assert not re.search("parbox|textsuperscript|source 1", latex)
+    assert "ImageNet-C (subset, 150 of 50,000 images)" in " ".join(said.split())
+    _, caption, end = cli(*words, "--format", "markdown")[1].strip().split("\n\n", 2)
+    assert (caption[:6], end[:4]) == ("Table:", "<!--")
+
+
+@pytest.mark.parametrize("digits", [1, 2])
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_the_15_corruptions_and_mce_are_one_tabular(runs, digits, is_grouped):
+    name = "DeiT-B with conditional speckle ANT"
+    rows = {"group": {name: runs}} if is_grouped else {"names": ["DeiT-B", name]}
+    comparison = compare(
+        *([] if is_grouped else runs), columns=f"imagenet.top1,{XVII}", digits=digits, **rows
+    )
+    latex = comparison.render("latex", fragment=True)
+    assert (latex.count(r"\toprule"), latex.count(r"\begin{table*}")) == (1, 1)
+    assert r"\begin{tabular}{l" + "c" * 17 + "}" in latex
+    assert r"\,\pm" not in latex  # A deviation beside its mean would shrink the table to half its size.
 
 
 @needs_latex

@@ -14,7 +14,9 @@ from matplotlib.figure import Figure
 from PIL import Image
 from scipy.stats import binomtest
 
+from benchbench import compare
 from benchbench._benchmarks.display import plot_of
+from benchbench._report.document import Picture
 from benchbench._report.plots import draw_plot
 from benchbench._report.run_report import write_reports
 from tests.benchmarks.test_frequencies import grey_images, tuned_to
@@ -41,9 +43,47 @@ def test_a_heatmap_is_blue_for_low_and_red_for_high_with_u_downwards():
     rows, columns = np.nonzero(abs(redness) > 50)
     down, across = (np.linspace(side.min(), side.max(), 7)[1::2].astype(int) for side in (rows, columns))
     assert np.sign(redness[np.ix_(down, across)]).tolist() == [[-1, -1, 1], [-1, -1, -1], [1, -1, -1]]
-    assert {NAME, "Top-1 error (%)", "u: vertical frequency (cycles per image)"} <= texts(
-        "run/plots/fourier.svg"
+    assert {"Top-1 error (%)", "u: vertical frequency (cycles per image)"} <= texts("run/plots/fourier.svg")
+    # The title is not drawn on it, but the file and the page still have it.
+    assert NAME not in texts("run/plots/fourier.svg")
+    assert ElementTree.parse("run/plots/fourier.svg").findtext("{*}title").startswith(NAME)
+    assert (
+        "Fourier heatmap" in Path("run/report.html").read_text(encoding="utf-8").partition("<figcaption")[2]
     )
+
+
+@pytest.mark.parametrize("is_grouped", [False, True])
+def test_a_comparison_draws_each_rows_errors_by_severity_and_by_corruption(monkeypatch, is_grouped):
+    drawn = {}
+    monkeypatch.setattr(
+        "benchbench._report.compare.corruption_plots.picture",
+        lambda name, draw, *_: draw(drawn.setdefault(name, Figure())) or Picture(name, "", {}),
+    )
+    flags = [chances(seed, 0.3 + seed / 10, 40, 95) for seed in range(4)]
+    runs = [made_run(f"_{seed}", {"imagenet-c": own}) for seed, own in enumerate(flags)]
+    (compare(group={"_a": runs[:2], "b": runs[2:]}) if is_grouped else compare(runs)).render("html")
+    # The last 20 conditions are the extra corruptions, which count nowhere.
+    errors = 100 * ~np.array(flags)[:, :75].reshape(4, 15, 5, 40)
+    errors = errors.reshape(-1, 1 + is_grouped, 15, 5, 40)
+    [curves], [bars] = (drawn[f"imagenet-c-by-{kind}"].axes for kind in ("severity", "corruption"))
+    np.testing.assert_allclose([line.get_ydata() for line in curves.lines], errors.mean((1, 2, 4)), atol=1e-5)
+    np.testing.assert_allclose(
+        [item.datavalues for item in bars.containers], errors.mean((1, 3, 4)), atol=1e-5
+    )
+    band = curves.collections[0].get_paths()[0].vertices
+    reach = np.ptp(band[band[:, 0] == 1, 1]) / 2
+    first = errors[0, :, :, 0]
+    if is_grouped:
+        assert reach == pytest.approx(first.mean((1, 2)).std(ddof=1))
+    else:
+        assert reach == pytest.approx(1.96 * first[0].mean(0).std() / 40**0.5, rel=0.3)
+    assert curves.figure.legends[0].get_texts()[0].get_text() == ("_a" if is_grouped else "_0")
+
+
+def test_a_legend_shows_what_a_name_in_latex_prints():
+    runs = [made_run(name, {"imagenet-c": chances(0, 0.5, 4)}) for name in "ab"]
+    compare(runs, names=[r"Swin$^\dagger$~\cite{x}", r"\textbf{Ours}"], raw_latex=True).write("out")
+    assert {"Swin†", "Ours"} <= texts("out/plots/imagenet-c-by-severity.svg")
 
 
 def test_curves_carry_wilson_intervals_and_are_the_same_on_every_run():

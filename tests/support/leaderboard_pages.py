@@ -1,6 +1,7 @@
 """Markdown as a reader sees it, by way of a CommonMark parser."""
 
 from dataclasses import dataclass
+from itertools import takewhile
 
 from markdown_it import MarkdownIt
 from markdown_it.tree import SyntaxTreeNode
@@ -24,8 +25,10 @@ def tables_in(page):
     for node in SyntaxTreeNode(_PARSER.parse(page)).children:
         if node.type == "table":
             header, *body = ([_text(cell) for cell in row] for part in node for row in part)
-            after = node.next_sibling
-            notes = _text(after) if after and after.type == "bullet_list" else ""
+            after = takewhile(
+                lambda item: item.type != "heading", node.siblings[node.siblings.index(node) + 1 :]
+            )
+            notes = " ".join(map(_text, after))
             rows = [dict(zip(header, cells, strict=True)) for cells in body]
             tables.append(ShownTable(_text(node.previous_sibling), rows, notes))
     return tables

@@ -138,7 +138,10 @@ class Comparison:
         write = latex_float if fragment else format in WRITERS and WRITERS[format].table_alone
         if not write:
             return as_csv(self._paper.for_csv())
-        return with_checksum(write(self._paper.table, self.warnings, self._compared.assumptions), format)
+        # A fragment has them only as comments.
+        is_bare = self._options.no_notes and not fragment
+        remarks = ([], []) if is_bare else (self.warnings, self._compared.assumptions)
+        return with_checksum(write(self._paper.table, *remarks), format)
 
     def _in_full(self, format: Format, *, with_plots: bool) -> str:
         from benchbench._report.compare.records import as_json, as_model_card, figure_records
@@ -182,7 +185,7 @@ class Comparison:
     def _pictures(self) -> list[Picture]:
         from benchbench._report.compare.plots import pictures
 
-        return list(pictures(self._compared))
+        return list(pictures(self._compared, raw_latex=self._options.raw_latex))
 
 
 def _is_run_folder(folder: Path) -> bool:

@@ -110,6 +110,10 @@ class ComparedRuns:
         }
         self._comparable: dict[tuple[str, str], list[SeedGroup]] = {}
 
+    def is_named_by_user(self, row: SeedGroup) -> bool:
+        """Return whether a row has a name that was typed for this comparison, as a group's always is."""
+        return self.has_given_names or self.rows.index(row) >= len(self.found.single)
+
     def having(self, name: str) -> list[tuple[SeedGroup, BenchmarkResult]]:
         """Return each row that has a benchmark, with its first run's result on it."""
         return [(row, setup) for row in self.rows if (setup := row.setup(name))]

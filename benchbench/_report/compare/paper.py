@@ -12,6 +12,7 @@ from rich.text import Text
 from benchbench._benchmarks.display import describe_settings
 from benchbench._benchmarks.registry import DATA_SETS, benchmark_name, recorded_benchmark
 from benchbench._core.errors import BenchbenchError, option
+from benchbench._core.notices import warn
 from benchbench._core.text import composed, some_of, suggestion
 from benchbench._manifests import EXTRA_GROUP, Manifest
 from benchbench._metrics.agreement import PAIR_METRICS, PairMetric
@@ -41,6 +42,24 @@ from benchbench._report.wording import (
 _MAX_DIGITS = 6
 _COST_HEADINGS = {"parameters": "Params (M)", "gmacs": "GMACs"}
 _EVERY_CORRUPTION = {"ce": "ce", "*.ce": "ce", "*.error": "error"}
+# These are the usual headings of ImageNet-C's table.
+_SHORT_HEADINGS = {
+    "gaussian_noise": "Gauss.",
+    "shot_noise": "Shot",
+    "impulse_noise": "Impul.",
+    "defocus_blur": "Defoc.",
+    "glass_blur": "Glass",
+    "motion_blur": "Motion",
+    "zoom_blur": "Zoom",
+    "snow": "Snow",
+    "frost": "Frost",
+    "fog": "Fog",
+    "brightness": "Bright.",
+    "contrast": "Contr.",
+    "elastic_transform": "Elastic",
+    "pixelate": "Pixel.",
+    "jpeg_compression": "JPEG",
+}
 _BEST_NOTE = (
     "Bold is the best measured value on the same images, whether or not its lead is more than chance."
 )
@@ -57,6 +76,8 @@ class PaperOptions:
     published: list[CitedTable] | None = None
     caption: str | None = None
     label: str | None = None
+    raw_latex: bool = False
+    no_notes: bool = False
 
     def __post_init__(self) -> None:
         if self.columns is not None:  # They are read more than once.
@@ -89,7 +110,7 @@ class PaperOptions:
     @property
     def are_given(self) -> bool:
         """Whether the user gave any of them, and so asked for the one table."""
-        return any(value is not None for value in vars(self).values())
+        return any(value is not None and value is not False for value in vars(self).values())
 
 
 # The columns
@@ -104,6 +125,8 @@ class PaperColumn(NamedTuple):
     span: str = ""
     """The heading above, which neighbouring columns may share."""
     is_renamed: bool = False
+    group: str = ""
+    """The kind of its corruption, such as noise."""
 
     @property
     def name(self) -> str:
@@ -129,10 +152,7 @@ def _chosen_columns(compared: ComparedRuns, options: PaperOptions) -> list[Paper
         raise BenchbenchError(f"{option('columns')} is empty. Name some, such as {known[0]}.")
     if repeated := [name for name in names if names.count(name) > 1]:
         raise BenchbenchError(f"The column {repeated[0]} is named twice. Name each once.")
-    return [
-        column if _shares_its_span(columns, place) else _alone(compared, column)
-        for place, column in enumerate(columns)
-    ]
+    return columns
 
 
 def _known(compared: ComparedRuns, options: PaperOptions) -> list[str]:
@@ -216,25 +236,9 @@ def _column(compared: ComparedRuns, name: str, key: str) -> PaperColumn:
         return PaperColumn(name, key, "top-1 error↓", title)
     part = key.rpartition(".")[0]
     if corruption := manifest.corruptions.get(part):
-        words = (title, corruption.group, with_arrow(metric_of(key)).removeprefix(f"{part} "))
-        return PaperColumn(name, key, part.replace("_", " "), " ".join(filter(None, words)))
+        span = f"{title} {with_arrow(metric_of(key)).removeprefix(f'{part} ')}"
+        return PaperColumn(name, key, part.replace("_", " "), span, group=corruption.group or "")
     return PaperColumn(name, key, with_arrow(compared.metric(name, key)).removeprefix(f"{title} "), title)
-
-
-def _shares_its_span(columns: list[PaperColumn], place: int) -> bool:
-    return sum(other.span == columns[place].span for other in columns[max(place - 1, 0) : place + 2]) > 1
-
-
-def _alone(compared: ComparedRuns, column: PaperColumn) -> PaperColumn:
-    """Return a corruption's column without its group's name, which alone would read as the group's figure."""
-    if column.is_renamed or not column.benchmark:
-        return column
-    if column.key.rpartition(".")[0] not in _manifest(compared, column.benchmark).corruptions:
-        return column
-    title = _column(compared, column.benchmark, ERROR).span
-    return PaperColumn(
-        column.benchmark, column.key, with_arrow(metric_of(column.key)).replace("_", " "), title
-    )
 
 
 # The rows
@@ -251,6 +255,7 @@ class PaperRow(NamedTuple):
     source: str = "measured"
     subheading: str = ""
     """The title above it, if it is the first row of a published table."""
+    is_latex: bool = False
 
 
 def how_it_ran(run: Result, name: str) -> str | None:
@@ -266,7 +271,7 @@ def _cautions(run: Result, name: str, key: str) -> Iterator[str]:
     for behind in filter(None, [name, clean_set_of(run, name, key)]):
         yield from filter(None, [how_it_ran(run, behind)])
         yield from run.benchmarks[behind].doubts or ()
-    yield from run.model.warnings or ()
+    yield from run.model.caveats
     if run.benchmarks[name].coverage == "stopped early":
         yield "The gate stopped this run early, which biases its figures. Do not quote them."
 
@@ -311,7 +316,7 @@ def _published(figures: dict[str, str], column: PaperColumn, digits: int) -> tup
 
 
 def _cited_rows(
-    tables: list[CitedTable], columns: list[PaperColumn], digits: int
+    tables: list[CitedTable], columns: list[PaperColumn], digits: int, *, has_notes: bool
 ) -> tuple[list[PaperRow], list[str]]:
     """Return the published rows that have any of the figures, and a note for each source."""
     cited, notes = [], dict[str, list[str]]()
@@ -324,7 +329,8 @@ def _cited_rows(
         ]
         if rows := [row for row in rows if any(cell.value is not None for cell, _ in row.figures)]:
             notes.setdefault(table.citation, []).append(note)
-            title = f"Published in source {list(notes).index(table.citation) + 1}, {table.title}"
+            where = f" in source {list(notes).index(table.citation) + 1}" if has_notes else ""
+            title = f"Published{where}, {table.title}"
             cited += [rows[0]._replace(subheading=title), *rows[1:]]
     if lacking := [table for table in tables if table.citation not in notes]:
         raise BenchbenchError(
@@ -367,10 +373,14 @@ class PaperTable:
     def __init__(self, compared: ComparedRuns, options: PaperOptions) -> None:
         self.columns = columns = _chosen_columns(compared, options)
         digits = 2 if options.digits is None else options.digits
-        cited, sources = _cited_rows(options.published or [], columns, digits)
+        cited, sources = _cited_rows(options.published or [], columns, digits, has_notes=not options.no_notes)
         self.rows = [
             PaperRow(
-                row.name, [_measured(compared, row, column, digits) for column in columns], len(row.runs)
+                row.name,
+                [_measured(compared, row, column, digits) for column in columns],
+                len(row.runs),
+                # A name that a run stored was not written for LaTeX.
+                is_latex=options.raw_latex and compared.is_named_by_user(row),
             )
             for row in compared.rows
         ] + cited
@@ -379,33 +389,41 @@ class PaperTable:
         self._footnotes = {
             ascii_lowercase[n % count] * (n // count + 1): text for n, text in enumerate(texts)
         }
+        notes = list(dict.fromkeys(_legend(compared, columns, self.rows)))
         self.table = Table(
             options.caption or f"Robustness of each model, in percent. {ARROWS}",
-            *self._with_footnotes(),
-            notes=list(dict.fromkeys(_legend(compared, columns, self.rows))),
-            footnotes=self._footnotes,
-            sources=sources,
+            *self._header_and_rows(options),
             label=options.label or "tab:robustness",
+            title_is_latex=options.raw_latex and bool(options.caption),
         )
+        if not options.no_notes:
+            self.table = replace(self.table, notes=notes, footnotes=self._footnotes, sources=sources)
+        elif texts:
+            warn(f"The table has no notes, so say this elsewhere: {' '.join(texts)}")
 
-    def _with_footnotes(self) -> tuple[list[Cell], list[list[Cell]]]:
+    def _header_and_rows(self, options: PaperOptions) -> tuple[list[Cell], list[list[Cell]]]:
         """Return the header and the rows. A footnote on all of a column's figures goes on its heading."""
+        footnotes = {} if options.no_notes else self._footnotes
 
         def letters(cautions: set[str]) -> str:
-            return ",".join(letter for letter, text in self._footnotes.items() if text in cautions)
+            return ",".join(letter for letter, text in footnotes.items() if text in cautions)
 
         header, shared, lines = [Cell("Model")], [], []
         for column, *figures in zip(self.columns, *(row.figures for row in self.rows), strict=True):
             each = [set(cautions) for cell, cautions in figures if cell.value is not None]
             shared.append(set.intersection(*each) if each else set())
-            header.append(Cell(column.heading, span=column.span, footnotes=letters(shared[-1])))
+            heading = Cell(
+                column.heading, span=column.span, group=column.group, footnotes=letters(shared[-1])
+            )
+            short = _SHORT_HEADINGS.get(column.key.rpartition(".")[0], "") if not column.is_renamed else ""
+            header.append(heading._replace(short=short, is_latex=options.raw_latex and column.is_renamed))
         for row in self.rows:
             lines += [[Cell(row.subheading)]] if row.subheading else []
-            label = f"{row.name} ({row.runs} runs)" if row.runs and row.runs > 1 else row.name
+            is_counted = row.runs and row.runs > 1 and not options.no_notes
             pairs = zip(row.figures, shared, strict=True)
             lines.append(
                 [
-                    Cell(label),
+                    Cell(f"{row.name} ({row.runs} runs)" if is_counted else row.name, is_latex=row.is_latex),
                     *(cell._replace(footnotes=letters(set(own) - common)) for (cell, own), common in pairs),
                 ]
             )

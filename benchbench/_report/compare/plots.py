@@ -2,7 +2,7 @@
 
 import math
 import textwrap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -21,17 +21,28 @@ from benchbench._metrics.effective_robustness import (
     predicted_top1,
     why_trend_does_not_apply,
 )
+from benchbench._report.compare.corruption_plots import by_corruption, by_severity
 from benchbench._report.compare.find_runs import without_hashes
 from benchbench._report.compare.pairing import NARROWED, ComparedRuns
 from benchbench._report.compare.tables import SIGN_NOTES, UNLIKE, heading
 from benchbench._report.document import Picture
-from benchbench._report.plots import ACROSS, DOWN, MARKERS, add_grid, curve, heatmap, label_curve, render
-from benchbench._report.seed_groups import GroupFigure, SeedGroup
+from benchbench._report.latex import as_plain_text
+from benchbench._report.plots import (
+    ACROSS,
+    DOWN,
+    add_grid,
+    add_legend,
+    curve,
+    heatmap,
+    label_curve,
+    picture,
+    style_at,
+)
+from benchbench._report.seed_groups import SeedGroup
 from benchbench._report.wording import coverage_of
 from benchbench._results.schema import MetricValue
 
 _TRAINING_PLOT = "robustness-over-training"
-_COLOURS = 10
 _PANELS_PER_ROW = 4
 _LEGEND_WIDTH, _PANEL_TITLE_WIDTH = 70, 36
 _INCHES_PER_LINE = 0.19
@@ -55,10 +66,15 @@ class _Checkpoint(NamedTuple):
     is_comparable: bool
 
 
-def pictures(compared: ComparedRuns) -> Iterator[Picture]:
-    """Yield all the plots of a comparison."""
+def pictures(compared: ComparedRuns, *, raw_latex: bool = False) -> Iterator[Picture]:
+    """Yield all the plots of a comparison. `raw_latex` says that the names which the user typed are LaTeX."""
     names = [row.name for row in compared.rows] if compared.has_given_names else without_hashes(compared.rows)
-    kinds = [_against_clean]
+    if raw_latex:
+        typed = map(compared.is_named_by_user, compared.rows)
+        names = [
+            as_plain_text(name) if is_typed else name for name, is_typed in zip(names, typed, strict=True)
+        ]
+    kinds = [by_severity, by_corruption, _against_clean]
     if not compared.has_groups:
         yield from _over_training(compared, names)
         kinds += [_against_trend, _benchmarks_own]
@@ -69,12 +85,8 @@ def pictures(compared: ComparedRuns) -> Iterator[Picture]:
 
 def possible_names(benchmarks: Sequence[str]) -> list[str]:
     """Return every name that a plot may have in a comparison of these benchmarks."""
-    forms = ("{}", "clean-against-{}", "{}-difference")
+    forms = ("{}", "clean-against-{}", "{}-difference", "{}-by-severity", "{}-by-corruption")
     return [_TRAINING_PLOT, *(form.format(name) for name in benchmarks for form in forms)]
-
-
-def _picture(name: str, draw: Callable[[Figure], None], title: str, *notes: str) -> Picture:
-    return Picture(name, title, render(draw, [title, *notes]))
 
 
 def _label(compared: ComparedRuns, place: int, name: str, names: list[str], is_comparable: bool) -> str:
@@ -82,14 +94,6 @@ def _label(compared: ComparedRuns, place: int, name: str, names: list[str], is_c
     setup, runs = row.runs[0].benchmarks[name], f"{counted(len(row.runs), 'run')}, " * compared.has_groups
     extent = f"{runs}{coverage_of(setup)}, {counted(setup.images, 'image')}"
     return f"{names[place]} ({extent}){'' if is_comparable else UNLIKE}"
-
-
-def _with_bars(figure: GroupFigure, *, has_groups: bool) -> MetricValue:
-    """Return a figure with the ends of its bars: its interval or, among groups, its standard deviation."""
-    if figure.own and not has_groups:
-        return figure.own
-    spread = figure.sd or 0
-    return MetricValue(value=figure.value, low=figure.value - spread, high=figure.value + spread)
 
 
 def _scatter(
@@ -105,7 +109,7 @@ def _scatter(
                 not any(compared.stands_apart(row, *item) for item in behind),
                 compared.rows.index(row),
             )
-            bars = [_with_bars(figure, has_groups=compared.has_groups) for figure in (across, up)]
+            bars = [figure.with_bars(among_groups=compared.has_groups) for figure in (across, up)]
             points[place, _label(compared, place, name, names, is_comparable)] = _Point(
                 bars[0], bars[1], is_comparable
             )
@@ -124,7 +128,7 @@ def _scatter(
     )
     labels = f"Clean top-1 (%; {coverage_of(*clean_sets)})", f"{compared.title(name)} top-1 (%)"
     draw = partial(_draw_points, points, *labels, trend)
-    yield _picture(f"clean-against-{name}", draw, f"{compared.title(name)}: {subject}", *notes)
+    yield picture(f"clean-against-{name}", draw, f"{compared.title(name)}: {subject}", *notes)
 
 
 def _against_clean(compared: ComparedRuns, name: str, names: list[str]) -> Iterator[Picture]:
@@ -158,10 +162,10 @@ def _benchmarks_own(compared: ComparedRuns, name: str, names: list[str]) -> Iter
     first = next(iter(plots.values()), None)
     if isinstance(first, Curve) and first.comparison_title:
         curves = {key: plot for key, plot in plots.items() if isinstance(plot, Curve)}
-        yield _picture(name, partial(_draw_curves, curves), first.comparison_title, *notes)
+        yield picture(name, partial(_draw_curves, curves), first.comparison_title, *notes)
     elif isinstance(first, Heatmap):
         panels = {label: plot.rows for (_, label), plot in plots.items()}
-        yield _picture(name, partial(_draw_heatmaps, panels), first.comparison_title, *notes)
+        yield picture(name, partial(_draw_heatmaps, panels), first.comparison_title, *notes)
         yield from _heatmap_differences(compared, name, names, first)
 
 
@@ -180,7 +184,7 @@ def _heatmap_differences(
     if panels:
         notes = [SIGN_NOTES[NARROWED]] if any(title.endswith(NARROWED) for title in panels) else []
         draw = partial(_draw_heatmaps, panels, are_differences=True)
-        yield _picture(f"{name}-difference", draw, f"Differences between {plot.comparison_title}", *notes)
+        yield picture(f"{name}-difference", draw, f"Differences between {plot.comparison_title}", *notes)
 
 
 def _over_training(compared: ComparedRuns, names: list[str]) -> Iterator[Picture]:
@@ -213,24 +217,16 @@ def _over_training(compared: ComparedRuns, names: list[str]) -> Iterator[Picture
         f"Robustness {'over training' if has_epochs else 'by checkpoint, in name order'}, with 95% intervals"
     )
     draw = partial(_draw_training, panels, [] if has_epochs else names, is_joined)
-    yield _picture(_TRAINING_PLOT, draw, title, *notes)
+    yield picture(_TRAINING_PLOT, draw, title, *notes)
 
 
 # Drawing
 
 
-def _style(place: int) -> dict[str, str]:
-    """Return a colour and marker for a run's position, so that it looks the same in every plot."""
-    return {"color": f"C{place % _COLOURS}", "marker": MARKERS[(place + place // _COLOURS) % len(MARKERS)]}
-
-
 def _add_legend(figure: Figure, handles: Sequence[Artist], labels: Sequence[str]) -> None:
     wrapped = [textwrap.fill(label, _LEGEND_WIDTH) for label in labels]
     figure.set_size_inches(6, 4.4 + _INCHES_PER_LINE * sum(label.count("\n") + 1 for label in wrapped))
-    legend = figure.legend(handles, ["run"] * len(labels), loc="outside lower center", frameon=False)
-    # Set afterwards, because matplotlib drops a label that starts with an underscore.
-    for text, label in zip(legend.get_texts(), wrapped, strict=True):
-        text.set_text(label)
+    add_legend(figure, handles, wrapped)
 
 
 def _draw_trend(axes: Axes, trend: Trend) -> dict[str, Artist]:
@@ -251,7 +247,7 @@ def _draw_points(
     axes, handles = figure.subplots(), []
     of_trend = _draw_trend(axes, trend) if trend else {}
     for (place, _), (clean, corrupted, is_comparable) in points.items():
-        style = _style(place)
+        style = style_at(place)
         axes.hlines(corrupted.value, clean.low, clean.high, style["color"], alpha=0.4)
         axes.vlines(clean.value, corrupted.low, corrupted.high, style["color"], alpha=0.4)
         [point] = axes.plot(clean.value, corrupted.value, linestyle="none", markersize=7, clip_on=False)
@@ -267,7 +263,7 @@ def _draw_curves(curves: Mapping[tuple[int, str], Curve], figure: Figure) -> Non
     """Draw each run's curve on shared axes. Each key of `curves` is a run's position and its label."""
     axes = figure.subplots()
     for (place, _), plot in curves.items():
-        curve(axes, plot.rows, plot.x, "top1", **_style(place))
+        curve(axes, plot.rows, plot.x, "top1", **style_at(place))
         label_curve(axes, plot)
     _add_legend(figure, list(axes.lines), [label for _, label in curves])
 

@@ -1,7 +1,6 @@
 """A gallery's content, and its rendering as one HTML page that needs no other file."""
 
 import base64
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from benchbench._core.sizes import sides, sides_text
 from benchbench._core.text import counted, printable, shareable
 from benchbench._metrics.result import Result
 from benchbench._options import GalleryOptions
+from benchbench._report.formats import script_hash
 from benchbench._report.gallery import GENERATOR
 from benchbench._report.gallery.failures import MAX_FAILURES, Answer, Failures
 from benchbench._report.wording import coverage_of
@@ -212,8 +212,12 @@ def render(page: GalleryPage) -> bytes:
 
     # The script is the same in every gallery, so no name can become code.
     script = folder.joinpath("filters.js").read_text(encoding="utf-8")
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     template = environment.from_string(folder.joinpath("page.html.jinja").read_text(encoding="utf-8"))
     return template.render(
-        page=page, stored=stored, script=script, digest=digest, generator=GENERATOR, most=MAX_FAILURES
+        page=page,
+        stored=stored,
+        script=script,
+        script_hash=script_hash(script),
+        generator=GENERATOR,
+        most=MAX_FAILURES,
     ).encode()

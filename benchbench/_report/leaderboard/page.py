@@ -1,4 +1,4 @@
-"""The leaderboard's tables, and its page as Markdown.
+"""The leaderboard's page, as a document of tables.
 
 The page depends only on what the files contain, never on their names or locations.
 """
@@ -11,22 +11,22 @@ from benchbench._benchmarks.registry import DATA_SETS, in_order, recorded_benchm
 from benchbench._core.sizes import size_text
 from benchbench._core.text import counted
 from benchbench._metrics.base import Metric
-from benchbench._metrics.comparability import differences, identify_images
-from benchbench._metrics.metrics import BUILTIN_METRICS, figures_of, metric_of, metrics_of, top1_by_eps
+from benchbench._metrics.comparability import comparable_sets, differences, identify_images
+from benchbench._metrics.metrics import BUILTIN_METRICS, metric_of, metrics_of, top1_by_eps
 from benchbench._metrics.paired import is_defined_differently
-from benchbench._report.document import Cell, Table
-from benchbench._report.formats import bullets, escaped, markdown_table
+from benchbench._report.document import Cell, Document, Section, Table
 from benchbench._report.leaderboard.folder import GroupPattern, LeaderboardFolder
 from benchbench._report.leaderboard.ranking import (
+    FEWEST_TO_RANK,
     UNFINISHED,
+    Entry,
     ListedModel,
-    RankedGroup,
     RankedRow,
     Ranking,
     check_groups,
-    incomplete_rows,
+    incomplete_entries,
+    is_member,
     listed_models,
-    ranked_groups,
     rankings_of,
 )
 from benchbench._report.leaderboard.training import DeclaredTraining, effects_tested_by
@@ -36,55 +36,39 @@ from benchbench._report.wording import (
     adaptation_notes,
     cells,
     cost_text,
-    figure_cell,
     metric_notes,
     subjects_by_text,
     title_of,
     units_of,
 )
+from benchbench._results.schema import BenchmarkResult
 
-_OPENING = """\
-# Leaderboard
-
-Written by `benchbench leaderboard`; edits here are lost. Scores are in percent. ↑ means that higher is
-better, and ↓ that lower is.
-
-**Training overlap** flags a model that was trained on noise (⚠⚠) or on other operations (⚠) that resemble
-the test's corruptions. Its figures say less about corruptions that it has not seen. The flag rests on what
-was declared, so "not stated" and "unjudged" do not mean that there is no overlap."""
-
-_MEASURED = """\
-## Measured
-
-Models share a table only when they ran the same protocol on the same images. Brackets hold 95% intervals
-over source images. **Tied with** lists the ranks from which a model cannot be told apart: the interval of
-the difference holds zero. That test is unpaired, and so cautious. `benchbench compare` on two run folders
-gives the paired answer."""
-
-_PUBLISHED = """\
-## Published
-
-Copied from the sources cited, in their order and with their digits. These figures were not measured here,
-have no intervals, and are not ranked."""
-
-_ADDING = """\
-## Add an entry
-
-Put a run folder, or only its `result.json`, anywhere in the leaderboard's folder, `DIR`. Then write this
-page again.
-
-```sh
-benchbench eval MODEL --data-root DATA --trained-on randaugment,mixup --out RUN
-cp RUN/result.json DIR/NAME.json
-benchbench leaderboard DIR --out DIR/README.md
-```
-
-Published figures go in `DIR/published/NAME.toml`. benchbench's `docs/formats.md` gives that format, and
-`docs/papers.md` the words for `--trained-on`."""
-
-_SPREAD = (
-    "Each figure is the mean and the sample standard deviation over a group's models, best first. "
-    "The order is not a test: benchbench compare --group gives intervals for the differences."
+_LEAD = [
+    "Written by benchbench leaderboard; edits here are lost. Scores are in percent. ↑ means that higher is "
+    "better, and ↓ that lower is.",
+    "Training overlap flags a model that was trained on noise (⚠⚠) or on other operations (⚠) that resemble "
+    "the test's corruptions. Its figures say less about corruptions that it has not seen. The flag rests on "
+    'what was declared, so "not stated" and "unjudged" do not mean that there is no overlap.',
+]
+_PUBLISHED = (
+    "Copied in the source's order and with its digits. These were not measured here, and are not ranked."
+)
+_MEASURED = [
+    "Models share a table only when they ran the same protocol on the same images. A single model has its "
+    "95% interval over the images, and a group of seeds has its mean ± their standard deviation. Names that "
+    "are joined by = are one set of weights.",
+    '"Tied with" lists the ranks from which a row cannot be told apart: the interval of the difference, over '
+    "images and seeds, holds zero. That test is unpaired, and so cautious. benchbench compare on the run "
+    "folders gives the paired answer.",
+]
+_UNRANKED = (
+    f"These results are unfinished, or rest on fewer than {FEWEST_TO_RANK:,} images and under half of their "
+    "set. They are in the order of their names, and have no mCE. Do not quote them as results for the set."
+)
+_ADDING = (
+    "Put a run folder, or only its result.json, anywhere in the leaderboard's folder, and write this page "
+    "again with benchbench leaderboard. benchbench's docs/papers.md says how to declare a model's training, "
+    "group seeds and cite published figures."
 )
 _RESIZING = {
     "standard": "the benchmark's crop",
@@ -95,53 +79,44 @@ _RESIZING = {
 }
 _COST_HEADINGS = {"parameters": "Parameters (M)", "gmacs": "GMACs"}
 _OVERLAP = "Training overlap"
+_NORMALISED = ("mce", "mce_without_noise")
 
 
-def leaderboard_page(folder: LeaderboardFolder) -> str:
+def leaderboard_page(folder: LeaderboardFolder) -> Document:
     """Return the whole leaderboard page for a folder's contents."""
-    models = listed_models(folder.results)
-    check_groups(folder.groups, models)
-    blocks = [_OPENING, *_measured(models, folder.groups), *_published(folder.publications), _ADDING]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    models, patterns = listed_models(folder.results), sorted(folder.groups, key=lambda group: group.name)
+    check_groups(patterns, models)
+    distinct = {(item.title, item.model_dump_json()): item for item in folder.publications}
+    sections = [_published(item) for _, item in sorted(distinct.items())]
+    sections += [section for section in _measured(models, patterns) if section.tables]
+    sections.append(Section("Add an entry", lead=[_ADDING]))
+    return Document("Leaderboard", _LEAD, sections, warnings=[], assumptions=[], is_leaderboard=True)
 
 
-def _measured(models: list[ListedModel], patterns: list[GroupPattern]) -> Iterator[str]:
-    if not models:
-        return
-    yield _MEASURED
-    next_number = 1
-    for name in in_order(
+def _published(item: Publication) -> Section:
+    lead = [f"Source: {item.citation}", _PUBLISHED, *item.notes]
+    return Section(
+        f"Published: {item.title}", list(map(_published_table, item.tables)), lead=lead, link=item.url
+    )
+
+
+def _measured(models: list[ListedModel], patterns: list[GroupPattern]) -> list[Section]:
+    names = in_order(
         name for listed in models for stored in listed.results for name in stored.result.benchmarks
-    ):
-        siblings = dict(enumerate(rankings_of(name, models), next_number))
-        next_number += len(siblings)
-        for number, ranking in siblings.items():
-            yield from _blocks(_ranking_table(ranking, number, siblings), 3)
-            if groups := ranked_groups(ranking, patterns, models):
-                yield from _blocks(_groups_table(ranking, number, groups), 4)
-        if unranked := incomplete_rows(name, models):
-            yield from _blocks(_incomplete_table(name, unranked), 3)
-    yield from _blocks(_models_table(models), 3)
-
-
-def _published(publications: list[Publication]) -> Iterator[str]:
-    if publications:
-        yield _PUBLISHED
-    distinct = {(item.title, item.model_dump_json()): item for item in publications}
-    for _, item in sorted(distinct.items()):
-        yield f"### {escaped(item.title)}"
-        yield f"Source: {escaped(item.citation)}" + (f" <{item.url}>" if item.url else "")
-        yield _listed(item.notes)
-        for table in item.tables:
-            yield from _blocks(_published_table(table), 4)
-
-
-def _blocks(table: Table, level: int) -> list[str]:
-    return [f"{'#' * level} {escaped(table.title)}", markdown_table(table), _listed(table.notes)]
-
-
-def _listed(notes: list[str]) -> str:
-    return bullets(" ".join(note.split()) for note in notes)
+    )
+    rankings = [ranking for name in names for ranking in rankings_of(name, models, patterns)]
+    rankings.sort(key=lambda ranking: (ranking.is_sliver, not ranking.entries[0].benchmark.corruptions))
+    numbered = dict(enumerate(rankings, 1))
+    tables: dict[bool, list[Table]] = {False: [], True: []}
+    for number, ranking in numbered.items():
+        siblings = {place: other for place, other in numbered.items() if other.name == ranking.name}
+        tables[ranking.is_sliver].append(_ranking_table(ranking, number, siblings))
+    incomplete = [_incomplete_table(name, own) for name in names if (own := incomplete_entries(name, models))]
+    return [
+        Section("Measured here", tables[False], lead=_MEASURED),
+        Section("Not ranked", tables[True] + incomplete, lead=[_UNRANKED]),
+        Section("The measured models", [_models_table(models, patterns)] if models else []),
+    ]
 
 
 def _prose(*headings: str) -> list[Cell]:
@@ -154,87 +129,99 @@ def _heading(metric: Metric) -> str:
 
 def _ranking_table(ranking: Ranking, number: int, siblings: dict[int, Ranking]) -> Table:
     """Return one ranking as a table. `siblings` holds all rankings of its benchmark, by table number."""
-    name, rows, keys = ranking.name, ranking.rows, _shown_metrics(ranking)
-    first, models = rows[0].benchmark, [row.models[0] for row in rows]
+    name, rows, entries, keys = ranking.name, ranking.rows, ranking.entries, _shown_metrics(ranking)
+    first, groups = entries[0].benchmark, [row.group for row in rows]
     definition = recorded_benchmark(name, first)
     tests = definition.manifest.scored_corruptions or [display_of(definition).resembles]
-    columns = {
-        Cell("Rank"): cells(*(row.rank for row in rows)),
-        Cell("Model", is_prose=True): cells(*(row.label for row in rows)),
-    }
-    for key in keys:
-        figures = (figures_of(row.benchmark).get(key) for row in rows)
-        columns[Cell(_heading(metric_of(key, first)))] = list(map(figure_cell, figures))
-    columns[Cell("Tied with", is_prose=True)] = cells(*(_as_ranges(row.tied_with) for row in rows))
+    columns = {} if ranking.is_sliver else {Cell("Rank"): cells(*(row.rank for row in rows))}
+    columns[Cell("Model", is_prose=True)] = cells(*(row.label for row in rows))
+    shown = {(name, key): _heading(metric_of(key, first)) for key in keys}
+    if first.corruptions and _share_clean_images(entries, clean := definition.clean):
+        setup = entries[0].stored.result.benchmarks[clean]
+        shown[clean, "top1"] = f"clean top-1 ↑{'' if setup.coverage == 'full' else f' ({setup.coverage})'}"
+    for figure, heading in shown.items():
+        figures = (group.figure(*figure) for group in groups)
+        columns[Cell(heading)] = [found.cell if found else Cell("none") for found in figures]
+    if not ranking.is_sliver:
+        columns[Cell("Tied with", is_prose=True)] = cells(*(_as_ranges(row.tied_with) for row in rows))
     if effects_tested_by(tests):
-        columns[Cell(_OVERLAP, is_prose=True)] = cells(
-            *(item.training.overlap_with(tests) for item in models)
-        )
-    columns[Cell(_COST_HEADINGS["parameters"])] = [_cost(item.model.parameters / 1e6) for item in models]
-    columns[Cell(_COST_HEADINGS["gmacs"])] = [_cost(item.model.gmacs) for item in models]
+        columns[Cell(_OVERLAP, is_prose=True)] = cells(*(row.training.overlap_with(tests) for row in rows))
+    for kind, unit in (("parameters", 1e6), ("gmacs", 1)):
+        columns[Cell(_COST_HEADINGS[kind])] = [_cost(group.cost(kind), unit) for group in groups]
     # The title gives the first row's coverage, but the same images can be a sample or a subset.
-    if any(row.benchmark.coverage != first.coverage for row in rows):
-        columns[Cell("Coverage", is_prose=True)] = cells(*(row.benchmark.coverage for row in rows))
-    notes = [*_what_it_is(ranking), *_metric_notes(ranking, keys)]
+    if any(entry.benchmark.coverage != first.coverage for entry in entries):
+        columns[Cell("Coverage", is_prose=True)] = cells(*(row.entries[0].benchmark.coverage for row in rows))
+    notes = [*_what_it_is(ranking), *_metric_notes(ranking, keys), *_group_notes(rows)]
     notes += [*_what_sets_it_apart(ranking, number, siblings), *_cautions(rows)]
-    notes += adaptation_notes(row.stored.result for row in rows)
-    title = ", ".join(filter(None, [title_of(name, first), rows[0].adapting]))
+    notes += adaptation_notes(entry.stored.result for entry in entries)
+    # The images are the same, but an earlier release did not check their pixels.
+    described = next((entry.benchmark for entry in entries if entry.benchmark.has_other_pixels), first)
+    title = ", ".join(filter(None, [title_of(name, described), entries[0].adapting]))
     body = [list(line) for line in zip(*columns.values(), strict=True)]
     return Table(f"Table {number}: {title}", list(columns), body, notes)
 
 
-def _cost(cost: float | None) -> Cell:
-    return Cell("unknown") if cost is None else Cell(cost_text(cost), value=cost)
+def _share_clean_images(entries: list[Entry], clean: str) -> bool:
+    """Return whether every entry has a clean top-1, and all of those are comparable."""
+    results = [entry.stored.result for entry in entries]
+    setups = [result.benchmarks.get(clean) for result in results]
+    is_scored = all(
+        setup and "top1" in setup.metrics and setup.coverage not in UNFINISHED for setup in setups
+    )
+    return is_scored and len(comparable_sets(results, clean)) == 1
 
 
-def _groups_table(ranking: Ranking, number: int, groups: list[RankedGroup]) -> Table:
-    """Return the mean and spread of each seed group in the ranking that has this table number."""
-    keys, first = _shown_metrics(ranking), ranking.rows[0].benchmark
-    body, notes = [], [_SPREAD]
-    for group, rows, members in groups:
-        figures = (group.figure(ranking.name, key) for key in keys)
-        runs = f"{len(rows)}" + (f" of {members}" if len(rows) < members else "")
-        body.append(cells(group.name, runs) + [figure.cell if figure else Cell("none") for figure in figures])
-        notes.append(f"{group.name} holds {', '.join(sorted(row.label for row in rows))}.")
-        if group.mixes_models:
-            notes.append(f"The models of {group.name} differ in architecture or precision, not only in seed.")
-        if len({row.models[0].training for row in rows}) > 1:
-            notes.append(f"The models of {group.name} differ in what they were trained on, not only in seed.")
-    header = _prose("Group") + cells("Runs", *(_heading(metric_of(key, first)) for key in keys))
-    return Table(f"Table {number}, averaged over seeds", header, body, notes)
+def _cost(cost: float | None, unit: float) -> Cell:
+    return Cell("unknown") if cost is None else Cell(cost_text(cost / unit), value=cost / unit)
 
 
-def _incomplete_table(name: str, rows: list[RankedRow]) -> Table:
-    """Return the table of results that cannot be ranked: they lack conditions or figures, or were stopped."""
+def _group_notes(rows: list[RankedRow]) -> Iterator[str]:
+    for row in rows:
+        if row.group.mixes_models:
+            yield f"The models of {row.label} differ in architecture or precision, not only in seed."
+        if len({entry.models[0].training for entry in row.entries}) > 1:
+            yield f"The models of {row.label} differ in what they were trained on, not only in seed."
+
+
+def _incomplete_table(name: str, entries: list[Entry]) -> Table:
+    """Return the table of results that lack conditions or figures, or were stopped."""
     body = [
-        cells(row.label, title_of(name, row.benchmark), f"{len(row.benchmark.missing):,}") for row in rows
+        cells(entry.label, title_of(name, entry.benchmark), f"{len(entry.benchmark.missing):,}")
+        for entry in entries
     ]
-    is_stopped = any(row.benchmark.coverage == "stopped early" for row in rows)
+    is_stopped = any(entry.benchmark.coverage == "stopped early" for entry in entries)
     title = f"Incomplete{' or stopped early' if is_stopped else ''}, so not ranked"
     reasons = [
-        f"{row.label}: {reason}"
-        for row in rows
-        if not row.benchmark.metrics and row.benchmark.coverage not in UNFINISHED
-        for reason in (*row.benchmark.warnings, *(row.benchmark.withheld or {}).values())
+        f"{entry.label}: {reason}"
+        for entry in entries
+        if not entry.benchmark.metrics and entry.benchmark.coverage not in UNFINISHED
+        for reason in (*entry.benchmark.warnings, *(entry.benchmark.withheld or {}).values())
     ]
     return Table(title, [*_prose("Model", "Result"), Cell("Conditions missing")], body, reasons)
 
 
-def _models_table(models: list[ListedModel]) -> Table:
-    """Return the table that describes each measured model, with its assumptions and warnings as notes."""
+def _models_table(models: list[ListedModel], patterns: list[GroupPattern]) -> Table:
+    """Return the table that describes each seed group and each other model, with their assumptions."""
+    rows = [(group.name, [listed for listed in models if is_member(listed, group)]) for group in patterns]
+    rows += [(item.label, [item]) for item in models if not any(is_member(item, group) for group in patterns)]
     body, notes = [], []
+    for label, members in sorted(rows, key=lambda row: row[0].casefold()):
+        facts = zip(*map(_facts_of, members), strict=True)
+        body.append(cells(label, *("; ".join(dict.fromkeys(values)) for values in facts)))
+        if members[1:]:
+            notes.append(f"{label} holds {', '.join(listed.label for listed in members)}.")
     for listed in models:
-        model, copies = listed.model, [stored.result.model for stored in listed.results]
-        shape = (
-            f"{size_text(model.input_size)} px, {'own transform' if model.transform else model.interpolation}"
-        )
-        identity = listed.identity[:DIGEST_DIGITS]
-        body.append(cells(listed.label, model.arch, shape, listed.precision, str(listed.training), identity))
-        texts = {text for copy in copies for text in (*copy.assumptions, *(copy.warnings or ()))}
-        texts |= {f"It was {model.adaptation}."} if model.adaptation else set()
+        texts = {text for stored in listed.results for text in stored.result.model.assumptions}
+        texts |= {f"It was {listed.model.adaptation}."} if listed.model.adaptation else set()
         notes += [f"{listed.label}: {text}" for text in sorted(texts)]
     header = _prose("Model", "Architecture", "Input", "Precision", "Trained on", "Identity")
-    return Table("Measured models", header, body, notes)
+    return Table("Architecture, input and training", header, body, notes)
+
+
+def _facts_of(listed: ListedModel) -> tuple[str, ...]:
+    model = listed.model
+    shape = f"{size_text(model.input_size)} px, {'own transform' if model.transform else model.interpolation}"
+    return model.arch, shape, listed.precision, str(listed.training), listed.identity[:DIGEST_DIGITS]
 
 
 def _published_table(table: PublishedTable) -> Table:
@@ -258,15 +245,16 @@ def _published_heading(column: str) -> str:
 
 
 def _shown_metrics(ranking: Ranking) -> list[str]:
-    first = ranking.rows[0].benchmark
-    by_eps = list(top1_by_eps(first)) if first.conditions[1:] else []
-    others = [key for key in metrics_of(first) if key not in ranking.metrics and _is_shown(key, ranking.rows)]
-    return ranking.metrics + by_eps + others
+    results = [entry.benchmark for entry in ranking.entries]
+    by_eps = list(top1_by_eps(results[0])) if results[0].conditions[1:] else []
+    others = [key for key in metrics_of(results[0]) if key not in ranking.metrics and _is_shown(key, results)]
+    # mCE divides by a reference's errors on the whole set, with which those on a sliver do not compare.
+    hidden = _NORMALISED if ranking.is_sliver else ()
+    return [key for key in ranking.metrics + by_eps + others if key not in hidden]
 
 
-def _is_shown(key: str, rows: list[RankedRow]) -> bool:
+def _is_shown(key: str, results: list[BenchmarkResult]) -> bool:
     """Return whether a metric stands beside the headline ones. A plug-in's does if all rows share it."""
-    results = [row.benchmark for row in rows]
     is_wanted = key not in BUILTIN_METRICS or BUILTIN_METRICS[key].is_on_leaderboard
     return (
         is_wanted
@@ -285,12 +273,10 @@ def _as_ranges(ranks: list[int]) -> str:
 
 def _what_it_is(ranking: Ranking) -> Iterator[str]:
     """Yield the notes that say how a table is ranked, and on which images and protocol."""
-    row = ranking.rows[0]
-    benchmark, meaning = row.benchmark, metric_of(ranking.metrics[0], row.benchmark)
-    yield (
-        f"Ranked by {meaning.label}; {meaning.better} is better. "
-        f"Protocol {benchmark.protocol}, {identify_images(benchmark)}."
-    )
+    entry = ranking.entries[0]
+    benchmark, meaning = entry.benchmark, metric_of(ranking.metrics[0], entry.benchmark)
+    order = "" if ranking.is_sliver else f"Ranked by {meaning.label}; {meaning.better} is better. "
+    yield f"{order}Protocol {benchmark.protocol}, {identify_images(benchmark)}."
     if subset := benchmark.subset:
         origin = "published" if subset.official else "not the published one"
         yield f"Subset {subset.name}: a list of {counted(subset.listed, 'image')}, {origin}."
@@ -302,7 +288,7 @@ def _what_it_is(ranking: Ranking) -> Iterator[str]:
         lead = "Non-standard preprocessing" if benchmark.is_non_standard else "Preprocessing"
         crop = _RESIZING.get(benchmark.preprocess, f"--preprocess {benchmark.preprocess}")
         crop = "each run's own resizing" if benchmark.classes else crop
-        yield f"{lead}: {crop}, at {size_text(row.stored.result.model.input_size)} px."
+        yield f"{lead}: {crop}, at {size_text(entry.stored.result.model.input_size)} px."
     if benchmark.generated:
         yield "The files were generated by benchbench and are not the released ones."
     if benchmark.perturbation:
@@ -313,17 +299,20 @@ def _what_it_is(ranking: Ranking) -> Iterator[str]:
             benchmark, display_of(recorded_benchmark(ranking.name, benchmark)).caveat(benchmark)
         )
     yield from units_of(benchmark)
-    if benchmark.normaliser:
+    if benchmark.normaliser and not ranking.is_sliver:
         yield f"mCE is normalised by {benchmark.normaliser}."
-    if any(row.repeat for row in ranking.rows):
+    if any(entry.repeat for entry in ranking.entries):
         yield "Numbered runs are of one model and disagree, as they can on different devices."
 
 
 def _metric_notes(ranking: Ranking, keys: list[str]) -> Iterator[str]:
     """Yield the notes on the table's metrics, each once. The reason for a "none" names its rows."""
-    reasons = {text for row in ranking.rows for text in (row.benchmark.withheld or {}).values()}
+    reasons = {text for entry in ranking.entries for text in (entry.benchmark.withheld or {}).values()}
     notes = (
-        (row.label, text) for row in ranking.rows for text in metric_notes(ranking.name, row.benchmark, keys)
+        (row.label, text)
+        for row in ranking.rows
+        for entry in row.entries
+        for text in metric_notes(ranking.name, entry.benchmark, keys)
     )
     for text, labels in subjects_by_text(notes).items():
         yield f"{'; '.join(labels)}: {text}" if text in reasons else text
@@ -334,11 +323,11 @@ def _what_sets_it_apart(ranking: Ranking, number: int, siblings: dict[int, Ranki
     if others := sorted(siblings.keys() - {number}):
         each = (
             differences(ours.stored.result, theirs.stored.result, ranking.name)
-            for ours in ranking.rows
-            for theirs in siblings[others[0]].rows
+            for ours in ranking.entries
+            for theirs in siblings[others[0]].entries
         )
         causes = [*next(filter(None, each), {}).values()]
-        adapting = ranking.rows[0].adapting, siblings[others[0]].rows[0].adapting
+        adapting = ranking.entries[0].adapting, siblings[others[0]].entries[0].adapting
         if adapting[0] != adapting[1]:
             causes.append(f"adaptation ({' against '.join(text or 'none' for text in adapting)})")
         yield (
@@ -348,11 +337,21 @@ def _what_sets_it_apart(ranking: Ranking, number: int, siblings: dict[int, Ranki
 
 
 def _cautions(rows: list[RankedRow]) -> Iterator[str]:
-    """Yield each assumption or warning once, with the rows that it concerns."""
+    """Yield each assumption, warning or caveat once, with the rows that it concerns."""
     notes = (
         (row.label, text)
         for row in rows
-        for text in (*(row.benchmark.assumptions or ()), *row.benchmark.warnings)
+        for entry in row.entries
+        for text in (
+            *(entry.benchmark.assumptions or ()),
+            *entry.benchmark.warnings,
+            *(
+                text
+                for item in entry.models
+                for stored in item.results
+                for text in stored.result.model.caveats
+            ),
+        )
     )
     for text, labels in subjects_by_text(notes).items():
         yield f"Caution for {'every row' if len(labels) == len(rows) else '; '.join(labels)}: {text}"

@@ -1,9 +1,14 @@
-"""A folder's results grouped by model, and ranked with their statistical ties and their seed groups."""
+"""A folder's results grouped by model, and ranked with their ties. A group of seeds is one row."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass, field
-from typing import NamedTuple, get_args
+from statistics import fmean, stdev
+from typing import get_args
 
+from scipy.special import stdtrit
+
+from benchbench._benchmarks.registry import recorded_benchmark
 from benchbench._core.errors import BenchbenchError
 from benchbench._core.notices import warn
 from benchbench._core.text import composed, some_of
@@ -15,10 +20,14 @@ from benchbench._report.leaderboard.training import DeclaredTraining
 from benchbench._report.seed_groups import SeedGroup
 from benchbench._report.wording import DIGEST_DIGITS
 from benchbench._results.schema import BenchmarkResult, Coverage, ModelInfo
-from benchbench._stats.intervals import Estimate, difference
+from benchbench._stats.intervals import UPPER_QUANTILE, Estimate, difference
 
 # Equal counts, summed in another order, differ in their last bits.
 _DECIMALS = 8
+# Two libraries' forms of one network differ by rounding, and two trainings by a thousand times as much.
+_SAME_ECE = 2e-5
+FEWEST_TO_RANK = 1000
+"""With fewer images than this, and under half of the set, chance and the choice of images set the order."""
 UNFINISHED = ("incomplete", "stopped early")
 
 
@@ -35,16 +44,14 @@ class ListedModel:
 
 
 @dataclass
-class RankedRow:
-    """One model's figures. Copies of a result share a row, even under different names."""
+class Entry:
+    """One model's result on a benchmark. Copies of it share an entry, even under different names."""
 
     models: list[ListedModel]
     stored: ResultFile
     benchmark: BenchmarkResult
     repeat: int | None = None
     """The number of this run, if several runs of one model gave different figures."""
-    rank: int = 0
-    tied_with: list[int] = field(default_factory=list)
 
     @property
     def adapting(self) -> str:
@@ -54,28 +61,51 @@ class RankedRow:
 
     @property
     def label(self) -> str:
-        """All the row's names joined with "=", and the run's number if there is one."""
+        """All the entry's names joined with "=", and the run's number if there is one."""
         names = " = ".join(listed.label for listed in self.models)
         return f"{names}, run {self.repeat}" if self.repeat else names
 
 
+@dataclass
+class RankedRow:
+    """One row of a ranking, which is one entry or the entries of a seed group."""
+
+    label: str
+    entries: list[Entry]
+    rank: int = 0
+    tied_with: list[int] = field(default_factory=list)
+
+    @property
+    def group(self) -> SeedGroup:
+        """The row's runs, which give its figures."""
+        return SeedGroup(self.label, [entry.stored.result for entry in self.entries])
+
+    @property
+    def training(self) -> DeclaredTraining:
+        """All that any of the row's models was declared to be trained on."""
+        return DeclaredTraining.pooled(item.training for entry in self.entries for item in entry.models)
+
+    @property
+    def losses(self) -> tuple[float, ...]:
+        """The means of the headline figures, signed so that lower is better."""
+        each = zip(*map(_losses, self.entries), strict=True)
+        return tuple(round(fmean(losses), _DECIMALS) for losses in each)
+
+
 @dataclass(frozen=True)
 class Ranking:
-    """The results of one benchmark that share a protocol and images, best first."""
+    """The results of one benchmark that share a protocol and images: best first, or for a sliver by name."""
 
     name: str
     metrics: list[str]
     """The headline metrics. The first one decides the rank."""
     rows: list[RankedRow]
+    is_sliver: bool
 
-
-class RankedGroup(NamedTuple):
-    """The members of a seed group that appear in one ranking."""
-
-    group: SeedGroup
-    rows: list[RankedRow]
-    members: int
-    """The number of the group's models on the whole page. Some may be missing from this ranking."""
+    @property
+    def entries(self) -> list[Entry]:
+        """The entries of all rows."""
+        return [entry for row in self.rows for entry in row.entries]
 
 
 def listed_models(results: list[ResultFile]) -> list[ListedModel]:
@@ -109,47 +139,47 @@ def _fullest_first(stored: ResultFile) -> tuple[bool, str]:
     return stored.result.model.gmacs is None, stored.result.to_json()
 
 
-def rankings_of(name: str, models: list[ListedModel]) -> list[Ranking]:
+def rankings_of(name: str, models: list[ListedModel], patterns: list[GroupPattern]) -> list[Ranking]:
     """Return a benchmark's rankings, starting with the one closest to the official protocol."""
-    rows = [row for row in _rows_of(name, models) if _can_be_ranked(row.benchmark)]
     # Adapting uses the test images, so it competes only with other methods that were shown them alike.
-    by_adapting: dict[str, list[RankedRow]] = defaultdict(list)
-    for row in rows:
-        by_adapting[row.adapting].append(row)
+    by_adapting: dict[str, list[Entry]] = defaultdict(list)
+    for entry in _entries_of(name, models):
+        if _can_be_ranked(entry.benchmark):
+            by_adapting[entry.adapting].append(entry)
     sets = [
         [own[place] for place in alike]
         for _, own in sorted(by_adapting.items())
-        for alike in comparable_sets([row.stored.result for row in own], name)
+        for alike in comparable_sets([entry.stored.result for entry in own], name)
     ]
     sets.sort(key=lambda alike: min(map(_distance_from_official, alike)))
-    return [_ranked(name, _without_copies(alike)) for alike in sets]
+    return [_ranked(name, _without_copies(alike), patterns, models) for alike in sets]
 
 
-def incomplete_rows(name: str, models: list[ListedModel]) -> list[RankedRow]:
-    """Return a row for each distinct result of the benchmark that cannot be ranked."""
-    rows = [row for row in _rows_of(name, models) if not _can_be_ranked(row.benchmark)]
-    return list({(row.label, row.benchmark.data_checksum): row for row in rows}.values())
+def incomplete_entries(name: str, models: list[ListedModel]) -> list[Entry]:
+    """Return an entry for each distinct result of the benchmark that has no figure to list."""
+    entries = [entry for entry in _entries_of(name, models) if not _can_be_ranked(entry.benchmark)]
+    return list({(entry.label, entry.benchmark.data_checksum): entry for entry in entries}.values())
 
 
 def _can_be_ranked(benchmark: BenchmarkResult) -> bool:
     return benchmark.coverage not in UNFINISHED and bool(headline_metrics(benchmark))
 
 
-def _rows_of(name: str, models: list[ListedModel]) -> list[RankedRow]:
+def _entries_of(name: str, models: list[ListedModel]) -> list[Entry]:
     return [
-        RankedRow([listed], stored, stored.result.benchmarks[name])
+        Entry([listed], stored, stored.result.benchmarks[name])
         for listed in models
         for stored in listed.results
         if name in stored.result.benchmarks
     ]
 
 
-def _distance_from_official(row: RankedRow) -> tuple[int, ...]:
-    benchmark = row.benchmark
+def _distance_from_official(entry: Entry) -> tuple[int, ...]:
+    benchmark = entry.benchmark
     return (
-        bool(row.adapting),
+        bool(entry.adapting),
         bool(benchmark.class_subset),
-        bool(benchmark.generated),
+        bool(benchmark.generated or benchmark.has_other_pixels),
         not benchmark.standard,
         bool(benchmark.selection),
         -benchmark.protocol,
@@ -158,46 +188,94 @@ def _distance_from_official(row: RankedRow) -> tuple[int, ...]:
     )
 
 
-def _losses(row: RankedRow) -> tuple[float, ...]:
-    """Return a row's headline figures, signed so that lower is better."""
+def _losses(entry: Entry) -> tuple[float, ...]:
+    """Return an entry's headline figures, signed so that lower is better."""
     return tuple(
-        round(row.benchmark.metrics[key].value, _DECIMALS)
-        * (1 if metric_of(key, row.benchmark).better == "lower" else -1)
-        for key in headline_metrics(row.benchmark)
+        round(entry.benchmark.metrics[key].value, _DECIMALS)
+        * (1 if metric_of(key, entry.benchmark).better == "lower" else -1)
+        for key in headline_metrics(entry.benchmark)
     )
 
 
-def _without_copies(rows: list[RankedRow]) -> list[RankedRow]:
-    kept: dict[tuple[str, tuple[float, ...]], RankedRow] = {}
-    for row in rows:
-        (listed,) = row.models
-        first = kept.setdefault((listed.identity, _losses(row)), row)
+def _is_copy(first: Entry, second: Entry) -> bool:
+    """Return whether two entries are one set of weights with one result.
+
+    Another library's keys give the same weights another hash. They still give the same calibration error.
+    """
+    ours, theirs = first.models[0], second.models[0]
+    if _losses(first) != _losses(second):
+        return False
+    if ours.identity == theirs.identity or ours.model.replicate == theirs.model.replicate:
+        return True
+    errors = [error.value for entry in (first, second) if (error := entry.benchmark.metrics.get("ece"))]
+    return (
+        len(errors) == 2
+        and min(errors) > 100 * _SAME_ECE
+        and math.isclose(*errors, abs_tol=_SAME_ECE)
+        and (ours.model.parameters, first.benchmark.conditions)
+        == (theirs.model.parameters, second.benchmark.conditions)
+    )
+
+
+def _without_copies(entries: list[Entry]) -> list[Entry]:
+    kept: list[Entry] = []
+    for entry in entries:
+        if not (first := next((other for other in kept if _is_copy(other, entry)), None)):
+            kept.append(entry)
+            continue
         # Only a copy that has its rows beside it gets the metrics that were added after it was stored.
-        if len(row.benchmark.metrics) > len(first.benchmark.metrics):
-            first.stored, first.benchmark = row.stored, row.benchmark
-        if not any(listed is known for known in first.models):
-            first.models.append(listed)
-    return list(kept.values())
+        if len(entry.benchmark.metrics) > len(first.benchmark.metrics):
+            first.stored, first.benchmark = entry.stored, entry.benchmark
+        if not any(entry.models[0] is known for known in first.models):
+            first.models += entry.models
+    return kept
 
 
-def _ranked(name: str, rows: list[RankedRow]) -> Ranking:
-    metrics = headline_metrics(rows[0].benchmark)
-    if odd := next((row for row in rows if headline_metrics(row.benchmark) != metrics), None):
+def _ranked(
+    name: str, entries: list[Entry], patterns: list[GroupPattern], models: list[ListedModel]
+) -> Ranking:
+    metrics = headline_metrics(entries[0].benchmark)
+    if odd := next((entry for entry in entries if headline_metrics(entry.benchmark) != metrics), None):
         raise BenchbenchError(
-            f"{rows[0].stored.file} and {odd.stored.file} share a protocol for {name} but not its metrics, "
-            "so one was altered. Run its eval command again."
+            f"{entries[0].stored.file} and {odd.stored.file} share a protocol for {name} but not its "
+            "metrics, so one was altered. Run its eval command again."
         )
-    rows = sorted(rows, key=_losses)
-    _number_repeats(name, rows)
-    losses = [_losses(row)[0] for row in rows]
-    figures = [row.benchmark.metrics[metrics[0]] for row in rows]
-    estimates = [Estimate(figure.value, figure.low, figure.high) for figure in figures]
+    _number_repeats(name, sorted(entries, key=_losses))
+    rows = [row for pattern in patterns if (row := _group_row(pattern, entries, models))]
+    grouped = [entry for row in rows for entry in row.entries]
+    rows += [
+        RankedRow(entry.label, [entry]) for entry in entries if not any(entry is item for item in grouped)
+    ]
+    rows.sort(key=lambda row: (row.label.casefold(), row.label))
+    if _is_sliver(name, entries[0].benchmark):
+        return Ranking(name, metrics, rows, is_sliver=True)
+    rows.sort(key=lambda row: row.losses)
+    losses, estimates = [row.losses[0] for row in rows], [_estimate(row, metrics[0]) for row in rows]
     for row, loss in zip(rows, losses, strict=True):
         row.rank = losses.index(loss) + 1
     for row, ours in zip(rows, estimates, strict=True):
         others = ((other, theirs) for other, theirs in zip(rows, estimates, strict=True) if other is not row)
         row.tied_with = sorted({other.rank for other, theirs in others if _is_tie(ours, theirs)})
-    return Ranking(name, metrics, rows)
+    return Ranking(name, metrics, rows, is_sliver=False)
+
+
+def _is_sliver(name: str, benchmark: BenchmarkResult) -> bool:
+    drawn_from = (item.drawn_from for item in (benchmark.perturbation, benchmark.sample) if item)
+    whole = recorded_benchmark(name, benchmark).manifest.images or next(filter(None, drawn_from), 0)
+    return benchmark.images < min(FEWEST_TO_RANK, whole / 2)
+
+
+def _estimate(row: RankedRow, key: str) -> Estimate:
+    """Return a row's figure with its interval, which for a group covers the images and the seeds."""
+    figures = [entry.benchmark.metrics[key] for entry in row.entries]
+    value, seeds = fmean(figure.value for figure in figures), len(figures)
+    over_seeds = 0.0
+    if seeds > 1:
+        spread = stdev(figure.value for figure in figures)
+        over_seeds = float(stdtrit(seeds - 1, UPPER_QUANTILE)) * spread / math.sqrt(seeds)
+    below = math.hypot(value - fmean(figure.low for figure in figures), over_seeds)
+    above = math.hypot(fmean(figure.high for figure in figures) - value, over_seeds)
+    return Estimate(value, value - below, value + above)
 
 
 def _is_tie(first: Estimate, second: Estimate) -> bool:
@@ -205,19 +283,20 @@ def _is_tie(first: Estimate, second: Estimate) -> bool:
     return gap.low <= 0 <= gap.high
 
 
-def _number_repeats(name: str, rows: list[RankedRow]) -> None:
-    by_label: dict[str, list[RankedRow]] = defaultdict(list)
-    for row in rows:
-        by_label[row.label].append(row)
+def _number_repeats(name: str, entries: list[Entry]) -> None:
+    by_label: dict[str, list[Entry]] = defaultdict(list)
+    for entry in entries:
+        by_label[entry.label].append(entry)
     for label, repeats in by_label.items():
         if len(repeats) > 1:
-            files = " and ".join(str(row.stored.file) for row in repeats)
+            files = " and ".join(str(entry.stored.file) for entry in repeats)
             warn(f"{files} give {label} different figures on the same {name} images. Each is listed.")
-            for number, row in enumerate(repeats, 1):
-                row.repeat = number
+            for number, entry in enumerate(repeats, 1):
+                entry.repeat = number
 
 
-def _is_member(listed: ListedModel, group: GroupPattern) -> bool:
+def is_member(listed: ListedModel, group: GroupPattern) -> bool:
+    """Return whether a model belongs to a seed group."""
     return group.matches(listed.results[0].result.name)
 
 
@@ -227,7 +306,7 @@ def check_groups(groups: list[GroupPattern], models: list[ListedModel]) -> None:
     for group in groups:
         if (first := named.setdefault(group.name, group)) is not group:
             raise BenchbenchError(f"{first.file} and {group.file} both define {group.name}. Rename one.")
-        members = [listed for listed in models if _is_member(listed, group)]
+        members = [listed for listed in models if is_member(listed, group)]
         if len({listed.model.replicate for listed in members}) < 2:
             found = f"only the weights of {members[0].label}" if members else "no model"
             names = sorted({listed.results[0].result.name for listed in models})
@@ -239,22 +318,19 @@ def check_groups(groups: list[GroupPattern], models: list[ListedModel]) -> None:
             )
 
 
-def ranked_groups(
-    ranking: Ranking, patterns: list[GroupPattern], models: list[ListedModel]
-) -> list[RankedGroup]:
-    """Return the groups that have at least two rows in a ranking, with the best mean first."""
-    found = []
-    for pattern in sorted(patterns, key=lambda pattern: pattern.name):
-        rows = [row for row in ranking.rows if any(_is_member(listed, pattern) for listed in row.models)]
-        group = SeedGroup(pattern.name, [row.stored.result for row in rows])
-        if twins := group.same_weights():
-            first, second = (rows[place].stored.file for place in twins)
-            raise BenchbenchError(
-                f"{first} and {second} in the group {group.name} have the same weights, which would "
-                f"understate its spread. Remove one, or narrow {pattern.file}."
-            )
-        if group.is_averaged:
-            group.check_one_method()
-            weights = {listed.model.replicate for listed in models if _is_member(listed, pattern)}
-            found.append(RankedGroup(group, rows, len(weights)))
-    return sorted(found, key=lambda item: sum(_losses(row)[0] for row in item.rows) / len(item.rows))
+def _group_row(pattern: GroupPattern, entries: list[Entry], models: list[ListedModel]) -> RankedRow | None:
+    """Return the row of a seed group, if at least two of these entries belong to it."""
+    own = [entry for entry in entries if any(is_member(listed, pattern) for listed in entry.models)]
+    group = SeedGroup(pattern.name, [entry.stored.result for entry in own])
+    if twins := group.same_weights():
+        first, second = (own[place].stored.file for place in twins)
+        raise BenchbenchError(
+            f"{first} and {second} in the group {group.name} have the same weights, which would "
+            f"understate its spread. Remove one, or narrow {pattern.file}."
+        )
+    if not group.is_averaged:
+        return None
+    group.check_one_method()
+    members = len({listed.model.replicate for listed in models if is_member(listed, pattern)})
+    runs = f"{len(own)} of {members}" if len(own) < members else len(own)
+    return RankedRow(f"{pattern.name} ({runs} runs)", own)

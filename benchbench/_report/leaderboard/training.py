@@ -116,6 +116,11 @@ class DeclaredTraining:
             tuple(sorted(word for word, method in named.items() if method is None)),
         )
 
+    @classmethod
+    def pooled(cls, trainings: Iterable["DeclaredTraining"]) -> "DeclaredTraining":
+        """Return all that any of these declares."""
+        return cls.of(str(item) for item in trainings if item.methods or item.unjudged)
+
     def __str__(self) -> str:
         return ", ".join([*(method.word for method in self.methods), *self.unjudged]) or NOT_STATED
 
