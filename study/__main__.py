@@ -1,19 +1,21 @@
-"""Run the CIFAR-10 study of noise training and ViT design, and write its report and leaderboard entries.
+"""Run the CIFAR-10 study of robust training, and write its report and leaderboard entries.
 
-Run it from the repository's root. It takes about 4.5 CPU hours. To resume, repeat the command.
+Run it from the repository's root. To resume, repeat the command.
 Do not move the checkpoints' folder in between, because each fine-tuning records the path of the model that
 it started from.
 """
 
 import argparse
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 from benchbench import BenchbenchError
 from benchbench._core.ranks import usable_cores
 from study.held_out import hold_out
-from study.plan import STUDY, Plan, Training
+from study.plan import STUDY, Plan
 from study.publish import write_leaderboard, write_report
 from study.runs import Workspace
 
@@ -21,15 +23,24 @@ from study.runs import Workspace
 def run(plan: Plan, workspace: Workspace, jobs: int) -> None:
     """Train and score every model of the plan, `jobs` at a time."""
     hold_out(workspace.cifar10, workspace.images)
-    _in_parallel(workspace.analyse, plan.architectures, jobs)
-    _in_parallel(workspace.try_out, plan.trials, jobs)
-    _in_parallel(workspace.test, plan.seeded, jobs)
+    # The fine-tunings wait for the base.
+    first = [
+        partial(workspace.attack, plan.base),
+        *(partial(workspace.analyse, item) for item in plan.architectures),
+    ]
+    then = [
+        partial(workspace.attack, plan.hardened),
+        *(partial(workspace.try_out, item) for item in plan.trials),
+        *(partial(workspace.test, item) for item in plan.seeded),
+    ]
+    for stage in (first, then):
+        _in_parallel(stage, jobs)
 
 
-def _in_parallel(work: Callable[[Training], None], trainings: Sequence[Training], jobs: int) -> None:
+def _in_parallel(work: Sequence[Callable[[], None]], jobs: int) -> None:
     # If one fails, `map` cancels those that have not started.
     with ThreadPoolExecutor(jobs) as pool:
-        list(pool.map(work, trainings))
+        list(pool.map(operator.call, work))
 
 
 def main(words: Sequence[str] | None = None) -> None:
@@ -48,10 +59,15 @@ def main(words: Sequence[str] | None = None) -> None:
         default=usable_cores(),
         help="how many trainings run at once (default: one per core)",
     )
+    parser.add_argument(
+        "--bf16",
+        action="store_true",
+        help="train the ResNets in bf16, which is faster on a CPU that has it and far slower on others",
+    )
     arguments = parser.parse_args(words)
     if arguments.jobs < 1:
         parser.error("--jobs must be at least 1")
-    workspace = Workspace(arguments.cifar10, arguments.work)
+    workspace = Workspace(arguments.cifar10, arguments.work, "bf16" if arguments.bf16 else "auto")
     try:
         run(STUDY, workspace, arguments.jobs)
         write_report(STUDY, workspace, arguments.report)

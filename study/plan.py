@@ -1,4 +1,4 @@
-"""What the study trains: two bases, the trials that chose the settings, and the seeds."""
+"""What the study trains: the base, the trials that chose the settings, the seeds, and two side results."""
 
 from dataclasses import dataclass
 
@@ -42,91 +42,95 @@ class Method:
 class Plan:
     """Every training of a study."""
 
-    architectures: tuple[Training, ...]
-    """These are trained from scratch. The fine-tunings start from the one that their recipe names."""
+    base: Training
+    """The model that every fine-tuning starts from."""
     methods: tuple[Method, ...]
-    """The first is the control, which has one trial."""
-    ablations: tuple[Training, ...]
-    """These are scored like trials, to explain a result, but cannot be chosen."""
+    """The first is the control."""
+    contrasts: dict[str, tuple[str, ...]]
+    """Further comparisons by file name, each of some methods' titles with the first of them."""
     seeds: tuple[int, ...]
     """The trials have seed 0, which is left out so that a lucky trial is not counted as a result."""
+    hardened: Training
+    """The fine-tuning against attacks, which is compared with the base under attack."""
+    architectures: tuple[Training, ...]
+    """These are trained from scratch, and compared with each other."""
 
     @property
     def trials(self) -> list[Training]:
-        """These trainings are scored on the held-out images alone. One that methods share is listed once."""
-        candidates = dict.fromkeys(trial for method in self.methods for trial in method.trials)
-        return [*candidates, *self.ablations]
+        """These trainings are scored on the held-out images alone."""
+        return [trial for method in self.methods for trial in method.trials]
 
     @property
     def seeded(self) -> list[Training]:
         """These trainings are each method's recipe with each seed."""
         return [method.with_seed(seed) for seed in self.seeds for method in self.methods]
 
+    @property
+    def tested(self) -> list[Training]:
+        """These trainings are scored on the test images, and go on the leaderboard."""
+        return [self.base, *self.seeded, self.hardened, *self.architectures]
+
+
+def _shipped(name: str) -> Training:
+    return Training(name, name)
+
 
 def _trial(name: str, *settings: str) -> Training:
-    return Training(name, "cifar10-vit-fine-tune", settings)
+    return Training(name, "cifar10-fine-tune", settings)
 
 
-_SPECKLE = "augment.noise=speckle"
-_ANT = "method=ant", "ant.noise=speckle"
-_CONDITIONAL = "method=conditional-ant", "ant.noise=speckle"
+_NOISE, _ANT, _CONDITIONAL = "augment.noise=gaussian", "method=ant", "method=conditional-ant"
+_PRIME, _AUGMIX = "prime=cifar", "augmix=augmix-m5-w3-d2"
 # This is an eighth of the paper's rate, since 16 experts change the generator about eight times as fast.
 _SLOW = "generator_lr=1e-5"
-_RESTARTS = "restart_steps=1001", "restart_when=before_epoch"
-_WHITENED = "constraint=whitened"
-_UNTUNED = _trial("cond-ant-eps-80", *_CONDITIONAL)
+_OURS = "Ours: PRIME + cond. ANT"
 
 STUDY = Plan(
-    architectures=(
-        Training("cifar10-vit", "cifar10-vit"),
-        Training("cifar10-vit-robust", "cifar10-vit-robust"),
-    ),
+    base=_shipped("cifar10-plain"),
     methods=(
-        Method("Plain", "cifar10-vit-fine-tune", (_trial("plain"),)),
+        Method("Control", "cifar10-fine-tune", (_trial("control"),)),
         Method(
-            "Speckle noise",
-            "cifar10-vit-speckle",
+            "Gaussian noise",
+            "cifar10-noise",
             (
-                _trial("speckle-whole", _SPECKLE),
-                _trial("speckle-half", _SPECKLE, "noise_levels=0.075,0.1,0.175,0.225,0.3"),
-                _trial("speckle-quarter", _SPECKLE, "noise_levels=0.0375,0.05,0.0875,0.1125,0.15"),
+                _trial("noise-to-0.1", _NOISE, "noise_levels=0.04,0.06,0.08,0.1"),
+                _trial("noise-to-0.2", _NOISE, "noise_levels=0.08,0.12,0.16,0.2"),
             ),
         ),
         Method(
             "ANT",
-            "cifar10-vit-ant",
-            (
-                _trial("ant-eps-80", *_ANT),
-                _trial("ant-eps-40", *_ANT, "ant.eps=40"),
-                _trial("ant-eps-40-restarts", *_ANT, "ant.eps=40", *_RESTARTS),
-                _trial("ant-eps-20", *_ANT, "ant.eps=20"),
-                _trial("ant-eps-20-slow", *_ANT, "ant.eps=20", _SLOW),
-            ),
+            "cifar10-ant",
+            (_trial("ant-eps-30", _ANT, "ant.eps=30"), _trial("ant-eps-50", _ANT, "ant.eps=50")),
         ),
         Method(
             "Conditional ANT",
-            "cifar10-vit-cond-ant",
+            "cifar10-cond-ant",
             (
-                _UNTUNED,
-                _trial("cond-ant-eps-40", *_CONDITIONAL, "ant.eps=40"),
-                _trial("cond-ant-eps-40-slow", *_CONDITIONAL, "ant.eps=40", _SLOW),
-                _trial("cond-ant-eps-20", *_CONDITIONAL, "ant.eps=20"),
-                _trial("cond-ant-eps-20-slow", *_CONDITIONAL, "ant.eps=20", _SLOW),
+                _trial("cond-ant-eps-30", _CONDITIONAL, "ant.eps=30"),
+                _trial("cond-ant-eps-50", _CONDITIONAL, "ant.eps=50"),
+                _trial("cond-ant-eps-30-slow", _CONDITIONAL, "ant.eps=30", _SLOW),
+                _trial("cond-ant-eps-50-slow", _CONDITIONAL, "ant.eps=50", _SLOW),
             ),
         ),
-        Method("Conditional ANT, untuned", "cifar10-vit-cond-ant-untuned", (_UNTUNED,)),
+        Method("AugMix", "cifar10-augmix", (_trial("augmix", _AUGMIX),)),
+        Method("PRIME", "cifar10-prime", (_trial("prime", _PRIME),)),
         Method(
-            "Conditional ANT, untuned, whitened (ours)",
-            "cifar10-vit-cond-ant-whitened",
-            (_trial("whitened-eps-80", *_CONDITIONAL, _WHITENED),),
+            _OURS,
+            "cifar10-prime-cond-ant",
+            (
+                _trial("prime-cond-ant-eps-20", _PRIME, _CONDITIONAL, "ant.eps=20"),
+                _trial("prime-cond-ant-eps-30-slow", _PRIME, _CONDITIONAL, "ant.eps=30", _SLOW),
+                _trial("augmix-cond-ant-eps-30", _AUGMIX, _CONDITIONAL, "ant.eps=30"),
+                _trial("augmix-cond-ant-eps-40-slow", _AUGMIX, _CONDITIONAL, "ant.eps=40", _SLOW),
+            ),
         ),
     ),
-    ablations=(
-        # A rate of 0 is refused, and one this small leaves the generator as it began.
-        _trial("frozen-eps-80", *_CONDITIONAL, "generator_lr=1e-30"),
-        _trial("one-expert-eps-80", *_CONDITIONAL, "experts=1"),
-        _trial("whitened-eps-40", *_CONDITIONAL, "ant.eps=40", _WHITENED),
-        _trial("whitened-eps-20", *_CONDITIONAL, "ant.eps=20", _WHITENED),
-    ),
+    contrasts={
+        "against-noise": ("Gaussian noise", "ANT", "Conditional ANT"),
+        "against-ant": ("ANT", "Conditional ANT"),
+        "against-prime": ("PRIME", _OURS),
+    },
     seeds=(1, 2, 3),
+    hardened=_shipped("cifar10-pgd"),
+    architectures=(_shipped("cifar10-vit"), _shipped("cifar10-vit-robust")),
 )

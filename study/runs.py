@@ -10,6 +10,12 @@ from pathlib import Path
 
 from study.plan import EXTRA_CORRUPTIONS, Training
 
+_ATTACKS = (
+    "pgd,lipschitz,autoattack",
+    *("--pgd-eps", "2/255,8/255", "--pgd-steps", "20", "--pgd-images", "1000"),
+    *("--lipschitz-images", "1000", "--autoattack-images", "100"),
+)
+
 
 @dataclass(frozen=True)
 class Workspace:
@@ -17,6 +23,7 @@ class Workspace:
 
     cifar10: Path
     folder: Path
+    resnet_precision: str = "auto"
 
     @property
     def images(self) -> Path:
@@ -38,23 +45,32 @@ class Workspace:
 
     def train(self, training: Training) -> None:
         """Train a model. A fine-tuning starts from its first recipe, which must be trained already."""
-        settings = [*training.settings, f"name={training.name}"]
-        if base := training.loaded().model.first_recipe:
-            settings.append(f"model.weights={self.training_folder(Path(base).stem) / 'last.pt'}")
+        model, settings = training.loaded().model, [*training.settings, f"name={training.name}"]
+        if model.first_recipe:
+            settings.append(
+                f"model.weights={self.training_folder(Path(model.first_recipe).stem) / 'last.pt'}"
+            )
+        if "resnet" in model.arch:
+            settings.append(f"precision={self.resnet_precision}")
         changes = [word for setting in settings for word in ("--set", setting)]
         out = self.training_folder(training.name)
-        benchbench("train", training.recipe, "--data", self.images, "--out", out, "--quiet", *changes)
+        self._once(training, "train", training.recipe, "--data", self.images, "--out", out, *changes)
 
     def try_out(self, training: Training) -> None:
         """Train a model, and score it on the held-out images under the four extra corruptions."""
         self.train(training)
-        chosen = ",".join(EXTRA_CORRUPTIONS)
-        self._evaluate(training, self.images / "val", "cifar10,corruptions", "--corruptions", chosen)
+        flags = "--corruptions", ",".join(EXTRA_CORRUPTIONS), "--sample", "40000"
+        self._evaluate(training, self.images / "val", "cifar10,corruptions", *flags)
 
     def test(self, training: Training) -> None:
         """Train a model, and score it on the test images under the 15 main corruptions."""
         self.train(training)
         self._evaluate(training, self.cifar10, "cifar10,corruptions", "--sample", "75000")
+
+    def attack(self, training: Training) -> None:
+        """Train and test a model, and add the attacks to its run."""
+        self.test(training)
+        self._evaluate(training, self.cifar10, *_ATTACKS)
 
     def analyse(self, training: Training) -> None:
         """Train and test a model, and add the Fourier heatmap and the low-pass curve to its run."""
@@ -65,7 +81,17 @@ class Workspace:
     def _evaluate(self, training: Training, images: Path, benchmarks: str, *flags: str) -> None:
         model, out = self.training_folder(training.name) / "last.pt", self.run_folder(training.name)
         data = f"cifar10={images}"
-        benchbench("eval", model, "--data", data, "--benchmarks", benchmarks, "--out", out, "--quiet", *flags)
+        self._once(training, "eval", model, "--data", data, "--benchmarks", benchmarks, "--out", out, *flags)
+
+    def _once(self, training: Training, *arguments: str | Path) -> None:
+        """Run a command unless it has finished for this recipe. Resuming would take a while to start."""
+        # The record lies in the folder that the command writes, so deleting that folder repeats the command.
+        record = Path(arguments[arguments.index("--out") + 1], "commands.txt")
+        line = f"{(*map(str, arguments), training.loaded().fixed_settings())!a}\n"
+        done = record.read_text(encoding="ascii") if record.exists() else ""
+        if line not in done:
+            benchbench(*arguments, "--quiet")
+            record.write_text(done + line, encoding="ascii")
 
 
 def benchbench(*arguments: str | Path) -> None:

@@ -9,11 +9,11 @@ import pytest
 from PIL import Image
 
 from benchbench import load_result
+from benchbench._train.recipe_files import shipped_names
 from study.__main__ import main
 from study.held_out import hold_out
 from study.plan import EXTRA_CORRUPTIONS, STUDY, Method, Plan, Training
 from study.runs import benchbench
-from study.trials import Trial, choose
 from tests.support.paths import REPOSITORY
 from tests.support.samples import save
 
@@ -41,23 +41,9 @@ def test_a_tenth_of_each_class_is_held_out_and_no_test_image_is_used():
     assert sorted(train + val) == sorted(pixels_in("cifar10/train"))
 
 
-@pytest.mark.parametrize(
-    ("figures", "chosen"),
-    [
-        ([(70.0, 30.0), (69.5, 29.0), (68.0, 25.0)], 1),
-        ([(70.0, 30.0), (69.02, 29.0)], 1),
-        ([(70.0, 30.0), (69.0, 29.0)], 0),
-        ([(60.0, 20.0), (68.0, 30.0), (65.0, 25.0)], 1),
-    ],
-)
-def test_the_lowest_error_within_a_point_of_the_control_is_chosen(figures, chosen):
-    control, *trials = (Trial(Training("trial", ""), *pair) for pair in [(70.02, 35.0), *figures])
-    assert choose(trials, control) is trials[chosen]
-
-
 def test_the_methods_have_equal_budgets_and_the_settings_of_a_trial():
     def budget(recipe):
-        augment = recipe.augment.model_dump(exclude={"noise", "noise_levels"})
+        augment = recipe.augment.model_dump(exclude={"noise", "noise_levels", "prime", "augmix"})
         return recipe.epochs, recipe.batch_size, recipe.model, recipe.optimiser, augment
 
     for method in STUDY.methods:
@@ -69,10 +55,23 @@ def test_the_methods_have_equal_budgets_and_the_settings_of_a_trial():
 
 
 def test_the_leaderboard_holds_every_tested_model_of_the_study():
-    for training in (*STUDY.architectures, *STUDY.seeded):
-        result = load_result(REPOSITORY / f"leaderboard/measured/{training.name}.json")
+    for training in STUDY.tested:
+        result = load_result(REPOSITORY / f"leaderboard/cifar10-study/{training.name}.json")
         assert result.name == training.name
         assert set(training.loaded().trained_on()) <= set(result.model.trained_on)
+
+
+def test_no_shipped_recipe_for_corruptions_was_measured_to_be_worse_than_its_control():
+    def errors(method):
+        files = (
+            REPOSITORY / f"leaderboard/cifar10-study/{method.with_seed(n).name}.json" for n in STUDY.seeds
+        )
+        return [load_result(file).benchmarks["corruptions"].metrics["mean_error"].value for file in files]
+
+    control, *others = STUDY.methods
+    assert all(max(errors(method)) < min(errors(control)) for method in others)
+    measured = {training.recipe for training in STUDY.tested}
+    assert {name for name in shipped_names() if name.startswith("cifar10-")} == measured
 
 
 @pytest.mark.slow
@@ -91,28 +90,42 @@ def test_a_tiny_study_runs_to_its_report_and_leaderboard(cli, monkeypatch):
         "base": 'base = "cifar10-plain"\nepochs = 2\nbatch_size = 60\nmodel.arguments.width = 4',
         "wide": 'base = "base.toml"\nmodel.arguments.width = 8',
         "plain": 'base = "base.toml"\nmodel.first_recipe = "base.toml"',
-        "noise": 'base = "plain.toml"\naugment.noise = "speckle"',
         "ant": 'base = "plain.toml"\nmethod = "ant"',
+        "pgd": 'base = "plain.toml"\nmethod = "pgd"\npgd.steps = 1',
     }
     for name, text in recipes.items():
-        Path(f"{name}.toml").write_text(text)
-    tried = {"plain": (), "noise": (), "ant": ("ant.eps=20",)}
+        Path(f"{name}.toml").write_text(f"format = 2\n{text}")
+    tried = {"plain": [()], "ant": [("ant.eps=20",), ("ant.eps=300",)]}
+    base, wide, pgd = (Training(name, f"{name}.toml") for name in ("base", "wide", "pgd"))
     plan = Plan(
-        (Training("base", "base.toml"), Training("wide", "wide.toml")),
+        base,
         tuple(
-            Method(name.upper(), f"{name}.toml", (Training(f"try-{name}", f"{name}.toml", settings),))
+            Method(
+                name.upper(),
+                f"{name}.toml",
+                tuple(Training(f"try-{name}-{n}", f"{name}.toml", each) for n, each in enumerate(settings)),
+            )
             for name, settings in tried.items()
         ),
-        ablations=(),
+        contrasts={"reversed": ("ANT", "PLAIN")},
         seeds=(1, 2),
+        hardened=pgd,
+        architectures=(wide,),
     )
     monkeypatch.setattr("study.__main__.STUDY", plan)
-    monkeypatch.setattr("study.__main__._in_parallel", lambda work, trainings, _: list(map(work, trainings)))
+    monkeypatch.setattr("study.__main__._in_parallel", lambda work, _: [job() for job in work])
+    monkeypatch.setattr("study.runs._ATTACKS", ("pgd", "--pgd-steps", "1"))
     monkeypatch.setattr("study.runs.benchbench", in_this_process)
     monkeypatch.setattr("study.publish.benchbench", in_this_process)
-    main([str(cifar10()), "--work", "work", "--report", "report", "--leaderboard", "board"])
+    words = [str(cifar10()), "--work", "work", "--report", "report", "--leaderboard", "board"]
+    main(words)
+    monkeypatch.setattr("study.runs.benchbench", lambda *_: pytest.fail("Finished work ran again."))
+    main(words)
 
-    trial, seeds = load_result("work/runs/try-ant"), [load_result(f"work/runs/ant-seed-{n}") for n in (1, 2)]
+    trial, seeds = (
+        load_result("work/runs/try-ant-0"),
+        [load_result(f"work/runs/ant-seed-{n}") for n in (1, 2)],
+    )
     assert (trial.benchmarks["cifar10"].images, seeds[0].benchmarks["cifar10"].images) == (20, 10)
     assert set(trial.benchmarks["corruptions"].corruptions) == set(EXTRA_CORRUPTIONS)
     assert set(seeds[0].benchmarks["corruptions"].corruptions).isdisjoint(EXTRA_CORRUPTIONS)
@@ -126,8 +139,12 @@ def test_a_tiny_study_runs_to_its_report_and_leaderboard(cli, monkeypatch):
     )
     trials = Path("report/trials.md").read_text(encoding="utf-8")
     assert trials.count("Warning") == 1
-    assert "ant, whose settings are not those of the best trial, try-ant" in trials
+    errors = [
+        load_result(f"work/runs/try-ant-{n}").benchmarks["corruptions"].metrics["mean_error"].value
+        for n in (0, 1)
+    ]
+    assert f"ant, whose settings are not those of the best trial, try-ant-{np.argmin(errors)}" in trials
     assert "Fourier" in Path("report/architectures/report.md").read_text(encoding="utf-8")
     board = Path("board/README.md").read_text(encoding="utf-8")
-    assert "noise-seed-2" in board
+    assert "| ant (2 runs) |" in board
     assert "try-" not in board
