@@ -95,6 +95,7 @@ STUDY = Plan(
             (
                 _trial("noise-to-0.1", _NOISE, "noise_levels=0.04,0.06,0.08,0.1"),
                 _trial("noise-to-0.2", _NOISE, "noise_levels=0.08,0.12,0.16,0.2"),
+                _trial("noise-to-0.3", _NOISE, "noise_levels=0.12,0.18,0.24,0.3"),
             ),
         ),
         Method(
@@ -110,6 +111,7 @@ STUDY = Plan(
                 _trial("cond-ant-eps-50", _CONDITIONAL, "ant.eps=50"),
                 _trial("cond-ant-eps-30-slow", _CONDITIONAL, "ant.eps=30", _SLOW),
                 _trial("cond-ant-eps-50-slow", _CONDITIONAL, "ant.eps=50", _SLOW),
+                _trial("cond-ant-eps-70-slow", _CONDITIONAL, "ant.eps=70", _SLOW),
             ),
         ),
         Method("AugMix", "cifar10-augmix", (_trial("augmix", _AUGMIX),)),

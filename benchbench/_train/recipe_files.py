@@ -19,7 +19,7 @@ from benchbench._results.files import check_format
 from benchbench._train.recipe import FORMAT, Recipe
 
 _SHIPPED = Path(__file__).with_name("recipes")
-# Format 2 changed or dropped these CIFAR recipes. They are kept as the bases of users' files of format 1.
+# Format 2 changed or dropped these CIFAR recipes. They are kept for users' files of format 1 that name them.
 _OF_FORMAT_1 = _SHIPPED / "format-1"
 _TABLES: dict[str, type[BaseModel]] = {
     name: field.annotation
@@ -42,9 +42,12 @@ def shipped_names() -> list[str]:
     return sorted(file.stem for file in _SHIPPED.glob("*.toml"))
 
 
-def load_recipe(name_or_path: str, settings: Sequence[str] = ()) -> Recipe:
-    """Load a shipped recipe or a TOML file, and apply `settings`, each written KEY=VALUE."""
-    file = _find(name_or_path, Path())
+def load_recipe(name_or_path: str, settings: Sequence[str] = (), format: int = FORMAT) -> Recipe:
+    """Load a shipped recipe or a TOML file, and apply `settings`, each written KEY=VALUE.
+
+    `format` is that of the recipe which names this one, if any does.
+    """
+    file = _find(name_or_path, Path(), format)
     content = {"name": composed(file.stem)} | _with_bases(file, ())
     changes = [_setting(text) for text in settings]
     for path, value in changes:
@@ -63,7 +66,11 @@ def as_toml(recipe: Recipe) -> str:
     return tomli_w.dumps(recipe.model_dump(mode="json", exclude_none=True, exclude=recipe.unused_tables))
 
 
-def _find(name: str, folder: Path) -> Path:
+def _find(name: str, folder: Path, format: int) -> Path:
+    if format != FORMAT and name in {file.stem for file in _OF_FORMAT_1.glob("*.toml")}:
+        if folder != _OF_FORMAT_1:
+            log.info("The recipe lacks format = %s, so it gets the earlier settings of %s.", FORMAT, name)
+        return _OF_FORMAT_1 / f"{name}.toml"
     if name in shipped_names():
         return _SHIPPED / f"{name}.toml"
     if (file := folder / user_path(name)).is_file():
@@ -74,18 +81,6 @@ def _find(name: str, folder: Path) -> Path:
     )
 
 
-def _find_base(name: str, file: Path, format: int) -> Path:
-    """Return the file of a recipe's base, as it was when the recipe's format was current."""
-    if format == FORMAT or name not in {item.stem for item in _OF_FORMAT_1.glob("*.toml")}:
-        return _find(name, file.parent)
-    if file.parent != _OF_FORMAT_1:
-        log.info(
-            "%s lacks format = %s, so its base is the %s of format 1, whose settings have been replaced.",
-            *(file, FORMAT, name),
-        )
-    return _OF_FORMAT_1 / f"{name}.toml"
-
-
 def _with_bases(file: Path, above: tuple[Path, ...]) -> dict[str, Any]:
     if file.resolve() in above:
         raise BenchbenchError(f"The recipe {file} is its own base. Change its 'base'.")
@@ -93,8 +88,9 @@ def _with_bases(file: Path, above: tuple[Path, ...]) -> dict[str, Any]:
     check_format(file, content.setdefault("format", 1), FORMAT)
     if not isinstance(base := content.pop("base", ""), str):
         raise BenchbenchError(f'The base of {file} must be a name or a path, as in base = "deit-s".')
-    found = base and _find_base(base, file, content["format"])
-    inherited = _with_bases(found, (*above, file.resolve())) if found else {}
+    inherited = (
+        _with_bases(_find(base, file.parent, content["format"]), (*above, file.resolve())) if base else {}
+    )
     return _merged({key: value for key, value in inherited.items() if key not in _NOT_INHERITED}, content)
 
 

@@ -190,7 +190,7 @@ def _check_same_decoding(saved: SavedCheckpoint, options: TrainOptions) -> None:
 
 def _first_recipe(recipe: Recipe) -> Recipe:
     """Load `model.first_recipe`, with this recipe's data, network, batch, step limit, precision and seed."""
-    first = load_recipe(recipe.model.first_recipe)
+    first = load_recipe(recipe.model.first_recipe, format=recipe.format)
     if first.model.first_recipe:
         raise BenchbenchError(f"{first.name} has a first recipe of its own. Train it, and set model.weights.")
     shared = recipe.model_dump(include={"data", "batch_size", "accumulate", "max_steps", "precision", "seed"})

@@ -106,6 +106,25 @@ def test_one_set_of_weights_from_two_libraries_is_one_row(entry, page):
     assert column(table, "Training overlap")[1] == "⚠⚠ noise"
 
 
+@pytest.mark.parametrize("other", [{"ece": 16}, {"ece": 15, "model": {"sha256": "w", "gmacs": 9}}])
+def test_one_set_of_weights_in_two_set_ups_is_two_rows(entry, page, other):
+    entry("a.json", ece=15, model={"sha256": "w"})
+    entry("b.json", **{"model": {"sha256": "w"}} | other)
+    assert column(tables_in(page())[0], "Model") == ["a", "b"]
+
+
+def test_a_caveat_names_its_seed_and_one_seeds_declaration_does_not_clear_another(entry, page):
+    short = "Trained on cifar10 for only 3 of 100 steps, from scratch."
+    entry("a-1.json", 50, model={"notes": [short], "trained_on": ["none"]})
+    entry("a-2.json", 52)
+    made_run("board/partial", {"imagenet-c": np.ones((70, 10), bool)}, warnings=["It collapsed."])
+    grouped('a = "a-*"')
+    ranked, unranked, _ = tables_in(page())
+    assert f"Caution for a-1: {short}" in ranked.notes
+    assert column(ranked, "Training overlap") == ["unjudged: some seeds"]
+    assert "partial: It collapsed." in unranked.notes
+
+
 def test_corruptions_come_first_with_the_clean_figure_if_all_share_its_images(page):
     corrupted = {"imagenet-c": np.tile(np.arange(1000) < 500, (75, 1))}
     made_run("board/a", {"imagenet": np.arange(1000) < 750} | corrupted)

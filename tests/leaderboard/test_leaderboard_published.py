@@ -35,6 +35,11 @@ def test_the_manuals_example_keeps_its_order_and_digits_and_has_no_rank(cli, fil
     assert "<https://example.org/paper>" in out
 
 
+def test_a_note_may_be_written_over_several_lines(cli):
+    text = EXAMPLE.replace("[[tables]]", '[[tables]]\nnotes = ["""First\n  second"""]', 1)
+    assert "First second" in shown(cli, re.sub(r"(?m)^notes = \[\"(?!\").*", "", text))[1]
+
+
 @pytest.mark.parametrize(
     ("old", "new", "said"),
     [

@@ -120,7 +120,11 @@ def test_a_collapse_outlasts_a_resume_and_stands_beside_every_figure_as_does_a_s
     assert axis in " ".join(cli(*command(*hasty, "max_steps=13"))[1:])
     cli("eval", "out/last.pt", "--data=custom=data/val", "--out=runs/a", "--accept=chance")
     pages = cli("leaderboard", "runs")[1], cli("compare", "runs/a", "--digits=1", "--format=markdown")[1]
-    for text in (*pages, Path("runs/a/report.md").read_text(encoding="utf-8")):
+    for text in (
+        *pages,
+        " ".join(benchbench.compare("runs/a").warnings),
+        Path("runs/a/report.md").read_text(encoding="utf-8"),
+    ):
         assert axis in text
         assert "only 13 of 15 steps" in text
 
@@ -128,6 +132,13 @@ def test_a_collapse_outlasts_a_resume_and_stands_beside_every_figure_as_does_a_s
 def test_a_first_recipe_trains_the_network_of_the_second(cli):
     succeeds(cli, "cifar10-noise", *TINY_VIT, "first_recipe=cifar10-plain", "max_steps=1")
     assert benchbench.load_model("out/first").info.arch == benchbench.load_model("out").info.arch
+
+
+def test_a_first_recipe_of_format_1_has_its_earlier_settings(cli):
+    Path("old.toml").write_text('format = 1\nbase = "cifar10-ant"')
+    succeeds(cli, "old.toml", "first_recipe=cifar10-noise", "model.arguments={}", "max_steps=1")
+    first = load_recipe("out/first/recipe-used.toml")
+    assert (first.epochs, first.optimiser.kind, first.model.arguments) == (8, "adamw", {})
 
 
 def test_measuring_the_generator_leaves_the_training_unchanged(cli):

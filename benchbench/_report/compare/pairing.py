@@ -243,7 +243,7 @@ class ComparedRuns:
         ]
 
     def _own_warnings(self) -> Iterator[tuple[str, str]]:
-        yield from ((run.name, text) for run in self.runs for text in run.model.warnings or ())
+        yield from ((run.name, text) for run in self.runs for text in run.model.caveats)
         for run in self.runs:
             if run._folder and (reason := read_unfinished(run.path).explain(run.path.name, self.benchmarks)):
                 yield run.name, reason

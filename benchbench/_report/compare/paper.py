@@ -456,9 +456,9 @@ class PaperTable:
 
     def lines(self, width: int) -> Iterator[Text]:
         """Yield the table and its notes for a terminal, where a star marks the best value."""
-        table = self.table
+        table, star = self.table, "*" * (_BEST_NOTE in self.table.notes)
         starred = [
-            [cell._replace(text="*" * bool(cell.mark) + cell.text) for cell in row] for row in table.rows
+            [cell._replace(text=star * bool(cell.mark) + cell.text) for cell in row] for row in table.rows
         ]
         notes = [
             note.replace("Bold is", "* marks") if note == _BEST_NOTE else note for note in notes_of(table)

@@ -94,7 +94,7 @@ def leaderboard_page(folder: LeaderboardFolder) -> Document:
 
 
 def _published(item: Publication) -> Section:
-    lead = [f"Source: {item.citation}", _PUBLISHED, *item.notes]
+    lead = _on_one_line(f"Source: {item.citation}", _PUBLISHED, *item.notes)
     return Section(
         f"Published: {item.title}", list(map(_published_table, item.tables)), lead=lead, link=item.url
     )
@@ -117,6 +117,10 @@ def _measured(models: list[ListedModel], patterns: list[GroupPattern]) -> list[S
         Section("Not ranked", tables[True] + incomplete, lead=[_UNRANKED]),
         Section("The measured models", [_models_table(models, patterns)] if models else []),
     ]
+
+
+def _on_one_line(*texts: str) -> list[str]:
+    return [" ".join(text.split()) for text in texts]
 
 
 def _prose(*headings: str) -> list[Cell]:
@@ -197,6 +201,7 @@ def _incomplete_table(name: str, entries: list[Entry]) -> Table:
         if not entry.benchmark.metrics and entry.benchmark.coverage not in UNFINISHED
         for reason in (*entry.benchmark.warnings, *(entry.benchmark.withheld or {}).values())
     ]
+    reasons += [f"{entry.label}: {text}" for entry in entries for text in _caveats_of(entry)]
     return Table(title, [*_prose("Model", "Result"), Cell("Conditions missing")], body, reasons)
 
 
@@ -234,7 +239,7 @@ def _published_table(table: PublishedTable) -> Table:
         header += _prose(_OVERLAP)
         for line, row in zip(body, table.rows, strict=True):
             line += cells(DeclaredTraining.of(row.trained_on).overlap_with(tests))
-    return Table(table.title, header, body, [f"Coverage: {table.coverage}.", *table.notes])
+    return Table(table.title, header, body, _on_one_line(f"Coverage: {table.coverage}.", *table.notes))
 
 
 def _published_heading(column: str) -> str:
@@ -337,21 +342,23 @@ def _what_sets_it_apart(ranking: Ranking, number: int, siblings: dict[int, Ranki
 
 
 def _cautions(rows: list[RankedRow]) -> Iterator[str]:
-    """Yield each assumption, warning or caveat once, with the rows that it concerns."""
-    notes = (
-        (row.label, text)
-        for row in rows
-        for entry in row.entries
-        for text in (
-            *(entry.benchmark.assumptions or ()),
-            *entry.benchmark.warnings,
-            *(
-                text
-                for item in entry.models
-                for stored in item.results
-                for text in stored.result.model.caveats
-            ),
-        )
-    )
+    """Yield each caution once, with the rows that it concerns, or the seeds if it is not of all a group's."""
+    notes = []
+    for row in rows:
+        each = [_cautions_of(entry) for entry in row.entries]
+        for entry, texts in zip(row.entries, each, strict=True):
+            notes += [
+                (row.label if all(text in own for own in each) else entry.label, text) for text in texts
+            ]
     for text, labels in subjects_by_text(notes).items():
-        yield f"Caution for {'every row' if len(labels) == len(rows) else '; '.join(labels)}: {text}"
+        is_general = labels == [row.label for row in rows]
+        yield f"Caution for {'every row' if is_general else '; '.join(labels)}: {text}"
+
+
+def _cautions_of(entry: Entry) -> list[str]:
+    return [*(entry.benchmark.assumptions or ()), *entry.benchmark.warnings, *_caveats_of(entry)]
+
+
+def _caveats_of(entry: Entry) -> list[str]:
+    models = (stored.result.model for listed in entry.models for stored in listed.results)
+    return list(dict.fromkeys(text for model in models for text in model.caveats))

@@ -25,7 +25,7 @@ from benchbench._stats.intervals import UPPER_QUANTILE, Estimate, difference
 # Equal counts, summed in another order, differ in their last bits.
 _DECIMALS = 8
 # Two libraries' forms of one network differ by rounding, and two trainings by a thousand times as much.
-_SAME_ECE = 2e-5
+_ROUNDING = 2e-5
 FEWEST_TO_RANK = 1000
 """With fewer images than this, and under half of the set, chance and the choice of images set the order."""
 UNFINISHED = ("incomplete", "stopped early")
@@ -82,8 +82,12 @@ class RankedRow:
 
     @property
     def training(self) -> DeclaredTraining:
-        """All that any of the row's models was declared to be trained on."""
-        return DeclaredTraining.pooled(item.training for entry in self.entries for item in entry.models)
+        """All that the row's models were declared to be trained on. One seed cannot speak for another."""
+        each = [DeclaredTraining.pooled(item.training for item in entry.models) for entry in self.entries]
+        unstated = (
+            [DeclaredTraining((), ("some seeds",))] if len({item.is_stated for item in each}) > 1 else []
+        )
+        return DeclaredTraining.pooled([*each, *unstated])
 
     @property
     def losses(self) -> tuple[float, ...]:
@@ -205,15 +209,17 @@ def _is_copy(first: Entry, second: Entry) -> bool:
     ours, theirs = first.models[0], second.models[0]
     if _losses(first) != _losses(second):
         return False
-    if ours.identity == theirs.identity or ours.model.replicate == theirs.model.replicate:
+    if ours.identity == theirs.identity:
         return True
-    errors = [error.value for entry in (first, second) if (error := entry.benchmark.metrics.get("ece"))]
+    figures, others = first.benchmark.metrics, second.benchmark.metrics
+    shared = figures.keys() & others.keys()
+    costs = {(listed.model.parameters, listed.model.gmacs) for listed in (ours, theirs)}
+    # A perfect or a probed model's calibration error may follow from its accuracy, and so shows nothing.
+    is_telling = "ece" in shared and figures["ece"].value > 100 * _ROUNDING and not ours.model.probe
     return (
-        len(errors) == 2
-        and min(errors) > 100 * _SAME_ECE
-        and math.isclose(*errors, abs_tol=_SAME_ECE)
-        and (ours.model.parameters, first.benchmark.conditions)
-        == (theirs.model.parameters, second.benchmark.conditions)
+        (is_telling or ours.model.replicate == theirs.model.replicate)
+        and (len(costs), first.benchmark.conditions) == (1, second.benchmark.conditions)
+        and all(math.isclose(figures[key].value, others[key].value, abs_tol=_ROUNDING) for key in shared)
     )
 
 

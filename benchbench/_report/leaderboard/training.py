@@ -119,7 +119,12 @@ class DeclaredTraining:
     @classmethod
     def pooled(cls, trainings: Iterable["DeclaredTraining"]) -> "DeclaredTraining":
         """Return all that any of these declares."""
-        return cls.of(str(item) for item in trainings if item.methods or item.unjudged)
+        return cls.of(str(item) for item in trainings if item.is_stated)
+
+    @property
+    def is_stated(self) -> bool:
+        """Whether anything at all was declared."""
+        return bool(self.methods or self.unjudged)
 
     def __str__(self) -> str:
         return ", ".join([*(method.word for method in self.methods), *self.unjudged]) or NOT_STATED
@@ -129,7 +134,7 @@ class DeclaredTraining:
 
         It is "none" only when something was stated, every word is known and no effect overlaps.
         """
-        if not self.methods and not self.unjudged:
+        if not self.is_stated:
             return NOT_STATED
         used = {effect for method in self.methods for effect in method.effects}
         shared = [effect for effect in effects_tested_by(tests) if effect in used]
