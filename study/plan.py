@@ -83,7 +83,7 @@ _NOISE, _ANT, _CONDITIONAL = "augment.noise=gaussian", "method=ant", "method=con
 _PRIME, _AUGMIX = "prime=cifar", "augmix=augmix-m5-w3-d2"
 # This is an eighth of the paper's rate, since 16 experts change the generator about eight times as fast.
 _SLOW = "generator_lr=1e-5"
-_OURS = "Ours: PRIME + cond. ANT"
+_OURS = "Ours: AugMix + cond. ANT"
 
 STUDY = Plan(
     base=_shipped("cifar10-plain"),
@@ -118,7 +118,7 @@ STUDY = Plan(
         Method("PRIME", "cifar10-prime", (_trial("prime", _PRIME),)),
         Method(
             _OURS,
-            "cifar10-prime-cond-ant",
+            "cifar10-augmix-cond-ant",
             (
                 _trial("prime-cond-ant-eps-20", _PRIME, _CONDITIONAL, "ant.eps=20"),
                 _trial("prime-cond-ant-eps-30-slow", _PRIME, _CONDITIONAL, "ant.eps=30", _SLOW),

@@ -45,7 +45,7 @@ def trials_document(plan: Plan, workspace: Workspace) -> Document:
     tables, warnings = [], []
     for method in plan.methods:
         trials = [Trial.read(training, workspace) for training in method.trials]
-        chosen = min(trials, key=lambda trial: trial.mean_error)
+        chosen = min(trials, key=lambda trial: (trial.has_collapsed, trial.mean_error))
         tables.append(_table(method.title, trials, chosen))
         if not _has_settings_of(method, chosen.training):
             warnings.append(
@@ -56,8 +56,8 @@ def trials_document(plan: Plan, workspace: Workspace) -> Document:
         f"Each trial is {plan.methods[0].loaded().name} with the settings shown, and seed 0. It is scored "
         "on the held-out training images, clean and under the four extra corruptions at five severities. "
         "No test image and none of the 15 main corruptions is used here. Figures are in percent.",
-        "Bold marks the trial with the lowest mean error, whose settings the method's recipe has. Each ran "
-        "once, so a gap of a few tenths of a point may be chance.",
+        "Bold marks the trial whose settings the method's recipe has. It has the lowest mean error among "
+        "those whose generator did not collapse. Each ran once, so a gap of a few tenths may be chance.",
         "Cast and axis are the largest noise_cast and noise_axis in the trial's metrics.csv.",
     ]
     return Document("The study's trials", lead, [Section("By method", tables)], warnings, assumptions=[])

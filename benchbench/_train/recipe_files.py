@@ -30,7 +30,7 @@ _NOT_INHERITED = ("name", "description")
 
 STARTERS = (
     *("cifar10-plain", "cifar10-noise", "cifar10-ant", "cifar10-cond-ant", "cifar10-augmix", "cifar10-prime"),
-    *("cifar10-prime-cond-ant", "cifar10-pgd", "cifar10-vit"),
+    *("cifar10-augmix-cond-ant", "cifar10-pgd", "cifar10-vit"),
     *("rbformer-cifar10-pgd", "deit-s", "deit-s-robust", "deit-s-augmix", "deit-s-cond-ant-speckle"),
     *("swin-t", "resnet50-ant-gaussian"),
 )

@@ -43,7 +43,7 @@ METHODS = {
     "restarts first": ("cifar10-ant", "restart_steps=2", "restart_when=before_epoch", "constraint=whitened"),
     "fp16": ("cifar10-cond-ant", "precision=fp16"),
     "pgd": ("cifar10-pgd",),
-    "muon": ("cifar10-prime-cond-ant", "kind=muon"),
+    "muon": ("cifar10-augmix-cond-ant", "kind=muon"),
 }
 
 
