@@ -151,8 +151,8 @@ def test_seeds_form_a_group_that_pairs_with_the_plain_run_and_is_ranked_apart(cl
         (False, False),
         (True, True),
     ] * 2
-    assert all("averaged over seeds" in part and INTERVAL in part for part in tables[1::2])
-    assert "Sequential+norm (seed 2)" in tables[1]
+    assert all("norm (3 runs)" in part and INTERVAL in part for part in tables[1::2])
+    assert "Sequential+norm (seed 2)" in Path("board.md").read_text()
     assert "adaptation (none against adapted in batches of 8" in tables[0]
 
 

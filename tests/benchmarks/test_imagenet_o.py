@@ -111,7 +111,7 @@ def test_it_is_held_against_the_val_images_of_its_classes_under_its_mask(data, c
     assert any(
         "part of imagenet and of imagenet-o" in text and "31.03" in text for text in comparison.warnings
     )
-    assert "Ranked by AUPR" in cli("leaderboard", "runs")[1]
+    assert "| Model | AUPR ↑ |" in cli("leaderboard", "runs")[1]
 
 
 def test_a_sample_is_weighted_back_to_the_proportions_of_the_whole(data):
