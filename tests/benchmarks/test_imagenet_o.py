@@ -139,7 +139,7 @@ def test_a_run_without_negatives_is_listed_on_the_leaderboard_with_the_reason(da
         shutil.rmtree(f"val/{wnid}")
     evaluate(Seeded(), data, out="runs/a", **STATED)
     code, page, _ = cli("leaderboard", "runs")
-    assert (code, "so not ranked" in page, "Ranked by AUPR" in page) == (0, True, False)
+    assert (code, "so not ranked" in page, "AUPR ↑" in page) == (0, True, False)
     assert "they need val images of its classes" in page.partition("so not ranked")[2]
 
 
