@@ -41,6 +41,11 @@ STOPPED_EARLY, WOULD_BIAS = "Stopped early", "which would bias that"
 OTHER_PIXELS, CUT_SHORT = "not the official pixels", " for only "
 
 
+def says_cut_short(text: str) -> bool:
+    """Return whether a note is the history of a training that stopped before its last step."""
+    return text.startswith("Trained on ") and CUT_SHORT in text
+
+
 class Record(BaseModel):
     """An immutable pydantic model whose attribute docstrings go into the JSON Schema."""
 
@@ -193,10 +198,7 @@ class ModelInfo(Record):
     @property
     def caveats(self) -> list[str]:
         """What to say wherever its figures are quoted: its warnings, and that its training was cut short."""
-        cut_short = (
-            text for text in self.notes or () if text.startswith("Trained on ") and CUT_SHORT in text
-        )
-        return [*(self.warnings or ()), *cut_short]
+        return [*(self.warnings or ()), *filter(says_cut_short, self.notes or ())]
 
     def with_notices(self, notices: Sequence[Notice]) -> Self:
         """Return a copy that holds these notices, and lists their texts without any full path."""

@@ -19,6 +19,7 @@ from benchbench._models.preprocessing import IMAGENET, resolve_preprocessing
 from benchbench._models.sources import user_code
 from benchbench._models.sources.trained import TrainingCard
 from benchbench._options import ModelOptions, user_path
+from benchbench._results.schema import CUT_SHORT, says_cut_short
 from benchbench._train.recipe import ModelSettings, Recipe
 from benchbench._train.schedule import reseed, seed_at
 
@@ -67,10 +68,16 @@ def build_initial_network(
             "data": recipe.data,
             "classes": classes,
             "trained_on": list(dict.fromkeys(trained_on)),
-            "start": source and shareable(source.name),
+            "start": source and _as_start(source),
             "steps": steps,
         }
     )
+
+
+def _as_start(source: LoadedModel) -> str:
+    """Return the name of the initial weights, and that their own training was cut short if it was."""
+    is_short = any(says_cut_short(notice.text) for notice in source.notices)
+    return shareable(source.name) + f", itself trained{CUT_SHORT}part of its steps" * is_short
 
 
 def _arguments(model: ModelSettings) -> dict[str, Any]:

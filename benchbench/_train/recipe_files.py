@@ -111,6 +111,8 @@ def _setting(text: str) -> tuple[list[str], Any]:
     if re.search("[\ud800-\udfff]", text):
         raise BenchbenchError(f"--set {key} holds bytes that are not UTF-8. Write it in UTF-8.")
     path = key.replace("-", "_").split(".")
+    if path == ["format"]:
+        raise BenchbenchError('--set cannot change the format. Write it in a file, beside base = "NAME".')
     if path[0] not in Recipe.model_fields:
         path = [_table_with(path[0]), *path]
     owner = _TABLES.get(path[0], Recipe) if len(path) > 1 else Recipe

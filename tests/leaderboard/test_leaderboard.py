@@ -121,6 +121,7 @@ def test_a_caveat_names_its_seed_and_one_seeds_declaration_does_not_clear_anothe
     grouped('a = "a-*"')
     ranked, unranked, _ = tables_in(page())
     assert f"Caution for a-1: {short}" in ranked.notes
+    assert column(ranked, "Model") == ["a (2 runs) (training cut short)"]
     assert column(ranked, "Training overlap") == ["unjudged: some seeds"]
     assert "partial: It collapsed." in unranked.notes
 
@@ -129,8 +130,9 @@ def test_corruptions_come_first_with_the_clean_figure_if_all_share_its_images(pa
     corrupted = {"imagenet-c": np.tile(np.arange(1000) < 500, (75, 1))}
     made_run("board/a", {"imagenet": np.arange(1000) < 750} | corrupted)
     assert column(tables_in(page())[0], "clean top-1 ↑ (subset)")[0].startswith("75.00")
-    made_run("board/b", {"imagenet": np.arange(1001) < 750} | corrupted)
-    assert "clean" not in str(tables_in(page())[0].rows)
+    for folder in ("board", "alone"):
+        made_run(f"{folder}/b", {"imagenet": np.arange(1001) < 750} | corrupted)
+        assert "clean" not in str(tables_in(page(folder))[0].rows)
 
 
 def test_html_is_a_page_whose_one_script_is_allowed_and_that_can_be_checked_and_replaced(entry, cli):
@@ -273,7 +275,7 @@ def test_names_stay_text(entry, page, name):
     entry("a.json", name=name, model={"arch": name, "assumptions": ["Assumed."], "trained_on": [name]})
     ranked, models = tables_in(page())
     assert column(ranked, "Model") == column(models, "Architecture") == [name]
-    assert models.notes == f"{name}: Assumed."
+    assert models.notes.endswith(f"run. {name}: Assumed.")
     assert tags_in(page()) == usual
 
 

@@ -133,6 +133,7 @@ def test_a_file_lies_over_its_bases_and_set_over_it():
         ("", ["lr=nan"], "Bad value for optimiser.lr"),
         ("", ["epochs=1"], "warm-up of 1 epochs fills all"),
         ("pgd.eps = 8", [], 'write "8/255"'),
+        ("", ["format=1"], "Write it in a file"),
         ("format = 3", [], "Upgrade benchbench"),
         ("", ["method=conditional-ant", "objective=random_target"], "must be true_label"),
         ("", ["method=pgd", "jsd=12", "prime=cifar"], "Set augment.jsd to 0"),

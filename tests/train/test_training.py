@@ -132,6 +132,9 @@ def test_a_collapse_outlasts_a_resume_and_stands_beside_every_figure_as_does_a_s
 def test_a_first_recipe_trains_the_network_of_the_second(cli):
     succeeds(cli, "cifar10-noise", *TINY_VIT, "first_recipe=cifar10-plain", "max_steps=1")
     assert benchbench.load_model("out/first").info.arch == benchbench.load_model("out").info.arch
+    succeeds(cli, "cifar10-noise", *TINY_VIT, "weights=out/first", out="whole")
+    [caveat] = benchbench.load_model("whole").info.caveats
+    assert "for 6 steps, from first, itself trained for only part" in caveat
 
 
 def test_a_first_recipe_of_format_1_has_its_earlier_settings(cli):

@@ -398,8 +398,8 @@ class PaperTable:
         )
         if not options.no_notes:
             self.table = replace(self.table, notes=notes, footnotes=self._footnotes, sources=sources)
-        elif texts:
-            warn(f"The table has no notes, so say this elsewhere: {' '.join(texts)}")
+        elif needed := [*texts, *[SPREAD] * compared.has_groups]:
+            warn(f"The table has no notes, so say this elsewhere: {' '.join(needed)}")
 
     def _header_and_rows(self, options: PaperOptions) -> tuple[list[Cell], list[list[Cell]]]:
         """Return the header and the rows. A footnote on all of a column's figures goes on its heading."""
