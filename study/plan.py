@@ -112,6 +112,10 @@ STUDY = Plan(
                 _trial("cond-ant-eps-30-slow", _CONDITIONAL, "ant.eps=30", _SLOW),
                 _trial("cond-ant-eps-50-slow", _CONDITIONAL, "ant.eps=50", _SLOW),
                 _trial("cond-ant-eps-70-slow", _CONDITIONAL, "ant.eps=70", _SLOW),
+                _trial(
+                    "cond-ant-eps-50-slow-speckle", _CONDITIONAL, "ant.eps=50", _SLOW, "ant.noise=speckle"
+                ),
+                _trial("cond-ant-eps-50-slow-3x3", _CONDITIONAL, "ant.eps=50", _SLOW, "kernel=3"),
             ),
         ),
         Method("AugMix", "cifar10-augmix", (_trial("augmix", _AUGMIX),)),
