@@ -44,8 +44,8 @@ def write_leaderboard(plan: Plan, workspace: Workspace, folder: Path) -> None:
         shutil.copyfile(
             workspace.run_folder(training.name) / "result.json", entries / f"{training.name}.json"
         )
-    # On the page, a recipe's name says more than a method's title, and can be trained.
-    groups = {name: f"{name}-seed-*" for method in plan.methods for name in [method.loaded().name]}
+    names = {method.title: method.loaded().name for method in plan.methods}
+    groups = {f"{title}, as {name}": f"{name}-seed-*" for title, name in names.items()}
     content = tomli_w.dumps({"format": SEED_GROUPS_FORMAT, "groups": groups})
     (entries / SEED_GROUPS_FILE).write_text(content, encoding="utf-8")
     benchbench("leaderboard", folder, "--out", folder / "README.md")

@@ -134,7 +134,8 @@ def _crowded(table: Table) -> Table:
     """Return a table with short headings, and with each standard deviation under its mean."""
 
     def stacked(cell: Cell) -> Cell:
-        return cell._replace(spread="", detail=f"±{cell.spread}") if cell.spread else cell
+        text = re.sub(r"(?<=\d) (?=runs\)$)", "\N{NO-BREAK SPACE}", cell.text)
+        return cell._replace(spread="", detail=f"±{cell.spread}") if cell.spread else cell._replace(text=text)
 
     header = [cell._replace(text=cell.short or cell.text) for cell in table.header]
     return replace(table, header=header, rows=[list(map(stacked, row)) for row in table.rows])

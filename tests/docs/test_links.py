@@ -8,7 +8,7 @@ from tests.support.paths import REPOSITORY
 
 FOLDERS = [".ci", ".github", "benchbench", "data_manifests", "docs", "leaderboard", "perf", "study", "tests"]
 # Of reports/, only these are committed. The others are the runs of whoever has the clone.
-REPORTS = ["reports/example", "reports/cifar10-pgd", "reports/cifar10-study"]
+REPORTS = ["reports/example", "reports/cifar10-study"]
 TEXT = {"", ".jinja", ".json", ".md", ".py", ".sbatch", ".toml", ".yml"}
 
 

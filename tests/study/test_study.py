@@ -146,5 +146,5 @@ def test_a_tiny_study_runs_to_its_report_and_leaderboard(cli, monkeypatch):
     assert f"ant, whose settings are not those of the best trial, try-ant-{np.argmin(errors)}" in trials
     assert "Fourier" in Path("report/architectures/report.md").read_text(encoding="utf-8")
     board = Path("board/README.md").read_text(encoding="utf-8")
-    assert "| ant (2 runs) |" in board
+    assert "| ANT, as ant (2 runs) |" in board
     assert "try-" not in board

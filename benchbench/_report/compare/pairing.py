@@ -34,6 +34,7 @@ from benchbench._report.wording import (
     assumptions_of,
     figure_text,
     overview_keys,
+    said_once,
     short_title,
     subjects_by_text,
 )
@@ -247,9 +248,10 @@ class ComparedRuns:
         for run in self.runs:
             if run._folder and (reason := read_unfinished(run.path).explain(run.path.name, self.benchmarks)):
                 yield run.name, reason
-        for name in self.benchmarks:
-            for run in (run for run in self.runs if name in run.benchmarks):
-                yield from ((run.name, f"{name}: {text}") for text in run.benchmarks[name].warnings)
+        for run in self.runs:
+            own = (name for name in self.benchmarks if name in run.benchmarks)
+            notes = ((name, text) for name in own for text in run.benchmarks[name].warnings)
+            yield from ((run.name, text) for text in said_once(notes))
 
     def _group_warnings(self) -> Iterator[str]:
         for row in self.rows:
