@@ -55,6 +55,7 @@ def test_the_flags_extras_and_scripts_in_the_prose_exist(cli):
         cli(*command.split(), "--help")[1]
         for command in ("eval", "gate", "compare", "gallery", "leaderboard", "train", "data download")
     )
+    helps += text_of("study/__main__.py")
     assert set(re.findall(r"`(--(?!grain-)[a-z-]+)", text)) <= set(re.findall(r"--[a-z-]+", helps))
     extras = tomllib.loads(text_of("pyproject.toml"))["project"]["optional-dependencies"]
     assert set(re.findall(r'"\.\[(\w+)\]"', text)) <= set(extras)
