@@ -62,6 +62,7 @@ def _paragraph(text: str) -> str:
 
 
 def bullets(items: Iterable[str]) -> str:
+    """Return plain strings as a Markdown list."""
     return "\n".join(f"- {_paragraph(item)}" for item in items)
 
 

@@ -216,7 +216,7 @@ def test_a_restart_trains_a_new_generator_and_hands_it_to_a_new_optimiser(when, 
 
 def test_from_scratch_every_image_is_shown_clean_and_noisy():
     micro_batch = random_micro_batch(10)
-    inputs, targets = method_around(toy_network(), "cifar10-cond-ant", "duplicate=true").inputs(
+    inputs, targets = method_around(toy_network(), "cifar10-cond-ant", "ant.eps=80", "duplicate=true").inputs(
         *micro_batch[:2]
     )
     assert torch.equal(inputs[:10], micro_batch.images)
@@ -226,7 +226,9 @@ def test_from_scratch_every_image_is_shown_clean_and_noisy():
 
 @pytest.mark.parametrize("mixing", ["early", "full", "separate"])
 def test_the_mixing_orders(mixing):
-    method = method_around(toy_network(20), "cifar10-cond-ant", "mixup=50", f"mixing={mixing}", classes=20)
+    method = method_around(
+        toy_network(20), "cifar10-cond-ant", "ant.eps=80", "mixup=50", f"mixing={mixing}", classes=20
+    )
     images = random_micro_batch().images
     inputs, targets = method.inputs(images, torch.arange(20))
     # With one class for each image, the targets say which images were blended.

@@ -88,7 +88,7 @@ def test_a_run_learns_and_eval_needs_no_flags(cli):
         16,
         [0.1, 0.2, 0.3],
     )
-    assert model["trained_on"] == ["gaussian-conditional-ant", "crop", "flip"]
+    assert model["trained_on"] == ["speckle-conditional-ant", "crop", "flip"]
     assert model["parameters"] == sum(
         item.numel() for item in benchbench.create_model("cifar_resnet8", width=4, num_classes=3).parameters()
     )
